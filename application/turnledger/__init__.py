@@ -1,0 +1,1 @@
+"""Turnledger: an event-sourced session framework for AI agents."""

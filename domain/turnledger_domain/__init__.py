@@ -1,0 +1,1 @@
+"""Messages, events, aggregates, errors and ports. No I/O, clock or logging."""

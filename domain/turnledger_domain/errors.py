@@ -1,0 +1,166 @@
+"""Every error that a caller can meet. Each has a stable `code` and says what to do next."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from turnledger_domain.calls import OpenCall
+
+
+class LedgerError(Exception):
+    """The base of all Turnledger errors.
+
+    `retryable` says whether the same command can succeed later with nothing put right by hand.
+    """
+
+    code: ClassVar[str] = "ledger_error"
+    retryable: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Errors cross process pools, but subclasses have their own signatures and a session
+        # handle cannot travel.
+        state = {name: value for name, value in vars(self).items() if name != "session"}
+        return _revive, (type(self), self.args), state
+
+
+def _revive(kind: type[LedgerError], args: tuple[Any, ...]) -> LedgerError:
+    return kind.__new__(kind, *args)
+
+
+class InvalidArgument(LedgerError, ValueError):
+    """An id, version, option or URL cannot be used. Nothing was written."""
+
+    code = "invalid_argument"
+
+
+class InvalidMessage(InvalidArgument):
+    """A message is malformed, over a limit or out of place. Nothing was written."""
+
+    code = "invalid_message"
+
+
+class InvalidTranscript(InvalidArgument):
+    """A file cannot be imported. The text names the file, the line and the cause."""
+
+    code = "invalid_transcript"
+
+
+class SessionNotFound(LedgerError, LookupError):
+    """This tenant, or this user, has no session with that id."""
+
+    code = "session_not_found"
+
+
+class SessionExists(LedgerError):
+    """The id is taken."""
+
+    code = "session_exists"
+
+
+class SessionArchived(LedgerError):
+    """The session takes no more commands. It still reads, replays and forks."""
+
+    code = "session_archived"
+
+
+class SessionHeld(LedgerError):
+    """A tool call has no result. `session` is a handle on which to resolve `open_calls`."""
+
+    code = "session_held"
+    session: Any = None
+
+    def __init__(self, text: str, *, session_id: str, open_calls: Sequence["OpenCall"]) -> None:
+        super().__init__(text)
+        self.session_id = session_id
+        self.open_calls = list(open_calls)
+
+
+class CallsOpen(SessionHeld, InvalidMessage):
+    """A message or an edit has to wait until the open calls are answered."""
+
+    code = "session_held"
+
+
+class SessionQuarantined(LedgerError):
+    """An event is changed, missing or out of order. `version` is the first bad one."""
+
+    code = "session_quarantined"
+
+    def __init__(self, text: str, *, session_id: str, version: int, reason: str) -> None:
+        super().__init__(text)
+        self.session_id = session_id
+        self.version = version
+        self.reason = reason
+
+
+class Conflict(LedgerError):
+    """Another writer got there first. Nothing was written."""
+
+    code = "conflict"
+    retryable = True
+
+
+class CallConflict(Conflict):
+    """The call is already started, decided or answered, or is waiting for approval."""
+
+    code = "call_conflict"
+    retryable = False
+
+
+class CallNotFound(InvalidMessage, LookupError):
+    """The session has no call with that id or key."""
+
+    code = "call_not_found"
+
+
+class KeyReused(LedgerError):
+    """An idempotency key came again with other content."""
+
+    code = "key_reused"
+
+
+class EmptySummary(LedgerError):
+    """The summarizer returned no text, so nothing was compacted."""
+
+    code = "empty_summary"
+    retryable = True
+
+
+class ContextOverflow(LedgerError):
+    """A request cannot be made to fit the model's window."""
+
+    code = "context_overflow"
+
+
+class Erased(LedgerError):
+    """What was asked for depends on content that has been erased."""
+
+    code = "erased"
+
+
+class NewerFormat(LedgerError):
+    """The data is whole, but was written by newer code than this."""
+
+    code = "newer_format"
+
+
+class ProjectionFailed(LedgerError):
+    """A projection raised. The log and the other views are unaffected."""
+
+    code = "projection_failed"
+
+
+class StoreError(LedgerError):
+    """The store could not be opened, read or written."""
+
+    code = "store_error"
+
+    def __init__(self, text: str, *, retryable: bool = False) -> None:
+        super().__init__(text)
+        self.retryable = retryable
+
+
+class StoreNotFound(StoreError):
+    """There is no store at that URL, and the caller asked not to create one."""
+
+    code = "store_not_found"

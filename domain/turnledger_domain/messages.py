@@ -1,0 +1,119 @@
+"""One provider-neutral message type."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any, ClassVar, Literal, Self, TypeAlias
+
+import msgspec
+
+from turnledger_domain.blocks import Block, Text, ToolCall, ToolResult
+from turnledger_domain.values import checked_time
+
+Role: TypeAlias = Literal["system", "user", "context", "assistant", "tool", "summary"]
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Tokens as the provider reported them. `input_tokens` leaves out both cache counts."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(msgspec.structs.astuple(self))
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one party said. Build it with `user`, `assistant` and the like, or with `parse`.
+
+    `origin` is the format that it was parsed from; `extra` and `shape` are as on blocks. The
+    ledger sets `misfit` (why an adopted message breaks the rules), `erased`, `version` and
+    `session_id`. In a fork, an inherited message has the id of the session that recorded it.
+    """
+
+    role: Role
+    content: tuple[Block, ...] = ()
+    name: str | None = None
+    sent_at: datetime | None = None
+    model: str | None = None
+    usage: Usage | None = None
+    origin: str | None = None
+    extra: dict[str, Any] | None = None
+    shape: dict[str, Any] | None = None
+    misfit: str | None = None
+    erased: bool = False
+    version: int = 0
+    session_id: str = ""
+
+    # A port: providers' formats live outside the domain, and the wiring plugs them in here.
+    _parser: ClassVar[Callable[[str, object], list["Message"]]]
+
+    @classmethod
+    def system(
+        cls, text: str, name: str | None = None, sent_at: datetime | str | None = None
+    ) -> Self:
+        """Instructions. They may repeat wherever no call is open."""
+        return cls("system", (Text(text),), name, _time(sent_at))
+
+    @classmethod
+    def user(
+        cls, text: str, name: str | None = None, sent_at: datetime | str | None = None
+    ) -> Self:
+        """The user's own words, which open a turn."""
+        return cls("user", (Text(text),), name, _time(sent_at))
+
+    @classmethod
+    def context(
+        cls, text: str, name: str | None = None, sent_at: datetime | str | None = None
+    ) -> Self:
+        """Text from the host, to be appended together with the user message that follows it."""
+        return cls("context", (Text(text),), name, _time(sent_at))
+
+    @classmethod
+    def assistant(
+        cls,
+        text: str | None = "",
+        name: str | None = None,
+        sent_at: datetime | str | None = None,
+        *,
+        tool_calls: Iterable[ToolCall] = (),
+        model: str | None = None,
+        usage: Usage | None = None,
+    ) -> Self:
+        """A model's reply. Each of `tool_calls` is open until it is answered."""
+        said = () if text is None or text == "" else (Text(text),)
+        return cls("assistant", (*said, *(tool_calls or ())), name, _time(sent_at), model, usage)
+
+    @classmethod
+    def tool_result(cls, call_id: str, text: str, is_error: bool = False) -> Self:
+        """The answer to the open call with that id."""
+        return cls("tool", (ToolResult(call_id, (Text(text),), is_error),))
+
+    @staticmethod
+    def parse(format: str, value: object) -> list["Message"]:
+        """Read a provider's request, reply or message list, given as dicts or SDK objects.
+
+        `format` is `anthropic`, `openai-chat` or `openai-responses`.
+        """
+        return Message._parser(format, value)
+
+    @property
+    def text(self) -> str:
+        """What was said or returned, without reasoning, calls or media."""
+        return "\n".join(part.text for part in self.content if isinstance(part, Text | ToolResult))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [block for block in self.content if isinstance(block, ToolCall)]
+
+    @property
+    def result(self) -> ToolResult | None:
+        """The one block of a `tool` message; None for every other role."""
+        first = self.content[0] if self.content else None
+        return first if isinstance(first, ToolResult) else None
+
+
+def _time(sent_at: datetime | str | None) -> datetime | None:
+    return None if sent_at is None else checked_time(sent_at, "sent_at")

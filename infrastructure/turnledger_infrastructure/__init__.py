@@ -1,0 +1,1 @@
+"""The record and its reader, the stores, and foreign formats."""

@@ -1,0 +1,1 @@
+"""Views derived from the log, and the runner that keeps them current."""
