@@ -1,0 +1,90 @@
+"""Tells formats apart by the marks that only one of them leaves."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from turnledger_infrastructure.transcripts.containers import Body
+from turnledger_infrastructure.transcripts.conversation import BadLine
+from turnledger_infrastructure.transcripts.records import Record
+
+_CHAT_ROLES = ("tool", "function", "developer")
+_CHAT_KEYS = ("tool_calls", "tool_call_id", "function_call")
+_CHAT_PARTS = ("image_url", "input_audio", "file", "refusal")
+_ANTHROPIC_BLOCKS = ("thinking", "redacted_thinking", "compaction", "container_upload")
+_RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")
+_RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call")
+_CODEX_LINES = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
+_CLAUDE_CODE_KEYS = (
+    {"uuid", "parentUuid", "message"},
+    {"uuid", "parentUuid", "sessionId"},
+    {"summary", "leafUuid"},
+    {"snapshot", "messageId"},
+)
+
+
+def spelling(value: object) -> str:
+    """A role or an event type, without the differences of case and padding that mean nothing."""
+    return value.strip().lower() if isinstance(value, str) else ""
+
+
+def refuse_agent_session(record: Record) -> None:
+    """Stop at a coding agent's own file, whose lines would pass for events and lose their tree."""
+    value = record.value
+    if not isinstance(value, dict):
+        return
+    is_old_rollout = value.keys() >= {"id", "timestamp", "instructions"} and not (
+        value.keys() & {"type", "role", "messages"}
+    )
+    if is_old_rollout or ("payload" in value and value.get("type") in _CODEX_LINES):
+        raise BadLine(record.line, "This is a Codex rollout, which cannot be imported yet.")
+    if any(value.keys() >= keys for keys in _CLAUDE_CODE_KEYS):
+        raise BadLine(record.line, "This is a Claude Code session, which cannot be imported yet.")
+
+
+def detect_format(body: Body) -> str:
+    """The provider of a message list. Plain text suits both, and counts as `openai-chat`."""
+    lines = {"anthropic": body.system.line} if body.system else {}
+    for entry in body.entries:
+        for mark in _marks(entry.value):
+            lines.setdefault(mark, entry.line)
+    if "openai-responses" in lines:
+        raise BadLine(
+            lines["openai-responses"],
+            "This is an OpenAI Responses item, which cannot be imported from a file. "
+            'Read the list with Message.parse("openai-responses", items).',
+        )
+    if "anthropic" in lines and "openai-chat" in lines:
+        raise BadLine(
+            max(lines["anthropic"], lines["openai-chat"]),
+            f"The conversation mixes Anthropic's format (line {lines['anthropic']}) with OpenAI "
+            f"Chat's (line {lines['openai-chat']}). Convert it to one of them.",
+        )
+    return "anthropic" if lines and "openai-chat" not in lines else "openai-chat"
+
+
+def _marks(message: Any) -> Iterator[str]:
+    if not isinstance(message, dict):
+        return
+    if "role" not in message and message.get("type") in _RESPONSES_ITEMS:
+        yield "openai-responses"
+    if spelling(message.get("role")) in _CHAT_ROLES or any(map(message.get, _CHAT_KEYS)):
+        yield "openai-chat"
+    if "stop_reason" in message:
+        yield "anthropic-like"
+    content = message.get("content")
+    for block in content if isinstance(content, list) else ():
+        if isinstance(block, dict) and isinstance(block.get("type"), str):
+            yield from _block_marks(block["type"], block)
+
+
+def _block_marks(kind: str, block: dict[str, Any]) -> Iterator[str]:
+    has_source = kind in ("image", "document", "search_result") and "source" in block
+    if kind in _RESPONSES_PARTS:
+        yield "openai-responses"
+    elif kind in _CHAT_PARTS:
+        yield "openai-chat"
+    elif has_source or kind in _ANTHROPIC_BLOCKS or kind.endswith(("tool_use", "tool_result")):
+        yield "anthropic"
+    elif "cache_control" in block or "citations" in block:
+        # Gateways carry these in Chat requests too, so they decide only when nothing else does.
+        yield "anthropic-like"
