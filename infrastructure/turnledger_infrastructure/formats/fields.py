@@ -1,0 +1,167 @@
+"""Takes foreign JSON apart, naming the place of whatever is wrong with it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from turnledger_domain.errors import InvalidMessage
+from turnledger_domain.values import MAX_DEPTH, clean_json, clean_text
+from turnledger_infrastructure.formats.spelling import Json
+
+# These hold the caller's own classes, and repeat what the text or the arguments already say.
+_ADDED_BY_AN_SDK = frozenset({"parsed", "parsed_arguments", "parsed_output"})
+_KINDS = {
+    type(None): "null",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+
+
+class Fields:
+    """One object, given as a mapping or an SDK's model. Reading a field takes it out.
+
+    `rest` is then whatever the reader does not model. `replied` says that the object is a
+    provider's reply or part of one, where a null means no more than an absent field.
+    """
+
+    def __init__(self, value: object, place: str, *, replied: bool = False) -> None:
+        self.place = place
+        self.replied = replied or _is_model(value)
+        fields = self._dumped(value)
+        if not isinstance(fields, Mapping):
+            self.refuse(f"must be an object, not {_kind(value)}")
+        self.left: Json = {key: item for key, item in fields.items() if key not in _ADDED_BY_AN_SDK}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.left
+
+    def refuse(self, cause: str, key: str | None = None) -> NoReturn:
+        place = self.place if key is None else f"{self.place}.{key}".lstrip(".")
+        raise InvalidMessage(f"{place or 'The value'} {cause}.") from None
+
+    def expected(self, key: str, wanted: str) -> NoReturn:
+        if key not in self.left:
+            self.refuse(f"is missing: it must be {wanted}", key)
+        self.refuse(f"must be {wanted}, not {_kind(self.left[key])}", key)
+
+    def peek(self, key: str) -> Any:
+        return self.left.get(key)
+
+    def drop(self, key: str) -> None:
+        self.left.pop(key, None)
+
+    def text(self, key: str) -> str:
+        if not isinstance(self.peek(key), str):
+            self.expected(key, "text")
+        return clean_text(self.left.pop(key))
+
+    def optional_text(self, key: str) -> str | None:
+        """A null stays behind, so that it goes back as it came."""
+        return None if self.peek(key) is None else self.text(key)
+
+    def kind(self, default: str | None = None) -> str:
+        """The `type` field, which stays in place."""
+        kind = self.left.get("type", default)
+        if not isinstance(kind, str) or not kind.strip():
+            self.expected("type", "the name of a type")
+        return kind
+
+    def role(self, *roles: str) -> str:
+        role = self.text("role")
+        if role.lower() not in roles:
+            self.refuse(f"must be one of {', '.join(roles)}, not {role[:40]!r}", "role")
+        return role.lower()
+
+    def count(self, key: str) -> int:
+        count = 0 if self.peek(key) is None else self.left[key]
+        if type(count) is not int or not 0 <= count < 2**40:
+            self.refuse("must be a count of tokens", key)
+        return count
+
+    def json_text(self, key: str) -> str:
+        """A field's value, written as JSON."""
+        value = self._clean(self.left.pop(key, {}), key)
+        try:
+            return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        except ValueError:
+            self.refuse("holds a number that is too long for JSON", key)
+
+    def child(self, key: str) -> "Fields":
+        if key not in self.left:
+            self.expected(key, "an object")
+        return Fields(self.left.pop(key), f"{self.place}.{key}".lstrip("."), replied=self.replied)
+
+    def optional_child(self, key: str) -> "Fields | None":
+        return None if self.peek(key) is None else self.child(key)
+
+    def children(self, key: str, wanted: str = "a list") -> Iterator["Fields"]:
+        if not isinstance(self.peek(key), list | tuple):
+            self.expected(key, wanted)
+        place = f"{self.place}.{key}".lstrip(".")
+        return (
+            Fields(item, f"{place}[{index}]", replied=self.replied)
+            for index, item in enumerate(self.left.pop(key))
+        )
+
+    def rest(self, *without: str, **nested: "Fields") -> Json | None:
+        """A copy of the unread fields, with those of each `nested` child under its name."""
+        rest = {
+            key: item
+            for key, item in self.left.items()
+            if key not in without and not (item is None and self.replied)
+        }
+        rest |= {key: left for key, child in nested.items() if (left := child.rest())}
+        return self._clean(rest) if rest else None
+
+    def whole(self) -> Json:
+        """A copy of the unread fields, nulls included."""
+        whole: Json = self._clean(self.left)
+        return whole
+
+    def _clean(self, value: object, key: str | None = None) -> Any:
+        try:
+            return clean_json(self._plain(value, 0))
+        except InvalidMessage as error:
+            self.refuse(f"cannot be stored: {str(error).removesuffix('.')}", key)
+
+    def _plain(self, value: object, depth: int) -> object:
+        if isinstance(value, str) or depth > MAX_DEPTH:
+            return value
+        if isinstance(value, list | tuple):
+            return [self._plain(item, depth + 1) for item in value]
+        value = self._dumped(value)
+        if isinstance(value, Mapping):
+            return {key: self._plain(item, depth + 1) for key, item in value.items()}
+        return value
+
+    def _dumped(self, value: Any) -> object:
+        if not _is_model(value):
+            return value
+        try:
+            return value.model_dump(by_alias=True, exclude_unset=True, warnings=False)
+        except (TypeError, ValueError) as error:
+            self.refuse(f"holds a {type(value).__name__} that cannot be read: {error}")
+
+
+def envelope(value: object, key: str) -> Fields:
+    """Open what `parse` was given. A bare list is read as a request that holds it under `key`."""
+    if isinstance(value, list | tuple):
+        return Fields({key: value}, "")
+    if not isinstance(value, Mapping) and not _is_model(value):
+        raise InvalidMessage(
+            f"Expected a request, a reply, a list of messages or one message, not {_kind(value)}. "
+            "Pass dicts, lists or the SDK's own objects."
+        )
+    return Fields(value, "")
+
+
+def _is_model(value: object) -> bool:
+    return hasattr(type(value), "model_dump")
+
+
+def _kind(value: object) -> str:
+    return _KINDS.get(type(value), type(value).__name__)
