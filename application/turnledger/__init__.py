@@ -1,1 +1,92 @@
 """Turnledger: an event-sourced session framework for AI agents."""
+
+from turnledger.diffs import Diff
+from turnledger.idempotency import Receipt
+from turnledger.importing import Imported
+from turnledger.integrity import Report
+from turnledger.ledger import Ledger
+from turnledger.paging import Page
+from turnledger.replay import Replay
+from turnledger.search import Hit
+from turnledger.session import SessionHandle
+from turnledger.transcript import TranscriptEntry
+from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
+from turnledger_domain.calls import OpenCall
+from turnledger_domain.errors import (
+    CallConflict,
+    CallNotFound,
+    Conflict,
+    ContextOverflow,
+    EmptySummary,
+    Erased,
+    InvalidArgument,
+    InvalidMessage,
+    InvalidTranscript,
+    KeyReused,
+    LedgerError,
+    NewerFormat,
+    ProjectionFailed,
+    SessionArchived,
+    SessionExists,
+    SessionHeld,
+    SessionNotFound,
+    SessionQuarantined,
+    StoreError,
+    StoreNotFound,
+)
+from turnledger_domain.events import Recorded
+from turnledger_domain.messages import Message, Usage
+from turnledger_domain.ports import Problem
+from turnledger_domain.summaries import Summarizer, SummaryRequest, plain_summary
+from turnledger_projections.catalog_entry import SessionInfo
+from turnledger_projections.runner import ViewStatus
+
+__all__ = [
+    "Block",
+    "CallConflict",
+    "CallNotFound",
+    "Conflict",
+    "ContextOverflow",
+    "Diff",
+    "EmptySummary",
+    "Erased",
+    "Hit",
+    "Imported",
+    "InvalidArgument",
+    "InvalidMessage",
+    "InvalidTranscript",
+    "KeyReused",
+    "Ledger",
+    "LedgerError",
+    "Media",
+    "Message",
+    "NewerFormat",
+    "Opaque",
+    "OpenCall",
+    "Page",
+    "Problem",
+    "ProjectionFailed",
+    "Reasoning",
+    "Receipt",
+    "Recorded",
+    "Replay",
+    "Report",
+    "SessionArchived",
+    "SessionExists",
+    "SessionHandle",
+    "SessionHeld",
+    "SessionInfo",
+    "SessionNotFound",
+    "SessionQuarantined",
+    "StoreError",
+    "StoreNotFound",
+    "Summarizer",
+    "SummaryRequest",
+    "Text",
+    "ToolCall",
+    "ToolResult",
+    "TranscriptEntry",
+    "Usage",
+    "ViewStatus",
+    "plain_summary",
+]

@@ -1,13 +1,15 @@
 """The limits on what may be stored, checked before anything is written."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
 from turnledger_domain.errors import InvalidArgument, InvalidMessage
+
+T = TypeVar("T")
 
 MAX_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 200
@@ -79,6 +81,12 @@ def checked_count(value: object, what: str, *, least: int = 0) -> int:
     return value
 
 
+def checked_list(items: Iterable[T]) -> list[T]:
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | dict):
+        raise InvalidArgument(f"Expected a list, not {type(items).__name__}.")
+    return list(items)
+
+
 def checked_labels(labels: Labels | None) -> dict[str, str]:
     if labels is None:
         return {}
@@ -111,3 +119,14 @@ def refuse_oversized(value: msgspec.Struct | bytes, what: str) -> None:
             f"{what} of {size / 2**20:.1f} MiB is over the limit of {MAX_BYTES // 2**20} MiB. "
             "Store the content elsewhere and refer to it."
         )
+
+
+def checked_choices(
+    value: str | Iterable[str] | None, what: str, known: Sequence[str]
+) -> list[str]:
+    """One choice or several. None chooses nothing."""
+    chosen = [] if value is None else [value] if isinstance(value, str) else checked_list(value)
+    for choice in chosen:
+        if choice not in known:
+            raise InvalidArgument(f"There is no {what} {choice!r}. Use one of: {', '.join(known)}.")
+    return chosen

@@ -1,0 +1,73 @@
+"""Who did what and when, read straight from the log."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import islice
+
+from turnledger.paging import Page, number_in, one_more_than
+from turnledger.scope import Scope
+from turnledger_domain.events import Recorded
+from turnledger_domain.streams import StreamId
+from turnledger_domain.values import checked_list, checked_time
+from turnledger_infrastructure.logs import log
+
+_BATCH = 500
+
+
+def events(
+    scope: Scope,
+    *,
+    session_id: str | None,
+    type: str | Iterable[str] | None,
+    actor: str | None,
+    since: datetime | str | None,
+    until: datetime | str | None,
+    limit: int | None,
+    cursor: str | None,
+) -> Page[Recorded]:
+    types = None if type is None else [type] if isinstance(type, str) else checked_list(type)
+    start = None if since is None else checked_time(since, "since")
+    end = None if until is None else checked_time(until, "until")
+    after = 0 if cursor is None else number_in(cursor)
+    source = (
+        _of_tenant(scope, after) if session_id is None else _of_session(scope, session_id, after)
+    )
+    matching = (
+        event
+        for event in source
+        if (types is None or event.type in types)
+        and (actor is None or event.actor == actor)
+        and (start is None or event.time >= start)
+        and (end is None or event.time <= end)
+    )
+    found = list(islice(matching, one_more_than(limit)))
+    page = found[:limit]
+    if len(page) == len(found):
+        return Page(page)
+    return Page(page, str(page[-1].position if session_id is None else page[-1].version))
+
+
+def _of_session(scope: Scope, session_id: str, after: int) -> Iterator[Recorded]:
+    stream, head = scope.find(session_id)
+    first = scope.parts.reader.lineage(stream, head.version)[0].first
+    return scope.parts.reader.forward(stream, max(first, after + 1), head)
+
+
+def _of_tenant(scope: Scope, after: int) -> Iterator[Recorded]:
+    seen: dict[StreamId, bool] = {}
+    stops: dict[StreamId, int] = {}
+
+    def sees(stream: StreamId) -> bool:
+        if stream not in seen:
+            seen[stream] = scope.sees_if_readable(stream)
+        return seen[stream]
+
+    while batch := scope.parts.feed.read(after, _BATCH):
+        for problem in batch.damage:
+            if problem.stream and problem.stream not in stops and sees(problem.stream):
+                stops[problem.stream] = problem.version or 0
+                log.warning("damage_skipped", tenant=scope.tenant, detail=str(problem))
+        for event in batch.events:
+            if sees(event.stream) and event.version < stops.get(event.stream, event.version + 1):
+                yield event
+        after = batch.cursor.position

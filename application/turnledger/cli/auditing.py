@@ -1,0 +1,139 @@
+"""Commands that examine the log, and the one that rebuilds the views from it."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from turnledger import Recorded
+from turnledger.cli import options
+from turnledger.cli import output as out
+from turnledger.cli.options import AsJson, Id, full_id, open_ledger, replay_at
+from turnledger.describing import describe_event
+from turnledger.printable import one_line
+
+OptionalId = Annotated[str | None, typer.Argument(metavar="[ID]", help="By default, all sessions.")]
+
+
+def events(
+    context: typer.Context,
+    id: OptionalId = None,
+    type: Annotated[list[str] | None, typer.Option(help="Such as appended or compacted.")] = None,
+    actor: Annotated[str | None, typer.Option(metavar="NAME", help="Who caused them.")] = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    limit: Annotated[int | None, typer.Option(min=1)] = None,
+    cursor: options.Cursor = None,
+    as_json: AsJson = False,
+) -> None:
+    """List events: who did what, and when."""
+    ledger = open_ledger(context)
+    page = ledger.events(
+        session_id=None if id is None else full_id(ledger, id),
+        type=type,
+        actor=actor,
+        since=since,
+        until=until,
+        limit=limit,
+        cursor=cursor,
+    )
+    if as_json:
+        out.print_json([_event_json(event) for event in page])
+    elif page:
+        rows = [
+            (
+                e.session_id,
+                e.version,
+                out.when(e.time, exact=True),
+                e.actor,
+                e.type,
+                one_line(describe_event(e), 100),
+            )
+            for e in page
+        ]
+        out.print_table(["SESSION", "VERSION", "TIME", "ACTOR", "TYPE", "WHAT"], rows)
+    else:
+        out.note("No events.")
+    if page.cursor:
+        out.note(f"There are more: --cursor {page.cursor}")
+
+
+def _event_json(event: Recorded) -> dict[str, object]:
+    names = ("session_id", "version", "position", "type", "time", "actor", "hash", "key", "sources")
+    return {"kind": event.stream.kind, **{n: getattr(event, n) for n in names}, "data": event.data}
+
+
+def diff(
+    context: typer.Context,
+    id: Id,
+    other: Annotated[
+        str | None, typer.Argument(metavar="[OTHER]", help="By default, the same session.")
+    ] = None,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="VERSION|TIME", help="The moment of ID.")
+    ] = None,
+    end: Annotated[
+        str | None, typer.Option("--to", metavar="VERSION|TIME", help="The moment of OTHER.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare the live context at two versions, or of two sessions."""
+    if other is None and start is None:
+        raise typer.BadParameter("name a second session, or an earlier moment with --from")
+    ledger = open_ledger(context)
+    before = replay_at(ledger, full_id(ledger, id), start)
+    after = replay_at(ledger, before.id if other is None else full_id(ledger, other), end)
+    found = ledger.diff(before, after)
+    if as_json:
+        sides = {"removed": found.removed, "added": found.added}
+        messages = {name: list(map(out.message_json, side)) for name, side in sides.items()}
+        out.print_json(msgspec.structs.asdict(found) | messages)
+        return
+    for sign, side in (("---", before), ("+++", after)):
+        out.say(one_line(f"{sign} {side.id} at version {side.version}"), "bold")
+    for name, (old, new) in found.changed.items():
+        out.say(one_line(f"{name}: {old!r} -> {new!r}"))
+    for sign, changed in (("- ", found.removed), ("+ ", found.added)):
+        for message in changed:
+            out.print_message(message, sign=sign)
+    out.say(f"{len(found.removed)} removed, {len(found.added)} added, {found.kept} kept")
+
+
+def verify(context: typer.Context, id: OptionalId = None, as_json: AsJson = False) -> None:
+    """Check every hash, and name any event that is changed, missing or out of order."""
+    ledger = open_ledger(context)
+    report = ledger.verify(session_id=None if id is None else full_id(ledger, id))
+    for warning in report.warnings:
+        out.note(f"Warning: {warning} `turnledger rebuild` clears this.")
+    if as_json:
+        problems = [
+            {"session_id": problem.session_id, "version": problem.version, "reason": problem.reason}
+            for problem in report.problems
+        ]
+        out.print_json({"ok": report.ok, **msgspec.structs.asdict(report), "problems": problems})
+    else:
+        for problem in report.problems:
+            out.say(one_line(str(problem)), "red")
+        checked = (
+            f"{out.counted(report.events, 'event')} in {out.counted(report.streams, 'stream')}"
+        )
+        verdict = "no damage" if report.ok else out.counted(len(report.problems), "problem")
+        out.say(f"Checked {checked}: {verdict}.")
+    if not report.ok:
+        raise typer.Exit(4)
+
+
+def rebuild(
+    context: typer.Context,
+    view: Annotated[
+        str | None, typer.Argument(metavar="[VIEW]", help="catalog, transcript or memory.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build the views afresh from the log."""
+    rebuilt = open_ledger(context).rebuild(view)
+    if as_json:
+        out.print_json(rebuilt)
+        return
+    for status in rebuilt:
+        out.say(f"Rebuilt {status.name} from {out.counted(status.position, 'event')}.")

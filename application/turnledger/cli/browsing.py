@@ -1,0 +1,202 @@
+"""Commands that find sessions and read them."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from turnledger import InvalidArgument, Ledger, TranscriptEntry
+from turnledger.cli import options
+from turnledger.cli import output as out
+from turnledger.cli.options import AsJson, Id, full_id, labels_from, open_ledger, replay_at
+from turnledger.printable import one_line
+
+_TABLE_ROWS = 50
+_PAGE = 500
+
+
+def list_sessions(
+    context: typer.Context,
+    user: options.User = None,
+    status: Annotated[
+        list[str] | None,
+        typer.Option(help="active, interrupted, waiting, held, archived or damaged."),
+    ] = None,
+    label: options.LabelList = None,
+    parent: Annotated[str | None, typer.Option(metavar="ID", help="Only its forks.")] = None,
+    idle_for: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Unchanged for at least this long.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help=f"By default {_TABLE_ROWS}, or all with --json.")
+    ] = None,
+    cursor: options.Cursor = None,
+    as_json: AsJson = False,
+) -> None:
+    """List sessions, most recently changed first."""
+    ledger = open_ledger(context)
+    page = ledger.sessions(
+        user=user,
+        status=status,
+        labels=labels_from(label),
+        parent=parent and full_id(ledger, parent),
+        idle_for=idle_for,
+        limit=limit or (None if as_json else _TABLE_ROWS),
+        cursor=cursor,
+    )
+    if as_json:
+        out.print_json(list(page))
+    elif page:
+        rows = [(s.id, s.status, s.user, s.messages, out.when(s.updated_at), s.title) for s in page]
+        out.print_table(["ID", "STATUS", "USER", "MESSAGES", "UPDATED", "TITLE"], rows)
+    else:
+        out.note("No sessions.")
+    if page.cursor:
+        out.note(f"There are more: --cursor {page.cursor}")
+
+
+def search(
+    context: typer.Context,
+    query: Annotated[list[str], typer.Argument(metavar="QUERY", help="Any text.")],
+    user: options.User = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Only its history.")] = None,
+    label: options.LabelList = None,
+    role: Annotated[str | None, typer.Option(help="user or assistant.")] = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    limit: Annotated[int, typer.Option(min=1)] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Search what was said, live or compacted."""
+    ledger = open_ledger(context)
+    hits = ledger.search(
+        " ".join(query),
+        user=user,
+        session_id=session and full_id(ledger, session),
+        labels=labels_from(label),
+        role=role,
+        since=since,
+        until=until,
+        limit=limit,
+    )
+    if as_json:
+        out.print_json(hits)
+        return
+    for hit in hits:
+        out.say(one_line(f"{hit.session_id} [{hit.version}] {hit.role}"), "bold")
+        out.say(f"  {one_line(hit.snippet)}")
+    if not hits:
+        out.note("Nothing matches.")
+
+
+def show(
+    context: typer.Context,
+    id: Id,
+    at: Annotated[
+        str | None, typer.Option(metavar="VERSION|TIME", help="As it stood at that moment.")
+    ] = None,
+    whole: Annotated[
+        bool, typer.Option("--all", help="The whole history, not just the live context.")
+    ] = False,
+    format: Annotated[
+        str | None,
+        typer.Option(help="Print a request body: anthropic, openai-chat or openai-responses."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a session's live context, now or at any past moment."""
+    if whole and format is not None:
+        raise typer.BadParameter("a request holds the live context only, so leave out --all")
+    ledger = open_ledger(context)
+    session = replay_at(ledger, full_id(ledger, id), at)
+    if format is not None:
+        out.print_json(session.render(format))
+        return
+    if whole:
+        _show_history(ledger, session.id, session.version, as_json)
+    elif as_json:
+        out.print_json([out.message_json(message) for message in session.context()])
+    else:
+        for message in session.context():
+            pinned = "pinned" if message.version in session.pinned else None
+            out.print_message(message, remarked=filter(None, [message.misfit, pinned]))
+    for call in session.open_calls:
+        out.note(f"Open: {one_line(str(call))}.")
+
+
+def _show_history(ledger: Ledger, id: str, version: int, as_json: bool) -> None:
+    if as_json:
+        out.print_json([_entry_json(entry) for entry in ledger.transcript(id, version=version)])
+        return
+    cursor = None
+    while True:
+        page = ledger.transcript(id, version=version, limit=_PAGE, cursor=cursor)
+        for entry in page:
+            out.print_entry(entry)
+        if not (cursor := page.cursor):
+            return
+
+
+def _entry_json(entry: TranscriptEntry) -> dict[str, object]:
+    message = out.message_json(entry.message) if entry.message else {"role": None, "text": ""}
+    return {**message, **{k: v for k, v in msgspec.structs.asdict(entry).items() if k != "message"}}
+
+
+def status(
+    context: typer.Context,
+    id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="Leave out for the views' positions.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a session can resume, and if not, why."""
+    ledger = open_ledger(context)
+    if id is None:
+        views = ledger.views()
+        if as_json:
+            out.print_json({"tenant": ledger.tenant, "views": views})
+        else:
+            rows = [(view.name, view.position, view.lag, view.error) for view in views]
+            out.print_table(["VIEW", "POSITION", "LAG", "ERROR"], rows)
+        return
+    session = ledger.session(full_id(ledger, id))
+    facts = msgspec.structs.asdict(ledger.info(session.id))
+    facts |= {"status": session.status, "live_messages": len(session.context())}
+    if as_json:
+        out.print_json(facts | {"open_calls": session.open_calls})
+    else:
+        facts |= {name: out.when(facts[name]) for name in ("created_at", "updated_at")}
+        facts["labels"] = ", ".join(f"{k}={v}" if v else k for k, v in session.labels.items())
+        for name, value in facts.items():
+            if value:
+                out.say(f"{name.replace('_', ' '):<14} {one_line(str(value))}")
+    if session.open_calls:
+        ledger.resume(session.id)
+
+
+def export(
+    context: typer.Context,
+    id: Id,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="A new file to write.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a session's whole history as Markdown."""
+    ledger = open_ledger(context)
+    id = full_id(ledger, id)
+    text = (
+        out.to_json([_entry_json(e) for e in ledger.transcript(id)]) + "\n"
+        if as_json
+        else ledger.markdown(id)
+    )
+    if output is None:
+        print(text, end="")
+        return
+    try:
+        with output.open("w" if force else "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InvalidArgument(f"{output} exists. Name another file, or add --force.") from None

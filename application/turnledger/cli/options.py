@@ -1,0 +1,70 @@
+"""What the commands share: the store that they act on, and the options that recur."""
+
+import re
+import sys
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from turnledger import InvalidArgument, Ledger, Replay
+
+DEFAULT_STORE = "sqlite:///.turnledger/ledger.db"
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="A session's id, or a unique start of it.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+User = Annotated[str | None, typer.Option(metavar="NAME", help="The user whose sessions they are.")]
+LabelList = Annotated[
+    list[str] | None, typer.Option("--label", metavar="NAME[=VALUE]", help="May be repeated.")
+]
+Since = Annotated[str | None, typer.Option(metavar="TIME", help="ISO 8601; UTC unless it says.")]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="ISO 8601; UTC unless it says.")]
+Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page.")]
+
+
+@dataclass(frozen=True)
+class Target:
+    store: str
+    tenant: str
+    views: str | None
+    actor: str | None
+
+
+def open_ledger(context: typer.Context, *, create: bool = False) -> Ledger:
+    """Only a command that starts a session may create the store."""
+    target: Target = context.obj
+    ledger = Ledger(target.store, tenant=target.tenant, views=target.views, create=create)
+    context.call_on_close(ledger.close)
+    return ledger if target.actor is None else ledger.acting_as(target.actor)
+
+
+def full_id(ledger: Ledger, typed: str) -> str:
+    """An id that matches nothing is passed on, for the command itself to report."""
+    if ledger.exists(typed):
+        return typed
+    matches = [session.id for session in ledger.sessions(prefix=typed, limit=6)]
+    if len(matches) > 1:
+        listed = ", ".join(matches[:5]) + (" and more" if len(matches) > 5 else "")
+        raise InvalidArgument(f"{typed} could be {listed}. Type more of the id.")
+    return matches[0] if matches else typed
+
+
+def replay_at(ledger: Ledger, id: str, moment: str | None) -> Replay:
+    """A whole number is a version, and anything else a time."""
+    if moment is not None and re.fullmatch(r"-?[0-9]{1,18}", moment):
+        return ledger.replay(id, version=int(moment))
+    return ledger.replay(id, at=moment)
+
+
+def labels_from(pairs: list[str] | None) -> dict[str, str]:
+    return {name: value for name, _, value in (pair.partition("=") for pair in pairs or ())}
+
+
+def text_from(argument: str) -> str:
+    """`-` stands for standard input."""
+    if argument != "-":
+        return argument
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"Standard input is not UTF-8 (byte {error.start}).") from None

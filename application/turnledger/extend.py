@@ -1,0 +1,57 @@
+"""What a team needs to add its own events, commands, aggregates and projections.
+
+The core event classes are here to be read, by folds and projections. Only a session's own commands
+write them, and their `point`, `exchange`, `tally` and `stale` fields are the core's bookkeeping.
+"""
+
+from turnledger.extension_handles import AggregateHandle
+from turnledger_domain.events import Event, Recorded, Source, UnknownEvent
+from turnledger_domain.folds import Aggregate, Fold
+from turnledger_domain.session.events import (
+    Appended,
+    ApprovalRequested,
+    Archived,
+    CallDecided,
+    CallStarted,
+    Compacted,
+    Created,
+    Forked,
+    Injected,
+    Labelled,
+    LeaseRenewed,
+    Pinned,
+    Retitled,
+    Retracted,
+    Rewritten,
+    message_of,
+)
+from turnledger_domain.streams import StreamId
+from turnledger_projections.projection import Projection
+
+__all__ = [
+    "Aggregate",
+    "AggregateHandle",
+    "Appended",
+    "ApprovalRequested",
+    "Archived",
+    "CallDecided",
+    "CallStarted",
+    "Compacted",
+    "Created",
+    "Event",
+    "Fold",
+    "Forked",
+    "Injected",
+    "Labelled",
+    "LeaseRenewed",
+    "Pinned",
+    "Projection",
+    "Recorded",
+    "Retitled",
+    "Retracted",
+    "Rewritten",
+    "Source",
+    "StreamId",
+    "UnknownEvent",
+    "message_of",
+]

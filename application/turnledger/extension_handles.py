@@ -1,0 +1,104 @@
+"""Handles on a team's own state: a fold over a session, or an aggregate with its own stream."""
+
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeAlias, TypeVar
+
+from turnledger.idempotency import Receipt, fingerprint
+from turnledger.scope import Scope
+from turnledger.stream import Stream
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.events import Event, is_core
+from turnledger_domain.folds import Aggregate, Fold
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.streams import StreamId
+from turnledger_domain.values import checked_id
+from turnledger_infrastructure.record.registry import NAMESPACED
+from turnledger_infrastructure.stores.base import Head
+
+F = TypeVar("F", bound=Fold)
+A = TypeVar("A", bound=Aggregate)
+
+Command: TypeAlias = Callable[[F], Iterable[Event]]
+"""Checks the rules against the state and returns events. It may be run more than once."""
+
+_EXECUTED = fingerprint("execute")
+
+
+class SessionFold(Generic[F]):
+    """Follows a session handle. Its first use reads the whole history, later ones what is new."""
+
+    def __init__(self, stream: Stream[Session], fold: type[F]) -> None:
+        if not (isinstance(fold, type) and issubclass(fold, Fold)):
+            raise InvalidArgument(f"{fold!r} is not a subclass of turnledger.extend.Fold.")
+        stream.scope.parts.registry.register(fold.events)
+        self._stream, self._state, self._at = stream, fold(), Head(0, b"")
+
+    def state(self) -> F:
+        stream = self._stream
+        if stream.head:
+            reader, (version, hash) = stream.scope.parts.reader, self._at
+            for event in reader.forward(stream.id, version + 1, stream.head, hash):
+                self._state._offer(event)
+                self._at = Head(event.version, event.hash)
+        return self._state
+
+    def execute(self, command: Command[F], key: str | None) -> Receipt:
+        def decide(session: Session) -> list[Event]:
+            session.require_unarchived()
+            return _own_events(command(self.state()))
+
+        return self._stream.commit(decide, key=key, fingerprint=_EXECUTED)
+
+
+class AggregateHandle(Generic[A]):
+    """One of a team's own aggregates. Nothing is written until its first command."""
+
+    def __init__(self, scope: Scope, aggregate: type[A], id: str) -> None:
+        kind = getattr(aggregate, "kind", "")
+        is_aggregate = isinstance(aggregate, type) and issubclass(aggregate, Aggregate)
+        if not is_aggregate or not NAMESPACED.fullmatch(kind):
+            raise InvalidArgument(
+                f"{aggregate!r} must be a subclass of turnledger.extend.Aggregate with a "
+                'namespaced kind, such as kind = "acme.budget".'
+            )
+        scope.parts.registry.register(aggregate.events)
+        stream = StreamId(scope.tenant, kind, checked_id(id, "aggregate id"))
+        self._stream = Stream(scope, stream, aggregate(), scope.parts.reader.head(stream))
+
+    @property
+    def id(self) -> str:
+        return self._stream.id.id
+
+    @property
+    def version(self) -> int:
+        """0 until the first event."""
+        return self._stream.version
+
+    @property
+    def state(self) -> A:
+        return self._stream.state
+
+    def execute(self, command: Command[A], *, key: str | None = None) -> Receipt:
+        """Commit the command's events. If another writer gets in first, it decides again.
+
+        A repeated `key` returns the first receipt and writes nothing.
+        """
+        return self._stream.commit(
+            lambda state: _own_events(command(state)), key=key, fingerprint=_EXECUTED
+        )
+
+    def refresh(self) -> None:
+        self._stream.refresh()
+
+
+def _own_events(returned: Iterable[Event]) -> list[Event]:
+    if not isinstance(returned, Iterable):
+        raise InvalidArgument(f"A command returns a list of events, not {type(returned).__name__}.")
+    events = list(returned)
+    for event in events:
+        if not isinstance(event, Event) or is_core(getattr(event, "event_type", "")):
+            raise InvalidArgument(
+                f"A command may return only namespaced events, and {type(event).__name__} is not "
+                "one. Change the conversation through the session's own commands."
+            )
+    return events

@@ -1,0 +1,61 @@
+"""Idempotency keys. They are read from the log, so they hold across handles and processes."""
+
+from collections.abc import Iterable
+from hashlib import sha256
+
+import msgspec
+
+from turnledger_domain.errors import KeyReused
+from turnledger_domain.events import Recorded
+
+WINDOW = 1000
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """`version` is the commit's last. If `duplicate`, it is the first receipt for that key."""
+
+    version: int
+    duplicate: bool = False
+
+
+def fingerprint(content: object) -> bytes:
+    return sha256(msgspec.json.encode(content, order="deterministic")).digest()[:18]
+
+
+def repeat_of(first: Recorded, content: bytes | None) -> Receipt:
+    if first.fingerprint != content:
+        raise KeyReused(
+            f"{first.stream} already has this key, at version {first.version}, with other content. "
+            "Retry with the same content, or use a new key."
+        )
+    return Receipt(first.version, duplicate=True)
+
+
+class KeyWindow:
+    """The keyed events among at least the last `WINDOW` commits."""
+
+    def __init__(self) -> None:
+        self._keyed: dict[str, Recorded] = {}
+        self.commits = 0
+
+    def get(self, key: str) -> Recorded | None:
+        return self._keyed.get(key)
+
+    def add(self, event: Recorded) -> None:
+        self.commits += event.ends_commit
+        if event.key is not None:
+            self._keyed.pop(event.key, None)
+            self._keyed[event.key] = msgspec.structs.replace(event, data=None)
+            if len(self._keyed) > WINDOW:
+                del self._keyed[next(iter(self._keyed))]
+
+    def add_older(self, newest_first: Iterable[Recorded]) -> None:
+        older: dict[str, Recorded] = {}
+        commits = self.commits
+        for event in newest_first if commits < WINDOW else ():
+            commits += event.ends_commit
+            if event.key is not None and event.key not in self._keyed:
+                older.setdefault(event.key, msgspec.structs.replace(event, data=None))
+            if commits >= WINDOW:
+                break
+        self._keyed, self.commits = dict(reversed(older.items())) | self._keyed, commits

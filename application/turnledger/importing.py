@@ -1,0 +1,71 @@
+"""Brings conversations in from files. Each becomes one session, in one commit."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from turnledger import opening
+from turnledger.idempotency import fingerprint
+from turnledger.scope import Scope
+from turnledger_domain.blocks import Block, ToolCall
+from turnledger_domain.errors import SessionExists
+from turnledger_domain.exchange import pair
+from turnledger_domain.messages import Message
+from turnledger_domain.values import clean_text
+from turnledger_infrastructure.transcripts import read_conversations
+
+
+class Imported(msgspec.Struct, frozen=True):
+    """One conversation of a file. `new` is false if an earlier import had already stored it."""
+
+    id: str
+    format: str
+    messages: int
+    warnings: list[str]
+    new: bool
+
+
+def import_file(scope: Scope, path: Path, user: str | None) -> list[Imported]:
+    imported, seen = [], Counter[str]()
+    owner, _ = scope.user_filter(user)
+    for conversation in read_conversations(path):
+        messages = conversation.messages
+        id = f"import-{fingerprint([owner, list(map(_canonical, messages))]).hex()[:12]}"
+        seen[id] += 1
+        if seen[id] > 1:  # Two runs in one file can go exactly alike.
+            id = f"{id}-{seen[id]}"
+        try:
+            opening.create(scope, id, user, None, {"source": clean_text(path.name)}, messages)
+            new = True
+        except SessionExists:
+            new = False
+        warnings = [*conversation.warnings, *_broken_rules(messages)]
+        imported.append(Imported(id, conversation.format, len(messages), warnings, new))
+    return imported
+
+
+def _canonical(message: Message) -> Message:
+    return msgspec.structs.replace(message, content=tuple(map(_sorted_arguments, message.content)))
+
+
+def _sorted_arguments(block: Block) -> Block:
+    """Saving a file with sorted keys reorders a tool's input, which makes no new conversation."""
+    if isinstance(block, ToolCall):
+        with suppress(msgspec.DecodeError, RecursionError):
+            ordered = msgspec.json.encode(msgspec.json.decode(block.arguments), order="sorted")
+            return msgspec.structs.replace(block, arguments=ordered.decode())
+    return block
+
+
+def _broken_rules(messages: list[Message]) -> Iterator[str]:
+    pairing = pair(messages)
+    for index in pairing.strays:
+        result = messages[index].result
+        assert result is not None
+        yield f"Message {index + 1} answers no open call ({result.call_id}). It is sent as text."
+    for index, number in pairing.unanswered:
+        call = messages[index].tool_calls[number]
+        yield f"Message {index + 1} calls {call.name} ({call.id}), which has no result."

@@ -1,0 +1,280 @@
+"""The way in. Each feature lives in its own module, and this delegates to it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import datetime, timedelta
+from os import PathLike
+from pathlib import Path
+from typing import Literal, Self, TypeVar
+
+from sqlalchemy import Connection
+
+from turnledger import audit, diffs, importing, integrity, listing, opening, search, transcript
+from turnledger.extension_handles import AggregateHandle
+from turnledger.markdown import to_markdown
+from turnledger.paging import Page
+from turnledger.replay import Replay, load_at
+from turnledger.scope import Scope
+from turnledger.search import Hit
+from turnledger.session import SessionHandle
+from turnledger.transcript import TranscriptEntry
+from turnledger.wiring import Parts
+from turnledger_domain.errors import SessionExists, SessionNotFound
+from turnledger_domain.events import Event, Recorded
+from turnledger_domain.folds import Aggregate
+from turnledger_domain.messages import Message
+from turnledger_domain.values import Labels, checked_id
+from turnledger_projections.catalog_entry import SessionInfo
+from turnledger_projections.projection import Projection
+from turnledger_projections.runner import ViewStatus
+
+A = TypeVar("A", bound=Aggregate)
+T = TypeVar("T")
+
+
+class Ledger:
+    """One tenant's sessions in one store. It is safe to share between threads.
+
+    `url` is `sqlite:///file.db` or `memory://`. Views go in a file beside the store unless `views`
+    names another. With `create=False`, a missing store is `StoreNotFound`. `events` and
+    `projections` are a team's own. Queries first bring their view up to date unless `catch_up` is
+    false.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        tenant: str = "default",
+        views: str | None = None,
+        create: bool = True,
+        events: Iterable[type[Event]] = (),
+        projections: Iterable[Projection] = (),
+        clock: Callable[[], datetime] | None = None,
+    ) -> None:
+        tenant = checked_id(tenant, "tenant")
+        parts = Parts(
+            url, views=views, create=create, events=events, projections=projections, clock=clock
+        )
+        self._scope = Scope(parts, tenant)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections, which every ledger scoped from this one shares."""
+        self._scope.parts.close()
+
+    @property
+    def tenant(self) -> str:
+        return self._scope.tenant
+
+    def for_tenant(self, name: str) -> Self:
+        return self._scoped(dataclasses.replace(self._scope, tenant=checked_id(name, "tenant")))
+
+    def for_user(self, name: str) -> Self:
+        """A ledger that creates sessions for this user, and finds nobody else's."""
+        return self._scoped(dataclasses.replace(self._scope, user=checked_id(name, "user")))
+
+    def acting_as(self, actor: str) -> Self:
+        """A ledger whose events record who caused them."""
+        return self._scoped(dataclasses.replace(self._scope, actor=checked_id(actor, "actor")))
+
+    def create(
+        self,
+        id: str | None = None,
+        *,
+        user: str | None = None,
+        title: str | None = None,
+        labels: Labels | None = None,
+        history: Iterable[Message] = (),
+    ) -> SessionHandle:
+        """Start a session. A foreign `history` is adopted in the same commit."""
+        return SessionHandle(opening.create(self._scope, id, user, title, labels, history))
+
+    def resume(self, id: str, *, unanswered: Literal["hold", "unknown"] = "hold") -> SessionHandle:
+        """Open a session to carry on with it, or raise the reason why that is not safe.
+
+        `unanswered="unknown"` first records that outcome for each open call that is neither
+        waiting for approval nor under a live lease.
+        """
+        session = SessionHandle(opening.resume(self._scope, id, unanswered))
+        if session.open_calls:
+            raise session._held()
+        return session
+
+    def session(self, id: str, *, create: bool = False, user: str | None = None) -> SessionHandle:
+        """Open a session even if held or archived. `create` makes a missing one, for `user`."""
+        try:
+            return SessionHandle(opening.load(self._scope, id))
+        except SessionNotFound:
+            if not create:
+                raise
+        with suppress(SessionExists):
+            return self.create(id, user=user)
+        return SessionHandle(opening.load(self._scope, id))
+
+    def exists(self, id: str) -> bool:
+        """Whether there is such a session, even a damaged one."""
+        return self._scope.exists(id)
+
+    def replay(
+        self, id: str, *, version: int | None = None, at: datetime | str | None = None
+    ) -> Replay:
+        """The session as it stood at a version or a time. A time with no zone is UTC."""
+        return Replay(load_at(self._scope, id, version, at))
+
+    def diff(self, before: Replay | str, after: Replay | str) -> diffs.Diff:
+        """Compare two replays or handles. An id stands for that session's latest version."""
+        old, new = (s if isinstance(s, Replay) else self.replay(s) for s in (before, after))
+        return diffs.diff(old, new)
+
+    def events(
+        self,
+        *,
+        session_id: str | None = None,
+        type: str | Iterable[str] | None = None,
+        actor: str | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> Page[Recorded]:
+        """Verified events, oldest first. A fork's are its own, without those that it inherits.
+
+        One damaged session raises. Across sessions, damage is logged and left out.
+        """
+        return audit.events(
+            self._scope,
+            session_id=session_id,
+            type=type,
+            actor=actor,
+            since=since,
+            until=until,
+            limit=limit,
+            cursor=cursor,
+        )
+
+    def sessions(
+        self,
+        *,
+        user: str | None = None,
+        status: str | Iterable[str] | None = None,
+        labels: Labels | None = None,
+        parent: str | None = None,
+        prefix: str | None = None,
+        idle_for: timedelta | float | None = None,
+        limit: int | None = 50,
+        cursor: str | None = None,
+        catch_up: bool = True,
+    ) -> Page[SessionInfo]:
+        """The catalog, most recently changed first. A label given with no value matches any."""
+        return listing.sessions(
+            self._scope,
+            user=user,
+            status=status,
+            labels=labels,
+            parent=parent,
+            prefix=prefix,
+            idle_for=idle_for,
+            limit=limit,
+            cursor=cursor,
+            catch_up=catch_up,
+        )
+
+    def info(self, id: str) -> SessionInfo:
+        """One session's row of the catalog."""
+        return listing.info(self._scope, id)
+
+    def transcript(
+        self,
+        id: str,
+        *,
+        version: int | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+        catch_up: bool = True,
+    ) -> Page[TranscriptEntry]:
+        """The whole history, or the history up to `version`, with what each edit replaced."""
+        return transcript.transcript(
+            self._scope, id, version=version, limit=limit, cursor=cursor, catch_up=catch_up
+        )
+
+    def markdown(self, id: str) -> str:
+        """The transcript as a document."""
+        entries = self.transcript(id)
+        return to_markdown(self.info(id), entries)
+
+    def search(
+        self,
+        query: str,
+        *,
+        user: str | None = None,
+        session_id: str | None = None,
+        labels: Labels | None = None,
+        role: str | Iterable[str] | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        limit: int = 10,
+        catch_up: bool = True,
+    ) -> list[Hit]:
+        """Find what users and assistants said, and the calls made, live or compacted.
+
+        Any string is a valid query. Its words need not all match, and the best hits come first.
+        """
+        return search.search(
+            self._scope,
+            query,
+            user=user,
+            session_id=session_id,
+            labels=labels,
+            role=role,
+            since=since,
+            until=until,
+            limit=limit,
+            catch_up=catch_up,
+        )
+
+    def import_file(
+        self, path: str | PathLike[str], *, user: str | None = None
+    ) -> list[importing.Imported]:
+        """Store each conversation of a file, once. A bad file is `InvalidTranscript`."""
+        return importing.import_file(self._scope, Path(path), user)
+
+    def verify(self, *, session_id: str | None = None) -> integrity.Report:
+        """Check every event of this tenant, or of one session's history."""
+        return integrity.verify(self._scope, session_id)
+
+    def copy_to(self, destination: "Ledger") -> int:
+        """Verify this tenant's events and copy those that the other store lacks, hashes and all."""
+        return integrity.copy(self._scope, destination._scope)
+
+    def rebuild(self, view: str | None = None) -> list[ViewStatus]:
+        """Build every view, or the one named, afresh from the log. Views hold all tenants."""
+        return integrity.rebuild(self._scope, view)
+
+    def views(self) -> list[ViewStatus]:
+        """How far each view has read, without bringing it up to date."""
+        runner = self._scope.parts.runner
+        return [runner.status(projection) for projection in runner.projections.values()]
+
+    def query(
+        self, projection: Projection, read: Callable[[Connection], T], *, catch_up: bool = True
+    ) -> T:
+        """Read a team's own view in one transaction. Its tables hold the rows of every tenant."""
+        view = integrity.named(self._scope, projection)
+        return self._scope.parts.runner.query(view, read, catch_up=catch_up)
+
+    def aggregate(self, aggregate: type[A], id: str) -> AggregateHandle[A]:
+        """Open one of a team's own aggregates. It belongs to the tenant, not to a user."""
+        return AggregateHandle(self._scope, aggregate, id)
+
+    def _scoped(self, scope: Scope) -> Self:
+        ledger = copy.copy(self)
+        ledger._scope = scope
+        return ledger

@@ -1,0 +1,80 @@
+"""The ways to come by a session: create it, load it, resume it or fork it."""
+
+import secrets
+from collections.abc import Iterable
+
+from turnledger.replay import load_at
+from turnledger.scope import Scope
+from turnledger.stream import Stream
+from turnledger_domain.errors import InvalidArgument, SessionExists, SessionQuarantined
+from turnledger_domain.intake import admit
+from turnledger_domain.messages import Message
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.streams import StreamId
+from turnledger_domain.values import Labels, checked_labels, checked_list, checked_text
+
+
+def create(
+    scope: Scope,
+    id: str | None,
+    user: str | None,
+    title: str | None,
+    labels: Labels | None,
+    history: Iterable[Message] = (),
+) -> Stream[Session]:
+    owner, allowed = scope.user_filter(user)
+    if not allowed:
+        raise InvalidArgument("This ledger is for one user, and cannot create another's session.")
+    stream = Stream(scope, _new(scope, id), Session(), None)
+    details = owner, _title(title), checked_labels(labels)
+    messages = [admit(message) for message in checked_list(history)]
+    if not stream.start(stream.state.create(*details, messages)):
+        raise _exists(stream.id)
+    return stream
+
+
+def load(scope: Scope, id: str) -> Stream[Session]:
+    try:
+        return load_at(scope, id, None)
+    except SessionQuarantined as error:
+        scope.report(scope.stream(id), error)
+        raise
+
+
+def resume(scope: Scope, id: str, unanswered: str) -> Stream[Session]:
+    if unanswered not in ("hold", "unknown"):
+        raise InvalidArgument(f'unanswered is "hold" or "unknown", not {unanswered!r}.')
+    stream = load(scope, id)
+    stream.state.require_unarchived()
+    if unanswered == "unknown" and stream.state.exchange.open:
+        stream.commit(lambda session: session.resolve_abandoned(scope.now()))
+        stream.refresh()
+    return stream
+
+
+def fork(
+    parent: Stream[Session],
+    id: str | None,
+    version: int | None,
+    title: str | None,
+    labels: Labels | None,
+) -> Stream[Session]:
+    scope, child = parent.scope, _new(parent.scope, id)
+    # Loading afresh means that a fork is never hung on history that has since been damaged.
+    base = load_at(scope, parent.id.id, parent.version if version is None else version)
+    head = base.branch(child, base.state.fork(base.id.id, _title(title), checked_labels(labels)))
+    if head is None:
+        raise _exists(child)
+    return Stream(scope, child, Session(), head)
+
+
+def _new(scope: Scope, id: str | None) -> StreamId:
+    return scope.stream(secrets.token_hex(10) if id is None else id)
+
+
+def _title(title: str | None) -> str | None:
+    return None if title is None else checked_text(title, "title")
+
+
+def _exists(stream: StreamId) -> SessionExists:
+    return SessionExists(f"{stream} already exists. Resume it, or use another id.")

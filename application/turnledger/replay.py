@@ -1,0 +1,146 @@
+"""A session as it stood at one version."""
+
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+from turnledger.extension_handles import SessionFold
+from turnledger.scope import Scope
+from turnledger.stream import Stream
+from turnledger_domain.calls import OpenCall, explain_hold
+from turnledger_domain.errors import InvalidArgument, SessionHeld
+from turnledger_domain.folds import Fold
+from turnledger_domain.messages import Message
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.session.events import message_of
+from turnledger_domain.values import checked_count, checked_time
+from turnledger_infrastructure import formats
+
+F = TypeVar("F", bound=Fold)
+
+
+class Replay:
+    """Read-only. A `SessionHandle` is one of these at the latest version, with commands."""
+
+    def __init__(self, stream: Stream[Session]) -> None:
+        self._stream = stream
+        self._state = stream.state
+        self._folds: dict[type[Fold], SessionFold[Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r} at version {self.version}, {self.status}>"
+
+    @property
+    def id(self) -> str:
+        return self._stream.id.id
+
+    @property
+    def version(self) -> int:
+        return self._stream.version
+
+    @property
+    def time(self) -> datetime:
+        """When this version was recorded."""
+        assert self._stream.time is not None
+        return self._stream.time
+
+    @property
+    def user(self) -> str | None:
+        return self._state.user
+
+    @property
+    def title(self) -> str | None:
+        """The title that was given. The catalog falls back on the first request."""
+        return self._state.title
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._state.labels)
+
+    @property
+    def parent(self) -> str | None:
+        """The session that this one was forked from, at version `forked_at`."""
+        return self._state.parent and self._state.parent[0]
+
+    @property
+    def forked_at(self) -> int | None:
+        return self._state.parent and self._state.parent[1]
+
+    @property
+    def status(self) -> Literal["active", "interrupted", "waiting", "held", "archived"]:
+        return "archived" if self._state.is_archived else self._state.exchange.status
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the last turn lacks its reply."""
+        return self._state.exchange.unreplied
+
+    @property
+    def open_calls(self) -> list[OpenCall]:
+        return self._state.open_calls
+
+    @property
+    def pinned(self) -> list[int]:
+        """The versions of the messages that compaction must keep."""
+        return sorted(self._state.pinned)
+
+    @property
+    def injected(self) -> list[str]:
+        """The context that is being held for the next user message."""
+        return [self._state.known[version].text for version in self._state.injected]
+
+    def context(self) -> list[Message]:
+        """The live messages: what the model would be sent now."""
+        return list(self._state.live.values())
+
+    def history(self) -> list[Message]:
+        """Every message ever, summaries included, in the order recorded. It reads the whole log."""
+        stream = self._stream
+        assert stream.head is not None
+        events = stream.scope.parts.reader.forward(stream.id, 1, stream.head)
+        return [message for event in events if (message := message_of(event))]
+
+    def render(self, format: str) -> dict[str, Any]:
+        """The live context as `anthropic`, `openai-chat` or `openai-responses` request arguments.
+
+        No provider accepts a call with no result, and none is invented: this raises `SessionHeld`.
+        """
+        if format in formats.FORMATS and self._state.exchange.open:
+            raise self._held()
+        return formats.render(format, self.context(), stale=self._state.stale)
+
+    def state(self, fold: type[F]) -> F:
+        """A team's own state, folded from this session's events up to this version."""
+        return self._fold(fold).state()
+
+    def _fold(self, fold: type[F]) -> SessionFold[F]:
+        if fold not in self._folds:
+            self._folds[fold] = SessionFold(self._stream, fold)
+        return self._folds[fold]
+
+    def _held(self) -> SessionHeld:
+        calls = self.open_calls
+        error = SessionHeld(explain_hold(self.id, calls), session_id=self.id, open_calls=calls)
+        error.session = self
+        return error
+
+
+def load_at(
+    scope: Scope, session_id: str, version: int | None, at: datetime | str | None = None
+) -> Stream[Session]:
+    stream, head = scope.find(session_id)
+    reader = scope.parts.reader
+    if at is not None:
+        if version is not None:
+            raise InvalidArgument("Give a version or a time, not both.")
+        time = checked_time(at, "at")
+        version = reader.version_at(stream, time, head.version)
+        if not version:
+            raise InvalidArgument(
+                f"{stream} did not exist at {time.isoformat()}. "
+                f"It began at {reader.at(stream, 1).time.isoformat()}."
+            )
+    if version is not None and version != head.version:
+        if checked_count(version, "version", least=1) > head.version:
+            raise InvalidArgument(f"{stream} has versions 1 to {head.version}, and no {version}.")
+        head = reader.tip(stream, version)
+    return Stream(scope, stream, Session(), head)

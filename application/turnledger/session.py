@@ -1,0 +1,199 @@
+"""The handle through which a host drives one session."""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import TypeVar
+
+from turnledger import compacting, opening, rewriting
+from turnledger.extension_handles import Command
+from turnledger.idempotency import Receipt, fingerprint
+from turnledger.replay import Replay
+from turnledger_domain.blocks import ToolCall
+from turnledger_domain.calls import OpenCall
+from turnledger_domain.errors import CallNotFound, InvalidArgument, SessionHeld
+from turnledger_domain.events import Event
+from turnledger_domain.folds import Fold
+from turnledger_domain.intake import admit
+from turnledger_domain.messages import Message
+from turnledger_domain.session import tool_calls
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.summaries import Summarizer
+from turnledger_domain.values import (
+    Labels,
+    checked_count,
+    checked_labels,
+    checked_list,
+    checked_text,
+)
+
+F = TypeVar("F", bound=Fold)
+
+Call = str | ToolCall | OpenCall
+"""A call, or its id or key."""
+
+
+class SessionHandle(Replay):
+    """It belongs to one task. Each command is one commit, on disk before it returns.
+
+    `append`, `adopt`, `rewrite`, `retract`, `compact` and `archive` rest on the conversation that
+    this handle has seen, and raise `Conflict` if another writer has moved it on. The other commands
+    go ahead, but the handle must still `refresh` before it next changes the conversation.
+    """
+
+    def refresh(self) -> None:
+        """Take in what other writers have committed."""
+        self._stream.refresh()
+
+    def append(self, *messages: Message, key: str | None = None) -> Receipt:
+        """Add messages, all or none. Repeating a `key` returns its first receipt."""
+        return self._add(Session.append, messages, key)
+
+    def adopt(self, messages: Iterable[Message], *, key: str | None = None) -> Receipt:
+        """Add a foreign history. What breaks the rules is kept, with the reason in `misfit`."""
+        return self._add(Session.adopt, checked_list(messages), key)
+
+    def inject(self, text: str, *, key: str | None = None) -> Receipt:
+        """Hold context for the next user message, across restarts."""
+        held = admit(Message.context(text)).text
+        content = fingerprint(["inject", held])
+        return self._commit(lambda session: session.inject(held), key=key, content=content)
+
+    def start_call(self, call: Call, *, lease: float = 60, again: bool = False) -> OpenCall:
+        """Commit the intent to run a tool. Of two workers, the second gets `CallConflict`.
+
+        `lease` is how many seconds it may take. A call whose lease has ended may have run, so it
+        starts a second time only with `again=True`.
+        """
+        name = self._key_of(call)
+        self._commit(lambda session: session.start_call(name, self._now(), lease, again))
+        return self._state.describe(tool_calls.find(self._state, name))
+
+    def renew_lease(self, call: Call, *, lease: float = 60) -> Receipt:
+        """Say that a started tool is still running, and may take `lease` seconds more."""
+        name = self._key_of(call)
+        return self._commit(lambda session: session.renew_lease(name, self._now(), lease))
+
+    def request_approval(self, call: Call, *, reason: str = "") -> Receipt:
+        """Make the call wait for `decide`."""
+        name, reason = self._key_of(call), checked_text(reason, "reason")
+        return self._commit(lambda session: session.request_approval(name, reason))
+
+    def decide(self, call: Call, *, approved: bool, reason: str = "") -> Receipt:
+        """Record a person's choice. A denial answers the call, and a reversal is `CallConflict`."""
+        if not isinstance(approved, bool):
+            raise InvalidArgument(f"approved must be True or False, not {approved!r}.")
+        name, reason = self._key_of(call), checked_text(reason, "reason")
+        return self._commit(lambda session: session.decide(name, approved, reason))
+
+    def resolve(self, call: Call, *, result: str | None = None, is_error: bool = False) -> Receipt:
+        """Record how a call ended. With no `result`, the outcome is unknown.
+
+        A result that comes after "unknown" is recorded as a correction, and the model is told.
+        """
+        name = self._key_of(call)
+        text = None if result is None else admit(Message.tool_result("", result, is_error)).text
+        return self._commit(lambda session: session.resolve(name, text, is_error))
+
+    def compact(
+        self, summarizer: Summarizer | None = None, *, keep_turns: int = 4, budget: int = 1000
+    ) -> Receipt | None:
+        """Replace all but the last turns with a summary of about `budget` tokens.
+
+        System and pinned messages stay, and the history keeps everything. Returns None, and
+        writes nothing, if there is nothing new to summarise.
+        """
+        return compacting.compact(self._stream, summarizer, keep_turns, budget)
+
+    def rewrite(self, messages: Iterable[Message], *, reason: str = "") -> Receipt:
+        """Make `messages` the live context. Those unchanged from `context()` are not copied."""
+        wanted = rewriting.wanted(self._stream, messages)
+        reason = checked_text(reason, "reason")
+        return self._commit(lambda session: session.rewrite(wanted, reason), exclusive=True)
+
+    def retract(self, versions: Iterable[int | Message], *, reason: str = "") -> Receipt:
+        """Take messages out of the live context, even if it reopens a call or strands a result."""
+        chosen = {_version(item) for item in checked_list(versions)}
+        reason = checked_text(reason, "reason")
+        return self._commit(lambda session: session.retract(chosen, reason), exclusive=True)
+
+    def pin(self, version: int | Message) -> Receipt:
+        """Keep a live message, with its tool exchange or its context, through every compaction."""
+        return self._commit(lambda session: session.pin(_version(version), True))
+
+    def unpin(self, version: int | Message) -> Receipt:
+        return self._commit(lambda session: session.pin(_version(version), False))
+
+    def retitle(self, title: str) -> Receipt:
+        title = checked_text(title, "title")
+        return self._commit(lambda session: session.retitle(title))
+
+    def label(self, labels: Labels | None = None, *, remove: Iterable[str] = ()) -> Receipt:
+        """Set and remove labels. The others stay as they are."""
+        added, removed = checked_labels(labels), checked_labels(remove)
+        return self._commit(lambda session: session.label(added, removed))
+
+    def fork(
+        self,
+        id: str | None = None,
+        *,
+        version: int | None = None,
+        title: str | None = None,
+        labels: Labels | None = None,
+    ) -> "SessionHandle":
+        """Start a session that shares this one's history up to `version`. Nothing is copied."""
+        return SessionHandle(opening.fork(self._stream, id, version, title, labels))
+
+    def archive(self, *, reason: str = "") -> Receipt:
+        """Close the session for good. It still reads, replays and forks."""
+        reason = checked_text(reason, "reason")
+        return self._commit(lambda session: session.archive(reason), exclusive=True)
+
+    def execute(self, fold: type[F], command: Command[F], *, key: str | None = None) -> Receipt:
+        """Run a team's own command on the state of `fold`, and commit its events to this session.
+
+        A repeated `key` returns the first receipt and writes nothing.
+        """
+        return self._fold(fold).execute(command, key)
+
+    def _add(
+        self,
+        command: Callable[[Session, Sequence[Message]], list[Event]],
+        messages: Iterable[Message],
+        key: str | None,
+    ) -> Receipt:
+        admitted = [admit(message) for message in messages]
+        content = None if key is None else fingerprint(admitted)
+        return self._commit(
+            lambda session: command(session, admitted), exclusive=True, key=key, content=content
+        )
+
+    def _commit(
+        self,
+        decide: Callable[[Session], list[Event]],
+        *,
+        exclusive: bool = False,
+        key: str | None = None,
+        content: bytes | None = None,
+    ) -> Receipt:
+        try:
+            return self._stream.commit(decide, exclusive=exclusive, key=key, fingerprint=content)
+        except SessionHeld as held:
+            held.session = self
+            raise
+
+    def _key_of(self, call: Call) -> str:
+        # Ids are reused across turns. Fix which call is meant before taking in others' commits.
+        if isinstance(call, OpenCall):
+            return call.key
+        name = checked_text(call.id if isinstance(call, ToolCall) else call, "call id")
+        try:
+            return self._state.key_of(tool_calls.find(self._state, name))
+        except CallNotFound:
+            return name
+
+    def _now(self) -> datetime:
+        return self._stream.scope.now()
+
+
+def _version(item: int | Message) -> int:
+    return checked_count(item.version if isinstance(item, Message) else item, "version", least=1)

@@ -1,0 +1,101 @@
+"""What every event has in common, before and after it is recorded."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, ClassVar, Self, TypeAlias
+
+import msgspec
+
+from turnledger_domain.runs import Runs, to_runs
+from turnledger_domain.streams import StreamId
+
+Upcaster: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Source(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Events whose text went into another. An empty `stream` means the event's own history."""
+
+    versions: Runs
+    stream: str = ""
+
+    @classmethod
+    def of(cls, *versions: int, stream: StreamId | None = None) -> Self:
+        """Name some versions, of the event's own history unless `stream` is given."""
+        return cls(to_runs(sorted(set(versions))), stream.name if stream else "")
+
+
+class Event(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Something that happened. Subclass it with `frozen=True`, fields and an `event_type`.
+
+    `event_type` is the stable name that is stored, such as `acme.rated`. When the fields change,
+    raise `schema_version` and add `upcasters[n]`, which turns the fields of schema n into those
+    of n + 1. Fields named in `permanent` go in the header and outlive erasure.
+    """
+
+    event_type: ClassVar[str]
+    schema_version: ClassVar[int] = 1
+    upcasters: ClassVar[Mapping[int, Upcaster]] = {}
+    permanent: ClassVar[tuple[str, ...]] = ()
+
+    def sources(self) -> tuple[Source, ...]:
+        """The events that this one's text was made from. Erasure follows them."""
+        return ()
+
+    def _facts(self) -> dict[str, Any]:
+        """Permanent facts worked out from the body, for `_erased` to stand on."""
+        return {}
+
+    @classmethod
+    def _erased(cls, facts: dict[str, Any]) -> Self | None:
+        """What is left of the event once its body is gone, if anything."""
+        try:
+            return msgspec.convert(facts, cls) if cls.permanent else None
+        except msgspec.ValidationError:
+            return None
+
+    def _carries(self) -> Runs | None:
+        """The only earlier events that a load has to read, if this event is a resume point."""
+        return None
+
+
+class UnknownEvent(Event, frozen=True):
+    """Stands in for an event that is whole, but that this ledger cannot read."""
+
+    fields: Any
+    problem: str
+
+
+class Recorded(msgspec.Struct, frozen=True):
+    """A verified event from the log. `position` is its place in the order of all streams.
+
+    If `erased`, `data` has only its permanent fields, or is None when it cannot do without others.
+    A commit's idempotency `key`, and the `fingerprint` of its content, are on its last event.
+    """
+
+    stream: StreamId
+    version: int
+    type: str
+    time: datetime
+    hash: bytes
+    data: Event | None
+    position: int = 0
+    actor: str | None = None
+    sources: tuple[Source, ...] = ()
+    erased: bool = False
+    ends_commit: bool = True
+    key: str | None = None
+    fingerprint: bytes | None = None
+
+    @property
+    def tenant(self) -> str:
+        return self.stream.tenant
+
+    @property
+    def session_id(self) -> str:
+        """The id of the session, or of the team's own aggregate, that the event belongs to."""
+        return self.stream.id
+
+
+def is_core(event_type: str) -> bool:
+    """Core types have bare names. Everything else is namespaced."""
+    return "." not in event_type

@@ -1,0 +1,45 @@
+"""State made by applying events in order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from turnledger_domain.errors import NewerFormat
+from turnledger_domain.events import Event, Recorded, UnknownEvent
+
+
+class Fold(ABC):
+    """State folded from the `events` that it names. It must be constructible with no arguments.
+
+    Write commands as methods that check the rules and return events, and change state in `apply`
+    alone. `apply` must accept an event whose `data` is None, which is one that has been erased.
+    """
+
+    events: ClassVar[Sequence[type[Event]]] = ()
+
+    @abstractmethod
+    def apply(self, event: Recorded) -> None:
+        """Take the next event."""
+
+    def _offer(self, event: Recorded) -> None:
+        if any(event.type == cls.event_type for cls in self.events):
+            if isinstance(event.data, UnknownEvent):
+                raise NewerFormat(
+                    f"{event.stream} cannot be folded at version {event.version}: "
+                    f"{event.data.problem}. Upgrade the code that defines it, or add an upcaster."
+                )
+            self.apply(event)
+
+
+class Aggregate(Fold):
+    """A fold with a stream of its own. `kind` is its stable, namespaced name: `acme.budget`."""
+
+    kind: ClassVar[str]
+
+    def _restore(self, carried: Sequence[Recorded]) -> None:
+        """Take the events that a resume point carries. The resume point itself is applied next."""
+        raise NotImplementedError
+
+    def _moved_by(self, event: Recorded) -> bool:
+        """Whether a writer that has not seen this event is now out of date."""
+        return False

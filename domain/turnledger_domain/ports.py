@@ -1,0 +1,62 @@
+"""What the inner layers need from the outer ones."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import msgspec
+
+from turnledger_domain.events import Recorded
+from turnledger_domain.streams import StreamId
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """Damage: the first bad event of a stream. With no `stream`, damage to the log as a whole."""
+
+    stream: StreamId | None
+    version: int | None
+    reason: str
+
+    @property
+    def session_id(self) -> str | None:
+        return self.stream.id if self.stream else None
+
+    def __str__(self) -> str:
+        if self.stream is None:
+            return f"The log is damaged: {self.reason}."
+        return f"{self.stream} is damaged at version {self.version}: {self.reason}."
+
+
+class Cursor(msgspec.Struct, frozen=True):
+    """A place in the order of all streams, bound to the event that stands there."""
+
+    position: int = 0
+    hash: bytes = b""
+
+
+class Batch(msgspec.Struct, frozen=True):
+    """Verified events, and the streams found damaged, whose bad events are left out."""
+
+    events: Sequence[Recorded]
+    damage: Sequence[Problem]
+    cursor: Cursor
+
+
+class Feed(Protocol):
+    """The log in its global order, as projections read it."""
+
+    @property
+    def log_id(self) -> str: ...
+
+    def last_position(self) -> int: ...
+
+    def cursor_at(self, position: int) -> Cursor | None:
+        """None if the log has no event there."""
+
+    def read(self, after: int, limit: int) -> Batch | None:
+        """None at the end of the log."""
+
+
+class Logger(Protocol):
+    """Takes a short name for what happened, and fields that hold no message content."""
+
+    def warning(self, event: str, **fields: object) -> None: ...

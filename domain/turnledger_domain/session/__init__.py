@@ -1,0 +1,1 @@
+"""The Session aggregate: its events, the state folded from them, and its commands."""

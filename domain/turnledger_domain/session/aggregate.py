@@ -1,0 +1,132 @@
+"""The commands of a session. Each checks the rules and returns events; none changes state."""
+
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+
+from turnledger_domain.errors import InvalidMessage, SessionArchived
+from turnledger_domain.events import Event
+from turnledger_domain.messages import Message
+from turnledger_domain.session import appending, compaction, editing, tool_calls
+from turnledger_domain.session import events as ev
+from turnledger_domain.session.draft import Draft
+from turnledger_domain.session.state import SessionState
+
+
+class Session(SessionState):
+    """Messages given to these commands have already passed `intake.admit`."""
+
+    def create(
+        self,
+        user: str | None,
+        title: str | None,
+        labels: Mapping[str, str],
+        history: Sequence[Message] = (),
+    ) -> list[Event]:
+        draft = Draft(self)
+        draft.events.append(ev.Created(user, title, dict(labels)))
+        return draft.events + appending.append(draft.state(), history, lenient=True)
+
+    def fork(self, parent: str, title: str | None, labels: Mapping[str, str]) -> list[Event]:
+        """Return the first event of a new stream that goes on from this version of `parent`."""
+        if self.exchange.open:
+            call = self.open_calls[0]
+            raise InvalidMessage(
+                f"A fork of session {parent} at version {self.version} would cut a tool exchange: "
+                f"{call.name} ({call.id}) has no result there. "
+                f"Fork at version {call.version - 1}, or after the result."
+            )
+        title = self.title if title is None else title
+        labels = {**self.labels, **labels}
+        return [ev.Forked(parent, self.exchange, self.tally, self.user, title, labels)]
+
+    def append(self, messages: Sequence[Message]) -> list[Event]:
+        self.require_unarchived()
+        return appending.append(self, messages, lenient=False)
+
+    def adopt(self, messages: Sequence[Message]) -> list[Event]:
+        self.require_unarchived()
+        return appending.append(self, messages, lenient=True)
+
+    def inject(self, text: str) -> list[Event]:
+        self.require_unarchived()
+        return [ev.Injected(text)]
+
+    def start_call(self, call: str, now: datetime, lease: float, again: bool) -> list[Event]:
+        self.require_unarchived()
+        return tool_calls.start(self, call, now, lease, again)
+
+    def renew_lease(self, call: str, now: datetime, lease: float) -> list[Event]:
+        self.require_unarchived()
+        return tool_calls.renew(self, call, now, lease)
+
+    def request_approval(self, call: str, reason: str) -> list[Event]:
+        self.require_unarchived()
+        return tool_calls.request_approval(self, call, reason)
+
+    def decide(self, call: str, approved: bool, reason: str) -> list[Event]:
+        self.require_unarchived()
+        return tool_calls.decide(self, call, approved, reason)
+
+    def resolve(self, call: str, result: str | None, is_error: bool) -> list[Event]:
+        self.require_unarchived()
+        return tool_calls.resolve(self, call, result, is_error)
+
+    def resolve_abandoned(self, now: datetime) -> list[Event]:
+        self.require_unarchived()
+        return tool_calls.resolve_abandoned(self, now)
+
+    def plan_compaction(self, keep_turns: int, budget: int) -> compaction.Plan | None:
+        self.require_unarchived()
+        return compaction.plan(self, keep_turns, budget)
+
+    def compact(self, plan: compaction.Plan, summary: str, origin: str) -> list[Event]:
+        self.require_unarchived()
+        return compaction.commit(self, plan, summary, origin)
+
+    def rewrite(self, wanted: Sequence[int | editing.Edited], reason: str) -> list[Event]:
+        self.require_unarchived()
+        return editing.rewrite(self, wanted, reason)
+
+    def retract(self, versions: Collection[int], reason: str) -> list[Event]:
+        self.require_unarchived()
+        return editing.retract(self, versions, reason)
+
+    def pin(self, version: int, pinned: bool) -> list[Event]:
+        self.require_unarchived()
+        editing.require_live(self, version)
+        if (version in self.pinned) == pinned:
+            return []
+        return [ev.Pinned(version, pinned)]
+
+    def retitle(self, title: str) -> list[Event]:
+        self.require_unarchived()
+        if title == self.title:
+            return []
+        return [ev.Retitled(title)]
+
+    def label(self, labels: Mapping[str, str], remove: Collection[str]) -> list[Event]:
+        self.require_unarchived()
+        changed = {
+            name: value
+            for name, value in labels.items()
+            if self.labels.get(name) != value and name not in remove
+        }
+        removed = tuple(name for name in remove if name in self.labels)
+        if not changed and not removed:
+            return []
+        return [ev.Labelled(changed, removed)]
+
+    def archive(self, reason: str) -> list[Event]:
+        if self.is_archived:
+            return []
+        # Nothing follows an archive, so the outcome of an open call could never be recorded.
+        if self.exchange.open:
+            raise appending.held(self)
+        return [ev.Archived(reason)]
+
+    def require_unarchived(self) -> None:
+        if self.is_archived:
+            raise SessionArchived(
+                f"Session {self.id} is archived and takes no more commands. "
+                "Read it with ledger.session(), or fork it to carry on."
+            )

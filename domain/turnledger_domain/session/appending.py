@@ -1,0 +1,128 @@
+"""The rules for adding messages: strict for a host's own, lenient for a foreign history."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from turnledger_domain.calls import explain_hold
+from turnledger_domain.errors import CallNotFound, CallsOpen, InvalidMessage
+from turnledger_domain.events import Event
+from turnledger_domain.exchange import Exchange, Slot
+from turnledger_domain.messages import Message
+from turnledger_domain.session import compaction
+from turnledger_domain.session.draft import Draft
+from turnledger_domain.session.events import Appended
+from turnledger_domain.session.state import SessionState
+from turnledger_domain.values import MAX_ID_LENGTH
+
+NO_SUMMARIES = "A summary cannot be written by hand: only compaction mints one. Use compact()."
+LONE_CONTEXT = (
+    "A context message goes directly before a user message. "
+    "Append the two together, or hold it for the next one with inject()."
+)
+
+
+def append(session: SessionState, messages: Sequence[Message], *, lenient: bool) -> list[Event]:
+    draft = Draft(session)
+    exchange = session.exchange.copy()
+    injected, unknown = session.injected, list(session.unknown)
+
+    def add(event: Appended) -> None:
+        answered = exchange.add(event.message, draft.next_version)
+        if answered and event.message.result and event.message.result.outcome == "unknown":
+            unknown.append(answered)
+        draft.events.append(event)
+
+    for index, message in enumerate(messages):
+        if message.role == "summary":
+            if not lenient:
+                raise InvalidMessage(NO_SUMMARIES)
+            draft.events += compaction.adopt_summary(draft.state(), message)
+            continue
+        if slot := _corrected(message, exchange, unknown):
+            unknown.remove(slot)
+            known = session.known if slot.ref[0] in session.known else draft.state().known
+            add(correction(known[slot.ref[0]], slot, message))
+            continue
+        following = messages[index + 1] if index + 1 < len(messages) else None
+        if error := _objection(session, exchange, message, following):
+            if not lenient:
+                raise error
+            message = msgspec.structs.replace(message, misfit=_misfit(exchange, message))
+        if message.role == "user":
+            for version in injected:
+                add(Appended(session.known[version], delivers=version))
+            injected = []
+        add(Appended(message))
+    return draft.events
+
+
+def correction(caller: Message, slot: Slot, message: Message) -> Appended:
+    """Turn a real result into the correction of an outcome that was recorded as unknown."""
+    assert message.result is not None
+    late = msgspec.structs.replace(message.result, outcome="late")
+    name = caller.tool_calls[slot.ref[1]].name
+    return Appended(msgspec.structs.replace(message, content=(late,), name=name), corrects=slot.ref)
+
+
+def held(session: SessionState) -> CallsOpen:
+    calls = session.open_calls
+    return CallsOpen(explain_hold(session.id, calls), session_id=session.id, open_calls=calls)
+
+
+def _corrected(message: Message, exchange: Exchange, unknown: list[Slot]) -> Slot | None:
+    result = message.result
+    if not unknown or result is None or result.outcome == "unknown":
+        return None
+    if result.outcome != "late" and exchange.slot(result.call_id):
+        return None
+    return next((slot for slot in reversed(unknown) if slot.id == result.call_id), None)
+
+
+def _objection(
+    session: SessionState, exchange: Exchange, message: Message, following: Message | None
+) -> InvalidMessage | None:
+    if result := message.result:
+        if result.outcome != "late" and exchange.slot(result.call_id):
+            return None
+        open_ids = ", ".join(slot.id for slot in exchange.open) or "none"
+        return CallNotFound(
+            f"Session {session.id} has no open call {result.call_id!r} for this result "
+            f"(open: {open_ids}). Append the assistant message that makes the call first."
+        )
+    if _interrupts(exchange, message):
+        if exchange.open[0].ref[0] <= session.version:
+            return held(session)
+        return InvalidMessage(
+            f"A {message.role} message cannot follow call {exchange.open[0].id!r}, "
+            "which has no result yet. Put its result first."
+        )
+    if message.role == "context" and (not following or following.role not in ("context", "user")):
+        return InvalidMessage(LONE_CONTEXT)
+    return check_call_ids(message, taken={slot.id for slot in exchange.open})
+
+
+def check_call_ids(message: Message, taken: set[str]) -> InvalidMessage | None:
+    for call in message.tool_calls:
+        if not 0 < len(call.id) <= MAX_ID_LENGTH:
+            return InvalidMessage(f"A call id must have 1 to {MAX_ID_LENGTH} characters.")
+        if not call.name:
+            return InvalidMessage(f"Call {call.id!r} names no tool.")
+        if call.id in taken:
+            return InvalidMessage(f"Two open calls would have the id {call.id!r}. Rename one.")
+        taken.add(call.id)
+    return None
+
+
+def _interrupts(exchange: Exchange, message: Message) -> bool:
+    return bool(exchange.open) and (message.role != "assistant" or exchange.answering)
+
+
+def _misfit(exchange: Exchange, message: Message) -> str:
+    if message.result:
+        return f"answers no open call ({message.result.call_id})"
+    if _interrupts(exchange, message):
+        return f"follows a call with no result ({', '.join(slot.id for slot in exchange.open)})"
+    if message.role == "context":
+        return "is not directly before a user message"
+    return "has a call whose id or name is empty, too long or repeated"

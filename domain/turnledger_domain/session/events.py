@@ -1,0 +1,311 @@
+"""The core events. What the rules need is permanent, so a session folds with every body erased."""
+
+from datetime import datetime
+from typing import Any, Self
+
+import msgspec
+
+from turnledger_domain.blocks import Block, Text, ToolCall, ToolResult
+from turnledger_domain.events import Event, Recorded, Source
+from turnledger_domain.exchange import CallRef, Exchange, Slot
+from turnledger_domain.messages import Message
+from turnledger_domain.runs import Runs
+
+ERASED_TEXT = "[erased]"
+
+
+class Tally(msgspec.Struct, omit_defaults=True):
+    """Counts over the whole history, a fork's inherited part included."""
+
+    messages: int = 0
+    turns: int = 0
+    tool_calls: int = 0
+    compactions: int = 0
+
+    def add(self, message: Message) -> None:
+        self.messages += 1
+        if message.role == "user":
+            self.turns += 1
+        elif message.role == "assistant":
+            self.tool_calls += len(message.tool_calls)
+        elif message.role == "summary":
+            self.compactions += 1
+
+
+class ResumePoint(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that a load needs to skip the earlier history. It names events and copies no text."""
+
+    live: Runs
+    carries: Runs
+    exchange: Exchange
+    tally: Tally
+    pinned: Runs = ()
+    stale: Runs = ()
+    injected: Runs = ()
+    unknown: tuple[Slot, ...] = ()
+
+
+class Created(Event, frozen=True):
+    """The first event of a session."""
+
+    event_type = "created"
+
+    user: str | None = None
+    title: str | None = None
+    labels: dict[str, str] = {}
+
+    @classmethod
+    def _erased(cls, facts: dict[str, Any]) -> Self:
+        return cls()
+
+
+class Forked(Event, frozen=True):
+    """The first event of a fork, numbered on from the parent's version."""
+
+    event_type = "forked"
+    permanent = ("parent", "exchange", "tally")
+
+    parent: str
+    exchange: Exchange
+    tally: Tally
+    user: str | None = None
+    title: str | None = None
+    labels: dict[str, str] = {}
+
+
+class Appended(Event, frozen=True):
+    """One message. A `staged` one belongs to a rewrite, which gives it its place.
+
+    `delivers` is the injection that it carries out, `corrects` the call whose unknown outcome it
+    settles, and `made_from` the message that it is an edit of.
+    """
+
+    event_type = "appended"
+
+    message: Message
+    staged: bool = False
+    delivers: int | None = None
+    corrects: CallRef | None = None
+    made_from: Source | None = None
+
+    def sources(self) -> tuple[Source, ...]:
+        if self.delivers:
+            return (Source.of(self.delivers),)
+        return (self.made_from,) if self.made_from else ()
+
+    def _facts(self) -> dict[str, Any]:
+        message, result = self.message, self.message.result
+        facts = {
+            "role": message.role,
+            "calls": [call.id for call in message.tool_calls],
+            "answers": result and [result.call_id],
+            "outcome": result and result.outcome,
+            "staged": self.staged,
+            "delivers": self.delivers,
+            "corrects": self.corrects,
+        }
+        return {name: fact for name, fact in facts.items() if fact}
+
+    @classmethod
+    def _erased(cls, facts: dict[str, Any]) -> Self:
+        content: list[Block] = [Text(ERASED_TEXT)]
+        content += [ToolCall(call_id, "erased") for call_id in facts.get("calls", ())]
+        if answers := facts.get("answers"):
+            content = [ToolResult(answers[0], (Text(ERASED_TEXT),), outcome=facts.get("outcome"))]
+        corrects = facts.get("corrects")
+        return cls(
+            Message(facts["role"], tuple(content), erased=True),
+            staged=facts.get("staged", False),
+            delivers=facts.get("delivers"),
+            corrects=(corrects[0], corrects[1]) if corrects else None,
+        )
+
+
+class Injected(Event, frozen=True):
+    """Context held for the next user message."""
+
+    event_type = "injected"
+
+    text: str
+
+    @classmethod
+    def _erased(cls, facts: dict[str, Any]) -> Self:
+        return cls(ERASED_TEXT)
+
+
+class Compacted(Event, frozen=True):
+    """A summary, which has this event's version, took the place of the `replaced` messages.
+
+    `origin` says who wrote it: `plain`, `summarizer`, or where a foreign summary came from.
+    """
+
+    event_type = "compacted"
+    permanent = ("replaced", "point")
+
+    replaced: Runs
+    point: ResumePoint
+    summary: Message | None = None
+    origin: str = ""
+
+    def sources(self) -> tuple[Source, ...]:
+        return (Source(self.replaced),) if self.replaced else ()
+
+    def _carries(self) -> Runs:
+        return self.point.carries
+
+
+class Rewritten(Event, frozen=True):
+    """The live context was set anew, without the `replaced` messages."""
+
+    event_type = "rewritten"
+    permanent = ("replaced", "point")
+
+    replaced: Runs
+    point: ResumePoint
+    reason: str = ""
+
+    def _carries(self) -> Runs:
+        return self.point.carries
+
+
+class Retracted(Event, frozen=True):
+    """The `replaced` messages left the live context, and nothing took their place."""
+
+    event_type = "retracted"
+    permanent = ("replaced", "exchange", "stale", "point")
+
+    replaced: Runs
+    exchange: Exchange
+    stale: Runs = ()
+    point: ResumePoint | None = None
+    reason: str = ""
+
+    def _carries(self) -> Runs | None:
+        return self.point.carries if self.point else None
+
+
+class Pinned(Event, frozen=True):
+    """Compaction keeps this message word for word, or with `pinned` false, no longer does."""
+
+    event_type = "pinned"
+    permanent = ("version", "pinned")
+
+    version: int
+    pinned: bool = True
+
+
+class Retitled(Event, frozen=True):
+    """The session was given a title."""
+
+    event_type = "retitled"
+
+    title: str
+
+
+class Labelled(Event, frozen=True):
+    """Labels were set or removed."""
+
+    event_type = "labelled"
+
+    labels: dict[str, str] = {}
+    removed: tuple[str, ...] = ()
+
+
+class Archived(Event, frozen=True):
+    """The session is closed for good."""
+
+    event_type = "archived"
+
+    reason: str = ""
+
+    @classmethod
+    def _erased(cls, facts: dict[str, Any]) -> Self:
+        return cls()
+
+
+class CallStarted(Event, frozen=True):
+    """A worker is about to run the tool, and expects to be done by `lease_until`."""
+
+    event_type = "call_started"
+    permanent = ("call", "lease_until")
+
+    call: CallRef
+    lease_until: datetime
+
+
+class LeaseRenewed(Event, frozen=True):
+    """The worker is still running the tool."""
+
+    event_type = "lease_renewed"
+    permanent = ("call", "lease_until")
+
+    call: CallRef
+    lease_until: datetime
+
+
+class ApprovalRequested(Event, frozen=True):
+    """The call may not start until a person decides."""
+
+    event_type = "approval_requested"
+    permanent = ("call",)
+
+    call: CallRef
+    reason: str = ""
+
+
+class CallDecided(Event, frozen=True):
+    """A person chose. A denial is followed, in the same commit, by the result that says so."""
+
+    event_type = "call_decided"
+    permanent = ("call", "approved")
+
+    call: CallRef
+    approved: bool
+    reason: str = ""
+
+
+CORE_EVENTS: tuple[type[Event], ...] = (
+    Created,
+    Forked,
+    Appended,
+    Injected,
+    Compacted,
+    Rewritten,
+    Retracted,
+    Pinned,
+    Retitled,
+    Labelled,
+    Archived,
+    CallStarted,
+    LeaseRenewed,
+    ApprovalRequested,
+    CallDecided,
+)
+
+
+def message_of(event: Recorded) -> Message | None:
+    """The message that the event adds to the history, with its version and session id."""
+    data = event.data
+    if type(data) is Appended:
+        message = data.message
+    elif type(data) is Compacted:
+        message = data.summary or Message("summary", (Text(ERASED_TEXT),), erased=True)
+    else:
+        return None
+    return msgspec.structs.replace(message, version=event.version, session_id=event.stream.id)
+
+
+def advance_exchange(exchange: Exchange, event: Recorded) -> Exchange:
+    """Where the conversation stands after the event. May change `exchange` in place."""
+    match event.data:
+        case Appended(message=message, staged=False):
+            exchange.add(message, event.version)
+        case ApprovalRequested(call=call):
+            exchange.set_waiting(call, True)
+        case CallDecided(call=call):
+            exchange.set_waiting(call, False)
+        case Forked(exchange=after) | Retracted(exchange=after):
+            return after.copy()
+        case Compacted(point=point) | Rewritten(point=point):
+            return point.exchange.copy()
+    return exchange

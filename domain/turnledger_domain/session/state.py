@@ -1,0 +1,230 @@
+"""What a session knows, folded from its events."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import msgspec
+
+from turnledger_domain.calls import OpenCall
+from turnledger_domain.errors import NewerFormat
+from turnledger_domain.events import Recorded, UnknownEvent, is_core
+from turnledger_domain.exchange import CallRef, Exchange, Slot
+from turnledger_domain.folds import Aggregate
+from turnledger_domain.messages import Message
+from turnledger_domain.runs import to_runs, versions_in
+from turnledger_domain.session import events as ev
+from turnledger_domain.streams import SESSION
+
+
+class Progress(msgspec.Struct):
+    """What has happened to a call since it was made, and the `versions` that say so."""
+
+    asked: bool = False
+    approved: bool | None = None
+    started_at: datetime | None = None
+    lease_until: datetime | None = None
+    versions: list[int] = []
+
+    @property
+    def waiting(self) -> bool:
+        return self.asked and self.approved is None
+
+
+class SessionState(Aggregate):
+    """Applying an event has two halves.
+
+    `_remember` takes its content, and `_advance` moves the conversation. A resume point sets
+    everything that `_advance` keeps, so the events that it carries need only be remembered.
+    """
+
+    kind = SESSION
+    events = ev.CORE_EVENTS
+
+    def __init__(self) -> None:
+        self.id = ""
+        self.version = 0
+        self.user: str | None = None
+        self.title: str | None = None
+        self.labels: dict[str, str] = {}
+        self.parent: tuple[str, int] | None = None
+        self.known: dict[int, Message] = {}
+        self.progress: dict[CallRef, Progress] = {}
+        self._call_hashes: dict[int, bytes] = {}
+        self._set_by: dict[tuple[str, ...], int] = {}
+
+        self.live: dict[int, Message] = {}
+        self.exchange = Exchange()
+        self.tally = ev.Tally()
+        self.pinned: set[int] = set()
+        self.stale: set[int] = set()
+        self.injected: list[int] = []
+        self.unknown: list[Slot] = []
+        self.is_archived = False
+
+    def apply(self, event: Recorded) -> None:
+        self.version = event.version
+        data = event.data
+        if type(data) is ev.Appended:
+            self._add(data, self._remember_message(event))
+        else:
+            self._remember(event)
+            self._advance(event)
+
+    # Events of other types move the version, and one of an unknown core type stops the load.
+    _offer = apply
+
+    def _restore(self, carried: Sequence[Recorded]) -> None:
+        for event in carried:
+            self._remember(event)
+
+    def _moved_by(self, event: Recorded) -> bool:
+        return isinstance(event.data, ev.Appended | ev.Compacted | ev.Rewritten | ev.Retracted)
+
+    def _remember_message(self, event: Recorded) -> Message:
+        message = ev.message_of(event)
+        assert message is not None
+        self.known[event.version] = message
+        if message.role == "assistant":
+            self._call_hashes[event.version] = event.hash
+        return message
+
+    def _remember(self, event: Recorded) -> None:
+        match data := event.data:
+            case ev.Appended() | ev.Compacted():
+                self._remember_message(event)
+            case ev.Injected():
+                self.known[event.version] = Message.context(data.text)
+            case ev.Created() | ev.Forked():
+                self.id, self.user, self.title = event.stream.id, data.user, data.title
+                self.labels = dict(data.labels)
+                if isinstance(data, ev.Forked):
+                    self.parent = (data.parent, event.version - 1)
+                self._set_by = {("opening",): event.version}
+            case ev.Retitled():
+                self.title = data.title
+                self._set_by["title",] = event.version
+            case ev.Labelled():
+                self.labels.update(data.labels)
+                for name in data.removed:
+                    self.labels.pop(name, None)
+                for name in (*data.labels, *data.removed):
+                    self._set_by["label", name] = event.version
+            case ev.CallStarted():
+                progress = self._progress(data.call, event)
+                progress.started_at, progress.lease_until = event.time, data.lease_until
+            case ev.LeaseRenewed():
+                self._progress(data.call, event).lease_until = data.lease_until
+            case ev.ApprovalRequested():
+                self._progress(data.call, event).asked = True
+            case ev.CallDecided():
+                self._progress(data.call, event).approved = data.approved
+            case UnknownEvent() if is_core(event.type):
+                raise NewerFormat(
+                    f"{event.stream} cannot be read at version {event.version}: {data.problem}. "
+                    "Upgrade Turnledger."
+                )
+
+    def _progress(self, call: CallRef, event: Recorded) -> Progress:
+        progress = self.progress.setdefault(call, Progress())
+        progress.versions.append(event.version)
+        return progress
+
+    def _add(self, data: ev.Appended, message: Message) -> None:
+        self.tally.add(message)
+        if data.staged:
+            return
+        self.live[message.version] = message
+        answered = self.exchange.add(message, message.version)
+        if answered and message.result and message.result.outcome == "unknown":
+            self.unknown.append(Slot(answered.id, answered.ref))
+        if data.delivers:
+            self.injected.remove(data.delivers)
+        if data.corrects:
+            self.unknown = [slot for slot in self.unknown if slot.ref != data.corrects]
+
+    def _advance(self, event: Recorded) -> None:
+        self.exchange = ev.advance_exchange(self.exchange, event)
+        match data := event.data:
+            case ev.Injected():
+                self.injected.append(event.version)
+            case ev.Pinned(pinned=True):
+                self.pinned.add(data.version)
+            case ev.Pinned():
+                self.pinned.discard(data.version)
+            case ev.Archived() | ev.Forked():
+                self.is_archived = isinstance(data, ev.Archived)
+            case ev.Compacted(point=point) | ev.Rewritten(point=point):
+                self._settle(point)
+            case ev.Retracted(point=ev.ResumePoint() as point):
+                self._settle(point)
+            case ev.Retracted():
+                for version in versions_in(data.replaced):
+                    del self.live[version]
+                    self.pinned.discard(version)
+                    self.stale.discard(version)
+                self.stale.update(versions_in(data.stale))
+                self.unknown = self._still_unknown(self.exchange)
+
+    def _settle(self, point: ev.ResumePoint) -> None:
+        self.live = {version: self.known[version] for version in versions_in(point.live)}
+        self.tally = msgspec.structs.replace(point.tally)
+        self.pinned = set(versions_in(point.pinned))
+        self.stale = set(versions_in(point.stale))
+        self.injected = list(versions_in(point.injected))
+        self.unknown = list(point.unknown)
+        kept = {*versions_in(point.carries), self.version}
+        self.known = {v: message for v, message in self.known.items() if v in kept}
+        self._call_hashes = {v: value for v, value in self._call_hashes.items() if v in kept}
+        self.progress = {ref: p for ref, p in self.progress.items() if ref[0] in self.live}
+
+    def _still_unknown(self, exchange: Exchange) -> list[Slot]:
+        reopened = {slot.ref for slot in exchange.open}
+        return [slot for slot in self.unknown if slot.ref not in reopened]
+
+    def resume_point(
+        self, live: Sequence[int], exchange: Exchange, stale: Iterable[int], *, minted: int = 0
+    ) -> ev.ResumePoint:
+        """Describe the session with `live` as its context. `minted` is the version of a summary."""
+        staying = set(live)
+        unknown = self._still_unknown(exchange)
+        carries = {*staying, *self.injected, *self._set_by.values()} - {minted}
+        carries.update(slot.ref[0] for slot in unknown)
+        for (version, _), progress in self.progress.items():
+            if version in staying:
+                carries.update(progress.versions)
+        tally = msgspec.structs.replace(self.tally)
+        if minted:
+            tally.add(Message("summary"))
+        return ev.ResumePoint(
+            live=to_runs(live),
+            carries=to_runs(sorted(carries)),
+            exchange=exchange.copy(),
+            tally=tally,
+            pinned=to_runs(sorted(self.pinned & staying)),
+            stale=to_runs(sorted((self.stale & staying).union(stale))),
+            injected=to_runs(self.injected),
+            unknown=tuple(unknown),
+        )
+
+    def key_of(self, ref: CallRef) -> str:
+        # An event's hash covers a random salt, so no other call in any log shares this.
+        return f"{self._call_hashes[ref[0]][:16].hex()}-{ref[1]}"
+
+    def describe(self, ref: CallRef) -> OpenCall:
+        call = self.known[ref[0]].tool_calls[ref[1]]
+        progress = self.progress.get(ref) or Progress()
+        return OpenCall(
+            call.id,
+            call.name,
+            call.arguments,
+            "started" if progress.started_at else "waiting" if progress.waiting else "requested",
+            self.key_of(ref),
+            ref[0],
+            progress.approved,
+            progress.started_at,
+            progress.lease_until,
+        )
+
+    @property
+    def open_calls(self) -> list[OpenCall]:
+        return [self.describe(slot.ref) for slot in self.exchange.open]

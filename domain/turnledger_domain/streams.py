@@ -1,0 +1,44 @@
+"""The name of a stream, which is safe to store whatever text its parts hold."""
+
+import re
+from functools import lru_cache
+
+import msgspec
+
+SESSION = "session"
+
+_UNSAFE = re.compile(r"[%/\x00-\x1f\x7f]")
+_ESCAPED = re.compile(r"%([0-9A-F]{2})")
+
+
+class StreamId(msgspec.Struct, frozen=True):
+    """The events of one aggregate. `kind` is `session` or a team's own."""
+
+    tenant: str
+    kind: str
+    id: str
+
+    @property
+    def name(self) -> str:
+        """`tenant/kind/id`, with `%`, `/` and control characters percent-encoded."""
+        return _name(self)
+
+    @staticmethod
+    def parse(name: str) -> "StreamId | None":
+        return _parse(name)
+
+    def __str__(self) -> str:
+        return f"{self.kind.capitalize()} {self.id}"
+
+
+@lru_cache(maxsize=4096)
+def _name(stream: StreamId) -> str:
+    parts = (stream.tenant, stream.kind, stream.id)
+    return "/".join(_UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", part) for part in parts)
+
+
+@lru_cache(maxsize=4096)
+def _parse(name: str) -> StreamId | None:
+    parts = [_ESCAPED.sub(lambda found: chr(int(found[1], 16)), part) for part in name.split("/")]
+    stream = StreamId(*parts) if len(parts) == 3 else None
+    return stream if stream and stream.name == name else None

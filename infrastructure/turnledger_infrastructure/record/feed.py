@@ -1,0 +1,91 @@
+"""The log in its global order, verified a batch at a time."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from eventsourcing.persistence import Notification
+
+from turnledger_domain.events import Recorded
+from turnledger_domain.ports import Batch, Cursor, Problem
+from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.record import layout
+from turnledger_infrastructure.record.diagnosis import diagnose_own, fault_in
+from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
+from turnledger_infrastructure.record.mapper import RecordMapper
+from turnledger_infrastructure.record.reader import is_vouched_for
+from turnledger_infrastructure.stores.base import Head, Row, Store
+
+_Record = tuple[Row, Header | None, bytes]
+
+
+class LogFeed:
+    """Implements the `Feed` port."""
+
+    def __init__(self, store: Store, mapper: RecordMapper) -> None:
+        self._store = store
+        self._mapper = mapper
+
+    @property
+    def log_id(self) -> str:
+        return self._store.log_id
+
+    def last_position(self) -> int:
+        return self._store.max_notification_id() or 0
+
+    def cursor_at(self, position: int) -> Cursor | None:
+        if position == 0:
+            return Cursor()
+        found = self._store.select_notifications(position, 1, stop=position)
+        return _cursor(found[0]) if found else None
+
+    def read(self, after: int, limit: int) -> Batch | None:
+        notifications = self._store.select_notifications(after + 1, limit)
+        if not notifications:
+            return None
+        by_stream: dict[str, list[_Record]] = defaultdict(list)
+        for found in notifications:
+            stored, body = layout.split(found.state)
+            row = (found.id, found.originator_version, found.topic, stored, body)
+            by_stream[str(found.originator_id)].append(
+                (row, header_or_none(stored), hash_of(stored))
+            )
+
+        events: list[Recorded] = []
+        damage: list[Problem] = []
+        for name, records in by_stream.items():
+            stream = StreamId.parse(name)
+            if stream is None:
+                continue  # The stream that this row was taken from now has a gap, and is named.
+            if not self._is_whole(stream, records) and (
+                problem := diagnose_own(self._store, stream)
+            ):
+                damage.append(problem)
+                records = [r for r in records if r[0][1] < (problem.version or 0)]
+            events += [
+                self._mapper.open(stream, header, hash, row[4], row[0])
+                for row, header, hash in records
+                if header and header.version == row[1]
+            ]
+        events.sort(key=lambda event: event.position)
+        return Batch(events, damage, _cursor(notifications[-1]))
+
+    def _is_whole(self, stream: StreamId, records: Sequence[_Record]) -> bool:
+        """Whether the records follow on from what precedes them, and what follows agrees."""
+        (position, version, *_), first, _ = records[0]
+        if first is None:
+            return False
+        previous = Head(version - 1, first.prev)
+        if version != 1 and not first.parent:
+            before = self._store.read(stream.name, version - 1, version - 1)
+            if not before or before[0][0] > position:
+                return False
+            previous = Head(version - 1, hash_of(before[0][3]))
+        for row, header, hash in records:
+            if not header or fault_in(stream, row, header) or (row[1] - 1, header.prev) != previous:
+                return False
+            previous = Head(row[1], hash)
+        return is_vouched_for(self._store, stream, previous)
+
+
+def _cursor(notification: Notification) -> Cursor:
+    return Cursor(notification.id, hash_of(layout.split(notification.state)[0]))

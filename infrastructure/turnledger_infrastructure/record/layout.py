@@ -1,0 +1,81 @@
+"""The stored form of an event: a permanent JSON header, a newline, and an erasable JSON body.
+
+docs/record.md describes it for readers in other languages.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+from hashlib import sha256
+from typing import Generic, TypeVar
+
+import msgspec
+
+from turnledger_domain.events import Source
+from turnledger_domain.runs import Runs
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+class Carry(msgspec.Struct, frozen=True):
+    """The earlier events that a load starting here must read, and a digest of their hashes."""
+
+    versions: Runs
+    digest: bytes
+
+
+class Header(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    stream: str
+    version: int
+    type: str
+    time: datetime
+    prev: bytes
+    digest: bytes
+    schema: int = 1
+    format: int = 1
+    more: bool = False
+    parent: str | None = None
+    sources: tuple[Source, ...] = ()
+    carry: Carry | None = None
+    facts: msgspec.Raw = msgspec.Raw()
+
+
+class Body(msgspec.Struct, Generic[T], omit_defaults=True, gc=False):
+    """The salt keeps anyone from testing a guess at an erased body against its digest."""
+
+    salt: bytes
+    data: T
+    actor: str | None = None
+    key: str | None = None
+    fingerprint: bytes | None = None
+
+
+decode_header = msgspec.json.Decoder(Header).decode
+
+# Invalid UTF-8 inside a JSON string is the one fault that msgspec reports as something else.
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def header_or_none(stored: bytes) -> Header | None:
+    try:
+        return decode_header(stored)
+    except UNREADABLE:
+        return None
+
+
+def hash_of(stored: bytes) -> bytes:
+    return sha256(stored).digest()
+
+
+def carry_digest(hashes: Iterable[bytes]) -> bytes:
+    return hash_of(b"".join(hashes))
+
+
+def join(header: bytes, body: bytes | None) -> bytes:
+    return header if body is None else b"%b\n%b" % (header, body)
+
+
+def split(state: bytes) -> tuple[bytes, bytes | None]:
+    header, newline, body = state.partition(b"\n")
+    return header, body if newline else None

@@ -1,0 +1,180 @@
+"""Seals events into records and opens them again, upcasting on the way out."""
+
+import os
+from datetime import datetime
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+from eventsourcing.persistence import Mapper, StoredEvent, Transcoder
+
+from turnledger_domain.errors import InvalidArgument, InvalidMessage, NewerFormat
+from turnledger_domain.events import Event, Recorded, UnknownEvent
+from turnledger_domain.session.events import Appended
+from turnledger_domain.streams import StreamId
+from turnledger_domain.values import clean_json, refuse_oversized
+from turnledger_infrastructure.record import layout
+from turnledger_infrastructure.record.layout import Body, Carry, Header
+from turnledger_infrastructure.record.registry import Registry
+
+_encode = msgspec.json.Encoder().encode
+_decode_untyped_body = msgspec.json.Decoder(Body[Any]).decode
+_SALT_BYTES = 15
+
+
+class Unsealed(msgspec.Struct, frozen=True):
+    """An event and its place in a chain."""
+
+    originator_id: str
+    originator_version: int
+    event: Event
+    time: datetime
+    prev: bytes
+    more: bool = False
+    parent: str | None = None
+    carry: Carry | None = None
+    actor: str | None = None
+    key: str | None = None
+    fingerprint: bytes | None = None
+
+
+class _Json(Transcoder):
+    def encode(self, obj: Any) -> bytes:
+        return _encode(obj)
+
+    def decode(self, data: bytes) -> Any:
+        return msgspec.json.decode(data)
+
+
+class RecordMapper(Mapper[str]):
+    """The library's own mapper imports whatever a stored topic names. This one cannot."""
+
+    def __init__(self, registry: Registry) -> None:
+        super().__init__(_Json())
+        self.registry = registry
+
+    def to_stored_event(self, domain_event: Unsealed) -> StoredEvent:  # type: ignore[override]
+        new, event = domain_event, domain_event.event
+        data, facts = self._fields(event)
+        body = _encode(Body(os.urandom(_SALT_BYTES), data, new.actor, new.key, new.fingerprint))
+        if type(event) is not Appended:
+            refuse_oversized(body, "An event")
+        header = Header(
+            new.originator_id,
+            new.originator_version,
+            event.event_type,
+            new.time,
+            new.prev,
+            sha256(body).digest(),
+            event.schema_version,
+            layout.FORMAT,
+            new.more,
+            new.parent,
+            event.sources(),
+            new.carry,
+            **({"facts": msgspec.Raw(_encode(facts))} if facts else {}),
+        )
+        return StoredEvent(
+            originator_id=new.originator_id,
+            originator_version=new.originator_version,
+            topic=event.event_type,
+            state=layout.join(_encode(header), body),
+        )
+
+    def to_domain_event(self, stored_event: StoredEvent) -> Recorded:  # type: ignore[override]
+        """Open a record that needs no verifying, such as one just sealed."""
+        stored, body = layout.split(stored_event.state)
+        header = layout.decode_header(stored)
+        stream = StreamId.parse(header.stream)
+        assert stream is not None
+        position = getattr(stored_event, "id", 0)
+        return self.open(stream, header, layout.hash_of(stored), body, position)
+
+    def open(
+        self, stream: StreamId, header: Header, hash: bytes, body: bytes | None, position: int
+    ) -> Recorded:
+        """Decode a verified record. No `body` means that it was erased."""
+        if header.format > layout.FORMAT:
+            raise NewerFormat(
+                f"{stream} is in record format {header.format} at version {header.version}, and "
+                f"this release reads format {layout.FORMAT}. Upgrade Turnledger."
+            )
+        opened = self._erased(header) if body is None else self._body(header, body)
+        return Recorded(
+            stream,
+            header.version,
+            header.type,
+            header.time,
+            hash,
+            opened.data,
+            position,
+            opened.actor,
+            header.sources,
+            body is None,
+            not header.more,
+            opened.key,
+            opened.fingerprint,
+        )
+
+    def _fields(self, event: Event) -> tuple[Any, dict[str, Any]]:
+        """The event's share of the body, and of the header."""
+        entry = self.registry.get(getattr(event, "event_type", ""))
+        if entry is None or entry.cls is not type(event):
+            raise InvalidArgument(
+                f"{type(event).__name__} is not an event type of this ledger. "
+                "List it in the `events` of the fold, or in Ledger(events=[...])."
+            )
+        if type(event) is Appended:  # Its message was cleaned on the way in.
+            return event, event._facts()
+        try:
+            fields = clean_json(msgspec.to_builtins(event, builtin_types=[bytes], str_keys=True))
+            msgspec.convert(fields, type(event), str_keys=True)
+        except (TypeError, RecursionError, msgspec.ValidationError) as error:
+            raise InvalidMessage(f"{type(event).__name__} cannot be stored: {error}.") from None
+        return fields, {name: fields.pop(name) for name in event.permanent if name in fields}
+
+    def _body(self, header: Header, body: bytes) -> Body[Any]:
+        entry = self.registry.get(header.type)
+        if entry and header.schema == entry.cls.schema_version and not entry.cls.permanent:
+            try:
+                return entry.decode_body(body)
+            except msgspec.ValidationError:
+                pass
+        opened = _decode_untyped_body(body)
+        fields = opened.data if header.type == Appended.event_type else _facts(header) | opened.data
+        opened.data = self._event(header, fields)
+        return opened
+
+    def _event(self, header: Header, fields: dict[str, Any]) -> Event:
+        entry = self.registry.get(header.type)
+        if entry is None:
+            return UnknownEvent(fields, f"the event type {header.type!r} is not known here")
+        cls = entry.cls
+        if header.schema > cls.schema_version:
+            newer = (
+                f"{header.type!r} is at schema {header.schema}, and {cls.schema_version} is known"
+            )
+            return UnknownEvent(fields, newer)
+        upcast = dict(fields)
+        try:
+            for schema in range(header.schema, cls.schema_version):
+                upcast = cls.upcasters[schema](upcast)
+            return msgspec.convert(upcast, cls, str_keys=True)
+        except (
+            Exception
+        ) as error:  # A team's upcaster may raise anything, and must block no resume.
+            cause = error if isinstance(error, msgspec.ValidationError) else type(error).__name__
+            unfit = (
+                f"schema {header.schema} of {header.type!r} does not fit {cls.__name__} ({cause})"
+            )
+            return UnknownEvent(fields, unfit)
+
+    def _erased(self, header: Header) -> Body[Any]:
+        entry = self.registry.get(header.type)
+        if entry is None or header.schema > entry.cls.schema_version:
+            return Body(b"", self._event(header, _facts(header)))
+        return Body(b"", entry.cls._erased(_facts(header)))
+
+
+def _facts(header: Header) -> dict[str, Any]:
+    return msgspec.json.decode(header.facts, type=dict[str, Any]) if header.facts else {}

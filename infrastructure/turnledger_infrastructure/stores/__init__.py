@@ -1,0 +1,1 @@
+"""Stores see opaque records, and know nothing of sessions."""

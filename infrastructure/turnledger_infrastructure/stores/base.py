@@ -1,0 +1,90 @@
+"""A store is an eventsourcing recorder, plus heads, fast range reads and a log id."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+from uuid import UUID
+
+from eventsourcing.persistence import ApplicationRecorder, StoredEvent, Subscription
+
+from turnledger_infrastructure.record.layout import join
+
+FIRST, LAST = -(2**62), 2**62
+
+Row: TypeAlias = tuple[int, int, str, bytes, bytes | None]
+"""Position, version, topic, header and body. A plain tuple, as a load reads many thousands."""
+
+
+class Head(NamedTuple):
+    """A stream's last version and that event's hash. It is also the commit token."""
+
+    version: int
+    hash: bytes
+
+
+class Advance(NamedTuple):
+    """Move a stream's head, provided that it is still `expected`. None expects no head at all."""
+
+    stream: str
+    expected: Head | None
+    head: Head
+
+
+class Store(ApplicationRecorder):
+    """A failure other than a conflict is a `StoreError`, and never quotes a record."""
+
+    @property
+    @abstractmethod
+    def log_id(self) -> str:
+        """Random, and fixed when the log is made, so that views can tell one log from another."""
+
+    @abstractmethod
+    def insert_events(
+        self, stored_events: Sequence[StoredEvent], *, advance: Advance | None = None, **kwargs: Any
+    ) -> Sequence[int]:
+        """Durably store all the records, at the next positions, and move the head; or do neither.
+
+        Raise eventsourcing's `IntegrityError` if a version is taken or the head has moved.
+        """
+
+    @abstractmethod
+    def head(self, stream: str) -> Head | None: ...
+
+    @abstractmethod
+    def streams(self) -> Sequence[str]:
+        """Every stream that has a head."""
+
+    @abstractmethod
+    def read(
+        self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
+    ) -> Sequence[Row]:
+        """The stream's rows from version `first` to `last`, inclusive, in order."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        first, last = FIRST if gt is None else gt + 1, LAST if lte is None else lte
+        rows = self.read(str(originator_id), first, last, limit, desc=desc)
+        return [
+            StoredEvent(
+                originator_id=originator_id,
+                originator_version=version,
+                topic=topic,
+                state=join(header, body),
+            )
+            for _, version, topic, header, body in rows
+        ]
+
+    def subscribe(
+        self, gt: int | None = None, topics: Sequence[str] = ()
+    ) -> Subscription[ApplicationRecorder]:
+        raise NotImplementedError("Readers poll select_notifications.")

@@ -1,0 +1,98 @@
+"""A store that lasts as long as its ledger, for tests."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Sequence
+from itertools import islice
+from operator import itemgetter
+from threading import Lock
+from typing import Any
+from uuid import uuid4
+
+from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
+
+from turnledger_infrastructure.record.layout import join, split
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
+
+_version = itemgetter(1)
+
+
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        self._log_id = uuid4().hex
+        self._lock = Lock()
+        self._order: list[tuple[str, Row]] = []
+        self._rows: dict[str, list[Row]] = {}
+        self._heads: dict[str, Head] = {}
+
+    @property
+    def log_id(self) -> str:
+        return self._log_id
+
+    def insert_events(
+        self, stored_events: Sequence[StoredEvent], *, advance: Advance | None = None, **kwargs: Any
+    ) -> Sequence[int]:
+        places = [(str(event.originator_id), event.originator_version) for event in stored_events]
+        with self._lock:
+            if advance and self._heads.get(advance.stream) != advance.expected:
+                raise IntegrityError("The head has moved.")
+            if len(set(places)) < len(places) or any(self._slice(s, v, v) for s, v in places):
+                raise IntegrityError("The version is taken.")
+            start = len(self._order) + 1
+            for (stream, version), event in zip(places, stored_events, strict=True):
+                row = (len(self._order) + 1, version, event.topic, *split(event.state))
+                self._order.append((stream, row))
+                insort(self._rows.setdefault(stream, []), row, key=_version)
+            if advance:
+                self._heads[advance.stream] = advance.head
+            return list(range(start, len(self._order) + 1))
+
+    def head(self, stream: str) -> Head | None:
+        with self._lock:
+            return self._heads.get(stream)
+
+    def streams(self) -> Sequence[str]:
+        with self._lock:
+            return list(self._heads)
+
+    def read(
+        self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
+    ) -> Sequence[Row]:
+        with self._lock:
+            found = self._slice(stream, first, last)
+            return [self._rows[stream][i] for i in (found[::-1] if desc else found)[:limit]]
+
+    def _slice(self, stream: str, first: int, last: int) -> range:
+        rows = self._rows.get(stream, [])
+        return range(bisect_left(rows, first, key=_version), bisect_right(rows, last, key=_version))
+
+    def select_notifications(
+        self,
+        start: int | None,
+        limit: int,
+        stop: int | None = None,
+        topics: Sequence[str] = (),
+        *,
+        inclusive_of_start: bool = True,
+    ) -> Sequence[Notification]:
+        skip = max((start or 0) - inclusive_of_start, 0)
+        with self._lock:
+            entries = map(self._order.__getitem__, range(len(self._order))[skip:stop])
+            notifications = (
+                Notification(
+                    id=position,
+                    originator_id=stream,
+                    originator_version=version,
+                    topic=topic,
+                    state=join(header, body),
+                )
+                for stream, (position, version, topic, header, body) in entries
+                if not topics or topic in topics
+            )
+            return list(islice(notifications, limit))
+
+    def max_notification_id(self) -> int | None:
+        with self._lock:
+            return len(self._order) or None
+
+    def close(self) -> None:
+        """There is nothing to release."""

@@ -1,0 +1,203 @@
+"""The embedded default store: one SQLite file, safe across threads and processes.
+
+SQLAlchemy owns the schema and the connections. Statements run on the driver's connection, because
+going through Core adds half as much again to a durable insert.
+"""
+
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+from threading import Lock
+from typing import Any
+from uuid import uuid4
+
+from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
+from sqlalchemy import inspect
+from sqlalchemy.exc import DBAPIError
+
+from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound
+from turnledger_infrastructure.record.layout import join, split
+from turnledger_infrastructure.sqlite_engines import is_busy, sqlite_engine, use_write_ahead_log
+from turnledger_infrastructure.stores import tables
+from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store
+
+# SQLite lets any column hold any type. The casts hand an edited row to the reader as it expects
+# it, so that the edit is reported as damage.
+_RECORD = "CAST(version AS INTEGER), CAST(topic AS TEXT), CAST(header AS BLOB), CAST(body AS BLOB)"
+_READ = (
+    f"SELECT position, {_RECORD} FROM turnledger_events"
+    " WHERE stream = ? AND version BETWEEN ? AND ? ORDER BY version {} LIMIT ?"
+)
+_READ_UP, _READ_DOWN = _READ.format("ASC"), _READ.format("DESC")
+_SCAN = (
+    f"SELECT position, CAST(stream AS TEXT), {_RECORD} FROM turnledger_events"
+    " WHERE position BETWEEN ? AND ? {} ORDER BY position LIMIT ?"
+)
+_HEAD = "SELECT CAST(version AS INTEGER), CAST(hash AS BLOB) FROM turnledger_heads WHERE stream = ?"
+_INSERT = (
+    "INSERT INTO turnledger_events (stream, version, topic, header, body) VALUES (?, ?, ?, ?, ?)"
+)
+_NEW_HEAD = "INSERT INTO turnledger_heads (version, hash, stream) VALUES (?, ?, ?)"
+_MOVE_HEAD = (
+    "UPDATE turnledger_heads SET version = ?, hash = ?"
+    " WHERE stream = ? AND version = ? AND CAST(hash AS BLOB) = ?"
+)
+
+
+class SqliteStore(Store):
+    def __init__(self, path: Path, *, create: bool = True) -> None:
+        self.path = path
+        self._closed = False
+        self._write_lock = Lock()
+        self._engine = sqlite_engine(path, synchronous="FULL")
+        try:
+            self._log_id = self._open(create)
+            self._writer = self._engine.raw_connection()
+        except BaseException as error:
+            self._engine.dispose()
+            if isinstance(error, DBAPIError | sqlite3.Error | OSError):
+                raise self._failure(error, "opened") from None
+            raise
+
+    def _open(self, create: bool) -> str:
+        if not (self.path.exists() and self._has_log()):
+            if not create:
+                raise StoreNotFound(
+                    f"There is no store at {self.path}. Check the URL, or start one with "
+                    "`turnledger new`, `turnledger import` or `turnledger demo`."
+                )
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            use_write_ahead_log(self._engine)
+            with self._engine.begin() as connection:
+                if not inspect(connection).has_table(tables.log.name):
+                    tables.metadata.create_all(connection)
+                    row = {"log_id": uuid4().hex, "schema_version": tables.SCHEMA_VERSION}
+                    connection.execute(tables.log.insert(), row)
+        rows = self._query("SELECT log_id, CAST(schema_version AS INTEGER) FROM turnledger_log")
+        if not rows:
+            raise StoreError(f"The store at {self.path} has lost its log id. Restore a backup.")
+        if rows[0][1] > tables.SCHEMA_VERSION:
+            raise NewerFormat(
+                f"The store at {self.path} has schema {rows[0][1]}, and this release reads "
+                f"schema {tables.SCHEMA_VERSION}. Upgrade Turnledger."
+            )
+        return str(rows[0][0])
+
+    def _has_log(self) -> bool:
+        return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = ?", tables.log.name))
+
+    @property
+    def log_id(self) -> str:
+        return self._log_id
+
+    def insert_events(
+        self, stored_events: Sequence[StoredEvent], *, advance: Advance | None = None, **kwargs: Any
+    ) -> Sequence[int]:
+        rows = [
+            (str(event.originator_id), event.originator_version, event.topic, *split(event.state))
+            for event in stored_events
+        ]
+        with self._write_lock:
+            self._require_open()
+            connection: Any = self._writer.driver_connection
+            try:
+                try:
+                    connection.execute("BEGIN IMMEDIATE")
+                    if advance:
+                        _advance(connection, advance)
+                    positions = [connection.execute(_INSERT, row).lastrowid for row in rows]
+                    connection.execute("COMMIT")
+                    return positions
+                finally:
+                    if connection.in_transaction:
+                        connection.execute("ROLLBACK")
+            except sqlite3.IntegrityError:
+                raise IntegrityError("The version is taken.") from None
+            except sqlite3.Error as error:
+                raise self._failure(error, "written") from None
+
+    def head(self, stream: str) -> Head | None:
+        rows = self._query(_HEAD, stream)
+        return Head(min(rows[0][0], LAST - 1), rows[0][1]) if rows else None
+
+    def streams(self) -> Sequence[str]:
+        return [row[0] for row in self._query("SELECT CAST(stream AS TEXT) FROM turnledger_heads")]
+
+    def read(
+        self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
+    ) -> Sequence[Row]:
+        statement = _READ_DOWN if desc else _READ_UP
+        return self._query(statement, stream, first, last, -1 if limit is None else limit)
+
+    def select_notifications(
+        self,
+        start: int | None,
+        limit: int,
+        stop: int | None = None,
+        topics: Sequence[str] = (),
+        *,
+        inclusive_of_start: bool = True,
+    ) -> Sequence[Notification]:
+        first = (start or 0) + (not inclusive_of_start)
+        of_topics = f"AND topic IN ({', '.join('?' * len(topics))})" if topics else ""
+        rows = self._query(
+            _SCAN.format(of_topics), first, LAST if stop is None else stop, *topics, limit
+        )
+        return [
+            Notification(
+                id=position,
+                originator_id=stream,
+                originator_version=version,
+                topic=topic,
+                state=join(header, body),
+            )
+            for position, stream, version, topic, header, body in rows
+        ]
+
+    def max_notification_id(self) -> int | None:
+        position: int | None = self._query("SELECT max(position) FROM turnledger_events")[0][0]
+        return position
+
+    def close(self) -> None:
+        with self._write_lock:
+            if not self._closed:
+                self._closed = True
+                self._writer.close()
+                self._engine.dispose()
+
+    def _query(self, statement: str, *parameters: object) -> list[Any]:
+        self._require_open()
+        try:
+            pooled = self._engine.raw_connection()
+            try:
+                connection: Any = pooled.driver_connection
+                rows: list[Any] = connection.execute(statement, parameters).fetchall()
+                return rows
+            finally:
+                pooled.close()
+        except (sqlite3.Error, DBAPIError) as error:
+            raise self._failure(error, "read") from None
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise StoreError("This ledger is closed. Open a new one.")
+
+    def _failure(self, error: BaseException, doing: str) -> StoreError:
+        cause = getattr(error, "orig", None) or error
+        full = getattr(cause, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
+        way_out = "Check the path, its permissions and the disk, or restore a backup."
+        if is_busy(cause):
+            way_out = "Another process is holding it. Try again."
+        return StoreError(
+            f"The store at {self.path} could not be {doing}: {cause}. {way_out}",
+            retryable=full or is_busy(cause),
+        )
+
+
+def _advance(connection: sqlite3.Connection, advance: Advance) -> None:
+    if advance.expected is None:
+        connection.execute(_NEW_HEAD, (*advance.head, advance.stream))
+        return
+    moved = connection.execute(_MOVE_HEAD, (*advance.head, advance.stream, *advance.expected))
+    if not moved.rowcount:
+        raise IntegrityError("The head has moved.")

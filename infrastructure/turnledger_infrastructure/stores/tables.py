@@ -1,0 +1,44 @@
+"""The tables of a log in a SQL database."""
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+SCHEMA_VERSION = 1
+
+metadata = MetaData()
+
+log = Table(
+    "turnledger_log",
+    metadata,
+    Column("log_id", Text, nullable=False),
+    Column("schema_version", Integer, nullable=False),
+)
+
+events = Table(
+    "turnledger_events",
+    metadata,
+    Column("position", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("stream", Text, nullable=False),
+    Column("version", BigInteger, nullable=False),
+    Column("topic", Text, nullable=False),
+    Column("header", LargeBinary, nullable=False),
+    Column("body", LargeBinary),
+    UniqueConstraint("stream", "version"),
+)
+
+heads = Table(
+    "turnledger_heads",
+    metadata,
+    Column("stream", Text, primary_key=True),
+    Column("version", BigInteger, nullable=False),
+    Column("hash", LargeBinary, nullable=False),
+    sqlite_with_rowid=False,
+)

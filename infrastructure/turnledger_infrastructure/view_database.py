@@ -1,0 +1,90 @@
+"""The SQLite database that holds the views. It is opened on the first query, never by a commit."""
+
+import sqlite3
+from pathlib import Path
+from threading import Lock
+
+from sqlalchemy import Engine
+from sqlalchemy.exc import DBAPIError
+
+from turnledger_domain.errors import StoreError
+from turnledger_infrastructure.sqlite_engines import is_busy, sqlite_engine, use_write_ahead_log
+
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_STATEMENT_FAULTS = (
+    0,
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_CONSTRAINT,
+    sqlite3.SQLITE_MISMATCH,
+    sqlite3.SQLITE_TOOBIG,
+)
+
+
+class SqliteViews:
+    """A damaged file is deleted only if it is `ours`. One that the user named is moved aside."""
+
+    def __init__(self, path: Path | None, *, ours: bool = True) -> None:
+        self._path, self._ours = path, ours
+        self._lock = Lock()
+        self._engine: Engine | None = None
+        self._closed = False
+
+    @property
+    def engine(self) -> Engine:
+        with self._lock:
+            if self._closed:
+                raise StoreError("This ledger is closed. Open a new one.")
+            if self._engine is None:
+                self._engine = self._open()
+            return self._engine
+
+    def _open(self) -> Engine:
+        engine = sqlite_engine(self._path, synchronous="NORMAL")
+        try:
+            if self._path:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                use_write_ahead_log(engine)
+        except (sqlite3.Error, OSError) as error:
+            engine.dispose()
+            raise DBAPIError(None, None, error) from None
+        return engine
+
+    def recover(self, error: DBAPIError) -> bool:
+        if _code(error) not in _DAMAGE or self._path is None:
+            return False
+        with self._lock:
+            self._dispose()
+            try:
+                for suffix in ("-wal", "-shm", ""):
+                    file = Path(f"{self._path}{suffix}")
+                    if self._ours:
+                        file.unlink(missing_ok=True)
+                    elif file.exists():
+                        file.replace(f"{self._path}.damaged{suffix}")
+            except OSError:
+                return False
+        return True
+
+    def failure(self, error: DBAPIError) -> StoreError | None:
+        cause = error.orig or error
+        if _code(error) in _STATEMENT_FAULTS and not isinstance(cause, OSError):
+            return None
+        return StoreError(
+            f"The views at {self._path or 'memory://'} could not be used: {cause}. The log is "
+            "unharmed. Try again, or keep them elsewhere with views=URL (--views).",
+            retryable=is_busy(cause),
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._dispose()
+
+    def _dispose(self) -> None:
+        if self._engine:
+            self._engine.dispose()
+        self._engine = None
+
+
+def _code(error: DBAPIError) -> int:
+    return int(getattr(error.orig, "sqlite_errorcode", 0)) & 0xFF

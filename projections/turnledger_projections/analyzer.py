@@ -1,0 +1,101 @@
+"""Turns text into search terms, so that no string is ever read as query syntax."""
+
+import re
+import unicodedata
+from itertools import pairwise
+
+import msgspec
+
+from turnledger_domain.messages import Message
+
+# Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
+_UNSPACED = (
+    "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff"
+    "\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003134f"
+)
+_TOKEN = re.compile(f"([{_UNSPACED}]+)|([^\\W{_UNSPACED}]+)")
+_HUMP = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_LONGEST_TERM = 64
+_MOST_QUERY_TERMS = 128
+_STOP_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """a about an and are as at be been but by can could did do does for from had has have he
+        her him his how i if in into is it its me my of on or our s she should so t that the their
+        them then there these they this those to us was we were what when where which who why will
+        with would you your""",
+    )
+)
+
+
+def searchable_text(message: Message) -> str:
+    """What the user or the assistant said, and the calls made. Empty for every other role."""
+    if message.role not in ("user", "assistant") or message.erased:
+        return ""
+    calls = [f"{call.name}({_unescaped(call.arguments)})" for call in message.tool_calls]
+    return "\n".join(filter(None, [message.text, *calls]))
+
+
+def _unescaped(arguments: str) -> str:
+    if "\\" not in arguments:
+        return arguments
+    try:
+        spelled_out = msgspec.json.encode(msgspec.json.decode(arguments)).decode()
+    except (msgspec.DecodeError, RecursionError):
+        return arguments
+    return re.sub(r"\\(.)", lambda found: " " if found[1] in "nrt" else found[1], spelled_out)
+
+
+def index_terms(text: str) -> str:
+    """Words stay in order, so phrases match. Whole identifiers and single characters follow."""
+    words: list[str] = []
+    extras: list[str] = []
+    for unspaced, word in _TOKEN.findall(unicodedata.normalize("NFKC", text)):
+        if unspaced:
+            words += _bigrams(unspaced)
+            extras += unspaced if len(unspaced) > 1 else ""
+        elif word.isalpha() and word[1:].islower():
+            words.append(word[:_LONGEST_TERM])
+        else:
+            parts = _parts(word)
+            words += parts
+            if len(parts) > 1:
+                extras.append("".join(parts)[:_LONGEST_TERM])
+    return " ".join(words + extras).casefold()
+
+
+def query_phrases(query: str) -> list[str]:
+    """Any of these may match. A path or identifier also counts whole, so exact hits lead."""
+    terms: list[str] = []
+    wholes: list[str] = []
+    for chunk in unicodedata.normalize("NFKC", query).split():
+        run: list[str] = []
+        for unspaced, word in _TOKEN.findall(chunk):
+            parts = _bigrams(unspaced) if unspaced else _parts(word)
+            run += parts
+            if word and len(parts) > 1:
+                wholes.append("".join(parts)[:_LONGEST_TERM])
+        terms += run
+        if 1 < len(run) <= _MOST_QUERY_TERMS:
+            wholes.append(" ".join(run))
+    telling = [term for term in terms if term.casefold() not in _STOP_WORDS]
+    phrases = dict.fromkeys(phrase.casefold() for phrase in (telling or terms) + wholes)
+    return list(phrases)[:_MOST_QUERY_TERMS]
+
+
+def snippet(text: str, query: str, width: int = 160) -> str:
+    """One line of the text, around the longest query term that appears in it as typed."""
+    line = " ".join(text.split())
+    terms = sorted(query_phrases(query), key=len, reverse=True)
+    found = next(filter(None, (re.search(re.escape(t), line, re.I) for t in terms)), None)
+    start = max(0, min(found.start() - width // 3, len(line) - width)) if found else 0
+    end = start + width
+    return ("…" if start else "") + line[start:end] + ("…" if end < len(line) else "")
+
+
+def _parts(word: str) -> list[str]:
+    return [part[:_LONGEST_TERM] for part in _HUMP.split(word) if part]
+
+
+def _bigrams(run: str) -> list[str]:
+    return [a + b for a, b in pairwise(run)] or [run]

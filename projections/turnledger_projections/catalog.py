@@ -1,0 +1,127 @@
+"""The list of sessions, most recently changed first."""
+
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+
+import msgspec
+from sqlalchemy import BigInteger, Column, Connection, Index, LargeBinary, Text, select, tuple_
+
+from turnledger_domain.events import Recorded
+from turnledger_domain.ports import Problem
+from turnledger_domain.session.events import Forked
+from turnledger_domain.streams import SESSION, StreamId
+from turnledger_projections.catalog_entry import Entry
+from turnledger_projections.columns import LabelTable, insert, microseconds, of_sessions
+from turnledger_projections.projection import Projection
+
+_decode = msgspec.json.Decoder(Entry).decode
+
+
+class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):
+    """`before` is the position and id of the last entry on the previous page."""
+
+    tenant: str
+    user: str | None = None
+    statuses: Collection[str] = ()
+    labels: Mapping[str, str] = {}
+    parent: str | None = None
+    id_prefix: str | None = None
+    idle_since: datetime | None = None
+    before: tuple[int, str] | None = None
+    limit: int | None = None
+
+
+class Catalog(Projection):
+    name = "catalog"
+
+    def __init__(self) -> None:
+        self._sessions = self.table(
+            "sessions",
+            Column("stream", Text, primary_key=True),
+            Column("tenant", Text, nullable=False),
+            Column("user", Text),
+            Column("status", Text, nullable=False),
+            Column("parent", Text),
+            Column("position", BigInteger, nullable=False),
+            Column("updated_at", BigInteger),
+            Column("entry", LargeBinary, nullable=False),
+            Index(None, "tenant", "position", "stream"),
+            Index(None, "tenant", "user", "position", "stream"),
+            Index(None, "tenant", "status", "position", "stream"),
+            Index(None, "tenant", "parent", "position", "stream"),
+        )
+        self._labels = LabelTable(self)
+
+    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        events = of_sessions(events)
+        entries = self._load(connection, {event.stream for event in events})
+        for event in events:
+            entry = entries[event.stream]
+            entry.apply(event)
+            if isinstance(event.data, Forked):
+                parent = StreamId(event.tenant, SESSION, event.data.parent)
+                entry.inherit(entries.get(parent) or self._load(connection, [parent])[parent])
+        self._save(connection, entries)
+        self._labels.apply(connection, events)
+
+    def mark_damaged(self, connection: Connection, problem: Problem) -> None:
+        stream, version = problem.stream, problem.version or 0
+        affected = [stream] if stream and stream.kind == SESSION else []
+        for stream in affected:
+            entries = self._load(connection, [stream])
+            entries[stream].damaged_at = version
+            self._save(connection, entries)
+            forks = self.find(connection, CatalogQuery(tenant=stream.tenant, parent=stream.id))
+            affected += [
+                StreamId(stream.tenant, SESSION, fork.id)
+                for fork in forks
+                if (fork.forked_at or 0) >= version and fork.damaged_at != version
+            ]
+
+    def get(self, connection: Connection, stream: StreamId) -> Entry | None:
+        entry = self._load(connection, [stream])[stream]
+        return entry if entry.version or entry.damaged_at is not None else None
+
+    def find(self, connection: Connection, query: CatalogQuery) -> list[Entry]:
+        c = self._sessions.c
+        where = [c.tenant == query.tenant, *self._labels.match(c.stream, query.labels)]
+        if query.user is not None:
+            where.append(c.user == query.user)
+        if query.statuses:
+            where.append(c.status.in_(query.statuses))
+        if query.parent is not None:
+            where.append(c.parent == query.parent)
+        if query.id_prefix:
+            start = StreamId(query.tenant, SESSION, query.id_prefix).name
+            where.append(c.stream.between(start, start + "\U0010ffff"))
+        if query.idle_since:
+            where.append(c.updated_at <= microseconds(query.idle_since))
+        if query.before:
+            last = StreamId(query.tenant, SESSION, query.before[1]).name
+            where.append(tuple_(c.position, c.stream) < (query.before[0], last))
+        newest = select(c.entry).where(*where).order_by(c.position.desc(), c.stream.desc())
+        return [_decode(entry) for entry in connection.scalars(newest.limit(query.limit))]
+
+    def _load(self, connection: Connection, streams: Collection[StreamId]) -> dict[StreamId, Entry]:
+        c = self._sessions.c
+        query = select(c.stream, c.entry).where(c.stream.in_([stream.name for stream in streams]))
+        found = {row.stream: _decode(row.entry) for row in connection.execute(query)}
+        return {stream: found.get(stream.name) or Entry(stream.id) for stream in streams}
+
+    def _save(self, connection: Connection, entries: Mapping[StreamId, Entry]) -> None:
+        names = [stream.name for stream in entries]
+        connection.execute(self._sessions.delete().where(self._sessions.c.stream.in_(names)))
+        rows = [
+            {
+                "stream": stream.name,
+                "tenant": stream.tenant,
+                "user": entry.user,
+                "status": entry.status,
+                "parent": entry.parent,
+                "position": entry.position,
+                "updated_at": entry.updated_at and microseconds(entry.updated_at),
+                "entry": msgspec.json.encode(entry),
+            }
+            for stream, entry in entries.items()
+        ]
+        insert(connection, self._sessions, rows)

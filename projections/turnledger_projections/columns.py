@@ -1,0 +1,67 @@
+"""Columns and conditions that more than one built-in view uses."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from sqlalchemy import Column, ColumnElement, Connection, Table, Text, bindparam, exists
+
+from turnledger_domain.events import Recorded
+from turnledger_domain.session.events import Created, Forked, Labelled
+from turnledger_domain.streams import SESSION
+from turnledger_projections.projection import Projection
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def microseconds(time: datetime) -> int:
+    return (time - _EPOCH) // timedelta(microseconds=1)
+
+
+def of_sessions(events: Sequence[Recorded]) -> list[Recorded]:
+    return [event for event in events if event.stream.kind == SESSION]
+
+
+def insert(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    if rows:
+        connection.execute(table.insert(), rows)
+
+
+class LabelTable:
+    """Each session's current labels. A view that filters by label keeps its own."""
+
+    def __init__(self, projection: Projection) -> None:
+        self._table = projection.table(
+            "labels",
+            Column("stream", Text, primary_key=True),
+            Column("name", Text, primary_key=True),
+            Column("value", Text, nullable=False),
+            sqlite_with_rowid=False,
+        )
+
+    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        changes: dict[tuple[str, str], str | None] = {}
+        for event in events:
+            if isinstance(data := event.data, Created | Forked | Labelled):
+                removed = dict.fromkeys(data.removed) if isinstance(data, Labelled) else {}
+                for name, value in {**data.labels, **removed}.items():
+                    changes[event.stream.name, name] = value
+        if changes:
+            clear = self._table.delete().filter_by(stream=bindparam("s"), name=bindparam("n"))
+            connection.execute(clear, [{"s": stream, "n": name} for stream, name in changes])
+        rows = [
+            {"stream": s, "name": n, "value": v} for (s, n), v in changes.items() if v is not None
+        ]
+        insert(connection, self._table, rows)
+
+    def match(
+        self, stream: ColumnElement[str], labels: Mapping[str, str]
+    ) -> list[ColumnElement[bool]]:
+        """A name that is asked for with no value matches whatever value it has."""
+        c = self._table.c
+        return [
+            exists().where(
+                c.stream == stream, c.name == name, *([c.value == value] if value else [])
+            )
+            for name, value in labels.items()
+        ]

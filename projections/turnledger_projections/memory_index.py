@@ -1,0 +1,160 @@
+"""Ranked full-text search over every session's history, compacted or not.
+
+It holds terms and pointers. The text of a hit is read from the log and checked against its hash.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Connection,
+    Integer,
+    LargeBinary,
+    Text,
+    and_,
+    column,
+    false,
+    func,
+    literal_column,
+    or_,
+    select,
+    table,
+)
+
+from turnledger_domain.events import Recorded
+from turnledger_domain.ports import Problem
+from turnledger_domain.session.events import Appended, Created, Forked
+from turnledger_projections.analyzer import index_terms, query_phrases, searchable_text
+from turnledger_projections.columns import LabelTable, insert, microseconds, of_sessions
+from turnledger_projections.projection import Projection
+
+
+class SearchQuery(msgspec.Struct, frozen=True, kw_only=True):
+    """`lineage` limits it to one history: each of its streams, with the last version there."""
+
+    text: str
+    tenant: str
+    limit: int
+    user: str | None = None
+    lineage: Sequence[tuple[str, int]] | None = None
+    labels: Mapping[str, str] = {}
+    roles: Collection[str] = ()
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+class Match(NamedTuple):
+    stream: str
+    version: int
+    hash: bytes
+    score: float
+
+
+class MemoryIndex(Projection):
+    name = "memory"
+
+    def __init__(self) -> None:
+        self._sessions = self.table(
+            "sessions",
+            Column("stream", Text, primary_key=True),
+            Column("tenant", Text, nullable=False),
+            Column("user", Text),
+            Column("damaged", Boolean, nullable=False, default=False),
+            sqlite_with_rowid=False,
+        )
+        self._messages = self.table(
+            "messages",
+            Column("position", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+            Column("stream", Text, nullable=False),
+            Column("version", BigInteger, nullable=False),
+            Column("hash", LargeBinary, nullable=False),
+            Column("role", Text, nullable=False),
+            Column("time", BigInteger, nullable=False),
+        )
+        self._labels = LabelTable(self)
+        self._terms = table(self.table_name("terms"), column("rowid"), column("terms"))
+
+    def create(self, connection: Connection) -> None:
+        super().create(connection)
+        connection.exec_driver_sql(
+            f"CREATE VIRTUAL TABLE {self._terms.name} "
+            "USING fts5(terms, tokenize = 'porter unicode61 remove_diacritics 2')"
+        )
+
+    def drop(self, connection: Connection) -> None:
+        connection.exec_driver_sql(f"DROP TABLE IF EXISTS {self._terms.name}")
+        super().drop(connection)
+
+    def probe(self, connection: Connection) -> None:
+        super().probe(connection)
+        connection.execute(self._terms.select().limit(0))
+
+    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        events = of_sessions(events)
+        sessions, messages, terms = [], [], []
+        for event in events:
+            stream, data = event.stream.name, event.data
+            if isinstance(data, Created | Forked):
+                sessions.append({"stream": stream, "tenant": event.tenant, "user": data.user})
+            elif isinstance(data, Appended) and (text := searchable_text(data.message)):
+                message = data.message
+                spoken = index_terms(f"{message.name}\n{text}" if message.name else text)
+                terms.append({"rowid": event.position, "terms": spoken})
+                messages.append(
+                    {
+                        "position": event.position,
+                        "stream": stream,
+                        "version": event.version,
+                        "hash": event.hash,
+                        "role": message.role,
+                        "time": microseconds(message.sent_at or event.time),
+                    }
+                )
+        insert(connection, self._sessions, sessions)
+        insert(connection, self._messages, messages)
+        if terms:
+            connection.execute(self._terms.insert(), terms)
+        self._labels.apply(connection, events)
+
+    def mark_damaged(self, connection: Connection, problem: Problem) -> None:
+        if problem.stream:
+            marked = self._sessions.update().filter_by(stream=problem.stream.name)
+            connection.execute(marked, {"damaged": True})
+
+    def search(self, connection: Connection, query: SearchQuery) -> list[Match]:
+        phrases = query_phrases(query.text)
+        if not phrases:
+            return []
+        m, s, index = self._messages.c, self._sessions.c, literal_column(self._terms.name, Text)
+        where = [
+            index.match(" OR ".join(f'"{phrase}"' for phrase in phrases)),
+            s.tenant == query.tenant,
+            s.damaged == false(),
+            *self._labels.match(m.stream, query.labels),
+        ]
+        if query.user is not None:
+            where.append(s.user == query.user)
+        if query.lineage is not None:
+            within = (and_(m.stream == name, m.version <= last) for name, last in query.lineage)
+            where.append(or_(false(), *within))
+        if query.roles:
+            where.append(m.role.in_(query.roles))
+        if query.since:
+            where.append(m.time >= microseconds(query.since))
+        if query.until:
+            where.append(m.time <= microseconds(query.until))
+        score = (-func.bm25(index)).label("score")
+        best = (
+            select(m.stream, m.version, m.hash, score)
+            .join_from(self._terms, self._messages, m.position == self._terms.c.rowid)
+            .join(self._sessions, s.stream == m.stream)
+            .where(*where)
+            .order_by(score.desc(), m.position.desc())
+            .limit(query.limit)
+        )
+        return [Match(*row) for row in connection.execute(best)]

@@ -1,0 +1,115 @@
+"""The runner's own tables: how far each view has got, and what it met on the way."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Connection,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    inspect,
+    select,
+)
+
+from turnledger_domain.ports import Cursor
+from turnledger_projections.projection import Projection
+
+_metadata = MetaData()
+
+_positions = Table(
+    "view_runner_v1_positions",
+    _metadata,
+    Column("view", Text, primary_key=True),
+    Column("log_id", Text, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("hash", LargeBinary, nullable=False),
+    Column("built", Boolean, nullable=False),
+    Column("error", Text),
+)
+
+_damage = Table(
+    "view_runner_v1_damage",
+    _metadata,
+    Column("view", Text, primary_key=True),
+    Column("stream", Text, primary_key=True),
+    Column("version", BigInteger, nullable=False),
+)
+
+_notices = Table("view_runner_v1_notices", _metadata, Column("text", Text, primary_key=True))
+
+
+class Position(NamedTuple):
+    """`built` is false from a reset until the view first reaches the end of the log."""
+
+    log_id: str
+    cursor: Cursor
+    built: bool
+    error: str | None = None
+
+
+def _key(projection: Projection) -> str:
+    return f"{projection.name}/{projection.version}"
+
+
+def create(connection: Connection) -> None:
+    """If any of the tables is gone, no position can be trusted."""
+    if not _metadata.tables.keys() <= set(inspect(connection).get_table_names()):
+        _metadata.drop_all(connection)
+        _metadata.create_all(connection)
+
+
+def read(connection: Connection, projection: Projection) -> Position | None:
+    row = connection.execute(select(_positions).filter_by(view=_key(projection))).first()
+    if row is None or not isinstance(row.position, int):
+        return None
+    return Position(row.log_id, Cursor(row.position, row.hash), row.built, row.error)
+
+
+def forget(connection: Connection, projection: Projection) -> None:
+    for table in (_positions, _damage):
+        connection.execute(table.delete().filter_by(view=_key(projection)))
+
+
+def restart(connection: Connection, projection: Projection, log_id: str) -> None:
+    forget(connection, projection)
+    row = {"view": _key(projection), "log_id": log_id, "position": 0, "hash": b"", "built": False}
+    connection.execute(_positions.insert(), row)
+
+
+def save(connection: Connection, projection: Projection, cursor: Cursor, built: bool) -> None:
+    values = {"position": cursor.position, "hash": cursor.hash, "built": built, "error": None}
+    connection.execute(_positions.update().filter_by(view=_key(projection)), values)
+
+
+def save_error(connection: Connection, projection: Projection, error: str) -> None:
+    connection.execute(_positions.update().filter_by(view=_key(projection)), {"error": error})
+
+
+def damaged(connection: Connection, projection: Projection) -> dict[str, int]:
+    """The first bad version of each stream that the view has stopped following."""
+    query = select(_damage.c.stream, _damage.c.version).filter_by(view=_key(projection))
+    return {row.stream: row.version for row in connection.execute(query)}
+
+
+def save_damage(connection: Connection, projection: Projection, stream: str, version: int) -> None:
+    key = {"view": _key(projection), "stream": stream}
+    connection.execute(_damage.delete().filter_by(**key))
+    connection.execute(_damage.insert(), {**key, "version": version})
+
+
+def notices(connection: Connection) -> list[str]:
+    return list(connection.scalars(select(_notices.c.text).order_by(_notices.c.text)))
+
+
+def save_notice(connection: Connection, text: str) -> None:
+    clear_notices(connection, [text])
+    connection.execute(_notices.insert(), {"text": text})
+
+
+def clear_notices(connection: Connection, texts: Collection[str]) -> None:
+    connection.execute(_notices.delete().where(_notices.c.text.in_(texts)))

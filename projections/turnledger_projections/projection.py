@@ -1,0 +1,54 @@
+"""The base of every view."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+from sqlalchemy import Connection, MetaData, Table
+from sqlalchemy.schema import SchemaItem
+
+from turnledger_domain.events import Event, Recorded
+from turnledger_domain.ports import Problem
+
+
+class Projection(ABC):
+    """Turns the events of every tenant into rows, and keeps no state anywhere else.
+
+    Raise `version` when the tables or the logic change: the new view is built beside the old one.
+    Name your own event types in `events`. The core types are always known.
+    """
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+    events: ClassVar[Sequence[type[Event]]] = ()
+
+    @cached_property
+    def metadata(self) -> MetaData:
+        return MetaData(naming_convention={"ix": "%(table_name)s_by_%(column_0_N_name)s"})
+
+    def table(self, name: str, *columns: SchemaItem, **options: Any) -> Table:
+        """Declare a table, in `__init__`. Its stored name includes the projection's version."""
+        return Table(self.table_name(name), self.metadata, *columns, **options)
+
+    def table_name(self, name: str) -> str:
+        return f"view_{self.name}_v{self.version}_{name}"
+
+    @abstractmethod
+    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        """Write the rows for a batch. They commit with the cursor, so each event counts once."""
+
+    def mark_damaged(self, connection: Connection, problem: Problem) -> None:  # noqa: B027
+        """Hear that a stream is damaged. Its events from that version on will not be sent."""
+
+    def create(self, connection: Connection) -> None:
+        """Override this and `drop` for anything that `table` cannot declare."""
+        self.metadata.create_all(connection)
+
+    def drop(self, connection: Connection) -> None:
+        self.metadata.drop_all(connection)
+
+    def probe(self, connection: Connection) -> None:
+        """Raise a database error if a table or a column has gone."""
+        for table in self.metadata.tables.values():
+            connection.execute(table.select().limit(0))

@@ -1,0 +1,85 @@
+"""Which events make up each session's history, and which edit replaced which message.
+
+It holds no text. A page is read from the log and checked against the hashes kept here.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import BigInteger, Column, Connection, LargeBinary, Text, select
+
+from turnledger_domain.events import Recorded
+from turnledger_domain.session.events import Appended, Compacted, Retracted, Rewritten
+from turnledger_projections.columns import insert, of_sessions
+from turnledger_projections.projection import Projection
+
+
+class Line(NamedTuple):
+    version: int
+    hash: bytes
+    replaced_by: int | None
+
+
+class Transcript(Projection):
+    name = "transcript"
+
+    def __init__(self) -> None:
+        self._lines = self.table(
+            "lines",
+            Column("stream", Text, primary_key=True),
+            Column("version", BigInteger, primary_key=True),
+            Column("hash", LargeBinary, nullable=False),
+            sqlite_with_rowid=False,
+        )
+        # These are keyed by the stream that made the edit: a fork and its parent can each replace
+        # the same message.
+        self._replaced = self.table(
+            "replaced",
+            Column("stream", Text, primary_key=True),
+            Column("last", BigInteger, primary_key=True),
+            Column("first", BigInteger, nullable=False),
+            Column("by", BigInteger, nullable=False),
+            sqlite_with_rowid=False,
+        )
+
+    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        lines, replaced = [], []
+        for event in of_sessions(events):
+            stream, data = event.stream.name, event.data
+            if isinstance(data, Appended | Compacted | Rewritten | Retracted):
+                lines.append({"stream": stream, "version": event.version, "hash": event.hash})
+            if isinstance(data, Compacted | Rewritten | Retracted):
+                replaced += [
+                    {"stream": stream, "first": first, "last": last, "by": event.version}
+                    for first, last in data.replaced
+                ]
+        insert(connection, self._lines, lines)
+        insert(connection, self._replaced, replaced)
+
+    def page(
+        self,
+        connection: Connection,
+        lineage: Sequence[tuple[str, int]],
+        start: int,
+        limit: int | None,
+    ) -> list[Line]:
+        """`lineage` gives each stream of the history, oldest first, with its last version there."""
+        c, r = self._lines.c, self._replaced.c
+        hashes: dict[int, bytes] = {}
+        for stream, last in lineage:
+            query = select(c.version, c.hash).where(
+                c.stream == stream, c.version.between(start, last)
+            )
+            room = None if limit is None else limit - len(hashes)
+            hashes.update(connection.execute(query.order_by(c.version).limit(room)).all())
+        if not hashes:
+            return []
+        low, high = min(hashes), max(hashes)
+        replaced_by: dict[int, int] = {}
+        for stream, last in lineage:
+            edits = select(r.first, r.last, r.by).where(
+                r.stream == stream, r.last >= low, r.first <= high, r.by <= last
+            )
+            for first, end, by in connection.execute(edits):
+                replaced_by.update(dict.fromkeys(range(max(first, low), min(end, high) + 1), by))
+        return [Line(version, hash, replaced_by.get(version)) for version, hash in hashes.items()]
