@@ -10,7 +10,10 @@ from typing import NamedTuple
 from turnledger_infrastructure.formats.spelling import Json, is_blank
 
 _RUN_BY_THE_HOST = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
-_ANSWERS = {f"{kind}_output": kind for kind in _RUN_BY_THE_HOST}
+_ORDINARY = ("function_call", "custom_tool_call")
+_ANSWERS = {f"{kind}_output": (kind,) for kind in (*_ORDINARY, *_RUN_BY_THE_HOST)} | {
+    "function_call_output": ("function_call", "local_shell_call")
+}
 
 
 class Item(NamedTuple):
@@ -62,18 +65,20 @@ def _is_by_the_model(item: Json) -> bool:
 
 
 def _unpaired(items: list[Item]) -> set[int]:
+    """Ordinary calls arrive answered, so a built-in one gives way where they share an id."""
     unpaired = set()
-    open_calls: dict[tuple[str, str], int] = {}
+    open_calls: dict[str, tuple[str, int]] = {}
     for index, (item, _) in enumerate(items):
         kind = str(item.get("type"))
         call_id = str(item.get("call_id", item.get("id")))
-        if kind in _RUN_BY_THE_HOST:
+        open_kind, opened_at = open_calls.get(call_id, ("", index))
+        if kind in _ORDINARY or kind in _RUN_BY_THE_HOST:
             unpaired.add(index)
-            open_calls[kind, call_id] = index
-        elif kind in _ANSWERS or kind == "function_call_output":
-            call = open_calls.pop((_ANSWERS.get(kind, "local_shell_call"), call_id), None)
-            if call is not None:
-                unpaired.remove(call)
-            elif kind in _ANSWERS:
-                unpaired.add(index)
+            if open_kind not in _ORDINARY:
+                open_calls[call_id] = kind, index
+        elif open_kind in _ANSWERS.get(kind, ()):
+            del open_calls[call_id]
+            unpaired.remove(opened_at)
+        elif kind in _ANSWERS:
+            unpaired.add(index)
     return unpaired
