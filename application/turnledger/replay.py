@@ -8,6 +8,7 @@ from turnledger.scope import Scope
 from turnledger.stream import Stream
 from turnledger_domain.calls import OpenCall, explain_hold
 from turnledger_domain.errors import InvalidArgument, SessionHeld
+from turnledger_domain.exchange import window_start
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session
@@ -88,9 +89,15 @@ class Replay:
         """The context that is being held for the next user message."""
         return [self._state.known[version].text for version in self._state.injected]
 
-    def context(self) -> list[Message]:
-        """The live messages: what the model would be sent now."""
-        return list(self._state.live.values())
+    def context(self, *, last: int | None = None) -> list[Message]:
+        """The live messages: what the model would be sent now.
+
+        `last` takes only that many, or a few more so as not to split a tool exchange.
+        """
+        messages = list(self._state.live.values())
+        if last is None:
+            return messages
+        return messages[window_start(messages, checked_count(last, "last")) :]
 
     def history(self) -> list[Message]:
         """Every message ever, summaries included, in the order recorded. It reads the whole log."""
@@ -99,14 +106,17 @@ class Replay:
         events = stream.scope.parts.reader.forward(stream.id, 1, stream.head)
         return [message for event in events if (message := message_of(event))]
 
-    def render(self, format: str) -> dict[str, Any]:
+    def render(self, format: str, *, last: int | None = None) -> dict[str, Any]:
         """The live context as `anthropic`, `openai-chat` or `openai-responses` request arguments.
 
         No provider accepts a call with no result, and none is invented: this raises `SessionHeld`.
         """
         if format in formats.FORMATS and self._state.exchange.open:
             raise self._held()
-        return formats.render(format, self.context(), stale=self._state.stale)
+        messages = self.context(last=last)
+        # A window drops the prefix that all the reasoning in it was bound to.
+        stale = self._state.stale if len(messages) == len(self._state.live) else self._state.live
+        return formats.render(format, messages, stale=stale)
 
     def state(self, fold: type[F]) -> F:
         """A team's own state, folded from this session's events up to this version."""

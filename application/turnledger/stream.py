@@ -89,7 +89,9 @@ class Stream(Generic[A]):
 
     def branch(self, id: StreamId, opening: Sequence[Event]) -> Head | None:
         """Start a stream that chains to this one's head. None if its id is taken."""
-        commit = Commit(id, self.head, opening, self._now(), {}, self.id, self.scope.actor)
+        # If this version is itself inherited, the link goes to the stream that holds it.
+        holder = self.scope.parts.reader.lineage(self.id, self.version)[0].stream
+        commit = Commit(id, self.head, opening, self._now(), {}, holder, self.scope.actor)
         recorded = self.scope.parts.writer.write(commit)
         return Head(recorded[-1].version, recorded[-1].hash) if recorded else None
 

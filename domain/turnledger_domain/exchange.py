@@ -87,6 +87,19 @@ class Pairing(msgspec.Struct):
     exchanges: list[list[int]] = []
 
 
+def window_start(messages: Sequence[Message], last: int) -> int:
+    """Where the last so many messages begin, moved back to keep an exchange or a context whole."""
+    start = max(len(messages) - last, 0)
+    for members in pair(messages).exchanges:
+        if members[0] < start <= members[-1]:
+            start = members[0]
+    while 0 < start < len(messages) and messages[start - 1].role == "context":
+        if messages[start].role not in ("user", "context"):
+            break
+        start -= 1
+    return start
+
+
 def pair(messages: Sequence[Message]) -> Pairing:
     pairing = Pairing()
     exchange = Exchange()

@@ -9,6 +9,7 @@ from sqlalchemy.exc import DBAPIError
 
 from turnledger_domain.errors import StoreError
 from turnledger_infrastructure.sqlite_engines import is_busy, sqlite_engine, use_write_ahead_log
+from turnledger_infrastructure.stores.base import closed
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _STATEMENT_FAULTS = (
@@ -33,7 +34,7 @@ class SqliteViews:
     def engine(self) -> Engine:
         with self._lock:
             if self._closed:
-                raise StoreError("This ledger is closed. Open a new one.")
+                raise closed()
             if self._engine is None:
                 self._engine = self._open()
             return self._engine

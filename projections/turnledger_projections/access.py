@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError
 from turnledger_domain.errors import LedgerError
 from turnledger_domain.ports import Logger
 from turnledger_projections import positions
-from turnledger_projections.projection import Projection
+from turnledger_projections.projection import BadRows, Projection
 
 T = TypeVar("T")
 
@@ -52,6 +52,12 @@ class ViewAccess:
                 if repairs:
                     self._mend_tables(projection)
                 return attempt()
+            except BadRows:
+                repairs += 1
+                if projection is None or repairs > _MOST_REPAIRS:
+                    raise
+                self._log.warning("views_damaged", detail="Rebuilding damaged views.")
+                self.write(lambda connection: positions.forget(connection, projection))
             except DBAPIError as error:
                 repairs += 1
                 if repairs <= _MOST_REPAIRS and self._database.recover(error):
@@ -64,7 +70,7 @@ class ViewAccess:
     def is_at_fault(self, error: Exception, connection: Connection, projection: Projection) -> bool:
         """Whether the database caused the error, as against the projection's own code."""
         if not isinstance(error, DBAPIError):
-            return False
+            return isinstance(error, BadRows)
         return bool(self._database.failure(error)) or not _is_intact(connection, projection)
 
     def _mend_tables(self, projection: Projection | None) -> None:

@@ -12,9 +12,16 @@ from turnledger_domain.session.events import Forked
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_projections.catalog_entry import Entry
 from turnledger_projections.columns import LabelTable, insert, microseconds, of_sessions
-from turnledger_projections.projection import Projection
+from turnledger_projections.projection import BadRows, Projection
 
-_decode = msgspec.json.Decoder(Entry).decode
+_decoder = msgspec.json.Decoder(Entry)
+
+
+def _decode(stored: bytes) -> Entry:
+    try:
+        return _decoder.decode(stored)
+    except (ValueError, TypeError):
+        raise BadRows("The catalog holds a row that cannot be read. Rebuild it.") from None
 
 
 class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):

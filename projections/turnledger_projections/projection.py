@@ -8,8 +8,13 @@ from typing import Any, ClassVar
 from sqlalchemy import Connection, MetaData, Table
 from sqlalchemy.schema import SchemaItem
 
+from turnledger_domain.errors import StoreError
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.ports import Problem
+
+
+class BadRows(StoreError):
+    """Raised by a view that finds its own rows damaged, to have itself rebuilt."""
 
 
 class Projection(ABC):

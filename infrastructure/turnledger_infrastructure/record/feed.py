@@ -1,7 +1,7 @@
 """The log in its global order, verified a batch at a time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from eventsourcing.persistence import Notification
 
@@ -13,7 +13,7 @@ from turnledger_infrastructure.record.diagnosis import diagnose_own, fault_in
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.reader import is_vouched_for
-from turnledger_infrastructure.stores.base import Head, Row, Store
+from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
 
 _Record = tuple[Row, Header | None, bytes]
 
@@ -66,8 +66,17 @@ class LogFeed:
                 for row, header, hash in records
                 if header and header.version == row[1]
             ]
+        if notifications[-1].id != after + len(notifications):
+            damage += self._emptied_streams()
         events.sort(key=lambda event: event.position)
         return Batch(events, damage, _cursor(notifications[-1]))
+
+    def _emptied_streams(self) -> Iterator[Problem]:
+        """A stream that has lost every event shows only as a gap in the positions."""
+        for name in self._store.streams():
+            stream = None if self._store.read(name, FIRST, LAST, 1) else StreamId.parse(name)
+            if stream and (problem := diagnose_own(self._store, stream)):
+                yield problem
 
     def _is_whole(self, stream: StreamId, records: Sequence[_Record]) -> bool:
         """Whether the records follow on from what precedes them, and what follows agrees."""

@@ -13,8 +13,6 @@ import msgspec
 from turnledger_domain.events import Source
 from turnledger_domain.runs import Runs
 
-FORMAT = 1
-
 T = TypeVar("T")
 
 
@@ -33,7 +31,6 @@ class Header(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     prev: bytes
     digest: bytes
     schema: int = 1
-    format: int = 1
     more: bool = False
     parent: str | None = None
     sources: tuple[Source, ...] = ()

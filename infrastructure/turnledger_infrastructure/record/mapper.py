@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from eventsourcing.persistence import Mapper, StoredEvent, Transcoder
 
-from turnledger_domain.errors import InvalidArgument, InvalidMessage, NewerFormat
+from turnledger_domain.errors import InvalidArgument, InvalidMessage
 from turnledger_domain.events import Event, Recorded, UnknownEvent
 from turnledger_domain.session.events import Appended
 from turnledger_domain.streams import StreamId
@@ -67,7 +67,6 @@ class RecordMapper(Mapper[str]):
             new.prev,
             sha256(body).digest(),
             event.schema_version,
-            layout.FORMAT,
             new.more,
             new.parent,
             event.sources(),
@@ -94,11 +93,6 @@ class RecordMapper(Mapper[str]):
         self, stream: StreamId, header: Header, hash: bytes, body: bytes | None, position: int
     ) -> Recorded:
         """Decode a verified record. No `body` means that it was erased."""
-        if header.format > layout.FORMAT:
-            raise NewerFormat(
-                f"{stream} is in record format {header.format} at version {header.version}, and "
-                f"this release reads format {layout.FORMAT}. Upgrade Turnledger."
-            )
         opened = self._erased(header) if body is None else self._body(header, body)
         return Recorded(
             stream,

@@ -7,6 +7,7 @@ from uuid import UUID
 
 from eventsourcing.persistence import ApplicationRecorder, StoredEvent, Subscription
 
+from turnledger_domain.errors import StoreError
 from turnledger_infrastructure.record.layout import join
 
 FIRST, LAST = -(2**62), 2**62
@@ -28,6 +29,10 @@ class Advance(NamedTuple):
     stream: str
     expected: Head | None
     head: Head
+
+
+def closed() -> StoreError:
+    return StoreError("This ledger is closed. Open a new one.")
 
 
 class Store(ApplicationRecorder):

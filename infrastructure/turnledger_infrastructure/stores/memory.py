@@ -11,7 +11,7 @@ from uuid import uuid4
 from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
 
 from turnledger_infrastructure.record.layout import join, split
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, closed
 
 _version = itemgetter(1)
 
@@ -20,6 +20,7 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._log_id = uuid4().hex
         self._lock = Lock()
+        self._closed = False
         self._order: list[tuple[str, Row]] = []
         self._rows: dict[str, list[Row]] = {}
         self._heads: dict[str, Head] = {}
@@ -32,7 +33,7 @@ class MemoryStore(Store):
         self, stored_events: Sequence[StoredEvent], *, advance: Advance | None = None, **kwargs: Any
     ) -> Sequence[int]:
         places = [(str(event.originator_id), event.originator_version) for event in stored_events]
-        with self._lock:
+        with self._turn():
             if advance and self._heads.get(advance.stream) != advance.expected:
                 raise IntegrityError("The head has moved.")
             if len(set(places)) < len(places) or any(self._slice(s, v, v) for s, v in places):
@@ -47,17 +48,17 @@ class MemoryStore(Store):
             return list(range(start, len(self._order) + 1))
 
     def head(self, stream: str) -> Head | None:
-        with self._lock:
+        with self._turn():
             return self._heads.get(stream)
 
     def streams(self) -> Sequence[str]:
-        with self._lock:
+        with self._turn():
             return list(self._heads)
 
     def read(
         self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
     ) -> Sequence[Row]:
-        with self._lock:
+        with self._turn():
             found = self._slice(stream, first, last)
             return [self._rows[stream][i] for i in (found[::-1] if desc else found)[:limit]]
 
@@ -75,7 +76,7 @@ class MemoryStore(Store):
         inclusive_of_start: bool = True,
     ) -> Sequence[Notification]:
         skip = max((start or 0) - inclusive_of_start, 0)
-        with self._lock:
+        with self._turn():
             entries = map(self._order.__getitem__, range(len(self._order))[skip:stop])
             notifications = (
                 Notification(
@@ -91,8 +92,13 @@ class MemoryStore(Store):
             return list(islice(notifications, limit))
 
     def max_notification_id(self) -> int | None:
-        with self._lock:
+        with self._turn():
             return len(self._order) or None
 
     def close(self) -> None:
-        """There is nothing to release."""
+        self._closed = True
+
+    def _turn(self) -> Lock:
+        if self._closed:
+            raise closed()
+        return self._lock

@@ -19,7 +19,7 @@ from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound
 from turnledger_infrastructure.record.layout import join, split
 from turnledger_infrastructure.sqlite_engines import is_busy, sqlite_engine, use_write_ahead_log
 from turnledger_infrastructure.stores import tables
-from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store, closed
 
 # SQLite lets any column hold any type. The casts hand an edited row to the reader as it expects
 # it, so that the edit is reported as damage.
@@ -180,7 +180,7 @@ class SqliteStore(Store):
 
     def _require_open(self) -> None:
         if self._closed:
-            raise StoreError("This ledger is closed. Open a new one.")
+            raise closed()
 
     def _failure(self, error: BaseException, doing: str) -> StoreError:
         cause = getattr(error, "orig", None) or error

@@ -1,0 +1,182 @@
+"""Damage is named and never served."""
+
+import random
+from contextlib import suppress
+
+import pytest
+
+from support.conversation import (
+    assistant,
+    calls,
+    result,
+    sql,
+    texts,
+    turns,
+    user,
+)
+from turnledger import (
+    SessionQuarantined,
+    StoreError,
+)
+
+OF_S = "stream = 'default/session/s'"
+
+
+def edit(column, old, new, version=4):
+    return move(version, f"replace({column}, '{old}', '{new}')", column)
+
+
+def move(version, to, column="version"):
+    return f"UPDATE turnledger_events SET {column} = {to} WHERE {OF_S} AND version = {version}"
+
+
+def delete(condition):
+    return f"DELETE FROM turnledger_events WHERE {OF_S} AND {condition}"
+
+
+DAMAGE = {
+    "changed text": ([edit("body", "q1", "q9")], 4),
+    "changed time": ([edit("header", "2026", "2027")], 4),
+    "changed last header": ([edit("header", "2026", "2027", 7)], 7),
+    "changed first header": ([edit("header", "2026", "2027", 1)], 1),
+    "changed link": ([edit("header", '"prev"', '"prev":"","x"')], 4),
+    "unreadable header": ([edit("header", "{", "[")], 4),
+    "blanked body": ([move(4, "NULL", "body")], 4),
+    "missing event": ([delete("version = 4")], 4),
+    "missing first event": ([delete("version = 1")], 1),
+    "cut tail": ([delete("version >= 6")], 6),
+    "every event gone": ([delete("1")], 1),
+    "swapped events": ([move(4, 99), move(5, 4), move(99, 5)], 4),
+    "version made text": ([move(4, "'four'")], 4),
+    "head set back": ([f"UPDATE turnledger_heads SET version = 5 WHERE {OF_S}"], 6),
+    "head removed": ([f"DELETE FROM turnledger_heads WHERE {OF_S}"], 7),
+    "head changed": ([f"UPDATE turnledger_heads SET hash = x'00' WHERE {OF_S}"], 7),
+}
+
+
+@pytest.fixture
+def ledger(on_disk):
+    for id in ("s", "other"):
+        session = on_disk.create(id)
+        for message in turns(3):
+            session.append(message)
+    return on_disk
+
+
+@pytest.mark.parametrize("views_are_warm", [False, True])
+@pytest.mark.parametrize(("statements", "version"), DAMAGE.values(), ids=DAMAGE)
+def test_damage_is_named_left_untouched_and_kept_from_other_sessions(
+    ledger, path, statements, version, views_are_warm
+):
+    if views_are_warm:
+        ledger.rebuild()
+    for statement in statements:
+        sql(path, statement)
+    evidence = sql(path, "SELECT * FROM turnledger_events")
+
+    for read in (ledger.resume, ledger.session):
+        with pytest.raises(SessionQuarantined, match=f"version {version}") as error:
+            read("s")
+        assert (error.value.session_id, error.value.version) == ("s", version)
+    with pytest.raises(SessionQuarantined):
+        ledger.markdown("s")
+    assert [(p.session_id, p.version) for p in ledger.verify().problems] == [("s", version)]
+    assert ledger.verify(session_id="s").problems[0].version == version
+    assert {s.id: s.status for s in ledger.sessions()} == {"s": "damaged", "other": "active"}
+    assert {hit.session_id for hit in ledger.search("q0 q1 q2 q9")} == {"other"}
+    assert "q9" not in str(ledger.events())
+    assert sql(path, "SELECT * FROM turnledger_events") == evidence
+    assert ledger.resume("other").append(user("still fine")).version == 8
+
+
+def test_a_hit_that_was_changed_after_it_was_indexed_is_not_served(ledger, path):
+    assert len(ledger.search("q1")) == 2
+    sql(path, edit("body", "q1", "q1 forged"))
+    assert [hit.session_id for hit in ledger.search("q1")] == ["other"]
+
+
+def test_the_history_before_the_damage_still_replays(ledger, path):
+    sql(path, delete("version = 4"))
+    assert texts(ledger.replay("s", version=3).context()) == ["q0", "a0"]
+    with pytest.raises(SessionQuarantined):
+        ledger.replay("s", version=5)
+
+
+def test_damage_to_what_a_compaction_keeps_stops_a_resume(ledger, path):
+    ledger.resume("s").compact(keep_turns=2)
+    sql(path, edit("header", "2026", "2027"))
+    with pytest.raises(SessionQuarantined, match="version 4"):
+        ledger.resume("s")
+
+
+def test_a_fork_shares_the_damage_that_it_inherits_and_no_other(ledger, path):
+    ledger.resume("s").fork("early", version=3)
+    ledger.resume("s").fork("late", version=5)
+    sql(path, edit("body", "q1", "q9"))
+    assert [(p.session_id, p.version) for p in ledger.verify().problems] == [("late", 4), ("s", 4)]
+    assert {s.id for s in ledger.sessions(status="damaged")} == {"s", "late"}
+    assert texts(ledger.resume("early").context()) == ["q0", "a0"]
+    with pytest.raises(SessionQuarantined, match="inherited from s"):
+        ledger.resume("late")
+
+
+def test_a_session_moved_under_another_name_is_not_served(ledger, path):
+    for table in ("turnledger_events", "turnledger_heads"):
+        sql(path, f"UPDATE {table} SET stream = 'default/session/stolen' WHERE {OF_S}")
+    with pytest.raises(SessionQuarantined, match="another stream"):
+        ledger.resume("stolen")
+
+
+def test_a_session_removed_whole_leaves_a_gap_that_verify_reports(ledger, path):
+    sql(path, delete("1"))
+    sql(path, f"DELETE FROM turnledger_heads WHERE {OF_S}")
+    [problem] = ledger.verify().problems
+    assert "positions 1 to 7" in problem.reason
+
+
+def test_events_swapped_in_the_global_order_are_reported(ledger, path):
+    for statement in (move(4, 99, "position"), move(5, 4, "position"), move(4, 5, "position")):
+        sql(path, statement)
+    assert [(p.session_id, p.version) for p in ledger.verify().problems] == [("s", 4)]
+
+
+def test_an_open_handle_does_not_write_over_a_log_that_was_set_back(ledger, path):
+    session = ledger.resume("s")
+    [(head,)] = sql(path, f"SELECT hash FROM turnledger_heads WHERE {OF_S}")
+    session.append(user("acknowledged"))
+    sql(path, delete("version = 8"))
+    sql(path, f"UPDATE turnledger_heads SET version = 7, hash = ? WHERE {OF_S}", head)
+    with pytest.raises(StoreError, match="restored from a backup"):
+        session.append(assistant("reply"))
+
+
+def test_a_repaired_session_is_listed_as_sound_again_after_verify(ledger, path):
+    sql(path, edit("body", "q1", "q9"))
+    assert ledger.info("s").status == "damaged"
+    sql(path, edit("body", "q9", "q1"))
+    assert ledger.verify().ok
+    assert (ledger.info("s").status, ledger.info("s").messages) == ("active", 6)
+
+
+def test_any_changed_byte_of_a_record_is_found_at_its_version(ledger, path):
+    session = ledger.resume("s")
+    session.append(user("go"), calls("a"), result("a"))
+    session.compact(keep_turns=2)
+    fork = session.fork("f")
+    fork.append(assistant("end"))
+    truth = {"s": session.context(), "f": fork.context()}
+    rows = sql(path, "SELECT position, stream, version, header, body FROM turnledger_events")
+    chance = random.Random(2026)
+    for _ in range(300):
+        position, stream, version, header, body = chance.choice(rows)
+        column, whole = chance.choice([("header", header), ("body", body)])
+        changed = bytearray(whole)
+        changed[chance.randrange(len(changed))] ^= chance.randrange(1, 256)
+        update = f"UPDATE turnledger_events SET {column} = ? WHERE position = {position}"
+        sql(path, update, bytes(changed))
+        id = stream.rpartition("/")[2]
+        assert ledger.verify(session_id=id).problems[0].version == version
+        for id, messages in truth.items():
+            with suppress(SessionQuarantined):
+                assert ledger.resume(id).context() == messages
+        sql(path, update, whole)

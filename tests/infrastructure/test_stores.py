@@ -1,0 +1,145 @@
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+from eventsourcing.persistence import IntegrityError, StoredEvent
+from eventsourcing.tests import persistence as library
+
+from support.conversation import sql, user
+from turnledger import InvalidArgument, Ledger, NewerFormat, StoreError, StoreNotFound
+from turnledger_infrastructure.stores.base import Advance, Head
+from turnledger_infrastructure.stores.memory import MemoryStore
+from turnledger_infrastructure.stores.sqlite import SqliteStore
+
+
+class InMemory:
+    def new_originator_id(self):
+        return uuid4().hex
+
+    def create_recorder(self):
+        return MemoryStore()
+
+
+class OnDisk(InMemory):
+    def create_recorder(self):
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        return self.enterContext(closing(SqliteStore(Path(folder, "ledger.db"))))
+
+
+class TestMemoryOrder(InMemory, library.ApplicationRecorderTestCase): ...
+
+
+class TestMemoryCommits(InMemory, library.NonInterleavingNotificationIDsBaseCase): ...
+
+
+class TestSqliteOrder(OnDisk, library.ApplicationRecorderTestCase): ...
+
+
+class TestSqliteCommits(OnDisk, library.NonInterleavingNotificationIDsBaseCase): ...
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def store(request, path):
+    with closing(MemoryStore() if request.param == "memory" else SqliteStore(path)) as store:
+        yield store
+
+
+def record(version):
+    return StoredEvent(originator_id="s", originator_version=version, topic="t", state=b"h\nb")
+
+
+@pytest.mark.parametrize(
+    ("versions", "expected"),
+    [([2], None), ([2], Head(1, b"other")), ([2], Head(0, b"one")), ([2, 1], Head(1, b"one"))],
+)
+def test_records_and_head_commit_together_or_not_at_all(store, versions, expected):
+    store.insert_events([record(1)], advance=Advance("s", None, Head(1, b"one")))
+    with pytest.raises(IntegrityError):
+        store.insert_events(
+            list(map(record, versions)), advance=Advance("s", expected, Head(2, b""))
+        )
+    assert (store.head("s"), store.read("s", 0, 9)) == (Head(1, b"one"), [(1, 1, "t", b"h", b"b")])
+    assert store.insert_events([record(2)]) == [2]
+
+
+def test_a_stream_reads_by_range_in_either_direction(store):
+    store.insert_events(list(map(record, range(1, 6))))
+    assert store.select_events("s", gt=1, lte=3) == [record(2), record(3)]
+    assert store.select_events("s", lte=4, desc=True, limit=2) == [record(4), record(3)]
+    assert store.select_events("other") == []
+
+
+def test_a_commit_is_synced_to_disk(path):
+    with closing(SqliteStore(path)) as store:
+        writer = store._writer.driver_connection
+        assert writer.execute("PRAGMA synchronous").fetchone() == (2,)
+        assert writer.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+
+
+def test_a_failed_write_reaches_the_caller_and_the_next_one_works(on_disk):
+    session = on_disk.create("s")
+    writer = on_disk._scope.parts.store._writer.driver_connection
+    writer.execute("PRAGMA max_page_count = 1")
+    with pytest.raises(StoreError, match="full") as error:
+        session.append(user("private " * 50_000))
+    assert error.value.retryable
+    assert "private" not in str(error.value)
+    writer.execute("PRAGMA max_page_count = 100000")
+    assert session.append(user("next")).version == 2
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["", "agents.db", "sqlite://", "sqlite://agents.db", "sqlite:///a.db?x=1", "memory:///x", None],
+)
+def test_a_bad_url_is_refused_with_examples(url):
+    with pytest.raises(InvalidArgument, match=r"sqlite:///relative\.db"):
+        Ledger(url)
+    assert list(Path().iterdir()) == []
+
+
+def test_an_unknown_scheme_is_named_without_its_password():
+    with pytest.raises(InvalidArgument, match="mysql://") as error:
+        Ledger("mysql://me:hunter2@localhost/db")
+    assert "hunter2" not in str(error.value)
+
+
+def test_a_store_is_created_only_when_allowed(url, path):
+    with pytest.raises(StoreNotFound):
+        Ledger(url, create=False)
+    assert not path.exists()
+    sql(path, "CREATE TABLE theirs (x)")
+    with pytest.raises(StoreNotFound):
+        Ledger(url, create=False)
+    assert sql(path, "PRAGMA journal_mode") == [("delete",)]
+
+
+def test_a_file_that_is_no_database_is_left_alone(url, path):
+    path.write_text("my notes " * 999)
+    with pytest.raises(StoreError, match="not a database"):
+        Ledger(url)
+    assert path.read_text() == "my notes " * 999
+
+
+def test_a_store_from_a_later_release_is_not_opened(on_disk, url, path):
+    sql(path, "UPDATE turnledger_log SET schema_version = 2")
+    with pytest.raises(NewerFormat):
+        Ledger(url)
+
+
+def test_a_relative_store_stays_put_when_the_directory_changes(tmp_path, monkeypatch):
+    with Ledger("sqlite:///deep/er/ledger.db") as ledger:
+        monkeypatch.chdir(tmp_path / "deep")
+        ledger.create("s")
+        assert len(ledger.sessions()) == 1
+    assert sorted(file.name for file in tmp_path.rglob("*.db*")) == ["ledger.db", "ledger.db.views"]
+
+
+def test_a_closed_ledger_says_so(ledger):
+    session = ledger.create("s")
+    ledger.close()
+    for use in (lambda: session.append(user("x")), lambda: ledger.resume("s"), ledger.sessions):
+        with pytest.raises(StoreError, match="closed"):
+            use()

@@ -1,0 +1,100 @@
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from support.conversation import (
+    assistant,
+    context,
+    result,
+    system,
+    turns,
+    user,
+)
+from turnledger import (
+    Ledger,
+    ToolCall,
+)
+
+DOCUMENTS = [
+    "The refund for the espresso machine was approved.",
+    "Please look at src/billing/invoice_totals.py before Friday.",
+    "The totals of each invoice are in the billing report.",
+    "getUserName returns null for guests.",
+    "我想申请退款因为咖啡机坏了",
+    "注文をキャンセルしてください",
+    "환불을 요청합니다",
+    "Le café est très chaud.",
+]
+
+
+@pytest.fixture(scope="module")
+def library():
+    with Ledger("memory://") as ledger:
+        ledger.create("s").append(*map(user, DOCUMENTS))
+        yield ledger
+
+
+@pytest.mark.parametrize(
+    ("query", "best"),
+    [
+        ("Were any refunds approved by the manager?", 0),
+        ("src/billing/invoice_totals.py", 1),
+        ("invoice_totals", 1),
+        ("billing report", 2),
+        ("getUserName", 3),
+        ("get_user_name", 3),
+        ("GETUSERNAME", 3),
+        ("退款", 4),
+        ("坏", 4),
+        ("キャンセル", 5),
+        ("환불", 6),
+        ("CAFE", 7),
+    ],
+)
+def test_the_best_hit_comes_first(library, query, best):
+    hits = library.search(query)
+    assert (hits[0].text, hits[0].version) == (DOCUMENTS[best], best + 2)
+    assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.text(st.characters() | st.sampled_from('"*:^()-+/ \0_')))
+@example('refund" OR NEAR(a b) AND terms:* NOT')
+@example("\ud83d")
+@example("x " * 50_000)
+def test_any_string_is_a_valid_query(library, query):
+    assert all(hit.text in DOCUMENTS for hit in library.search(query))
+
+
+def test_speech_and_calls_are_found_after_compaction_and_nothing_else_is(ledger):
+    session = ledger.create("s")
+    call = ToolCall("a", "write_file", '{"text": "line\\nzebra \\u9000\\u6b3e"}')
+    session.append(system("zebra"), context("zebra"), user("zebra"), assistant(tool_calls=[call]))
+    session.append(result("a", "zebra"), assistant("zebra"), *turns(1))
+    session.compact(lambda _: "zebra", keep_turns=1)
+    assert sorted(hit.version for hit in ledger.search("zebra")) == [4, 5, 7]
+    assert [hit.version for hit in ledger.search("退款")] == [5]
+
+
+def test_filters_narrow_the_hits(ledger):
+    alice = ledger.create("a", user="alice", labels=["vip"])
+    alice.append(user("zebra", sent_at="2020-01-01"), assistant("zebra"))
+    alice.fork("f", version=2).append(assistant("zebra"))
+    ledger.create("b", user="bob").append(user("zebra"))
+
+    def found(**filters):
+        return sorted((hit.session_id, hit.version) for hit in ledger.search("zebra", **filters))
+
+    assert found(user="bob") == [("b", 2)]
+    assert found(session_id="f") == [("a", 2), ("f", 4)]
+    assert found(labels=["vip"], role="assistant") == [("a", 3), ("f", 4)]
+    assert found(until="2021-01-01") == [("a", 2)]
+    assert len(found(since="2021-01-01")) == 3
+    assert len(found(limit=2)) == 2
+
+
+def test_the_snippet_shows_the_match(ledger):
+    ledger.create().append(user("filler " * 200 + "needle " + "filler " * 200))
+    [hit] = ledger.search("needle")
+    assert "needle" in hit.snippet
+    assert len(hit.snippet) < 200 < len(hit.text)
