@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -8,6 +9,10 @@ import pytest
 
 from turnledger import Ledger
 from turnledger.cli import main
+
+pytest_plugins = ["support.postgres"]
+
+STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite").split(",")
 
 
 class Clock:
@@ -50,9 +55,27 @@ def on_disk(url, clock):
         yield ledger
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-def ledger(request, url, clock):
-    with Ledger("memory://" if request.param == "memory" else url, clock=clock) as ledger:
+@pytest.fixture
+def sqlite_url(url):
+    return url
+
+
+@pytest.fixture
+def jsonl_url(tmp_path):
+    return f"jsonl:///{tmp_path}/ledger"
+
+
+@pytest.fixture(params=[kind for kind in STORES if kind != "memory"])
+def durable_url(request):
+    """An empty store of each kind that other processes can open."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(params=STORES)
+def ledger(request, clock):
+    kind = request.param
+    url = "memory://" if kind == "memory" else request.getfixturevalue(f"{kind}_url")
+    with Ledger(url, clock=clock) as ledger:
         yield ledger
 
 

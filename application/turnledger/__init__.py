@@ -24,6 +24,7 @@ from turnledger_domain.errors import (
     InvalidTranscript,
     KeyReused,
     LedgerError,
+    LogRewound,
     NewerFormat,
     ProjectionFailed,
     SessionArchived,
@@ -33,6 +34,7 @@ from turnledger_domain.errors import (
     SessionQuarantined,
     StoreError,
     StoreNotFound,
+    Unsupported,
 )
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message, Usage
@@ -58,6 +60,7 @@ __all__ = [
     "KeyReused",
     "Ledger",
     "LedgerError",
+    "LogRewound",
     "Media",
     "Message",
     "NewerFormat",
@@ -86,6 +89,7 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "TranscriptEntry",
+    "Unsupported",
     "Usage",
     "ViewStatus",
     "plain_summary",

@@ -14,6 +14,7 @@ from turnledger_domain.session.events import (
     CallDecided,
     CallStarted,
     Compacted,
+    ContentErased,
     Created,
     Forked,
     Injected,
@@ -26,9 +27,11 @@ from turnledger_domain.session.events import (
     message_of,
 )
 from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
 from turnledger_projections.projection import Projection
 
 __all__ = [
+    "Advance",
     "Aggregate",
     "AggregateHandle",
     "Appended",
@@ -37,10 +40,12 @@ __all__ = [
     "CallDecided",
     "CallStarted",
     "Compacted",
+    "ContentErased",
     "Created",
     "Event",
     "Fold",
     "Forked",
+    "Head",
     "Injected",
     "Labelled",
     "LeaseRenewed",
@@ -50,7 +55,9 @@ __all__ = [
     "Retitled",
     "Retracted",
     "Rewritten",
+    "Row",
     "Source",
+    "Store",
     "StreamId",
     "UnknownEvent",
     "message_of",

@@ -26,6 +26,7 @@ from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.messages import Message
 from turnledger_domain.values import Labels, checked_id
+from turnledger_infrastructure.stores.base import Store
 from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.projection import Projection
 from turnledger_projections.runner import ViewStatus
@@ -37,15 +38,15 @@ T = TypeVar("T")
 class Ledger:
     """One tenant's sessions in one store. It is safe to share between threads.
 
-    `url` is `sqlite:///file.db` or `memory://`. Views go in a file beside the store unless `views`
-    names another. With `create=False`, a missing store is `StoreNotFound`. `events` and
+    `url` names a store, or is a `Store`, which the ledger will close. Views go beside the log
+    unless `views` names a database. With `create=False`, a missing store is `StoreNotFound`. `events` and
     `projections` are a team's own. Queries first bring their view up to date unless `catch_up` is
     false.
     """
 
     def __init__(
         self,
-        url: str,
+        url: str | Store,
         *,
         tenant: str = "default",
         views: str | None = None,

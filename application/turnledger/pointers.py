@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from turnledger.scope import Scope
-from turnledger_domain.errors import SessionQuarantined
+from turnledger_domain.errors import LogRewound, SessionQuarantined
 from turnledger_domain.events import Recorded
 from turnledger_domain.runs import to_runs
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.logs import log
-from turnledger_infrastructure.record.reader import OtherHistory
 from turnledger_projections.projection import Projection
 
 T = TypeVar("T")
@@ -30,7 +29,7 @@ def follow(scope: Scope, stream: StreamId, hashes: Mapping[int, bytes]) -> list[
 def rebuilding_once(scope: Scope, projection: Projection, answer: Callable[[], T]) -> T:
     try:
         return answer()
-    except OtherHistory:  # The log is whole, so it is the view that is wrong.
+    except LogRewound:  # The log is whole, so it is the view that is wrong.
         log.warning(
             "view_disagrees_with_log", view=projection.name, detail="Rebuilding a bad view."
         )

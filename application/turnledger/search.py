@@ -8,10 +8,9 @@ import msgspec
 from turnledger.pointers import follow, rebuilding_once
 from turnledger.scope import Scope
 from turnledger_domain import values
-from turnledger_domain.errors import SessionQuarantined
+from turnledger_domain.errors import LogRewound, SessionQuarantined
 from turnledger_domain.session.events import message_of
 from turnledger_domain.streams import StreamId
-from turnledger_infrastructure.record.reader import OtherHistory
 from turnledger_projections.analyzer import searchable_text, snippet
 from turnledger_projections.memory_index import Match, SearchQuery
 
@@ -82,7 +81,7 @@ def _hits(scope: Scope, query: SearchQuery, catch_up: bool) -> list[Hit]:
 def _hit(scope: Scope, match: Match, query: str) -> Hit:
     stream = StreamId.parse(match.stream)
     if stream is None or stream.tenant != scope.tenant:
-        raise OtherHistory("The memory index points outside this tenant. Rebuild it.")
+        raise LogRewound("The memory index points outside this tenant. Rebuild it.")
     [event] = follow(scope, stream, {match.version: match.hash})
     message = message_of(event)
     assert message is not None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
-from pathlib import Path
 
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
@@ -15,10 +14,9 @@ from turnledger_infrastructure.record.reader import Reader
 from turnledger_infrastructure.record.registry import Registry
 from turnledger_infrastructure.record.writer import Writer
 from turnledger_infrastructure.stores.base import Store
-from turnledger_infrastructure.stores.memory import MemoryStore
-from turnledger_infrastructure.stores.sqlite import SqliteStore
-from turnledger_infrastructure.urls import sqlite_path
-from turnledger_infrastructure.view_database import SqliteViews
+from turnledger_infrastructure.stores.opening import open_store
+from turnledger_infrastructure.views.base import Views
+from turnledger_infrastructure.views.opening import open_views
 from turnledger_projections.catalog import Catalog
 from turnledger_projections.memory_index import MemoryIndex
 from turnledger_projections.projection import Projection
@@ -33,7 +31,7 @@ class Parts:
 
     def __init__(
         self,
-        url: str,
+        url: str | Store,
         *,
         views: str | None,
         create: bool,
@@ -41,19 +39,21 @@ class Parts:
         projections: Iterable[Projection],
         clock: Callable[[], datetime] | None,
     ) -> None:
-        path, projections = sqlite_path(url), list(projections)
+        projections = list(projections)
         self.clock = clock or _now
         self.registry = Registry(events)
         for projection in projections:
             self.registry.register(getattr(projection, "events", ()))
-        self._views = _views(path, views)
-        self.store: Store = SqliteStore(path, create=create) if path else MemoryStore()
+        named_views = None if views is None else open_views(views)
+        self.store = url if isinstance(url, Store) else open_store(url, create=create)
+        self._views = named_views or self.store.default_views()
         mapper = RecordMapper(self.registry)
         self.reader = Reader(self.store, mapper)
         self.writer = Writer(self.store, mapper)
         self.feed = LogFeed(self.store, mapper)
         self.catalog, self.transcript, self.memory = Catalog(), Transcript(), MemoryIndex()
         try:
+            _require_apart(self.store, self._views)
             every = [self.catalog, self.transcript, self.memory, *projections]
             self.runner = Runner(self.feed, self._views, every, log)
         except InvalidArgument:
@@ -65,13 +65,10 @@ class Parts:
         self.store.close()
 
 
-def _views(store: Path | None, url: str | None) -> SqliteViews:
-    if url is None:
-        return SqliteViews(store and store.with_name(f"{store.name}.views"))
-    path = sqlite_path(url)
-    if path and store and path.resolve() == store.resolve():
+def _require_apart(store: Store, views: Views) -> None:
+    files = [getattr(part, "path", None) for part in (store, views)]
+    if files[0] and files[1] and files[0].resolve() == files[1].resolve():
         raise InvalidArgument("Views live apart from the log. Give them another file.")
-    return SqliteViews(path, ours=False)
 
 
 def _now() -> datetime:

@@ -164,3 +164,19 @@ class StoreNotFound(StoreError):
     """There is no store at that URL, and the caller asked not to create one."""
 
     code = "store_not_found"
+
+
+class Unsupported(StoreError):
+    """This store cannot do that. Nothing was written."""
+
+    code = "unsupported"
+
+
+class LogRewound(StoreError):
+    """The log no longer has an event that was read from it."""
+
+    code = "log_rewound"
+
+
+def closed() -> StoreError:
+    return StoreError("This ledger is closed. Open a new one.")

@@ -49,6 +49,9 @@ class Feed(Protocol):
 
     def last_position(self) -> int: ...
 
+    def erasures(self) -> int:
+        """A number that changes whenever an erasure begins or finishes."""
+
     def cursor_at(self, position: int) -> Cursor | None:
         """None if the log has no event there."""
 

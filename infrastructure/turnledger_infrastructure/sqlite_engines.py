@@ -2,10 +2,13 @@
 
 import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
 from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
+
+from turnledger_domain.errors import StoreError
 
 BUSY_SECONDS = 30
 
@@ -68,6 +71,24 @@ def use_write_ahead_log(engine: Engine) -> None:
                 time.sleep(0.01)
     finally:
         connection.close()
+
+
+def empty_write_ahead_log(engine: Engine) -> None:
+    """Old pages stay in the WAL until it is truncated, which has to wait for every reader."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    with closing(engine.raw_connection()) as connection:
+        cursor = connection.cursor()
+        while True:
+            cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            if not cursor.fetchall()[0][0]:
+                return
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    "A long read is keeping erased bytes in SQLite's write-ahead log. "
+                    "End it, and the erasure will finish when the store is next opened.",
+                    retryable=True,
+                )
+            time.sleep(0.01)
 
 
 def is_busy(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""Store URLs, read as SQLAlchemy reads them."""
+"""URLs that name a file or a folder, read as SQLAlchemy reads them."""
 
 from pathlib import Path
 
@@ -7,26 +7,21 @@ from sqlalchemy.exc import ArgumentError
 
 from turnledger_domain.errors import InvalidArgument
 
-_EXAMPLES = "sqlite:///relative.db, sqlite:////absolute/path.db or memory://"
+EXAMPLES = (
+    "sqlite:///relative.db, sqlite:////absolute/path.db, jsonl:///folder, "
+    "postgresql://host/database or memory://"
+)
 
 
-def sqlite_path(url: object) -> Path | None:
-    """The file that a URL names, or None for `memory://`. Errors never repeat the URL's secrets."""
+def path_in(url: str) -> Path:
+    """Errors never repeat the URL, which may hold a password."""
     try:
-        parsed = make_url(url) if isinstance(url, str) else None
+        parsed = make_url(url)
     except (ArgumentError, ValueError):
-        parsed = None
-    if parsed is None:
-        raise InvalidArgument(f"That is not a store URL. Use {_EXAMPLES}.")
-    if parsed.drivername not in ("sqlite", "memory"):
-        raise InvalidArgument(
-            f"There is no store for {parsed.drivername}:// URLs. Use {_EXAMPLES}."
-        )
+        raise InvalidArgument(f"That is not a store URL. Use {EXAMPLES}.") from None
     if parsed.host or parsed.username or parsed.query:
-        raise InvalidArgument(f"This store takes no host or options. Use {_EXAMPLES}.")
-    if parsed.drivername == "memory" and not parsed.database:
-        return None
+        raise InvalidArgument(f"This store takes no host or options. Use {EXAMPLES}.")
     name = parsed.database
-    if parsed.drivername == "memory" or not name or name == ":memory:" or "\0" in name:
-        raise InvalidArgument(f"The URL must name a file, or be memory://. Use {_EXAMPLES}.")
+    if not name or name == ":memory:" or "\0" in name:
+        raise InvalidArgument(f"The URL must have a path. Use {EXAMPLES}.")
     return Path(name).expanduser().absolute()

@@ -27,6 +27,9 @@ class ViewDatabase(Protocol):
     def failure(self, error: DBAPIError) -> LedgerError | None:
         """The error to raise if the database is at fault, and None if the statement is."""
 
+    def scrub(self) -> None:
+        """Leave no trace in the files of rows and tables that were removed."""
+
 
 class ViewAccess:
     def __init__(self, database: ViewDatabase, log: Logger) -> None:
@@ -43,6 +46,9 @@ class ViewAccess:
 
     def write(self, work: Callable[[Connection], T]) -> T:
         return self.mending(lambda: _within(self.writing(), work))
+
+    def scrub(self) -> None:
+        self.mending(self._database.scrub)
 
     def mending(self, attempt: Callable[[], T], projection: Projection | None = None) -> T:
         """Run `attempt`, and again after each repair. A view that has lost a table starts over."""

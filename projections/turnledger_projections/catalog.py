@@ -66,7 +66,7 @@ class Catalog(Projection):
             entry = entries[event.stream]
             entry.apply(event)
             if isinstance(event.data, Forked):
-                parent = StreamId(event.tenant, SESSION, event.data.parent)
+                parent = StreamId(event.tenant, SESSION, event.data.parent, event.data.generation)
                 entry.inherit(entries.get(parent) or self._load(connection, [parent])[parent])
         self._save(connection, entries)
         self._labels.apply(connection, events)
@@ -80,9 +80,11 @@ class Catalog(Projection):
             self._save(connection, entries)
             forks = self.find(connection, CatalogQuery(tenant=stream.tenant, parent=stream.id))
             affected += [
-                StreamId(stream.tenant, SESSION, fork.id)
+                StreamId(stream.tenant, SESSION, fork.id, fork.generation)
                 for fork in forks
-                if (fork.forked_at or 0) >= version and fork.damaged_at != version
+                if fork.parent_generation == stream.generation
+                and (fork.forked_at or 0) >= version
+                and (fork.damaged_at is None or fork.damaged_at > version)
             ]
 
     def get(self, connection: Connection, stream: StreamId) -> Entry | None:
@@ -94,8 +96,7 @@ class Catalog(Projection):
         where = [c.tenant == query.tenant, *self._labels.match(c.stream, query.labels)]
         if query.user is not None:
             where.append(c.user == query.user)
-        if query.statuses:
-            where.append(c.status.in_(query.statuses))
+        where.append(c.status.in_(query.statuses) if query.statuses else c.status != "erased")
         if query.parent is not None:
             where.append(c.parent == query.parent)
         if query.id_prefix:
@@ -113,7 +114,10 @@ class Catalog(Projection):
         c = self._sessions.c
         query = select(c.stream, c.entry).where(c.stream.in_([stream.name for stream in streams]))
         found = {row.stream: _decode(row.entry) for row in connection.execute(query)}
-        return {stream: found.get(stream.name) or Entry(stream.id) for stream in streams}
+        return {
+            stream: found.get(stream.name) or Entry(stream.id, stream.generation)
+            for stream in streams
+        }
 
     def _save(self, connection: Connection, entries: Mapping[StreamId, Entry]) -> None:
         names = [stream.name for stream in entries]
@@ -123,7 +127,7 @@ class Catalog(Projection):
                 "stream": stream.name,
                 "tenant": stream.tenant,
                 "user": entry.user,
-                "status": entry.status,
+                "status": "erased" if entry.erased else entry.status,
                 "parent": entry.parent,
                 "position": entry.position,
                 "updated_at": entry.updated_at and microseconds(entry.updated_at),

@@ -43,6 +43,7 @@ class SessionInfo(msgspec.Struct, frozen=True):
 
 class Entry(msgspec.Struct, omit_defaults=True):
     id: str
+    generation: int = 1
     version: int = 0
     position: int = 0
     user: str | None = None
@@ -58,6 +59,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     created_at: datetime | None = None
     updated_at: datetime | None = None
     archived: bool = False
+    erased: bool = False
+    parent_generation: int = 1
     damaged_at: int | None = None
 
     def apply(self, event: Recorded) -> None:
@@ -73,6 +76,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
                 self.created_at = event.time
                 if isinstance(data, ev.Forked):
                     self.parent, self.forked_at = data.parent, event.version - 1
+                    self.parent_generation = data.generation
                     self.tally = msgspec.structs.replace(data.tally)
             case ev.Retitled():
                 self.title = data.title
@@ -82,6 +86,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
                     self.labels.pop(name, None)
             case ev.Archived():
                 self.archived = True
+            case ev.ContentErased():
+                self.user, self.erased = data.user or self.user, data.whole
 
     def inherit(self, parent: "Entry") -> None:
         upto = self.forked_at or 0

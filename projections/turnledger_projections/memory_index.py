@@ -28,7 +28,7 @@ from sqlalchemy import (
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Problem
-from turnledger_domain.session.events import Appended, Created, Forked
+from turnledger_domain.session.events import Appended, ContentErased, Created, Forked
 from turnledger_projections.analyzer import index_terms, query_phrases, searchable_text
 from turnledger_projections.columns import LabelTable, insert, microseconds, of_sessions
 from turnledger_projections.projection import Projection
@@ -117,6 +117,10 @@ class MemoryIndex(Projection):
                 )
         insert(connection, self._sessions, sessions)
         insert(connection, self._messages, messages)
+        for event in events:
+            if isinstance(event.data, ContentErased) and event.data.user:
+                owned = self._sessions.update().filter_by(stream=event.stream.name)
+                connection.execute(owned, {"user": event.data.user})
         if terms:
             connection.execute(self._terms.insert(), terms)
         self._labels.apply(connection, events)

@@ -15,17 +15,19 @@ from sqlalchemy import (
     inspect,
     select,
 )
+from sqlalchemy.schema import DropTable
 
 from turnledger_domain.ports import Cursor
-from turnledger_projections.projection import Projection
+from turnledger_projections.projection import PREFIX, Projection
 
 _metadata = MetaData()
 
 _positions = Table(
-    "view_runner_v1_positions",
+    f"{PREFIX}runner_v1_positions",
     _metadata,
     Column("view", Text, primary_key=True),
     Column("log_id", Text, nullable=False),
+    Column("erasures", BigInteger, nullable=False),
     Column("position", BigInteger, nullable=False),
     Column("hash", LargeBinary, nullable=False),
     Column("built", Boolean, nullable=False),
@@ -33,20 +35,24 @@ _positions = Table(
 )
 
 _damage = Table(
-    "view_runner_v1_damage",
+    f"{PREFIX}runner_v1_damage",
     _metadata,
     Column("view", Text, primary_key=True),
     Column("stream", Text, primary_key=True),
     Column("version", BigInteger, nullable=False),
 )
 
-_notices = Table("view_runner_v1_notices", _metadata, Column("text", Text, primary_key=True))
+_notices = Table(f"{PREFIX}runner_v1_notices", _metadata, Column("text", Text, primary_key=True))
 
 
 class Position(NamedTuple):
-    """`built` is false from a reset until the view first reaches the end of the log."""
+    """`built` is false from a reset until the view first reaches the end of the log.
+
+    `erasures` is the feed's count at that reset. If it has moved, the rows may hold erased text.
+    """
 
     log_id: str
+    erasures: int
     cursor: Cursor
     built: bool
     error: str | None = None
@@ -67,7 +73,7 @@ def read(connection: Connection, projection: Projection) -> Position | None:
     row = connection.execute(select(_positions).filter_by(view=_key(projection))).first()
     if row is None or not isinstance(row.position, int):
         return None
-    return Position(row.log_id, Cursor(row.position, row.hash), row.built, row.error)
+    return Position(row.log_id, row.erasures, Cursor(row.position, row.hash), row.built, row.error)
 
 
 def forget(connection: Connection, projection: Projection) -> None:
@@ -75,9 +81,26 @@ def forget(connection: Connection, projection: Projection) -> None:
         connection.execute(table.delete().filter_by(view=_key(projection)))
 
 
-def restart(connection: Connection, projection: Projection, log_id: str) -> None:
+def drop_every_view(connection: Connection) -> None:
+    """Those of other releases and of projections that this process lacks go too."""
+    for table in (_positions, _damage):
+        connection.execute(table.delete())
+    # In name order, a full-text table goes before the tables that it keeps for itself.
+    for name in sorted(inspect(connection).get_table_names()):
+        if name.startswith(PREFIX) and name not in _metadata.tables:
+            connection.execute(DropTable(Table(name, MetaData()), if_exists=True))
+
+
+def restart(connection: Connection, projection: Projection, log_id: str, erasures: int) -> None:
     forget(connection, projection)
-    row = {"view": _key(projection), "log_id": log_id, "position": 0, "hash": b"", "built": False}
+    row = {
+        "view": _key(projection),
+        "log_id": log_id,
+        "erasures": erasures,
+        "position": 0,
+        "hash": b"",
+        "built": False,
+    }
     connection.execute(_positions.insert(), row)
 
 

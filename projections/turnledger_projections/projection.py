@@ -12,6 +12,8 @@ from turnledger_domain.errors import StoreError
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.ports import Problem
 
+PREFIX = "turnledger_view_"
+
 
 class BadRows(StoreError):
     """Raised by a view that finds its own rows damaged, to have itself rebuilt."""
@@ -37,7 +39,7 @@ class Projection(ABC):
         return Table(self.table_name(name), self.metadata, *columns, **options)
 
     def table_name(self, name: str) -> str:
-        return f"view_{self.name}_v{self.version}_{name}"
+        return f"{PREFIX}{self.name}_v{self.version}_{name}"
 
     @abstractmethod
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:

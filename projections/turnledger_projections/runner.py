@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -19,7 +20,7 @@ from turnledger_projections.projection import Projection
 T = TypeVar("T")
 
 _BATCH = 500
-_NAME = re.compile(r"[a-z][a-z0-9_]{0,29}")
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,23}")
 
 
 class ViewStatus(msgspec.Struct, frozen=True):
@@ -43,7 +44,7 @@ class Runner:
             name = getattr(projection, "name", "")
             if not isinstance(projection, Projection) or not _NAME.fullmatch(name):
                 raise InvalidArgument(
-                    f"{projection!r} must be an instance of Projection whose `name` has up to 30 "
+                    f"{projection!r} must be an instance of Projection whose `name` has up to 24 "
                     "lower-case letters, digits and underscores."
                 )
             if self.projections.setdefault(name, projection) is not projection:
@@ -59,7 +60,7 @@ class Runner:
             while True:
                 with self._views.reading() as connection:
                     at = positions.read(connection, projection)
-                    if at and at.built and at.cursor.position >= target and not self._doubt(at):
+                    if at and at.built and at.cursor.position >= target and self._holds(at):
                         return query(connection)
                 target = min(target, self._catch_up(projection))
 
@@ -77,9 +78,19 @@ class Runner:
         """Have the next query rebuild the view."""
         self._views.write(lambda connection: positions.forget(connection, projection))
 
+    def catch_up(self, projection: Projection) -> None:
+        self.query(projection, lambda _: None)
+
+    def purge(self) -> None:
+        """After an erasure: any row may hold erased text, so every view starts over."""
+        for notice in self.notices():
+            self._views.write(partial(positions.save_notice, text=notice))
+        self._views.write(positions.drop_every_view)
+        self._views.scrub()
+
     def status(self, projection: Projection) -> ViewStatus:
         at = self._views.read(lambda connection: positions.read(connection, projection))
-        position = at.cursor.position if at and not self._doubt(at) else 0
+        position = at.cursor.position if at and self._holds(at) else 0
         lag = self._feed.last_position() - position
         return ViewStatus(projection.name, projection.version, position, lag, at and at.error)
 
@@ -115,7 +126,7 @@ class Runner:
         while True:
             with self._views.writing() as connection:
                 at = positions.read(connection, projection)
-                if at is None or self._doubt(at):
+                if at is None or not self._holds(at):
                     self._reset(connection, projection, at)
                     continue
                 batch = self._feed.read(at.cursor.position, _BATCH)
@@ -178,6 +189,9 @@ class Runner:
         failure.__cause__ = error
         return failure
 
+    def _holds(self, at: Position) -> bool:
+        return at.erasures == self._feed.erasures() and not self._doubt(at)
+
     def _doubt(self, at: Position) -> str | None:
         if at.log_id != self._feed.log_id:
             return "The views were built from another log. The store may have been replaced."
@@ -194,4 +208,4 @@ class Runner:
             self._log.warning("view_disagrees_with_log", view=projection.name, detail=doubt)
         projection.drop(connection)
         projection.create(connection)
-        positions.restart(connection, projection, self._feed.log_id)
+        positions.restart(connection, projection, self._feed.log_id, self._feed.erasures())

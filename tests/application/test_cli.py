@@ -136,7 +136,7 @@ def test_damage_exits_with_4(cli, ledger, path):
 
 def test_views_that_disagree_with_the_log_are_a_warning(cli, ledger, path):
     ledger.rebuild()
-    sql(f"{path}.views", "UPDATE view_runner_v1_positions SET position = 99")
+    sql(f"{path}.views", "UPDATE turnledger_view_runner_v1_positions SET position = 99")
     ran = cli("list")
     assert (ran.status, "chat-42" in ran.out) == (0, True)
     assert ran.err.startswith("Warning: The views had read an event at position 99")

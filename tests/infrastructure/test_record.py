@@ -58,7 +58,9 @@ def busy(on_disk):
     fork = session.fork("f", title=p)
     fork.append(calls("d", name=p))
     fork.request_approval("d")
-    assert {event.type for event in on_disk.events()} == {cls.event_type for cls in CORE_EVENTS}
+    assert {event.type for event in on_disk.events()} | {"erased"} == {
+        cls.event_type for cls in CORE_EVENTS
+    }
     return fork
 
 

@@ -60,10 +60,13 @@ class Created(Event, frozen=True):
 
 
 class Forked(Event, frozen=True):
-    """The first event of a fork, numbered on from the parent's version."""
+    """The first event of a fork, numbered on from the parent's version.
+
+    `generation` is the parent's, and `made_from` the events that its title and labels came from.
+    """
 
     event_type = "forked"
-    permanent = ("parent", "exchange", "tally")
+    permanent = ("parent", "generation", "exchange", "tally")
 
     parent: str
     exchange: Exchange
@@ -71,6 +74,11 @@ class Forked(Event, frozen=True):
     user: str | None = None
     title: str | None = None
     labels: dict[str, str] = {}
+    generation: int = 1
+    made_from: Source | None = None
+
+    def sources(self) -> tuple[Source, ...]:
+        return (self.made_from,) if self.made_from else ()
 
 
 class Appended(Event, frozen=True):
@@ -264,6 +272,22 @@ class CallDecided(Event, frozen=True):
     reason: str = ""
 
 
+class ContentErased(Event, frozen=True):
+    """The bodies of these versions of this stream, of whatever kind, were removed.
+
+    If `whole`, the stream has ended and its id is free. If the session lives on without the body of
+    its first event, `user` says again whose it is.
+    """
+
+    event_type = "erased"
+    permanent = ("versions", "whole")
+
+    versions: Runs
+    whole: bool = False
+    user: str | None = None
+    reason: str = ""
+
+
 CORE_EVENTS: tuple[type[Event], ...] = (
     Created,
     Forked,
@@ -280,6 +304,7 @@ CORE_EVENTS: tuple[type[Event], ...] = (
     LeaseRenewed,
     ApprovalRequested,
     CallDecided,
+    ContentErased,
 )
 
 

@@ -7,7 +7,7 @@ from eventsourcing.persistence import Notification
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Batch, Cursor, Problem
-from turnledger_domain.streams import StreamId
+from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record import layout
 from turnledger_infrastructure.record.diagnosis import diagnose_own, fault_in
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
@@ -31,6 +31,10 @@ class LogFeed:
 
     def last_position(self) -> int:
         return self._store.max_notification_id() or 0
+
+    def erasures(self) -> int:
+        head = self._store.head(ERASURES.name)
+        return head.version if head else 0
 
     def cursor_at(self, position: int) -> Cursor | None:
         if position == 0:

@@ -9,7 +9,7 @@ from datetime import datetime
 from hashlib import sha256
 from typing import NamedTuple
 
-from turnledger_domain.errors import LedgerError, SessionQuarantined, StoreError
+from turnledger_domain.errors import LedgerError, LogRewound, SessionQuarantined
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs, versions_in
@@ -22,10 +22,6 @@ from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
 
 _FIRST_PAGE, _LARGEST_PAGE = 128, 512
 _GAP_WORTH_READING = 8
-
-
-class OtherHistory(StoreError):
-    """The stream is whole, but it is not the one that the caller's hashes came from."""
 
 
 class Loaded(NamedTuple):
@@ -169,7 +165,7 @@ class Reader:
     def damage(self, stream: StreamId) -> LedgerError:
         if problem := diagnose(self._store, stream):
             return quarantine(problem)
-        return OtherHistory(
+        return LogRewound(
             f"{stream} no longer has the history that was read from it. The store may have been "
             "restored from a backup. Open it again."
         )

@@ -7,8 +7,10 @@ from uuid import UUID
 
 from eventsourcing.persistence import ApplicationRecorder, StoredEvent, Subscription
 
-from turnledger_domain.errors import StoreError
+from turnledger_domain.runs import Runs
 from turnledger_infrastructure.record.layout import join
+from turnledger_infrastructure.views.base import Views
+from turnledger_infrastructure.views.sqlite import SqliteViews
 
 FIRST, LAST = -(2**62), 2**62
 
@@ -31,12 +33,14 @@ class Advance(NamedTuple):
     head: Head
 
 
-def closed() -> StoreError:
-    return StoreError("This ledger is closed. Open a new one.")
-
-
 class Store(ApplicationRecorder):
-    """A failure other than a conflict is a `StoreError`, and never quotes a record."""
+    """A failure other than a conflict is a `StoreError`, and never quotes a record.
+
+    A store that cannot `blank` sets `erases` to false, and erasure is refused before it begins.
+    """
+
+    schema_version = 1
+    erases = True
 
     @property
     @abstractmethod
@@ -64,6 +68,20 @@ class Store(ApplicationRecorder):
         self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
     ) -> Sequence[Row]:
         """The stream's rows from version `first` to `last`, inclusive, in order."""
+
+    @abstractmethod
+    def blank(self, stream: str, versions: Runs) -> None:
+        """Durably remove the bodies in these inclusive ranges, and leave all else as it is.
+
+        A version that is missing, damaged or already blank is no error.
+        """
+
+    def scrub(self, streams: Sequence[str]) -> None:
+        """Remove the traces that `blank` left of these streams: journals, set-aside bytes."""
+
+    def default_views(self) -> Views:
+        """Where views go when the ledger is given no `views`."""
+        return SqliteViews(None)
 
     @abstractmethod
     def close(self) -> None: ...

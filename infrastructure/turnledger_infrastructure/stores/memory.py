@@ -10,10 +10,19 @@ from uuid import uuid4
 
 from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
 
+from turnledger_domain.errors import InvalidArgument, closed
+from turnledger_domain.runs import Runs
 from turnledger_infrastructure.record.layout import join, split
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, closed
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
+from turnledger_infrastructure.urls import EXAMPLES
 
 _version = itemgetter(1)
+
+
+def open_url(url: str, *, create: bool) -> "MemoryStore":
+    if url != "memory://":
+        raise InvalidArgument(f"This store takes no path or options. Use {EXAMPLES}.")
+    return MemoryStore()
 
 
 class MemoryStore(Store):
@@ -94,6 +103,13 @@ class MemoryStore(Store):
     def max_notification_id(self) -> int | None:
         with self._turn():
             return len(self._order) or None
+
+    def blank(self, stream: str, versions: Runs) -> None:
+        with self._turn():
+            for first, last in versions:
+                for index in self._slice(stream, first, last):
+                    row = self._rows[stream][index] = (*self._rows[stream][index][:4], None)
+                    self._order[row[0] - 1] = (stream, row)
 
     def close(self) -> None:
         self._closed = True

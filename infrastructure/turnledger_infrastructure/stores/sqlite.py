@@ -5,7 +5,8 @@ going through Core adds half as much again to a durable insert.
 """
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -15,11 +16,19 @@ from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
 from sqlalchemy import inspect
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound
+from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound, closed
+from turnledger_domain.runs import Runs
 from turnledger_infrastructure.record.layout import join, split
-from turnledger_infrastructure.sqlite_engines import is_busy, sqlite_engine, use_write_ahead_log
+from turnledger_infrastructure.sqlite_engines import (
+    empty_write_ahead_log,
+    is_busy,
+    sqlite_engine,
+    use_write_ahead_log,
+)
 from turnledger_infrastructure.stores import tables
-from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store, closed
+from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store
+from turnledger_infrastructure.urls import path_in
+from turnledger_infrastructure.views.sqlite import SqliteViews
 
 # SQLite lets any column hold any type. The casts hand an edited row to the reader as it expects
 # it, so that the edit is reported as damage.
@@ -37,6 +46,7 @@ _HEAD = "SELECT CAST(version AS INTEGER), CAST(hash AS BLOB) FROM turnledger_hea
 _INSERT = (
     "INSERT INTO turnledger_events (stream, version, topic, header, body) VALUES (?, ?, ?, ?, ?)"
 )
+_BLANK = "UPDATE turnledger_events SET body = NULL WHERE stream = ? AND version BETWEEN ? AND ?"
 _NEW_HEAD = "INSERT INTO turnledger_heads (version, hash, stream) VALUES (?, ?, ?)"
 _MOVE_HEAD = (
     "UPDATE turnledger_heads SET version = ?, hash = ?"
@@ -44,7 +54,13 @@ _MOVE_HEAD = (
 )
 
 
+def open_url(url: str, *, create: bool) -> "SqliteStore":
+    return SqliteStore(path_in(url), create=create)
+
+
 class SqliteStore(Store):
+    schema_version = tables.SCHEMA_VERSION
+
     def __init__(self, path: Path, *, create: bool = True) -> None:
         self.path = path
         self._closed = False
@@ -97,17 +113,34 @@ class SqliteStore(Store):
             (str(event.originator_id), event.originator_version, event.topic, *split(event.state))
             for event in stored_events
         ]
+        with self._transaction() as connection:
+            if advance:
+                _advance(connection, advance)
+            return [connection.execute(_INSERT, row).lastrowid for row in rows]
+
+    def blank(self, stream: str, versions: Runs) -> None:
+        with self._transaction() as connection:
+            connection.executemany(_BLANK, [(stream, *run) for run in versions])
+
+    def scrub(self, streams: Sequence[str]) -> None:
+        try:
+            empty_write_ahead_log(self._engine)
+        except sqlite3.Error as error:
+            raise self._failure(error, "scrubbed") from None
+
+    def default_views(self) -> SqliteViews:
+        return SqliteViews(self.path.with_name(f"{self.path.name}.views"))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Any]:
         with self._write_lock:
             self._require_open()
             connection: Any = self._writer.driver_connection
             try:
                 try:
                     connection.execute("BEGIN IMMEDIATE")
-                    if advance:
-                        _advance(connection, advance)
-                    positions = [connection.execute(_INSERT, row).lastrowid for row in rows]
+                    yield connection
                     connection.execute("COMMIT")
-                    return positions
                 finally:
                     if connection.in_transaction:
                         connection.execute("ROLLBACK")

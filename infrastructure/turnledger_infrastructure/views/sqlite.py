@@ -7,9 +7,14 @@ from threading import Lock
 from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import StoreError
-from turnledger_infrastructure.sqlite_engines import is_busy, sqlite_engine, use_write_ahead_log
-from turnledger_infrastructure.stores.base import closed
+from turnledger_domain.errors import StoreError, closed
+from turnledger_infrastructure.sqlite_engines import (
+    empty_write_ahead_log,
+    is_busy,
+    sqlite_engine,
+    use_write_ahead_log,
+)
+from turnledger_infrastructure.views.base import Views
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _STATEMENT_FAULTS = (
@@ -21,11 +26,11 @@ _STATEMENT_FAULTS = (
 )
 
 
-class SqliteViews:
+class SqliteViews(Views):
     """A damaged file is deleted only if it is `ours`. One that the user named is moved aside."""
 
     def __init__(self, path: Path | None, *, ours: bool = True) -> None:
-        self._path, self._ours = path, ours
+        self.path, self._ours = path, ours
         self._lock = Lock()
         self._engine: Engine | None = None
         self._closed = False
@@ -40,10 +45,10 @@ class SqliteViews:
             return self._engine
 
     def _open(self) -> Engine:
-        engine = sqlite_engine(self._path, synchronous="NORMAL")
+        engine = sqlite_engine(self.path, synchronous="NORMAL")
         try:
-            if self._path:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
+            if self.path:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
                 use_write_ahead_log(engine)
         except (sqlite3.Error, OSError) as error:
             engine.dispose()
@@ -51,17 +56,17 @@ class SqliteViews:
         return engine
 
     def recover(self, error: DBAPIError) -> bool:
-        if _code(error) not in _DAMAGE or self._path is None:
+        if _code(error) not in _DAMAGE or self.path is None:
             return False
         with self._lock:
             self._dispose()
             try:
                 for suffix in ("-wal", "-shm", ""):
-                    file = Path(f"{self._path}{suffix}")
+                    file = Path(f"{self.path}{suffix}")
                     if self._ours:
                         file.unlink(missing_ok=True)
                     elif file.exists():
-                        file.replace(f"{self._path}.damaged{suffix}")
+                        file.replace(f"{self.path}.damaged{suffix}")
             except OSError:
                 return False
         return True
@@ -71,10 +76,20 @@ class SqliteViews:
         if _code(error) in _STATEMENT_FAULTS and not isinstance(cause, OSError):
             return None
         return StoreError(
-            f"The views at {self._path or 'memory://'} could not be used: {cause}. The log is "
+            f"The views at {self.path or 'memory://'} could not be used: {cause}. The log is "
             "unharmed. Try again, or keep them elsewhere with views=URL (--views).",
             retryable=is_busy(cause),
         )
+
+    def scrub(self) -> None:
+        # secure_delete has already zeroed the pages that were freed.
+        try:
+            if self.path:
+                empty_write_ahead_log(self.engine)
+                for suffix in ("-wal", "-shm", ""):
+                    Path(f"{self.path}.damaged{suffix}").unlink(missing_ok=True)
+        except (sqlite3.Error, OSError) as error:
+            raise DBAPIError(None, None, error) from None
 
     def close(self) -> None:
         with self._lock:

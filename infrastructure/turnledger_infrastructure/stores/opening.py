@@ -1,0 +1,45 @@
+"""Maps a URL's scheme to a store: one of ours, or one that another package registers."""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from typing import TypeAlias, cast
+
+from turnledger_domain.errors import InvalidArgument
+from turnledger_infrastructure.stores.base import Store
+from turnledger_infrastructure.urls import EXAMPLES
+
+ENTRY_POINT_GROUP = "turnledger.stores"
+
+Opener: TypeAlias = Callable[..., Store]
+"""Called as `opener(url, create=...)`. Without `create`, a missing store is `StoreNotFound`."""
+
+# Each module has an `open_url`, and is imported only when its scheme is used.
+_BUILT_IN = {
+    "sqlite": "sqlite",
+    "memory": "memory",
+    "jsonl": "jsonl",
+    "postgresql": "postgres",
+    "postgresql+psycopg": "postgres",
+    "postgres": "postgres",
+}
+
+
+def open_store(url: object, *, create: bool) -> Store:
+    found = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", url) if isinstance(url, str) else None
+    if found is None:
+        raise InvalidArgument(f"That is not a store URL. Use {EXAMPLES}.")
+    return _opener(found[1])(url, create=create)
+
+
+def _opener(scheme: str) -> Opener:
+    if scheme in _BUILT_IN:
+        return cast(Opener, import_module(f"{__package__}.{_BUILT_IN[scheme]}").open_url)
+    from importlib.metadata import entry_points  # Slow to import, and seldom needed.
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=scheme):
+        return cast(Opener, entry.load())
+    raise InvalidArgument(
+        f"There is no store for {scheme}:// URLs. Install a package that adds one, "
+        f"or use {EXAMPLES}."
+    )
