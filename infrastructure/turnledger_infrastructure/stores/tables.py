@@ -15,6 +15,9 @@ SCHEMA_VERSION = 1
 
 metadata = MetaData()
 
+# Under any other collation, an upgrade of the server's C library can corrupt an index.
+_Name = Text().with_variant(Text(collation="C"), "postgresql")
+
 log = Table(
     "turnledger_log",
     metadata,
@@ -25,8 +28,13 @@ log = Table(
 events = Table(
     "turnledger_events",
     metadata,
-    Column("position", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
-    Column("stream", Text, nullable=False),
+    Column(
+        "position",
+        BigInteger().with_variant(Integer, "sqlite"),
+        primary_key=True,
+        autoincrement=False,
+    ),
+    Column("stream", _Name, nullable=False),
     Column("version", BigInteger, nullable=False),
     Column("topic", Text, nullable=False),
     Column("header", LargeBinary, nullable=False),
@@ -37,7 +45,7 @@ events = Table(
 heads = Table(
     "turnledger_heads",
     metadata,
-    Column("stream", Text, primary_key=True),
+    Column("stream", _Name, primary_key=True),
     Column("version", BigInteger, nullable=False),
     Column("hash", LargeBinary, nullable=False),
     sqlite_with_rowid=False,

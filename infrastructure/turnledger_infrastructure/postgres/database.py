@@ -1,0 +1,157 @@
+"""A schema on a server, and the connections to it.
+
+Nothing is kept in a server session, be it a setting, a lock or a prepared statement, so PgBouncer
+may hand each transaction to a different one.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeAlias, TypeVar
+
+import psycopg
+from psycopg.rows import tuple_row
+from sqlalchemy import Engine, create_engine, event
+from sqlalchemy.exc import DisconnectionError
+
+from turnledger_domain.errors import InvalidArgument, closed
+from turnledger_infrastructure.postgres import failures
+from turnledger_infrastructure.postgres.settings import Settings, checked_settings, parse_url
+
+T = TypeVar("T")
+Driver: TypeAlias = psycopg.Connection[Any]
+
+_DIALECT = "postgresql+psycopg://"
+_POOL_OPTIONS = {"pool_size", "max_overflow", "pool_timeout", "pool_recycle", "connect_timeout"}
+
+
+class Database:
+    def __init__(self, engine: Engine, settings: Settings, place: str, *, ours: bool) -> None:
+        self.settings = settings
+        self.quoted_schema = '"{}"'.format(settings.schema.replace('"', '""'))
+        # Unless it is named, the temporary schema is searched first.
+        self.search_path = f"{self.quoted_schema}, pg_temp"
+        self._engine, self._place, self._ours = engine, place, ours
+        self._closed = False
+
+    @classmethod
+    def at(cls, target: str | Engine, options: Mapping[str, object]) -> Self:
+        """Nothing connects until it is used."""
+        if not isinstance(target, str):
+            return cls._borrowing(target, options)
+        settings, parameters = parse_url(target, options)
+        engine = create_engine(
+            _DIALECT,
+            # Passed this way, the password is in no URL that a repr or a log could show.
+            creator=lambda: psycopg.connect(**parameters, autocommit=True, prepare_threshold=None),
+            isolation_level="AUTOCOMMIT",
+            use_native_hstore=False,
+            pool_size=settings.pool_size,
+            max_overflow=settings.max_overflow,
+            pool_timeout=settings.pool_timeout,
+            pool_recycle=settings.pool_recycle,
+        )
+        place = _place(*map(parameters.get, ("host", "port", "dbname")))
+        return cls(engine, settings, place, ours=True)
+
+    @classmethod
+    def _borrowing(cls, engine: Engine, options: Mapping[str, object]) -> Self:
+        if not isinstance(engine, Engine) or engine.driver != "psycopg" or engine.dialect.is_async:
+            raise InvalidArgument(f"Give a URL, or a synchronous engine made from {_DIALECT}.")
+        if misplaced := sorted(_POOL_OPTIONS & options.keys()):
+            raise InvalidArgument(f"Set {', '.join(misplaced)} on your own engine.")
+        url = engine.url
+        place = _place(url.host, url.port, url.database)
+        return cls(engine, checked_settings(options), place, ours=False)
+
+    def __str__(self) -> str:
+        return f"{self._place} (schema {self.settings.schema})"
+
+    def sql(self, template: str) -> str:
+        """A statement for `execute`, with the schema in place of each `{}`."""
+        return template.replace("{}", self.quoted_schema.replace("%", "%%"))
+
+    def transactional_engine(self) -> Engine:
+        """A new engine, for the caller to dispose of, with an empty pool made like the first.
+
+        A view reads the log while it holds a connection, so with one pool they could deadlock.
+        """
+        engine = create_engine(
+            _DIALECT,
+            pool=self._engine.pool.recreate(),
+            isolation_level="READ COMMITTED",
+            use_native_hstore=False,
+            hide_parameters=True,
+        )
+
+        @event.listens_for(engine, "checkout")
+        def make_ready(driver: Driver, *_: object) -> None:
+            if _has_hung_up(driver):
+                raise DisconnectionError
+            driver.prepare_threshold = None
+
+        return engine
+
+    @contextmanager
+    def connection(self) -> Iterator[Driver]:
+        """A driver's connection on which each statement commits by itself."""
+        if self._closed:
+            raise closed()
+        while True:
+            pooled = self._engine.raw_connection()
+            driver: Any = pooled.driver_connection
+            if not _has_hung_up(driver):
+                break
+            pooled.invalidate()
+        autocommit = driver.autocommit
+        try:
+            if not autocommit:
+                driver.autocommit = True
+            yield driver
+        finally:
+            if driver.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                pooled.invalidate()
+            else:
+                if not autocommit:
+                    driver.autocommit = False
+                pooled.close()
+
+    def run(self, work: Callable[[Driver], T], doing: str) -> T:
+        """Run work that is safe to repeat, again on a new connection each time that one is lost."""
+        deadline, pause = None, 0.01
+        while True:
+            try:
+                with self.connection() as driver:
+                    return work(driver)
+            except failures.DRIVER_ERRORS as error:
+                failure = failures.failure(f"The store at {self} could not be {doing}", error)
+                lost = failures.is_disconnection(error) and failure.retryable
+            deadline = deadline or time.monotonic() + self.settings.reconnect_timeout
+            if not lost or time.monotonic() >= deadline:
+                raise failure
+            time.sleep(pause)
+            pause = min(pause * 2, 0.5)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._ours:
+            self._engine.dispose()
+
+
+def execute(driver: Driver, statement: str, parameters: Sequence[object] = ()) -> list[Any]:
+    """Going through Core would double the cost of an append."""
+    with psycopg.Cursor(driver, row_factory=tuple_row) as cursor:
+        cursor.execute(statement, parameters, prepare=False, binary=True)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+
+def _has_hung_up(driver: Driver) -> bool:
+    """A ping that costs no round trip. The first read may take only the server's farewell."""
+    with suppress(psycopg.OperationalError):
+        driver.pgconn.consume_input()
+        driver.pgconn.consume_input()
+    return driver.closed
+
+
+def _place(host: object, port: object, database: object) -> str:
+    return f"postgresql://{host or ''}{f':{port}' if port else ''}/{database or ''}"

@@ -1,0 +1,53 @@
+"""Views in a PostgreSQL schema. Their pool is made on the first query, never by a commit."""
+
+from threading import Lock
+
+from sqlalchemy import Engine
+from sqlalchemy.exc import DBAPIError
+
+from turnledger_domain.errors import StoreError, closed
+from turnledger_infrastructure.postgres import failures
+from turnledger_infrastructure.postgres.database import Database
+from turnledger_infrastructure.postgres.transactions import guarded_engine
+from turnledger_infrastructure.views.base import Views
+
+# Classes of SQLSTATE: connection, transaction state, authorisation, no database or schema,
+# rollback, resources, object in use, operator intervention, system and internal errors.
+_SERVER_FAULTS = ("08", "25", "28", "3D", "3F", "40", "53", "55", "57", "58", "XX")
+
+
+class PostgresViews(Views):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._lock = Lock()
+        self._engine: Engine | None = None
+        self._closed = False
+
+    @property
+    def engine(self) -> Engine:
+        with self._lock:
+            if self._closed:
+                raise closed()
+            if self._engine is None:
+                self._engine = guarded_engine(self._database)
+            return self._engine
+
+    def recover(self, error: DBAPIError) -> bool:
+        return False
+
+    def failure(self, error: DBAPIError) -> StoreError | None:
+        state = failures.sqlstate(error)
+        at_fault = state.startswith((*_SERVER_FAULTS, failures.NO_PRIVILEGE))
+        if not (at_fault or failures.is_disconnection(error) or failures.is_passing(error)):
+            return None
+        subject = f"The log is unharmed, but the views at {self._database} could not be used"
+        return failures.failure(subject, error)
+
+    def scrub(self) -> None:
+        """Deleted rows are left to autovacuum. No query or dump can see them."""
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._engine:
+                self._engine.dispose()
