@@ -4,14 +4,21 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 import msgspec
-from sqlalchemy import BigInteger, Column, Connection, Index, LargeBinary, Text, select, tuple_
+from sqlalchemy import BigInteger, Column, Connection, Index, LargeBinary, select, tuple_
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Problem
 from turnledger_domain.session.events import Forked
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_projections.catalog_entry import Entry
-from turnledger_projections.columns import LabelTable, insert, microseconds, of_sessions
+from turnledger_projections.columns import (
+    AnyText,
+    LabelTable,
+    insert,
+    microseconds,
+    of_sessions,
+    row_limit,
+)
 from turnledger_projections.projection import BadRows, Projection
 
 _decoder = msgspec.json.Decoder(Entry)
@@ -44,18 +51,19 @@ class Catalog(Projection):
     def __init__(self) -> None:
         self._sessions = self.table(
             "sessions",
-            Column("stream", Text, primary_key=True),
-            Column("tenant", Text, nullable=False),
-            Column("user", Text),
-            Column("status", Text, nullable=False),
-            Column("parent", Text),
+            Column("stream", AnyText, primary_key=True),
+            Column("tenant", AnyText, nullable=False),
+            Column("user", AnyText),
+            Column("status", AnyText, nullable=False),
+            Column("parent", AnyText),
             Column("position", BigInteger, nullable=False),
             Column("updated_at", BigInteger),
             Column("entry", LargeBinary, nullable=False),
-            Index(None, "tenant", "position", "stream"),
-            Index(None, "tenant", "user", "position", "stream"),
-            Index(None, "tenant", "status", "position", "stream"),
-            Index(None, "tenant", "parent", "position", "stream"),
+            # With the stream too, an entry could be over PostgreSQL's limit of 2,704 bytes.
+            Index(None, "tenant", "position"),
+            Index(None, "tenant", "user", "position"),
+            Index(None, "tenant", "status", "position"),
+            Index(None, "tenant", "parent", "position"),
         )
         self._labels = LabelTable(self)
 
@@ -108,7 +116,7 @@ class Catalog(Projection):
             last = StreamId(query.tenant, SESSION, query.before[1]).name
             where.append(tuple_(c.position, c.stream) < (query.before[0], last))
         newest = select(c.entry).where(*where).order_by(c.position.desc(), c.stream.desc())
-        return [_decode(entry) for entry in connection.scalars(newest.limit(query.limit))]
+        return list(map(_decode, connection.scalars(newest.limit(row_limit(query.limit)))))
 
     def _load(self, connection: Connection, streams: Collection[StreamId]) -> dict[StreamId, Entry]:
         c = self._sessions.c

@@ -4,7 +4,21 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Connection, Table, Text, bindparam, exists
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Connection,
+    Dialect,
+    Index,
+    PrimaryKeyConstraint,
+    Table,
+    Text,
+    TypeDecorator,
+    bindparam,
+    exists,
+    literal,
+)
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.session.events import Created, Forked, Labelled
@@ -12,6 +26,45 @@ from turnledger_domain.streams import SESSION
 from turnledger_projections.projection import Projection
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class _Escaped(TypeDecorator[str]):
+    """PostgreSQL refuses NUL, so there it and U+0001 become two characters each, in order."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        if value is None or dialect.name != "postgresql":
+            return value
+        return value.replace("\1", "\1\2").replace("\0", "\1\1")
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        if value is None or dialect.name != "postgresql":
+            return value
+        return value.replace("\1\1", "\0").replace("\1\2", "\1")
+
+
+class AnyText(_Escaped):
+    """Text that may hold NUL, and that sorts by code point whatever the database's collation."""
+
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: Dialect) -> Text:
+        return Text(collation="C") if dialect.name == "postgresql" else Text()
+
+    def coerce_compared_value(self, op: object, value: object) -> _Escaped:
+        # SQLAlchemy would repeat COLLATE on each parameter, where BETWEEN does not allow it.
+        return _Escaped()
+
+
+def is_postgres(connection: Connection) -> bool:
+    return connection.dialect.name == "postgresql"
+
+
+def row_limit(count: int | None) -> ColumnElement[int] | None:
+    """A plain number would go to PostgreSQL as a 32-bit integer."""
+    return None if count is None else literal(count, BigInteger)
 
 
 def microseconds(time: datetime) -> int:
@@ -33,9 +86,12 @@ class LabelTable:
     def __init__(self, projection: Projection) -> None:
         self._table = projection.table(
             "labels",
-            Column("stream", Text, primary_key=True),
-            Column("name", Text, primary_key=True),
-            Column("value", Text, nullable=False),
+            Column("stream", AnyText),
+            Column("name", AnyText),
+            Column("value", AnyText, nullable=False),
+            # The longest stream and name together would not fit in a PostgreSQL index entry.
+            PrimaryKeyConstraint("stream", "name").ddl_if(dialect="sqlite"),
+            Index(None, "stream").ddl_if(dialect="postgresql"),
             sqlite_with_rowid=False,
         )
 

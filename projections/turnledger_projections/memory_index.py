@@ -15,22 +15,27 @@ from sqlalchemy import (
     Connection,
     Integer,
     LargeBinary,
-    Text,
     and_,
-    column,
     false,
-    func,
-    literal_column,
     or_,
     select,
-    table,
 )
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Problem
 from turnledger_domain.session.events import Appended, ContentErased, Created, Forked
 from turnledger_projections.analyzer import index_terms, query_phrases, searchable_text
-from turnledger_projections.columns import LabelTable, insert, microseconds, of_sessions
+from turnledger_projections.columns import (
+    AnyText,
+    LabelTable,
+    insert,
+    is_postgres,
+    microseconds,
+    of_sessions,
+    row_limit,
+)
+from turnledger_projections.full_text import FullText
+from turnledger_projections.postings import Postings
 from turnledger_projections.projection import Projection
 
 
@@ -61,42 +66,48 @@ class MemoryIndex(Projection):
     def __init__(self) -> None:
         self._sessions = self.table(
             "sessions",
-            Column("stream", Text, primary_key=True),
-            Column("tenant", Text, nullable=False),
-            Column("user", Text),
+            Column("stream", AnyText, primary_key=True),
+            Column("tenant", AnyText, nullable=False),
+            Column("user", AnyText),
             Column("damaged", Boolean, nullable=False, default=False),
             sqlite_with_rowid=False,
         )
         self._messages = self.table(
             "messages",
-            Column("position", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
-            Column("stream", Text, nullable=False),
+            Column(
+                "position",
+                BigInteger().with_variant(Integer, "sqlite"),
+                primary_key=True,
+                autoincrement=False,
+            ),
+            Column("stream", AnyText, nullable=False),
             Column("version", BigInteger, nullable=False),
             Column("hash", LargeBinary, nullable=False),
-            Column("role", Text, nullable=False),
+            Column("role", AnyText, nullable=False),
             Column("time", BigInteger, nullable=False),
         )
         self._labels = LabelTable(self)
-        self._terms = table(self.table_name("terms"), column("rowid"), column("terms"))
+        self._full_text = FullText(self.table_name("terms"))
+        self._postings = Postings(self.table_name("terms"))
+
+    def _terms(self, connection: Connection) -> FullText | Postings:
+        return self._postings if is_postgres(connection) else self._full_text
 
     def create(self, connection: Connection) -> None:
         super().create(connection)
-        connection.exec_driver_sql(
-            f"CREATE VIRTUAL TABLE {self._terms.name} "
-            "USING fts5(terms, tokenize = 'porter unicode61 remove_diacritics 2')"
-        )
+        self._terms(connection).create(connection)
 
     def drop(self, connection: Connection) -> None:
-        connection.exec_driver_sql(f"DROP TABLE IF EXISTS {self._terms.name}")
+        self._terms(connection).drop(connection)
         super().drop(connection)
 
     def probe(self, connection: Connection) -> None:
         super().probe(connection)
-        connection.execute(self._terms.select().limit(0))
+        self._terms(connection).probe(connection)
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         events = of_sessions(events)
-        sessions, messages, terms = [], [], []
+        sessions, messages, terms = [], [], {}
         for event in events:
             stream, data = event.stream.name, event.data
             if isinstance(data, Created | Forked):
@@ -104,7 +115,7 @@ class MemoryIndex(Projection):
             elif isinstance(data, Appended) and (text := searchable_text(data.message)):
                 message = data.message
                 spoken = index_terms(f"{message.name}\n{text}" if message.name else text)
-                terms.append({"rowid": event.position, "terms": spoken})
+                terms[event.position] = spoken
                 messages.append(
                     {
                         "position": event.position,
@@ -122,7 +133,7 @@ class MemoryIndex(Projection):
                 owned = self._sessions.update().filter_by(stream=event.stream.name)
                 connection.execute(owned, {"user": event.data.user})
         if terms:
-            connection.execute(self._terms.insert(), terms)
+            self._terms(connection).add(connection, terms)
         self._labels.apply(connection, events)
 
     def mark_damaged(self, connection: Connection, problem: Problem) -> None:
@@ -134,9 +145,8 @@ class MemoryIndex(Projection):
         phrases = query_phrases(query.text)
         if not phrases:
             return []
-        m, s, index = self._messages.c, self._sessions.c, literal_column(self._terms.name, Text)
+        m, s = self._messages.c, self._sessions.c
         where = [
-            index.match(" OR ".join(f'"{phrase}"' for phrase in phrases)),
             s.tenant == query.tenant,
             s.damaged == false(),
             *self._labels.match(m.stream, query.labels),
@@ -152,13 +162,13 @@ class MemoryIndex(Projection):
             where.append(m.time >= microseconds(query.since))
         if query.until:
             where.append(m.time <= microseconds(query.until))
-        score = (-func.bm25(index)).label("score")
+        scores = self._terms(connection).scores(phrases).subquery("scores")
         best = (
-            select(m.stream, m.version, m.hash, score)
-            .join_from(self._terms, self._messages, m.position == self._terms.c.rowid)
+            select(m.stream, m.version, m.hash, scores.c.score)
+            .join_from(scores, self._messages, m.position == scores.c.position)
             .join(self._sessions, s.stream == m.stream)
             .where(*where)
-            .order_by(score.desc(), m.position.desc())
-            .limit(query.limit)
+            .order_by(scores.c.score.desc(), m.position.desc())
+            .limit(row_limit(query.limit))
         )
         return [Match(*row) for row in connection.execute(best)]

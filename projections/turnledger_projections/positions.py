@@ -11,13 +11,12 @@ from sqlalchemy import (
     LargeBinary,
     MetaData,
     Table,
-    Text,
     inspect,
     select,
 )
-from sqlalchemy.schema import DropTable
 
 from turnledger_domain.ports import Cursor
+from turnledger_projections.columns import AnyText
 from turnledger_projections.projection import PREFIX, Projection
 
 _metadata = MetaData()
@@ -25,24 +24,26 @@ _metadata = MetaData()
 _positions = Table(
     f"{PREFIX}runner_v1_positions",
     _metadata,
-    Column("view", Text, primary_key=True),
-    Column("log_id", Text, nullable=False),
+    Column("view", AnyText, primary_key=True),
+    Column("log_id", AnyText, nullable=False),
     Column("erasures", BigInteger, nullable=False),
     Column("position", BigInteger, nullable=False),
     Column("hash", LargeBinary, nullable=False),
     Column("built", Boolean, nullable=False),
-    Column("error", Text),
+    Column("error", AnyText),
 )
 
 _damage = Table(
     f"{PREFIX}runner_v1_damage",
     _metadata,
-    Column("view", Text, primary_key=True),
-    Column("stream", Text, primary_key=True),
+    Column("view", AnyText, primary_key=True),
+    Column("stream", AnyText, primary_key=True),
     Column("version", BigInteger, nullable=False),
 )
 
-_notices = Table(f"{PREFIX}runner_v1_notices", _metadata, Column("text", Text, primary_key=True))
+_notices = Table(f"{PREFIX}runner_v1_notices", _metadata, Column("text", AnyText, primary_key=True))
+
+TABLES = frozenset(_metadata.tables)
 
 
 class Position(NamedTuple):
@@ -58,19 +59,23 @@ class Position(NamedTuple):
     error: str | None = None
 
 
-def _key(projection: Projection) -> str:
+def key_of(projection: Projection) -> str:
     return f"{projection.name}/{projection.version}"
+
+
+def exist(connection: Connection) -> bool:
+    return TABLES.issubset(inspect(connection).get_table_names())
 
 
 def create(connection: Connection) -> None:
     """If any of the tables is gone, no position can be trusted."""
-    if not _metadata.tables.keys() <= set(inspect(connection).get_table_names()):
+    if not exist(connection):
         _metadata.drop_all(connection)
         _metadata.create_all(connection)
 
 
 def read(connection: Connection, projection: Projection) -> Position | None:
-    row = connection.execute(select(_positions).filter_by(view=_key(projection))).first()
+    row = connection.execute(select(_positions).filter_by(view=key_of(projection))).first()
     if row is None or not isinstance(row.position, int):
         return None
     return Position(row.log_id, row.erasures, Cursor(row.position, row.hash), row.built, row.error)
@@ -78,23 +83,23 @@ def read(connection: Connection, projection: Projection) -> Position | None:
 
 def forget(connection: Connection, projection: Projection) -> None:
     for table in (_positions, _damage):
-        connection.execute(table.delete().filter_by(view=_key(projection)))
+        connection.execute(table.delete().filter_by(view=key_of(projection)))
 
 
-def drop_every_view(connection: Connection) -> None:
-    """Those of other releases and of projections that this process lacks go too."""
+def forget_all(connection: Connection) -> None:
     for table in (_positions, _damage):
         connection.execute(table.delete())
-    # In name order, a full-text table goes before the tables that it keeps for itself.
-    for name in sorted(inspect(connection).get_table_names()):
-        if name.startswith(PREFIX) and name not in _metadata.tables:
-            connection.execute(DropTable(Table(name, MetaData()), if_exists=True))
+
+
+def wait_for_readers(connection: Connection) -> None:
+    """On PostgreSQL, where every query of a view begins by reading its position."""
+    connection.exec_driver_sql(f"LOCK TABLE {_positions.name}")
 
 
 def restart(connection: Connection, projection: Projection, log_id: str, erasures: int) -> None:
     forget(connection, projection)
     row = {
-        "view": _key(projection),
+        "view": key_of(projection),
         "log_id": log_id,
         "erasures": erasures,
         "position": 0,
@@ -106,21 +111,21 @@ def restart(connection: Connection, projection: Projection, log_id: str, erasure
 
 def save(connection: Connection, projection: Projection, cursor: Cursor, built: bool) -> None:
     values = {"position": cursor.position, "hash": cursor.hash, "built": built, "error": None}
-    connection.execute(_positions.update().filter_by(view=_key(projection)), values)
+    connection.execute(_positions.update().filter_by(view=key_of(projection)), values)
 
 
 def save_error(connection: Connection, projection: Projection, error: str) -> None:
-    connection.execute(_positions.update().filter_by(view=_key(projection)), {"error": error})
+    connection.execute(_positions.update().filter_by(view=key_of(projection)), {"error": error})
 
 
 def damaged(connection: Connection, projection: Projection) -> dict[str, int]:
     """The first bad version of each stream that the view has stopped following."""
-    query = select(_damage.c.stream, _damage.c.version).filter_by(view=_key(projection))
+    query = select(_damage.c.stream, _damage.c.version).filter_by(view=key_of(projection))
     return {row.stream: row.version for row in connection.execute(query)}
 
 
 def save_damage(connection: Connection, projection: Projection, stream: str, version: int) -> None:
-    key = {"view": _key(projection), "stream": stream}
+    key = {"view": key_of(projection), "stream": stream}
     connection.execute(_damage.delete().filter_by(**key))
     connection.execute(_damage.insert(), {**key, "version": version})
 

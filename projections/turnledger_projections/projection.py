@@ -49,7 +49,10 @@ class Projection(ABC):
         """Hear that a stream is damaged. Its events from that version on will not be sent."""
 
     def create(self, connection: Connection) -> None:
-        """Override this and `drop` for anything that `table` cannot declare."""
+        """Override this and `drop` for anything that `table` cannot declare.
+
+        Name a table with `table_name` and leave it empty: a rebuild may only delete its rows.
+        """
         self.metadata.create_all(connection)
 
     def drop(self, connection: Connection) -> None:

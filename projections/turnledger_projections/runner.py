@@ -8,11 +8,12 @@ from typing import TypeVar
 
 import msgspec
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
 from turnledger_domain.errors import InvalidArgument, ProjectionFailed
 from turnledger_domain.events import Recorded, UnknownEvent
 from turnledger_domain.ports import Feed, Logger, Problem
-from turnledger_projections import positions
+from turnledger_projections import positions, storage
 from turnledger_projections.access import ViewAccess, ViewDatabase
 from turnledger_projections.positions import Position
 from turnledger_projections.projection import Projection
@@ -68,7 +69,7 @@ class Runner:
 
     def rebuild(self, projection: Projection) -> None:
         def attempt() -> None:
-            with self._views.writing() as connection:
+            with self._views.writing(projection) as connection:
                 self._reset(connection, projection, positions.read(connection, projection))
             self._catch_up(projection)
 
@@ -76,7 +77,7 @@ class Runner:
 
     def forget(self, projection: Projection) -> None:
         """Have the next query rebuild the view."""
-        self._views.write(lambda connection: positions.forget(connection, projection))
+        self._views.write(lambda connection: positions.forget(connection, projection), projection)
 
     def catch_up(self, projection: Projection) -> None:
         self.query(projection, lambda _: None)
@@ -85,8 +86,35 @@ class Runner:
         """After an erasure: any row may hold erased text, so every view starts over."""
         for notice in self.notices():
             self._views.write(partial(positions.save_notice, text=notice))
-        self._views.write(positions.drop_every_view)
+        self._views.write(storage.empty_every_view)
         self._views.scrub()
+
+    def unmigrated(self) -> list[str]:
+        """The views whose tables are missing. Nothing is changed."""
+
+        def survey(connection: Connection) -> list[str]:
+            tracked = positions.exist(connection)
+            return [
+                name
+                for name, projection in self.projections.items()
+                if not (tracked and storage.is_ready(connection, projection))
+            ]
+
+        return self._views.read(survey)
+
+    def migrate(self) -> list[str]:
+        """Make the missing tables, after which no DDL is needed. Return the views' names."""
+
+        def create(connection: Connection) -> None:
+            positions.create(connection)
+            for projection in self.projections.values():
+                if not storage.is_ready(connection, projection):
+                    positions.forget(connection, projection)
+                    storage.recreate(connection, projection)
+
+        if missing := self.unmigrated():
+            self._views.write(create)
+        return missing
 
     def status(self, projection: Projection) -> ViewStatus:
         at = self._views.read(lambda connection: positions.read(connection, projection))
@@ -119,12 +147,12 @@ class Runner:
                     self._mark(connection, projection, problems)
 
             with suppress(Exception):
-                self._views.write(mark)
+                self._views.write(mark, projection)
 
     def _catch_up(self, projection: Projection) -> int:
         target = self._feed.last_position()
         while True:
-            with self._views.writing() as connection:
+            with self._views.writing(projection) as connection:
                 at = positions.read(connection, projection)
                 if at is None or not self._holds(at):
                     self._reset(connection, projection, at)
@@ -182,11 +210,14 @@ class Runner:
         kind, position = type(error).__name__, at.cursor.position
         positions.save_error(connection, projection, f"{kind} after position {position}")
         self._log.warning("projection_failed", view=projection.name, after=position, error=kind)
+        # A database's error goes on to quote the row, so it is cut short and is not chained.
+        from_database = isinstance(error, DBAPIError)
+        said = str(error).partition("\n")[0] if from_database else str(error)
         failure = ProjectionFailed(
             f"The {projection.name} view failed on an event after position {position} "
-            f"({kind}: {error}). The log is unharmed: fix the projection and query again."
+            f"({kind}: {said}). The log is unharmed: fix the projection and query again."
         )
-        failure.__cause__ = error
+        failure.__cause__ = None if from_database else error
         return failure
 
     def _holds(self, at: Position) -> bool:
@@ -206,6 +237,5 @@ class Runner:
         if doubt := at and self._doubt(at):
             positions.save_notice(connection, doubt)
             self._log.warning("view_disagrees_with_log", view=projection.name, detail=doubt)
-        projection.drop(connection)
-        projection.create(connection)
+        storage.empty(connection, projection)
         positions.restart(connection, projection, self._feed.log_id, self._feed.erasures())

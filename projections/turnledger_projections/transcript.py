@@ -6,11 +6,11 @@ It holds no text. A page is read from the log and checked against the hashes kep
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Column, Connection, LargeBinary, Text, select
+from sqlalchemy import BigInteger, Column, Connection, LargeBinary, select
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.session.events import Appended, Compacted, Retracted, Rewritten
-from turnledger_projections.columns import insert, of_sessions
+from turnledger_projections.columns import AnyText, insert, of_sessions, row_limit
 from turnledger_projections.projection import Projection
 
 
@@ -26,7 +26,7 @@ class Transcript(Projection):
     def __init__(self) -> None:
         self._lines = self.table(
             "lines",
-            Column("stream", Text, primary_key=True),
+            Column("stream", AnyText, primary_key=True),
             Column("version", BigInteger, primary_key=True),
             Column("hash", LargeBinary, nullable=False),
             sqlite_with_rowid=False,
@@ -35,7 +35,7 @@ class Transcript(Projection):
         # the same message.
         self._replaced = self.table(
             "replaced",
-            Column("stream", Text, primary_key=True),
+            Column("stream", AnyText, primary_key=True),
             Column("last", BigInteger, primary_key=True),
             Column("first", BigInteger, nullable=False),
             Column("by", BigInteger, nullable=False),
@@ -71,7 +71,9 @@ class Transcript(Projection):
                 c.stream == stream, c.version.between(start, last)
             )
             room = None if limit is None else limit - len(hashes)
-            hashes.update(connection.execute(query.order_by(c.version).limit(room)).all())
+            hashes.update(
+                connection.execute(query.order_by(c.version).limit(row_limit(room))).all()
+            )
         if not hashes:
             return []
         low, high = min(hashes), max(hashes)

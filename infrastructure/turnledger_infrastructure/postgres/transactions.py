@@ -6,7 +6,6 @@ snapshot, and waits for no writer.
 
 import time
 from hashlib import sha256
-from typing import Any
 
 from sqlalchemy import Connection, Engine, event, text
 from sqlalchemy.exc import DBAPIError
@@ -68,7 +67,6 @@ def _begin(connection: Connection, database: Database) -> None:
 
 def _lock(connection: Connection, database: Database) -> None:
     options, settings = connection.get_execution_options(), database.settings
-    driver: Any = connection.connection.driver_connection
     keys = {"schema": _key(settings.schema), "view": _key(options.get("view") or "")}
     deadline = time.monotonic() + settings.lock_timeout
     while True:
@@ -79,7 +77,7 @@ def _lock(connection: Connection, database: Database) -> None:
         except DBAPIError as error:
             if failures.sqlstate(error) != failures.LOCK_TIMEOUT or time.monotonic() >= deadline:
                 raise
-        driver.rollback()
+        run_verbatim(connection, "ROLLBACK")
         connection.execute(_EVICT, {**keys, "idle_timeout": settings.idle_timeout})
 
 
