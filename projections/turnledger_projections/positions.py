@@ -1,7 +1,9 @@
 """The runner's own tables: how far each view has got, and what it met on the way."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
+from uuid import uuid4
 
 from sqlalchemy import (
     BigInteger,
@@ -14,6 +16,7 @@ from sqlalchemy import (
     inspect,
     select,
 )
+from sqlalchemy.exc import IntegrityError
 
 from turnledger_domain.ports import Cursor
 from turnledger_projections.columns import AnyText
@@ -31,6 +34,7 @@ _positions = Table(
     Column("hash", LargeBinary, nullable=False),
     Column("built", Boolean, nullable=False),
     Column("error", AnyText),
+    Column("build", AnyText),
 )
 
 _damage = Table(
@@ -50,13 +54,19 @@ class Position(NamedTuple):
     """`built` is false from a reset until the view first reaches the end of the log.
 
     `erasures` is the feed's count at that reset. If it has moved, the rows may hold erased text.
+    `build` is new at each reset, so that a batch read before a purge is never applied after it.
     """
 
     log_id: str
     erasures: int
     cursor: Cursor
     built: bool
-    error: str | None = None
+    error: str | None
+    build: str | None
+
+    def covers(self, log_id: str, erasures: int, position: int) -> bool:
+        is_current = (self.log_id, self.erasures) == (log_id, erasures)
+        return self.built and is_current and self.cursor.position >= position
 
 
 def key_of(projection: Projection) -> str:
@@ -64,7 +74,11 @@ def key_of(projection: Projection) -> str:
 
 
 def exist(connection: Connection) -> bool:
-    return TABLES.issubset(inspect(connection).get_table_names())
+    found = inspect(connection)
+    return TABLES.issubset(found.get_table_names()) and all(
+        {column["name"] for column in found.get_columns(name)}.issuperset(table.c.keys())
+        for name, table in _metadata.tables.items()
+    )
 
 
 def create(connection: Connection) -> None:
@@ -78,7 +92,8 @@ def read(connection: Connection, projection: Projection) -> Position | None:
     row = connection.execute(select(_positions).filter_by(view=key_of(projection))).first()
     if row is None or not isinstance(row.position, int):
         return None
-    return Position(row.log_id, row.erasures, Cursor(row.position, row.hash), row.built, row.error)
+    cursor = Cursor(row.position, row.hash)
+    return Position(row.log_id, row.erasures, cursor, row.built, row.error, row.build)
 
 
 def forget(connection: Connection, projection: Projection) -> None:
@@ -105,6 +120,7 @@ def restart(connection: Connection, projection: Projection, log_id: str, erasure
         "position": 0,
         "hash": b"",
         "built": False,
+        "build": uuid4().hex,
     }
     connection.execute(_positions.insert(), row)
 
@@ -135,8 +151,9 @@ def notices(connection: Connection) -> list[str]:
 
 
 def save_notice(connection: Connection, text: str) -> None:
-    clear_notices(connection, [text])
-    connection.execute(_notices.insert(), {"text": text})
+    # The writers of two views may save the same one at once.
+    with suppress(IntegrityError), connection.begin_nested():
+        connection.execute(_notices.insert(), {"text": text})
 
 
 def clear_notices(connection: Connection, texts: Collection[str]) -> None:

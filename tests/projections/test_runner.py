@@ -184,3 +184,24 @@ def test_a_projection_needs_a_name_of_its_own(ledger):
         Ledger("memory://", projections=[Positions])
     with pytest.raises(InvalidArgument, match="no view 'positions'"):
         ledger.query(Positions(), print)
+
+
+def test_a_batch_read_before_a_purge_is_not_applied_after_it(durable_url, monkeypatch):
+    with Ledger(durable_url) as ledger, Ledger(durable_url) as other:
+        ledger.create("s")
+        ledger.rebuild()
+        feed, reads = ledger._scope.parts.feed, []
+        read = feed.read
+
+        def read_and_be_overtaken(after, limit):
+            reads.append(after)
+            batch = read(after, limit)
+            if len(reads) == 1:
+                runner, catalog = other._scope.parts.runner, other._scope.parts.catalog
+                runner.purge()
+                runner._builder._reset(catalog, None, even_if_moved=True)
+            return batch
+
+        monkeypatch.setattr(feed, "read", read_and_be_overtaken)
+        ledger.rebuild("catalog")
+        assert reads == [0, 0]

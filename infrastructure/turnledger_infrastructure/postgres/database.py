@@ -4,6 +4,7 @@ Nothing is kept in a server session, be it a setting, a lock or a prepared state
 may hand each transaction to a different one.
 """
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -74,7 +75,7 @@ class Database:
     def transactional_engine(self) -> Engine:
         """A new engine, for the caller to dispose of, with an empty pool made like the first.
 
-        A view reads the log while it holds a connection, so with one pool they could deadlock.
+        With a pool of their own, views never keep an append waiting for a connection.
         """
         engine = create_engine(
             _DIALECT,
@@ -82,7 +83,10 @@ class Database:
             isolation_level="READ COMMITTED",
             use_native_hstore=False,
             hide_parameters=True,
+            logging_name="turnledger",
         )
+
+        logging.getLogger("sqlalchemy.engine.Engine.turnledger").addFilter(_quotes_no_rows)
 
         @event.listens_for(engine, "checkout")
         def make_ready(driver: Driver, *_: object) -> None:
@@ -151,6 +155,10 @@ def _has_hung_up(driver: Driver) -> bool:
         driver.pgconn.consume_input()
         driver.pgconn.consume_input()
     return driver.closed
+
+
+def _quotes_no_rows(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.DEBUG
 
 
 def _place(host: object, port: object, database: object) -> str:
