@@ -1,0 +1,58 @@
+import secrets
+import subprocess
+import sys
+import textwrap
+import time
+
+import psycopg
+import pytest
+
+from support.postgres import with_options
+
+
+@pytest.fixture
+def schema():
+    return f"test_{secrets.token_hex(8)}"
+
+
+@pytest.fixture
+def url(postgres_server, schema):
+    """Always on our own server, as these tests make roles, end sessions and read the catalogs."""
+    return with_options(postgres_server.url, schema=schema)
+
+
+@pytest.fixture
+def admin(postgres_server, schema):
+    """A way behind the ledger's back."""
+    options = f"-c search_path={schema}"
+    with psycopg.connect(postgres_server.url, autocommit=True, options=options) as connection:
+        yield connection
+
+
+@pytest.fixture
+def python():
+    """Starts a program, with `Ledger`, `Message` and `sys` imported, and kills it afterwards."""
+    started = []
+
+    def start(program, *arguments):
+        source = f"import sys\nfrom turnledger import Ledger, Message\n{textwrap.dedent(program)}"
+        command = [sys.executable, "-u", "-c", source, *map(str, arguments)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        started.append(subprocess.Popen(command, text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def wait_until():
+    def wait(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    return wait
