@@ -1,11 +1,17 @@
 """Turnledger: an event-sourced session framework for AI agents."""
 
+from turnledger.asynchronous.handles import AsyncReplay, AsyncSessionHandle
+from turnledger.asynchronous.ledger import AsyncLedger
+from turnledger.copying import Copied
 from turnledger.diffs import Diff
+from turnledger.erasure.selection import ErasedPart, Erasure
+from turnledger.health import Health
 from turnledger.idempotency import Receipt
 from turnledger.importing import Imported
 from turnledger.integrity import Report
 from turnledger.ledger import Ledger
 from turnledger.paging import Page
+from turnledger.recovery import Recovery
 from turnledger.replay import Replay
 from turnledger.search import Hit
 from turnledger.session import SessionHandle
@@ -28,6 +34,7 @@ from turnledger_domain.errors import (
     NewerFormat,
     ProjectionFailed,
     SessionArchived,
+    SessionErased,
     SessionExists,
     SessionHeld,
     SessionNotFound,
@@ -44,14 +51,21 @@ from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.runner import ViewStatus
 
 __all__ = [
+    "AsyncLedger",
+    "AsyncReplay",
+    "AsyncSessionHandle",
     "Block",
     "CallConflict",
     "CallNotFound",
     "Conflict",
     "ContextOverflow",
+    "Copied",
     "Diff",
     "EmptySummary",
     "Erased",
+    "ErasedPart",
+    "Erasure",
+    "Health",
     "Hit",
     "Imported",
     "InvalidArgument",
@@ -72,9 +86,11 @@ __all__ = [
     "Reasoning",
     "Receipt",
     "Recorded",
+    "Recovery",
     "Replay",
     "Report",
     "SessionArchived",
+    "SessionErased",
     "SessionExists",
     "SessionHandle",
     "SessionHeld",

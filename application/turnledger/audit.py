@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import islice
 
+from turnledger.following import Tail, follow
 from turnledger.paging import Page, number_in, one_more_than
 from turnledger.scope import Scope
 from turnledger_domain.events import Recorded
-from turnledger_domain.streams import StreamId
+from turnledger_domain.ports import Cursor
 from turnledger_domain.values import checked_list, checked_time
-from turnledger_infrastructure.logs import log
-
-_BATCH = 500
 
 
 def events(
@@ -48,26 +46,10 @@ def events(
 
 
 def _of_session(scope: Scope, session_id: str, after: int) -> Iterator[Recorded]:
-    stream, head = scope.find(session_id)
+    stream, head = scope.find(session_id, even_erased=True)
     first = scope.parts.reader.lineage(stream, head.version)[0].first
     return scope.parts.reader.forward(stream, max(first, after + 1), head)
 
 
 def _of_tenant(scope: Scope, after: int) -> Iterator[Recorded]:
-    seen: dict[StreamId, bool] = {}
-    stops: dict[StreamId, int] = {}
-
-    def sees(stream: StreamId) -> bool:
-        if stream not in seen:
-            seen[stream] = scope.sees_if_readable(stream)
-        return seen[stream]
-
-    while batch := scope.parts.feed.read(after, _BATCH):
-        for problem in batch.damage:
-            if problem.stream and problem.stream not in stops and sees(problem.stream):
-                stops[problem.stream] = problem.version or 0
-                log.warning("damage_skipped", tenant=scope.tenant, detail=str(problem))
-        for event in batch.events:
-            if sees(event.stream) and event.version < stops.get(event.stream, event.version + 1):
-                yield event
-        after = batch.cursor.position
+    return follow(Tail(scope, Cursor(after), all_tenants=False, timeout=0))

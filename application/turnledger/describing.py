@@ -64,6 +64,9 @@ def describe_event(event: Recorded) -> str:
             return f"{message.role}: {' '.join(said)}"
         case ev.Compacted() | ev.Rewritten() | ev.Retracted():
             return f"replaced {describe_runs(data.replaced) or 'nothing'}"
+        case ev.ContentErased():
+            what = "everything" if data.whole else describe_runs(data.versions)
+            return f"{what} {data.reason}"
         case ev.Forked():
             return f"from {data.parent} at version {event.version - 1}"
         case ev.CallStarted() | ev.LeaseRenewed():

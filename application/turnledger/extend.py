@@ -4,6 +4,7 @@ The core event classes are here to be read, by folds and projections. Only a ses
 write them, and their `point`, `exchange`, `tally` and `stale` fields are the core's bookkeeping.
 """
 
+from turnledger.asynchronous.handles import AsyncAggregateHandle
 from turnledger.extension_handles import AggregateHandle
 from turnledger_domain.events import Event, Recorded, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold
@@ -37,6 +38,7 @@ __all__ = [
     "Appended",
     "ApprovalRequested",
     "Archived",
+    "AsyncAggregateHandle",
     "CallDecided",
     "CallStarted",
     "Compacted",

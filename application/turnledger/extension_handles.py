@@ -10,8 +10,6 @@ from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event, is_core
 from turnledger_domain.folds import Aggregate, Fold
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.streams import StreamId
-from turnledger_domain.values import checked_id
 from turnledger_infrastructure.record.registry import NAMESPACED
 from turnledger_infrastructure.stores.base import Head
 
@@ -32,9 +30,13 @@ class SessionFold(Generic[F]):
             raise InvalidArgument(f"{fold!r} is not a subclass of turnledger.extend.Fold.")
         stream.scope.parts.registry.register(fold.events)
         self._stream, self._state, self._at = stream, fold(), Head(0, b"")
+        self._session = stream.state
 
     def state(self) -> F:
         stream = self._stream
+        stream.heed_erasures()
+        if self._session is not stream.state:  # An erasure made the handle load again.
+            self._session, self._state, self._at = stream.state, type(self._state)(), Head(0, b"")
         if stream.head:
             reader, (version, hash) = stream.scope.parts.reader, self._at
             for event in reader.forward(stream.id, version + 1, stream.head, hash):
@@ -62,8 +64,8 @@ class AggregateHandle(Generic[A]):
                 'namespaced kind, such as kind = "acme.budget".'
             )
         scope.parts.registry.register(aggregate.events)
-        stream = StreamId(scope.tenant, kind, checked_id(id, "aggregate id"))
-        self._stream = Stream(scope, stream, aggregate(), scope.parts.reader.head(stream))
+        stream = scope.stream(id, kind)
+        self._stream = Stream(scope, stream, aggregate, scope.parts.reader.head(stream))
 
     @property
     def id(self) -> str:
@@ -76,6 +78,7 @@ class AggregateHandle(Generic[A]):
 
     @property
     def state(self) -> A:
+        self._stream.heed_erasures()
         return self._stream.state
 
     def execute(self, command: Command[A], *, key: str | None = None) -> Receipt:
@@ -83,6 +86,7 @@ class AggregateHandle(Generic[A]):
 
         A repeated `key` returns the first receipt and writes nothing.
         """
+        self._stream.heed_erasures()
         return self._stream.commit(
             lambda state: _own_events(command(state)), key=key, fingerprint=_EXECUTED
         )

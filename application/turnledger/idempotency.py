@@ -1,12 +1,14 @@
 """Idempotency keys. They are read from the log, so they hold across handles and processes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
+from itertools import takewhile
 
 import msgspec
 
 from turnledger_domain.errors import KeyReused
 from turnledger_domain.events import Recorded
+from turnledger_infrastructure.record.layout import seal_fingerprint
 
 WINDOW = 1000
 
@@ -22,13 +24,21 @@ def fingerprint(content: object) -> bytes:
     return sha256(msgspec.json.encode(content, order="deterministic")).digest()[:18]
 
 
-def repeat_of(first: Recorded, content: bytes | None) -> Receipt:
-    if first.fingerprint != content:
+def repeat_of(newest_first: Iterable[Recorded], content: bytes | None) -> Receipt:
+    """Judge a repeated key, given the history back from the event that has it."""
+    first, *earlier = _one_commit(iter(newest_first))
+    commit = [*reversed(earlier), first]
+    sealed = seal_fingerprint(content or b"", (event.salt for event in commit))
+    if sealed != first.fingerprint and not any(event.erased for event in commit):
         raise KeyReused(
             f"{first.stream} already has this key, at version {first.version}, with other content. "
             "Retry with the same content, or use a new key."
         )
     return Receipt(first.version, duplicate=True)
+
+
+def _one_commit(newest_first: Iterator[Recorded]) -> list[Recorded]:
+    return [next(newest_first), *takewhile(lambda event: not event.ends_commit, newest_first)]
 
 
 class KeyWindow:

@@ -37,12 +37,13 @@ def import_file(scope: Scope, path: Path, user: str | None) -> list[Imported]:
         seen[id] += 1
         if seen[id] > 1:  # Two runs in one file can go exactly alike.
             id = f"{id}-{seen[id]}"
-        try:
-            opening.create(scope, id, user, None, {"source": clean_text(path.name)}, messages)
-            new = True
-        except SessionExists:
-            new = False
-        warnings = [*conversation.warnings, *_broken_rules(messages)]
+        warnings, new = [*conversation.warnings, *_broken_rules(messages)], False
+        if scope.stream(id).generation > 1:
+            warnings = ["This conversation was erased, so it was not imported again."]
+        else:
+            with suppress(SessionExists):
+                opening.create(scope, id, user, None, {"source": clean_text(path.name)}, messages)
+                new = True
         imported.append(Imported(id, conversation.format, len(messages), warnings, new))
     return imported
 

@@ -1,6 +1,6 @@
-"""Verifying the log, copying it, and rebuilding what is derived from it."""
+"""Verifying the log, and rebuilding what is derived from it."""
 
-from functools import cache
+from pathlib import Path
 
 import msgspec
 
@@ -8,14 +8,13 @@ from turnledger.scope import Scope
 from turnledger_domain.errors import (
     InvalidArgument,
     ProjectionFailed,
-    SessionQuarantined,
     StoreError,
 )
 from turnledger_domain.ports import Problem
-from turnledger_domain.streams import StreamId
-from turnledger_infrastructure.record.copying import copy_records
+from turnledger_domain.streams import SESSION, StreamId
+from turnledger_infrastructure.record import anchors
 from turnledger_infrastructure.record.diagnosis import diagnose
-from turnledger_infrastructure.record.reader import quarantine
+from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.record.verification import verify_log
 from turnledger_projections.projection import Projection
 from turnledger_projections.runner import ViewStatus
@@ -38,11 +37,42 @@ class Report(msgspec.Struct, frozen=True):
         return not self.problems
 
 
-def verify(scope: Scope, session_id: str | None) -> Report:
+def verify(
+    scope: Scope, session_id: str | None, anchor: Path | None, save_anchor: Path | None
+) -> Report:
+    store = scope.parts.store
+    if (anchor or save_anchor) and (session_id is not None or scope.user is not None):
+        raise InvalidArgument("An anchor covers a whole tenant, not one session or user.")
+    anchored = anchor and anchors.load(anchor, scope.tenant)
+    # The heads are read first, so that the new anchor vouches for nothing unverified.
+    fresh = save_anchor and anchors.take(store, scope.tenant, scope.sees)
     if session_id is None:
-        problems, streams, events = verify_log(scope.parts.store, scope.sees_if_readable)
+        problems, streams, events = verify_log(store, scope.sees)
+        problems += _of_unknown_user(scope)
     else:
         problems, streams, events = _verify_one(scope, session_id)
+    warnings = _tell_views(scope, problems)
+    if anchored:
+        named = {problem.stream for problem in problems}
+        problems += anchors.check(store, anchored, lambda stream: stream not in named)
+    if fresh and save_anchor and not problems:
+        anchors.save(fresh, save_anchor)
+    return Report(problems, streams, events, warnings)
+
+
+def _of_unknown_user(scope: Scope) -> list[Problem]:
+    """A user is not shown others' sessions, but must not be told that all of theirs are sound."""
+    store = scope.parts.store
+    for stream in map(StreamId.parse, store.streams() if scope.user else ()):
+        if stream and (stream.tenant, stream.kind) == (scope.tenant, SESSION):
+            owner, sound = owner_of(store, stream)
+            if not sound and owner != scope.user:
+                return [Problem(None, None, "a session is so damaged that its user is unknown")]
+    return []
+
+
+def _tell_views(scope: Scope, problems: list[Problem]) -> list[str]:
+    """Have the views mark new damage and forget what was repaired. Return their warnings."""
     runner = scope.parts.runner
     try:
         warnings = runner.notices()
@@ -53,25 +83,15 @@ def verify(scope: Scope, session_id: str | None) -> Report:
                 runner.forget(projection)
         runner.mark_damaged(problems)
     except StoreError as error:
-        warnings = [str(error)]
-    return Report(problems, streams, events, warnings)
+        return [str(error)]
+    return warnings
 
 
 def _verify_one(scope: Scope, session_id: str) -> tuple[list[Problem], int, int]:
-    try:
-        stream, head = scope.find(session_id)
-    except SessionQuarantined as error:
-        return [Problem(scope.stream(session_id), error.version, error.reason)], 1, 0
-    problem = diagnose(scope.parts.store, stream)
-    return [problem] if problem else [], 1, head.version
-
-
-def copy(source: Scope, destination: Scope) -> int:
-    sees = cache(source.sees_if_readable)
-    problems, _, _ = verify_log(source.parts.store, sees)
-    if damaged := [problem for problem in problems if problem.stream]:
-        raise quarantine(damaged[0])
-    return copy_records(source.parts.store, destination.parts.store, sees)
+    stream, store = scope.locate(session_id, even_erased=True), scope.parts.store
+    problem = diagnose(store, stream)
+    last = scope.parts.writer.last_version(stream, store.head(stream.name))
+    return [problem] if problem else [], 1, last
 
 
 def rebuild(scope: Scope, name: str | None) -> list[ViewStatus]:

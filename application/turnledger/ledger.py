@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from os import PathLike
@@ -11,21 +11,42 @@ from typing import Literal, Self, TypeVar
 
 from sqlalchemy import Connection
 
-from turnledger import audit, diffs, importing, integrity, listing, opening, search, transcript
+from turnledger import (
+    audit,
+    copying,
+    diffs,
+    exporting,
+    following,
+    health,
+    importing,
+    integrity,
+    listing,
+    opening,
+    recovery,
+    search,
+    transcript,
+)
+from turnledger.copying import Copied
+from turnledger.erasure import eraser, selection
+from turnledger.erasure.selection import UNSET, Erasure, Unset
 from turnledger.extension_handles import AggregateHandle
+from turnledger.health import Health
 from turnledger.markdown import to_markdown
+from turnledger.moments import load_at
 from turnledger.paging import Page
-from turnledger.replay import Replay, load_at
+from turnledger.recovery import Recovery
+from turnledger.replay import Replay
 from turnledger.scope import Scope
 from turnledger.search import Hit
 from turnledger.session import SessionHandle
 from turnledger.transcript import TranscriptEntry
 from turnledger.wiring import Parts
-from turnledger_domain.errors import SessionExists, SessionNotFound
+from turnledger_domain.errors import InvalidArgument, SessionExists, SessionNotFound
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.messages import Message
 from turnledger_domain.values import Labels, checked_id
+from turnledger_infrastructure.record.exports import is_export
 from turnledger_infrastructure.stores.base import Store
 from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.projection import Projection
@@ -39,9 +60,9 @@ class Ledger:
     """One tenant's sessions in one store. It is safe to share between threads.
 
     `url` names a store, or is a `Store`, which the ledger will close. Views go beside the log
-    unless `views` names a database. With `create=False`, a missing store is `StoreNotFound`. `events` and
-    `projections` are a team's own. Queries first bring their view up to date unless `catch_up` is
-    false.
+    unless `views` names a database. With `create=False`, a missing store is `StoreNotFound`.
+    `events` and `projections` are a team's own. Queries first bring their view up to date unless
+    `catch_up` is false.
     """
 
     def __init__(
@@ -60,6 +81,7 @@ class Ledger:
             url, views=views, create=create, events=events, projections=projections, clock=clock
         )
         self._scope = Scope(parts, tenant)
+        eraser.finish_on_open(self._scope)
 
     def __enter__(self) -> Self:
         return self
@@ -244,16 +266,86 @@ class Ledger:
     def import_file(
         self, path: str | PathLike[str], *, user: str | None = None
     ) -> list[importing.Imported]:
-        """Store each conversation of a file, once. A bad file is `InvalidTranscript`."""
-        return importing.import_file(self._scope, Path(path), user)
+        """Store each conversation of a file or an export, once."""
+        restore = exporting.restore if is_export(Path(path)) else importing.import_file
+        return restore(self._scope, Path(path), user)
 
-    def verify(self, *, session_id: str | None = None) -> integrity.Report:
-        """Check every event of this tenant, or of one session's history."""
-        return integrity.verify(self._scope, session_id)
+    def export(self, *, session_id: str | None = None, user: str | None = None) -> Iterator[bytes]:
+        """The lines of a file that `import_file` restores, hashes and all.
 
-    def copy_to(self, destination: "Ledger") -> int:
-        """Verify this tenant's events and copy those that the other store lacks, hashes and all."""
-        return integrity.copy(self._scope, destination._scope)
+        It holds a session with what it inherits from, or all that erasing a user would remove.
+        """
+        return exporting.export(self._scope, session_id, user)
+
+    def follow(
+        self, *, after: str | None = None, all_tenants: bool = False, timeout: float | None = None
+    ) -> Iterator[Recorded]:
+        """Every event past an event's `cursor`, then new ones until none has come for `timeout`.
+
+        Raises `LogRewound` if the log no longer has the event at the cursor.
+        """
+        tail = following.Tail(self._scope, following.cursor_from(after), all_tenants, timeout)
+        return following.follow(tail)
+
+    def verify(
+        self,
+        *,
+        session_id: str | None = None,
+        anchor: str | PathLike[str] | None = None,
+        save_anchor: str | PathLike[str] | None = None,
+    ) -> integrity.Report:
+        """Check every event of this tenant, or of one session's history.
+
+        `save_anchor` writes each stream's head to a file if all is well. Checking against that
+        `anchor` later catches a log that was rewritten with fresh hashes.
+        """
+        paths = (None if path is None else Path(path) for path in (anchor, save_anchor))
+        return integrity.verify(self._scope, session_id, *paths)
+
+    def recover(self, id: str, *, salvage: bool = False, new_id: str | None = None) -> Recovery:
+        """Explain a quarantine. With `salvage`, fork the sound part into a new session."""
+        return recovery.recover(self._scope, id, salvage, new_id)
+
+    def erase(
+        self,
+        *,
+        session_id: str | Unset = UNSET,
+        versions: Iterable[int] | Unset = UNSET,
+        user: str | Unset = UNSET,
+        before: datetime | str | Unset = UNSET,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> Erasure:
+        """Remove content for good, with all that was made from it. The log still verifies.
+
+        Selectors narrow one another, and one that is empty or None is refused. `reason` is kept,
+        so put no personal data in it.
+        """
+        return selection.erase(
+            self._scope,
+            session_id=session_id,
+            versions=versions,
+            user=user,
+            before=before,
+            reason=reason,
+            dry_run=dry_run,
+        )
+
+    def copy_to(
+        self,
+        destination: "Ledger",
+        *,
+        all_tenants: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Copied:
+        """Copy what another store lacks, with the same hashes, and verify it. It can be rerun.
+
+        `progress` is given the position reached and the last one.
+        """
+        if not isinstance(destination, Ledger):
+            raise InvalidArgument("The destination is a Ledger. Open one with Ledger(url).")
+        sees = following.visible(self._scope, all_tenants)
+        return copying.copy(self._scope.parts.store, destination._scope, sees, progress)
 
     def rebuild(self, view: str | None = None) -> list[ViewStatus]:
         """Build every view, or the one named, afresh from the log. Views hold all tenants."""
@@ -261,8 +353,14 @@ class Ledger:
 
     def views(self) -> list[ViewStatus]:
         """How far each view has read, without bringing it up to date."""
-        runner = self._scope.parts.runner
-        return [runner.status(projection) for projection in runner.projections.values()]
+        return health.views(self._scope)
+
+    def project(self) -> list[ViewStatus]:
+        """Bring every view up to date. One that fails has an `error`, and holds up no other."""
+        return health.project(self._scope)
+
+    def health(self) -> Health:
+        return health.health(self._scope)
 
     def query(
         self, projection: Projection, read: Callable[[Connection], T], *, catch_up: bool = True

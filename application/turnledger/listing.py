@@ -51,7 +51,7 @@ def info(scope: Scope, session_id: str) -> SessionInfo:
     stream, catalog = scope.stream(session_id), scope.parts.catalog
     entry = scope.parts.runner.query(catalog, lambda db: catalog.get(db, stream))
     if entry is None or scope.user not in (None, entry.user):
-        raise scope.not_found(stream)
+        raise scope.not_found(stream, erased=entry is None and stream.generation > 1)
     return entry.info()
 
 

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable
 
-from turnledger.replay import load_at
+from turnledger.moments import load_at
 from turnledger.scope import Scope
 from turnledger.stream import Stream
 from turnledger_domain.errors import InvalidArgument, SessionExists, SessionQuarantined
@@ -25,7 +25,7 @@ def create(
     owner, allowed = scope.user_filter(user)
     if not allowed:
         raise InvalidArgument("This ledger is for one user, and cannot create another's session.")
-    stream = Stream(scope, _new(scope, id), Session(), None)
+    stream = Stream(scope, _new(scope, id), Session, None)
     details = owner, _title(title), checked_labels(labels)
     messages = [admit(message) for message in checked_list(history)]
     if not stream.start(stream.state.create(*details, messages)):
@@ -59,13 +59,26 @@ def fork(
     title: str | None,
     labels: Labels | None,
 ) -> Stream[Session]:
-    scope, child = parent.scope, _new(parent.scope, id)
+    parent.heed_erasures()
     # Loading afresh means that a fork is never hung on history that has since been damaged.
-    base = load_at(scope, parent.id.id, parent.version if version is None else version)
-    head = base.branch(child, base.state.fork(base.id.id, _title(title), checked_labels(labels)))
+    base = load_at(parent.scope, parent.id.id, parent.version if version is None else version)
+    return branch(base, id, title, labels)
+
+
+def branch(
+    base: Stream[Session],
+    id: str | None,
+    title: str | None,
+    labels: Labels | None,
+    *,
+    salvage: bool = False,
+) -> Stream[Session]:
+    child = _new(base.scope, id)
+    opening = base.state.fork(base.id, _title(title), checked_labels(labels), salvage=salvage)
+    head = base.branch(child, opening)
     if head is None:
         raise _exists(child)
-    return Stream(scope, child, Session(), head)
+    return Stream(base.scope, child, Session, head)
 
 
 def _new(scope: Scope, id: str | None) -> StreamId:

@@ -1,34 +1,37 @@
 """A session as it stood at one version."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from datetime import datetime
+from itertools import dropwhile
 from typing import Any, Literal, TypeVar
 
 from turnledger.extension_handles import SessionFold
-from turnledger.scope import Scope
 from turnledger.stream import Stream
 from turnledger_domain.calls import OpenCall, explain_hold
-from turnledger_domain.errors import InvalidArgument, SessionHeld
+from turnledger_domain.errors import SessionHeld
 from turnledger_domain.exchange import window_start
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.events import message_of
-from turnledger_domain.values import checked_count, checked_time
+from turnledger_domain.values import checked_count
 from turnledger_infrastructure import formats
 
 F = TypeVar("F", bound=Fold)
 
 
-class Replay:
-    """Read-only. A `SessionHandle` is one of these at the latest version, with commands."""
+class SessionFacts(ABC):
+    """The properties of a session, which sync and async handles share."""
 
-    def __init__(self, stream: Stream[Session]) -> None:
-        self._stream = stream
-        self._state = stream.state
-        self._folds: dict[type[Fold], SessionFold[Any]] = {}
+    _stream: Stream[Session]
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.id!r} at version {self.version}, {self.status}>"
+        return f"<{type(self).__name__} {self.id!r} at version {self.version}>"
+
+    @property
+    @abstractmethod
+    def _state(self) -> Session: ...
 
     @property
     def id(self) -> str:
@@ -60,15 +63,16 @@ class Replay:
     @property
     def parent(self) -> str | None:
         """The session that this one was forked from, at version `forked_at`."""
-        return self._state.parent and self._state.parent[0]
+        return (parent := self._stream.state.parent) and parent[0]
 
     @property
     def forked_at(self) -> int | None:
-        return self._state.parent and self._state.parent[1]
+        return (parent := self._stream.state.parent) and parent[1]
 
     @property
     def status(self) -> Literal["active", "interrupted", "waiting", "held", "archived"]:
-        return "archived" if self._state.is_archived else self._state.exchange.status
+        state = self._state
+        return "archived" if state.is_archived else state.exchange.status
 
     @property
     def interrupted(self) -> bool:
@@ -80,6 +84,12 @@ class Replay:
         return self._state.open_calls
 
     @property
+    def unknown_calls(self) -> list[OpenCall]:
+        """Calls that may have run and hold nothing up. `resolve` still takes their real result."""
+        state = self._state
+        return [state.describe(slot.ref) for slot in state.unknown]
+
+    @property
     def pinned(self) -> list[int]:
         """The versions of the messages that compaction must keep."""
         return sorted(self._state.pinned)
@@ -87,7 +97,22 @@ class Replay:
     @property
     def injected(self) -> list[str]:
         """The context that is being held for the next user message."""
-        return [self._state.known[version].text for version in self._state.injected]
+        state = self._state
+        return [state.known[version].text for version in state.injected]
+
+
+class Replay(SessionFacts):
+    """Read-only. A `SessionHandle` is one of these at the latest version, with commands."""
+
+    def __init__(self, stream: Stream[Session]) -> None:
+        self._stream = stream
+        self._folds: dict[type[Fold], SessionFold[Any]] = {}
+
+    @property
+    def _state(self) -> Session:
+        """Every read first asks the store whether what it holds has been erased."""
+        self._stream.heed_erasures()
+        return self._stream.state
 
     def context(self, *, last: int | None = None) -> list[Message]:
         """The live messages: what the model would be sent now.
@@ -102,6 +127,7 @@ class Replay:
     def history(self) -> list[Message]:
         """Every message ever, summaries included, in the order recorded. It reads the whole log."""
         stream = self._stream
+        stream.heed_erasures()
         assert stream.head is not None
         events = stream.scope.parts.reader.forward(stream.id, 1, stream.head)
         return [message for event in events if (message := message_of(event))]
@@ -111,11 +137,14 @@ class Replay:
 
         No provider accepts a call with no result, and none is invented: this raises `SessionHeld`.
         """
-        if format in formats.FORMATS and self._state.exchange.open:
+        messages, state = self.context(last=last), self._stream.state
+        if format in formats.FORMATS and state.exchange.open:
             raise self._held()
-        messages = self.context(last=last)
         # A window drops the prefix that all the reasoning in it was bound to.
-        stale = self._state.stale if len(messages) == len(self._state.live) else self._state.live
+        stale: Collection[int] = state.stale if len(messages) == len(state.live) else state.live
+        if any(message.erased for message in messages):
+            after = dropwhile(lambda message: not message.erased, messages)
+            stale = {*stale, *(message.version for message in after)}
         return formats.render(format, messages, stale=stale)
 
     def state(self, fold: type[F]) -> F:
@@ -132,25 +161,3 @@ class Replay:
         error = SessionHeld(explain_hold(self.id, calls), session_id=self.id, open_calls=calls)
         error.session = self
         return error
-
-
-def load_at(
-    scope: Scope, session_id: str, version: int | None, at: datetime | str | None = None
-) -> Stream[Session]:
-    stream, head = scope.find(session_id)
-    reader = scope.parts.reader
-    if at is not None:
-        if version is not None:
-            raise InvalidArgument("Give a version or a time, not both.")
-        time = checked_time(at, "at")
-        version = reader.version_at(stream, time, head.version)
-        if not version:
-            raise InvalidArgument(
-                f"{stream} did not exist at {time.isoformat()}. "
-                f"It began at {reader.at(stream, 1).time.isoformat()}."
-            )
-    if version is not None and version != head.version:
-        if checked_count(version, "version", least=1) > head.version:
-            raise InvalidArgument(f"{stream} has versions 1 to {head.version}, and no {version}.")
-        head = reader.tip(stream, version)
-    return Stream(scope, stream, Session(), head)

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+import msgspec
+
 from turnledger.wiring import Parts
-from turnledger_domain.errors import SessionNotFound, SessionQuarantined
+from turnledger_domain.errors import SessionErased, SessionNotFound, SessionQuarantined
 from turnledger_domain.ports import Problem
-from turnledger_domain.session.events import Created, Forked
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_domain.values import checked_id, checked_time
 from turnledger_infrastructure.logs import log
-from turnledger_infrastructure.stores.base import LAST, Head
+from turnledger_infrastructure.record.erasures import is_erased_whole
+from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.stores.base import FIRST, LAST, Head
 
 
 @dataclass(frozen=True)
@@ -23,26 +26,42 @@ class Scope:
     def now(self) -> datetime:
         return checked_time(self.parts.clock(), "What the clock returns")
 
-    def stream(self, session_id: str) -> StreamId:
-        return StreamId(self.tenant, SESSION, checked_id(session_id, "session id"))
+    def stream(self, id: str, kind: str = SESSION) -> StreamId:
+        """The stream that has this id now, which may be one that has not been started."""
+        store, stream = self.parts.store, StreamId(self.tenant, kind, checked_id(id, f"{kind} id"))
+        while (head := store.head(stream.name)) and is_erased_whole(store, stream, head):
+            stream = msgspec.structs.replace(stream, generation=stream.generation + 1)
+        return stream
 
-    def find(self, session_id: str) -> tuple[StreamId, Head]:
+    def locate(self, session_id: str, *, even_erased: bool = False) -> StreamId:
+        """The stream of a session that this scope may see, whatever state it is in."""
         stream = self.stream(session_id)
+        if not self._is_started(stream):
+            if stream.generation == 1 or not even_erased:
+                raise self.not_found(stream, erased=stream.generation > 1)
+            stream = msgspec.structs.replace(stream, generation=stream.generation - 1)
+        if not self.sees(stream):
+            raise self.not_found(stream)
+        return stream
+
+    def find(self, session_id: str, *, even_erased: bool = False) -> tuple[StreamId, Head]:
+        stream = self.locate(session_id, even_erased=even_erased)
         head = self.parts.reader.head(stream)
-        if head is None or not self.sees(stream):
+        if head is None:
             raise self.not_found(stream)
         return stream, head
 
     def exists(self, session_id: str) -> bool:
-        try:
-            self.find(session_id)
-        except SessionNotFound:
-            return False
-        except SessionQuarantined:
-            return self.user is None
-        return True
+        stream = self.stream(session_id)
+        return self._is_started(stream) and self.sees(stream)
 
-    def not_found(self, stream: StreamId) -> SessionNotFound:
+    def _is_started(self, stream: StreamId) -> bool:
+        store = self.parts.store
+        return bool(store.head(stream.name) or store.read(stream.name, FIRST, LAST, 1))
+
+    def not_found(self, stream: StreamId, *, erased: bool = False) -> SessionNotFound:
+        if erased:
+            return SessionErased(f"{stream} was erased. Its id can be used for a new one.")
         return SessionNotFound(
             f"Tenant {self.tenant} has no session {stream.id}. "
             "Check the id with `turnledger list`, or create it."
@@ -52,17 +71,7 @@ class Scope:
         """A user sees only their own sessions, and a team's aggregates belong to no user."""
         if stream.tenant != self.tenant or self.user is None:
             return stream.tenant == self.tenant
-        if stream.kind != SESSION:
-            return False
-        reader = self.parts.reader
-        opening = reader.at(stream, reader.lineage(stream, LAST)[0].first).data
-        return isinstance(opening, Created | Forked) and opening.user == self.user
-
-    def sees_if_readable(self, stream: StreamId) -> bool:
-        try:
-            return self.sees(stream)
-        except SessionQuarantined:
-            return False
+        return stream.kind == SESSION and owner_of(self.parts.store, stream)[0] == self.user
 
     def user_filter(self, user: str | None) -> tuple[str | None, bool]:
         """The user to filter by, and whether anything can match."""

@@ -5,6 +5,7 @@ from datetime import datetime
 
 import msgspec
 
+from turnledger import listing
 from turnledger.pointers import follow, rebuilding_once
 from turnledger.scope import Scope
 from turnledger_domain import values
@@ -41,17 +42,23 @@ def search(
     catch_up: bool,
 ) -> list[Hit]:
     user, possible = scope.user_filter(user)
-    lineage = None
+    lineage, wanted = None, values.checked_labels(labels)
     if session_id is not None:
         stream, head = scope.find(session_id)
         lineage = scope.lineage(stream, head.version)
+        info = listing.info(scope, session_id)
+        if info.status == "damaged":
+            raise scope.parts.reader.damage(stream)
+        # What a fork inherits goes by the fork's labels, not its parent's.
+        has = (k in info.labels and v in ("", info.labels[k]) for k, v in wanted.items())
+        possible, wanted = possible and all(has), {}
     query = SearchQuery(
         text=values.checked_text(text, "query"),
         tenant=scope.tenant,
         limit=values.checked_count(limit, "limit", least=1),
         user=user,
         lineage=lineage,
-        labels=values.checked_labels(labels),
+        labels=wanted,
         roles=values.checked_choices(role, "searchable role", ("user", "assistant")),
         since=None if since is None else values.checked_time(since, "since"),
         until=None if until is None else values.checked_time(until, "until"),

@@ -8,6 +8,7 @@ from turnledger import compacting, opening, rewriting
 from turnledger.extension_handles import Command
 from turnledger.idempotency import Receipt, fingerprint
 from turnledger.replay import Replay
+from turnledger.stream import Stream
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import CallNotFound, InvalidArgument, SessionHeld
@@ -17,7 +18,7 @@ from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
 from turnledger_domain.session import tool_calls
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.summaries import Summarizer
+from turnledger_domain.summaries import Summarizer, plain_summary
 from turnledger_domain.values import (
     Labels,
     checked_count,
@@ -66,7 +67,7 @@ class SessionHandle(Replay):
         """
         name = self._key_of(call)
         self._commit(lambda session: session.start_call(name, self._now(), lease, again))
-        return self._state.describe(tool_calls.find(self._state, name))
+        return self._stream.state.describe(tool_calls.find(self._stream.state, name))
 
     def renew_lease(self, call: Call, *, lease: float = 60) -> Receipt:
         """Say that a started tool is still running, and may take `lease` seconds more."""
@@ -102,13 +103,19 @@ class SessionHandle(Replay):
         System and pinned messages stay, and the history keeps everything. Returns None, and
         writes nothing, if there is nothing new to summarise.
         """
-        return compacting.compact(self._stream, summarizer, keep_turns, budget)
+        plan = compacting.plan(self._stream, summarizer, keep_turns, budget)
+        if plan is None:
+            return None
+        summary = (summarizer or plain_summary)(plan.request)
+        return compacting.commit(self._stream, plan, summarizer, summary)
 
     def rewrite(self, messages: Iterable[Message], *, reason: str = "") -> Receipt:
         """Make `messages` the live context. Those unchanged from `context()` are not copied."""
-        wanted = rewriting.wanted(self._stream, messages)
-        reason = checked_text(reason, "reason")
-        return self._commit(lambda session: session.rewrite(wanted, reason), exclusive=True)
+        listed, reason = checked_list(messages), checked_text(reason, "reason")
+        return self._commit(
+            lambda session: session.rewrite(rewriting.wanted(self._stream, listed), reason),
+            exclusive=True,
+        )
 
     def retract(self, versions: Iterable[int | Message], *, reason: str = "") -> Receipt:
         """Take messages out of the live context, even if it reopens a call or strands a result."""
@@ -182,12 +189,15 @@ class SessionHandle(Replay):
             raise
 
     def _key_of(self, call: Call) -> str:
-        # Ids are reused across turns. Fix which call is meant before taking in others' commits.
+        # Ids are reused across turns. An id means the call that this handle's owner has seen.
         if isinstance(call, OpenCall):
             return call.key
         name = checked_text(call.id if isinstance(call, ToolCall) else call, "call id")
+        stream = self._stream
+        if stream.behind_since:
+            stream = Stream(stream.scope, stream.id, Session, stream.behind_since)
         try:
-            return self._state.key_of(tool_calls.find(self._state, name))
+            return stream.state.key_of(tool_calls.find(stream.state, name))
         except CallNotFound:
             return name
 

@@ -5,15 +5,18 @@ from datetime import datetime
 from time import perf_counter
 from typing import Generic, TypeVar
 
+from turnledger.erasure import eraser, journal
 from turnledger.idempotency import KeyWindow, Receipt, repeat_of
 from turnledger.scope import Scope
 from turnledger_domain.errors import Conflict, LedgerError
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.runs import versions_in
+from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.record.erasures import is_erased_whole
 from turnledger_infrastructure.record.writer import Commit
 from turnledger_infrastructure.stores.base import Head
 
@@ -21,26 +24,46 @@ A = TypeVar("A", bound=Aggregate)
 
 
 class Stream(Generic[A]):
-    """An aggregate's state, and the commit token that goes with it."""
+    """An aggregate's state, and the commit token that goes with it.
 
-    def __init__(self, scope: Scope, id: StreamId, state: A, end: Head | None) -> None:
-        self.scope, self.id, self.state = scope, id, state
-        self.head: Head | None = None
-        self.time: datetime | None = None
-        self._hashes: dict[int, bytes] = {}
-        self._keys = KeyWindow()
-        self._keys_unread: Head | None = None
-        self._out_of_date = False
-        if end:
-            self._load(end)
+    `behind_since` is the last that the caller saw, if a command has taken in changes since.
+    """
+
+    def __init__(self, scope: Scope, id: StreamId, aggregate: type[A], end: Head | None) -> None:
+        self.scope, self.id, self._aggregate = scope, id, aggregate
+        self.behind_since: Head | None = None
+        self.erasures = scope.parts.feed.erasures()
+        self._load(end)
 
     @property
     def version(self) -> int:
         return self.head.version if self.head else 0
 
     def refresh(self) -> None:
+        self.heed_erasures()
         self._take(self._unseen())
-        self._out_of_date = False
+        self.behind_since = None
+
+    def heed_erasures(self) -> bool:
+        """Load again, at the same version, if any process has erased from this history since."""
+        parts = self.scope.parts
+        mark = parts.feed.erasures()
+        if mark == self.erasures:
+            return False
+        targets = journal.targets_since(parts, self.erasures)
+        head = parts.store.head(self.id.name)
+        if head and is_erased_whole(parts.store, self.id, head):
+            self.state, self._keys = self._aggregate(), KeyWindow()
+            raise self.scope.not_found(self.id, erased=True)
+        mine = (
+            {name for name, _ in self.scope.lineage(self.id, self.version)} if self.head else set()
+        )
+        touched = targets is None or any(target.stream in mine for target in targets)
+        if touched:
+            fresh = Stream(self.scope, self.id, self._aggregate, self.head)
+            vars(self).update(vars(fresh), behind_since=self.behind_since)
+        self.erasures = mark
+        return touched
 
     def commit(
         self,
@@ -57,19 +80,23 @@ class Stream(Generic[A]):
         """
         key = None if key is None else checked_id(key, "idempotency key")
         if key is not None and (first := self._keyed(key)):
-            return repeat_of(first, fingerprint)
+            return self._repeat(first, fingerprint)
         while True:
             refusal, events = None, None
             try:
-                if exclusive and self._out_of_date:
+                if exclusive and self.behind_since:
                     raise self._conflict()
                 events = decide(self.state)
             except LedgerError as error:
                 refusal = error
+            if events and _derived(events) and self.heed_erasures():
+                continue
             if events and self._write(events, key, fingerprint):
                 return Receipt(self.version)
 
             # A refusal, or having nothing to do, is also a verdict on state that may be old.
+            if self.heed_erasures():
+                continue
             unseen = self._unseen()
             if not unseen:
                 if refusal or events:
@@ -80,8 +107,9 @@ class Stream(Generic[A]):
             moved = any(map(self.state._moved_by, unseen))
             if moved and exclusive:
                 raise self._conflict()
+            if moved:
+                self.behind_since = self.behind_since or self.head
             self._take(unseen)
-            self._out_of_date |= moved
 
     def start(self, opening: Sequence[Event]) -> bool:
         """Write a stream's first commit. False if its id is taken."""
@@ -93,9 +121,20 @@ class Stream(Generic[A]):
         holder = self.scope.parts.reader.lineage(self.id, self.version)[0].stream
         commit = Commit(id, self.head, opening, self._now(), {}, holder, self.scope.actor)
         recorded = self.scope.parts.writer.write(commit)
-        return Head(recorded[-1].version, recorded[-1].hash) if recorded else None
+        if recorded is None:
+            return None
+        self._catch_erasure_race(opening, recorded)
+        return Head(recorded[-1].version, recorded[-1].hash)
 
-    def _load(self, end: Head) -> None:
+    def _load(self, end: Head | None) -> None:
+        self.state = self._aggregate()
+        self.head: Head | None = None
+        self.time: datetime | None = None
+        self._hashes: dict[int, bytes] = {}
+        self._keys = KeyWindow()
+        self._keys_unread: Head | None = None
+        if end is None:
+            return
         started = perf_counter()
         carried, events, self._keys_unread = self.scope.parts.reader.load(self.id, end)
         if carried:
@@ -113,7 +152,19 @@ class Stream(Generic[A]):
         if recorded:
             self._take(recorded)
             self._log("committed", len(recorded), started)
+            self._catch_erasure_race(events, recorded)
         return recorded is not None
+
+    def _catch_erasure_race(self, events: Sequence[Event], recorded: list[Recorded]) -> None:
+        # An eraser searches after it has begun, and we look after we have written, so at least
+        # one of us sees the other.
+        if _derived(events) and self.scope.parts.feed.erasures() != self.erasures:
+            erased = journal.targets_since(self.scope.parts, self.erasures) or []
+            eraser.erase_what_came_from(self.scope, erased, recorded[0].position - 1)
+
+    def _repeat(self, first: Recorded, fingerprint: bytes | None) -> Receipt:
+        history = self.scope.parts.reader.backward(self.id, Head(first.version, first.hash), page=8)
+        return repeat_of((event for _, event in history), fingerprint)
 
     def _take(self, events: Iterable[Recorded]) -> None:
         last = None
@@ -136,7 +187,10 @@ class Stream(Generic[A]):
             return []
         if end is None or end.version <= self.version:
             raise reader.damage(self.id)
-        return list(reader.forward(self.id, self.version + 1, end, self.head and self.head.hash))
+        events = list(reader.forward(self.id, self.version + 1, end, self.head and self.head.hash))
+        if isinstance(last := events[-1].data, ContentErased) and last.whole:
+            raise self.scope.not_found(self.id, erased=True)
+        return events
 
     def _keyed(self, key: str) -> Recorded | None:
         # Keys from before the resume point are read only if a key is ever used.
@@ -152,7 +206,7 @@ class Stream(Generic[A]):
         start = 0
         for index, event in enumerate(unseen):
             if event.key == key:
-                receipt = repeat_of(event, fingerprint)
+                receipt = self._repeat(event, fingerprint)
                 # The caller knows what that commit holds, so it alone leaves nobody out of date.
                 if not any(map(self.state._moved_by, unseen[:start])):
                     self._take(unseen[: index + 1])
@@ -178,3 +232,8 @@ class Stream(Generic[A]):
         log.debug(
             event, tenant=stream.tenant, session=stream.id, version=version, events=count, ms=took
         )
+
+
+def _derived(events: Sequence[Event]) -> bool:
+    """Whether the events may repeat earlier text. Only then does a commit look for erasures."""
+    return any(event.sources() for event in events)

@@ -138,6 +138,12 @@ class Erased(LedgerError):
     code = "erased"
 
 
+class SessionErased(SessionNotFound, Erased):
+    """The session was erased whole. Its id can be used again."""
+
+    code = "session_erased"
+
+
 class NewerFormat(LedgerError):
     """The data is whole, but was written by newer code than this."""
 

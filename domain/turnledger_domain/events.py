@@ -85,6 +85,12 @@ class Recorded(msgspec.Struct, frozen=True):
     ends_commit: bool = True
     key: str | None = None
     fingerprint: bytes | None = None
+    salt: bytes = b""
+
+    @property
+    def cursor(self) -> str:
+        """Give this to `Ledger.follow` to go on from the next event."""
+        return f"{self.position}.{self.hash.hex()}"
 
     @property
     def tenant(self) -> str:

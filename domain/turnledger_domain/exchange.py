@@ -16,11 +16,12 @@ CallRef: TypeAlias = tuple[int, int]
 
 
 class Slot(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A call that awaits its result."""
+    """A call that awaits its result. If `reused`, its id now means a later call."""
 
     id: str
     ref: CallRef
     waiting: bool = False
+    reused: bool = False
 
 
 class Exchange(msgspec.Struct, omit_defaults=True):

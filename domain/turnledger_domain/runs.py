@@ -1,5 +1,6 @@
 """Lists of versions, written as inclusive ranges so that long ones stay small."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
@@ -24,3 +25,23 @@ def versions_in(runs: Runs) -> Iterator[int]:
 
 def describe_runs(runs: Runs) -> str:
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def merged(runs: Iterable[tuple[int, int]], *, gap: int = 1) -> Runs:
+    """Sort the runs, and join those that overlap or are at most `gap` apart."""
+    joined: list[tuple[int, int]] = []
+    for first, last in sorted(runs):
+        if joined and first - joined[-1][1] <= gap:
+            joined[-1] = (joined[-1][0], max(last, joined[-1][1]))
+        else:
+            joined.append((first, last))
+    return tuple(joined)
+
+
+def includes(sorted_runs: Runs, version: int) -> bool:
+    return overlaps(sorted_runs, version, version)
+
+
+def overlaps(sorted_runs: Runs, first: int, last: int) -> bool:
+    index = bisect_right(sorted_runs, last, key=lambda run: run[0])
+    return first <= last and index > 0 and sorted_runs[index - 1][1] >= first

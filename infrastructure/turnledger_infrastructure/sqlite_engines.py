@@ -29,9 +29,15 @@ def sqlite_engine(path: Path | None, *, synchronous: Literal["FULL", "NORMAL"]) 
             connection.execute(f"PRAGMA synchronous = {synchronous}")
             connection.execute("PRAGMA fullfsync = ON" if synchronous == "FULL" else "")
             connection.execute("PRAGMA secure_delete = ON")
+            connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
         except sqlite3.Error:
             connection.close()
             raise
+        except UnicodeDecodeError:  # SQLite's own error quoted the damaged bytes of a schema.
+            connection.close()
+            damaged = sqlite3.DatabaseError("malformed database schema")
+            damaged.sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+            raise damaged from None
         return connection
 
     engine = create_engine(

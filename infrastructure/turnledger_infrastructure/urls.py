@@ -1,5 +1,6 @@
 """URLs that name a file or a folder, read as SQLAlchemy reads them."""
 
+import os
 from pathlib import Path
 
 from sqlalchemy import make_url
@@ -24,4 +25,4 @@ def path_in(url: str) -> Path:
     name = parsed.database
     if not name or name == ":memory:" or "\0" in name:
         raise InvalidArgument(f"The URL must have a path. Use {EXAMPLES}.")
-    return Path(name).expanduser().absolute()
+    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path raises on ~stranger)

@@ -9,9 +9,7 @@ from support.conversation import (
     user,
 )
 from turnledger import (
-    Conflict,
     InvalidArgument,
-    Ledger,
     SessionNotFound,
 )
 
@@ -125,21 +123,3 @@ def test_a_scope_needs_a_name(ledger, name):
     for scope in (ledger.for_tenant, ledger.for_user, ledger.acting_as):
         with pytest.raises(InvalidArgument):
             scope(name)
-
-
-def test_a_copy_has_the_same_hashes_and_can_be_topped_up(ledger):
-    session = ledger.create("s")
-    session.append(*turns(3))
-    session.compact(keep_turns=1)
-    session.fork("f")
-    ledger.for_tenant("other").create("s")
-    with Ledger("memory://") as copy:
-        assert ledger.copy_to(copy) == 9
-        session.append(user("more"))
-        assert (ledger.copy_to(copy), ledger.copy_to(copy)) == (1, 0)
-        assert [e.hash for e in copy.events()] == [e.hash for e in ledger.events()]
-        assert copy.verify().ok
-        copy.resume("s").append(user("theirs"))
-        session.append(user("ours"))
-        with pytest.raises(Conflict, match="different history"):
-            ledger.copy_to(copy)

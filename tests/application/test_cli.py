@@ -29,7 +29,18 @@ def ledger(on_disk):
 
 @pytest.mark.parametrize(
     "command",
-    ["list", "search x", "show s", "status", "export s", "events", "diff a b", "verify", "rebuild"],
+    [
+        "list",
+        "search x",
+        "show s",
+        "status s",
+        "health",
+        "export s",
+        "events",
+        "diff a b",
+        "verify",
+        "rebuild",
+    ],
 )
 def test_a_command_that_only_reads_never_creates_a_store(cli, tmp_path, command):
     ran = cli(*command.split(), store=None)

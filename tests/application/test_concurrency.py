@@ -150,8 +150,8 @@ while done < 20:
 """
 
 
-def test_processes_racing_from_first_start_never_interleave_a_turn(url):
-    racers = [python(RACER, url, name) for name in "abcd"]
+def test_processes_racing_from_first_start_never_interleave_a_turn(durable_url):
+    racers = [python(RACER, durable_url, name) for name in "abcd"]
     for racer in racers:
         racer.stdout.readline()
     for racer in racers:
@@ -159,7 +159,7 @@ def test_processes_racing_from_first_start_never_interleave_a_turn(url):
     for racer in racers:
         racer.communicate()
     assert [racer.returncode for racer in racers] == [0] * 4
-    with Ledger(url) as ledger:
+    with Ledger(durable_url) as ledger:
         said = texts(ledger.resume("s").context())
         assert said[::2] == said[1::2]
         assert sorted(said) == sorted("abcd" * 40)
@@ -175,13 +175,13 @@ while True:
 """
 
 
-def test_a_killed_writer_loses_nothing_acknowledged_and_leaves_no_half_commit(url):
+def test_a_killed_writer_loses_nothing_acknowledged_and_leaves_no_half_commit(durable_url):
     for commits in (1, 7, 30):
-        with python(WRITER, url) as writer:
+        with python(WRITER, durable_url) as writer:
             lines = [writer.stdout.readline() for _ in range(commits)]
             writer.send_signal(signal.SIGKILL)
             acknowledged = int([*lines, *writer.stdout][-1])
-        with Ledger(url) as ledger:
+        with Ledger(durable_url) as ledger:
             assert ledger.resume("s").version in (acknowledged, acknowledged + 5)
             assert ledger.verify().ok
 
@@ -218,9 +218,9 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
-def test_a_kill_during_a_tool_leaves_the_session_held_with_the_same_key(url):
-    with python(TOOL, url) as agent:
+def test_a_kill_during_a_tool_leaves_the_session_held_with_the_same_key(durable_url):
+    with python(TOOL, durable_url) as agent:
         key = agent.stdout.readline().strip()
-    with Ledger(url) as ledger, pytest.raises(SessionHeld) as held:
+    with Ledger(durable_url) as ledger, pytest.raises(SessionHeld) as held:
         ledger.resume("s")
     assert [(c.name, c.state, c.key) for c in held.value.open_calls] == [("pay", "started", key)]

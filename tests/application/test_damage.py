@@ -2,6 +2,7 @@
 
 import random
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 
@@ -15,6 +16,10 @@ from support.conversation import (
     user,
 )
 from turnledger import (
+    InvalidArgument,
+    Ledger,
+    SessionHeld,
+    SessionNotFound,
     SessionQuarantined,
     StoreError,
 )
@@ -84,7 +89,7 @@ def test_damage_is_named_left_untouched_and_kept_from_other_sessions(
     assert ledger.verify(session_id="s").problems[0].version == version
     assert {s.id: s.status for s in ledger.sessions()} == {"s": "damaged", "other": "active"}
     assert {hit.session_id for hit in ledger.search("q0 q1 q2 q9")} == {"other"}
-    assert "q9" not in str(ledger.events())
+    assert "q9" not in str([event.data for event in ledger.events()])
     assert sql(path, "SELECT * FROM turnledger_events") == evidence
     assert ledger.resume("other").append(user("still fine")).version == 8
 
@@ -180,3 +185,107 @@ def test_any_changed_byte_of_a_record_is_found_at_its_version(ledger, path):
             with suppress(SessionQuarantined):
                 assert ledger.resume(id).context() == messages
         sql(path, update, whole)
+
+
+@pytest.mark.parametrize(("statements", "version"), DAMAGE.values(), ids=DAMAGE)
+def test_what_came_before_the_damage_is_salvaged_and_the_evidence_is_untouched(
+    ledger, path, statements, version
+):
+    for statement in statements:
+        sql(path, statement)
+    evidence = f"SELECT * FROM turnledger_events WHERE {OF_S}"
+    before, found = sql(path, evidence), ledger.recover("s")
+    assert (found.problem.version, found.sound_until, found.salvaged) == (
+        version,
+        version - 1,
+        None,
+    )
+    if version == 1:
+        with pytest.raises(InvalidArgument, match="Restore a backup"):
+            ledger.recover("s", salvage=True)
+        return
+    assert ledger.recover("s", salvage=True, new_id="saved").salvaged == "saved"
+    saved = ledger.resume("saved")
+    assert texts(saved.history()) == texts(turns(3))[: version - 2]
+    assert saved.context() == ledger.replay("s", version=version - 1).context()
+    saved.append(*turns(2))
+    saved.compact(keep_turns=1)
+    assert (ledger.resume("saved").parent, ledger.info("saved").status) == ("s", "active")
+    assert len(ledger.transcript("saved")) == version + 3
+    assert [problem.session_id for problem in ledger.verify().problems] == ["s"]
+    assert sql(path, evidence) == before
+
+
+def test_a_salvage_is_held_by_a_call_whose_result_was_lost(ledger, path, cli):
+    session = ledger.resume("s")
+    session.append(user("pay"), calls("a"))
+    key = session.start_call("a").key
+    session.append(result("a"))
+    assert cli("recover", "s").out == "Session s is not damaged.\n"
+    sql(path, delete("version = 11"))
+    explained = cli("recover", "s")
+    assert (explained.status, "Versions 1 to 10 are sound" in explained.out) == (4, True)
+    salvaged = cli("recover", "s", "--salvage", "--json").json["salvaged"]
+    with pytest.raises(SessionHeld) as held:
+        ledger.resume(salvaged)
+    assert [call.key for call in held.value.open_calls] == [key]
+
+
+def test_a_time_before_the_damage_still_replays(on_disk, path, clock):
+    start, session = clock(), on_disk.create("s")
+    for message in turns(4):
+        clock.advance(10)
+        session.append(message)
+    sql(path, edit("body", "a1", "a9", 5))
+    assert on_disk.replay("s", at=start + timedelta(seconds=15)).version == 2
+    with pytest.raises(SessionQuarantined):
+        on_disk.replay("s", at=start + timedelta(seconds=45))
+
+
+def test_a_row_refiled_behind_the_index_is_named_and_reaches_no_other_tenant(url, path):
+    with Ledger(url) as ledger:
+        for tenant in ("t1", "t2"):
+            ledger.for_tenant(tenant).create("s").append(user(f"words of {tenant}"))
+    whole = path.read_bytes()
+    assert whole.count(b"t1/session/s\x02appended") == 1
+    path.write_bytes(whole.replace(b"t1/session/s\x02appended", b"t2/session/s\x02appended"))
+    with Ledger(url, tenant="t2") as ledger:
+        answers = [ledger.events(), ledger.sessions(), ledger.search("words"), ledger.markdown("s")]
+        assert "of t1" not in repr(answers)
+        assert ledger.verify().ok
+        assert [p.version for p in ledger.for_tenant("t1").verify().problems] == [2]
+
+
+@pytest.mark.parametrize(
+    "damage", ["UPDATE turnledger_events SET body = x'7b7d'", "DELETE FROM turnledger_heads"]
+)
+def test_damage_is_never_hidden_from_its_user_nor_described_to_another(on_disk, path, damage):
+    on_disk.create("s", user="alice")
+    sql(path, damage)
+    assert not on_disk.for_user("alice").verify().ok
+    bob = on_disk.for_user("bob")
+    assert not [problem for problem in bob.verify().problems if problem.session_id]
+    for read in (bob.resume, bob.recover, lambda id: bob.verify(session_id=id)):
+        with pytest.raises(SessionNotFound):
+            read("s")
+
+
+def test_searching_one_damaged_session_says_that_it_is_damaged(ledger, path):
+    sql(path, edit("body", "q1", "q9"))
+    with pytest.raises(SessionQuarantined):
+        ledger.search("q0", session_id="s")
+
+
+def test_a_damaged_schema_is_a_clear_error_in_the_log_and_is_mended_in_the_views(ledger, url, path):
+    ledger.rebuild()
+    ledger.close()
+
+    def harm(file):
+        file.write_bytes(file.read_bytes().replace(b"CREATE TABLE", b"CREATE T\xe1BLE", 1))
+
+    harm(path.with_name("ledger.db.views"))
+    with Ledger(url) as reopened:
+        assert len(reopened.sessions()) == 2
+    harm(path)
+    with pytest.raises(StoreError, match="malformed"):
+        Ledger(url)

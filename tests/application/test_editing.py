@@ -136,3 +136,12 @@ def test_retracting_everything_leaves_a_usable_session_with_its_history(ledger, 
     assert len(session.history()) == 5
     with pytest.raises(InvalidArgument, match="no version 99"):
         session.retract([99])
+
+
+def test_a_fork_cannot_start_halfway_through_a_step(session):
+    session.append(context("note"), user("q"))
+    session.rewrite([user("instead")])
+    for version in (6, 8):
+        with pytest.raises(InvalidMessage, match="Fork before or after"):
+            session.fork(version=version)
+    assert texts(session.fork(version=7).context())[-2:] == ["note", "q"]

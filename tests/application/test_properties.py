@@ -66,7 +66,8 @@ messages = st.one_of(
 
 
 def observe(session):
-    names = "status interrupted open_calls pinned injected title labels user parent version"
+    names = "status interrupted open_calls unknown_calls pinned injected"
+    names += " title labels user parent version"
     seen = {name: getattr(session, name) for name in names.split()}
     rendered = None if session.open_calls else valid_renderings(session)
     return {**seen, "context": session.context(), "rendered": rendered}

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from support.conversation import (
@@ -241,3 +243,41 @@ def test_a_window_widens_so_as_not_to_split_an_exchange_or_a_context(ledger, las
     assert session.context(last=last) == session.context()[6 - length :]
     for format in FORMATS:
         assert problems(format, session.render(format, last=last)) == []
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_retried_result_never_corrects_an_earlier_call_with_the_same_id(ledger, compacted):
+    session = ledger.create("s")
+    session.append(user("pay"), calls("c1"))
+    session.resolve("c1")
+    session.append(user("weather?"), calls("c1", name="weather"), result("c1", "sunny"), *turns(1))
+    if compacted:
+        session.compact(keep_turns=1)
+    session = ledger.resume("s")
+    with suppress(CallNotFound):
+        session.resolve("c1", result="sunny")
+    with pytest.raises(CallNotFound):
+        session.append(result("c1", "sunny"))
+    [refund] = session.unknown_calls
+    session.resolve(refund, result="paid")
+    late = [(m.name, m.text) for m in session.history() if m.result and m.result.outcome == "late"]
+    assert (late, session.unknown_calls) == ([("refund", "paid")], [])
+
+
+def test_taking_in_a_label_does_not_change_which_call_an_id_means(ledger, session):
+    ledger.resume("s", unanswered="unknown").append(user("weather?"), calls("a", name="weather"))
+    session.label(["slow"])
+    session.resolve("a", result="refunded")
+    assert [call.name for call in ledger.session("s").open_calls] == ["weather"]
+
+
+@pytest.mark.parametrize("drop", [lambda s: s.adopt([user("on")]), lambda s: s.retract([3])])
+def test_a_started_call_that_a_lenient_command_drops_is_not_forgotten(ledger, session, drop):
+    key = session.start_call("a").key
+    drop(session)
+    session.append(*turns(2))
+    session.compact(keep_turns=1)
+    session = ledger.resume("s")
+    assert [(call.key, call.state) for call in session.unknown_calls] == [(key, "started")]
+    session.resolve("a", result="it ran")
+    assert all("it ran" in text for text in valid_renderings(session))

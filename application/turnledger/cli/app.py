@@ -11,7 +11,16 @@ from typing import Annotated
 import typer
 
 from turnledger import LedgerError, SessionHeld, SessionQuarantined
-from turnledger.cli import auditing, browsing, changing, demo, importing
+from turnledger.cli import (
+    auditing,
+    browsing,
+    changing,
+    demo,
+    erasing,
+    exporting,
+    importing,
+    operating,
+)
 from turnledger.cli.options import DEFAULT_STORE, Target
 from turnledger.cli.output import note
 
@@ -30,7 +39,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "search": browsing.search,
         "show": browsing.show,
         "status": browsing.status,
-        "export": browsing.export,
+        "export": exporting.export,
     },
     "Change a session": {
         "new": changing.new,
@@ -40,10 +49,17 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "fork": changing.fork,
         "archive": changing.archive,
     },
-    "Audit and maintain": {
+    "Audit": {
         "events": auditing.events,
         "diff": auditing.diff,
         "verify": auditing.verify,
+        "recover": operating.recover,
+    },
+    "Look after a store": {
+        "erase": erasing.erase,
+        "copy": operating.copy,
+        "health": operating.health,
+        "project": operating.project,
         "rebuild": auditing.rebuild,
     },
 }

@@ -1,5 +1,6 @@
 """Commands that examine the log, and the one that rebuilds the views from it."""
 
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -99,17 +100,26 @@ def diff(
     out.say(f"{len(found.removed)} removed, {len(found.added)} added, {found.kept} kept")
 
 
-def verify(context: typer.Context, id: OptionalId = None, as_json: AsJson = False) -> None:
+def verify(
+    context: typer.Context,
+    id: OptionalId = None,
+    anchor: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also check against heads saved earlier.")
+    ] = None,
+    save_anchor: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save every head, if all is well.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Check every hash, and name any event that is changed, missing or out of order."""
     ledger = open_ledger(context)
-    report = ledger.verify(session_id=None if id is None else full_id(ledger, id))
+    report = ledger.verify(
+        session_id=id and full_id(ledger, id), anchor=anchor, save_anchor=save_anchor
+    )
     for warning in report.warnings:
         out.note(f"Warning: {warning} `turnledger rebuild` clears this.")
     if as_json:
-        problems = [
-            {"session_id": problem.session_id, "version": problem.version, "reason": problem.reason}
-            for problem in report.problems
-        ]
+        problems = list(map(out.problem_json, report.problems))
         out.print_json({"ok": report.ok, **msgspec.structs.asdict(report), "problems": problems})
     else:
         for problem in report.problems:
@@ -120,6 +130,8 @@ def verify(context: typer.Context, id: OptionalId = None, as_json: AsJson = Fals
         verdict = "no damage" if report.ok else out.counted(len(report.problems), "problem")
         out.say(f"Checked {checked}: {verdict}.")
     if not report.ok:
+        if save_anchor:
+            out.note("No anchor was saved.")
         raise typer.Exit(4)
 
 

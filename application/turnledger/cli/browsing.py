@@ -1,12 +1,11 @@
 """Commands that find sessions and read them."""
 
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
-from turnledger import InvalidArgument, Ledger, TranscriptEntry
+from turnledger import Ledger
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, labels_from, open_ledger, replay_at
@@ -127,7 +126,7 @@ def show(
 
 def _show_history(ledger: Ledger, id: str, version: int, as_json: bool) -> None:
     if as_json:
-        out.print_json([_entry_json(entry) for entry in ledger.transcript(id, version=version)])
+        out.print_json([out.entry_json(entry) for entry in ledger.transcript(id, version=version)])
         return
     cursor = None
     while True:
@@ -138,28 +137,13 @@ def _show_history(ledger: Ledger, id: str, version: int, as_json: bool) -> None:
             return
 
 
-def _entry_json(entry: TranscriptEntry) -> dict[str, object]:
-    message = out.message_json(entry.message) if entry.message else {"role": None, "text": ""}
-    return {**message, **{k: v for k, v in msgspec.structs.asdict(entry).items() if k != "message"}}
-
-
 def status(
     context: typer.Context,
-    id: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="Leave out for the views' positions.")
-    ] = None,
+    id: Id,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a session can resume, and if not, why."""
     ledger = open_ledger(context)
-    if id is None:
-        views = ledger.views()
-        if as_json:
-            out.print_json({"tenant": ledger.tenant, "views": views})
-        else:
-            rows = [(view.name, view.position, view.lag, view.error) for view in views]
-            out.print_table(["VIEW", "POSITION", "LAG", "ERROR"], rows)
-        return
     session = ledger.session(full_id(ledger, id))
     facts = msgspec.structs.asdict(ledger.info(session.id))
     facts |= {"status": session.status, "live_messages": len(session.context())}
@@ -173,30 +157,3 @@ def status(
                 out.say(f"{name.replace('_', ' '):<14} {one_line(str(value))}")
     if session.open_calls:
         ledger.resume(session.id)
-
-
-def export(
-    context: typer.Context,
-    id: Id,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="A new file to write.")
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Write a session's whole history as Markdown."""
-    ledger = open_ledger(context)
-    id = full_id(ledger, id)
-    text = (
-        out.to_json([_entry_json(e) for e in ledger.transcript(id)]) + "\n"
-        if as_json
-        else ledger.markdown(id)
-    )
-    if output is None:
-        print(text, end="")
-        return
-    try:
-        with output.open("w" if force else "x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise InvalidArgument(f"{output} exists. Name another file, or add --force.") from None

@@ -24,8 +24,8 @@ def import_files(
     user: options.User = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Import OpenAI Chat, Anthropic or event-line conversations. Doing it twice adds nothing."""
-    ledger = options.open_ledger(context, create=True)
+    """Import Chat, Anthropic or event-line conversations, or an export, once."""
+    ledger = options.open_ledger(context, create=any(path.exists() for path in paths))
     sessions: list[Imported] = []
     failed: list[dict[str, str]] = []
     console = Console(stderr=True)

@@ -2,16 +2,18 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
 import msgspec
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from turnledger import Message, TranscriptEntry
+from turnledger import Message, Problem, TranscriptEntry, ViewStatus
 from turnledger.describing import parts, remarks
 from turnledger.printable import one_line, printable
 
@@ -92,6 +94,29 @@ def print_entry(entry: TranscriptEntry) -> None:
 
 def message_json(message: Message) -> dict[str, Any]:
     return {"role": message.role, "text": message.text, **msgspec.to_builtins(message)}
+
+
+def entry_json(entry: TranscriptEntry) -> dict[str, object]:
+    message = message_json(entry.message) if entry.message else {"role": None, "text": ""}
+    return {**message, **{k: v for k, v in msgspec.structs.asdict(entry).items() if k != "message"}}
+
+
+def problem_json(problem: Problem) -> dict[str, object]:
+    return {"session_id": problem.session_id, "version": problem.version, "reason": problem.reason}
+
+
+def print_views(views: Iterable[ViewStatus]) -> None:
+    rows = [(view.name, view.position, view.lag, view.error) for view in views]
+    print_table(["VIEW", "POSITION", "LAG", "ERROR"], rows)
+
+
+@contextmanager
+def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with what is done and the total. It draws only on a terminal."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def when(time: datetime | None, *, exact: bool = False) -> str:

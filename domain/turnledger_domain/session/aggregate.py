@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 from turnledger_domain.errors import InvalidMessage, SessionArchived
-from turnledger_domain.events import Event
+from turnledger_domain.events import Event, Source
 from turnledger_domain.messages import Message
 from turnledger_domain.session import appending, compaction, editing, tool_calls
 from turnledger_domain.session import events as ev
 from turnledger_domain.session.draft import Draft
 from turnledger_domain.session.state import SessionState
+from turnledger_domain.streams import StreamId
 
 
 class Session(SessionState):
@@ -26,18 +27,43 @@ class Session(SessionState):
         draft.events.append(ev.Created(user, title, dict(labels)))
         return draft.events + appending.append(draft.state(), history, lenient=True)
 
-    def fork(self, parent: str, title: str | None, labels: Mapping[str, str]) -> list[Event]:
-        """Return the first event of a new stream that goes on from this version of `parent`."""
-        if self.exchange.open:
+    def fork(
+        self,
+        parent: StreamId,
+        title: str | None,
+        labels: Mapping[str, str],
+        *,
+        salvage: bool = False,
+    ) -> list[Event]:
+        """The first event of a stream that goes on from this version of `parent`.
+
+        A `salvage` keeps open calls open, as the events that may have answered them are lost.
+        """
+        if self.exchange.open and not salvage:
             call = self.open_calls[0]
             raise InvalidMessage(
-                f"A fork of session {parent} at version {self.version} would cut a tool exchange: "
+                f"A fork of {parent.id} at version {self.version} would cut a tool exchange: "
                 f"{call.name} ({call.id}) has no result there. "
                 f"Fork at version {call.version - 1}, or after the result."
             )
-        title = self.title if title is None else title
-        labels = {**self.labels, **labels}
-        return [ev.Forked(parent, self.exchange, self.tally, self.user, title, labels)]
+        if self.is_mid_step:
+            raise InvalidMessage(
+                f"Version {self.version} of session {parent.id} is in the middle of a rewrite, or "
+                "between a context and its user message. Fork before or after it."
+            )
+        inherits = self.labels or (title is None and self.title is not None)
+        return [
+            ev.Forked(
+                parent.id,
+                self.exchange,
+                self.tally,
+                self.user,
+                self.title if title is None else title,
+                {**self.labels, **labels},
+                parent.generation,
+                Source.of(*self.metadata_versions) if inherits else None,
+            )
+        ]
 
     def append(self, messages: Sequence[Message]) -> list[Event]:
         self.require_unarchived()
@@ -130,3 +156,12 @@ class Session(SessionState):
                 f"Session {self.id} is archived and takes no more commands. "
                 "Read it with ledger.session(), or fork it to carry on."
             )
+
+    @property
+    def is_mid_step(self) -> bool:
+        """Whether the last event is half of a step, which nothing may go on from."""
+        last = self.known.get(self.version)
+        if last is None or self.version in self.injected:
+            return False
+        awaits_user = last.role == "context" and not last.misfit and not last.erased
+        return awaits_user or self.version not in self.live

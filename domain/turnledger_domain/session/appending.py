@@ -6,7 +6,7 @@ import msgspec
 
 from turnledger_domain.calls import explain_hold
 from turnledger_domain.errors import CallNotFound, CallsOpen, InvalidMessage
-from turnledger_domain.events import Event
+from turnledger_domain.events import Event, Source
 from turnledger_domain.exchange import Exchange, Slot
 from turnledger_domain.messages import Message
 from turnledger_domain.session import compaction
@@ -28,9 +28,7 @@ def append(session: SessionState, messages: Sequence[Message], *, lenient: bool)
     injected, unknown = session.injected, list(session.unknown)
 
     def add(event: Appended) -> None:
-        answered = exchange.add(event.message, draft.next_version)
-        if answered and event.message.result and event.message.result.outcome == "unknown":
-            unknown.append(answered)
+        unknown[:] = session.follow(exchange, unknown, event.message, draft.next_version)
         draft.events.append(event)
 
     for index, message in enumerate(messages):
@@ -62,7 +60,11 @@ def correction(caller: Message, slot: Slot, message: Message) -> Appended:
     assert message.result is not None
     late = msgspec.structs.replace(message.result, outcome="late")
     name = caller.tool_calls[slot.ref[1]].name
-    return Appended(msgspec.structs.replace(message, content=(late,), name=name), corrects=slot.ref)
+    return Appended(
+        msgspec.structs.replace(message, content=(late,), name=name),
+        corrects=slot.ref,
+        made_from=Source.of(slot.ref[0]),
+    )
 
 
 def held(session: SessionState) -> CallsOpen:
@@ -76,7 +78,9 @@ def _corrected(message: Message, exchange: Exchange, unknown: list[Slot]) -> Slo
         return None
     if result.outcome != "late" and exchange.slot(result.call_id):
         return None
-    return next((slot for slot in reversed(unknown) if slot.id == result.call_id), None)
+    return next(
+        (slot for slot in reversed(unknown) if slot.id == result.call_id and not slot.reused), None
+    )
 
 
 def _objection(

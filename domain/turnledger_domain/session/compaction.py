@@ -22,6 +22,7 @@ class Plan(msgspec.Struct, frozen=True):
 
     older: frozenset[int]
     covered: frozenset[int]
+    erased: frozenset[int]
     request: SummaryRequest
 
 
@@ -43,6 +44,7 @@ def plan(session: SessionState, keep_turns: int, budget: int) -> Plan | None:
     return Plan(
         frozenset(message.version for message in older),
         frozenset(message.version for message in covered),
+        frozenset(message.version for message in covered if message.erased),
         SummaryRequest(session.id, news, previous or None, budget),
     )
 
@@ -54,7 +56,8 @@ def commit(session: SessionState, plan: Plan, summary: str, origin: str) -> list
             f"The summarizer returned no text, so session {session.id} was not compacted. "
             "Try again, or leave the summarizer out to use the plain one."
         )
-    if not plan.covered <= session.live.keys() or not _is_prefix(session, plan.older):
+    unchanged = {v for v, m in session.live.items() if not m.erased or v in plan.erased}
+    if not plan.covered <= unchanged or not _is_prefix(session, plan.older):
         raise Conflict(
             f"The context of session {session.id} was edited while its summary was being written. "
             "Call refresh() and compact again."

@@ -109,6 +109,9 @@ class SessionState(Aggregate):
                     self.labels.pop(name, None)
                 for name in (*data.labels, *data.removed):
                     self._set_by["label", name] = event.version
+            case ev.ContentErased(user=str(user)):
+                self.user = user
+                self._set_by["user",] = event.version
             case ev.CallStarted():
                 progress = self._progress(data.call, event)
                 progress.started_at, progress.lease_until = event.time, data.lease_until
@@ -134,15 +137,36 @@ class SessionState(Aggregate):
         if data.staged:
             return
         self.live[message.version] = message
-        answered = self.exchange.add(message, message.version)
-        if answered and message.result and message.result.outcome == "unknown":
-            self.unknown.append(Slot(answered.id, answered.ref))
+        self.unknown = self.follow(self.exchange, self.unknown, message, message.version)
         if data.delivers:
             self.injected.remove(data.delivers)
         if data.corrects:
             self.unknown = [slot for slot in self.unknown if slot.ref != data.corrects]
 
+    def follow(
+        self, exchange: Exchange, unknown: list[Slot], message: Message, version: int
+    ) -> list[Slot]:
+        """Add a message to `exchange`, and return the calls whose outcome is then unknown."""
+        if exchange.open and exchange.abandons(message):
+            unknown = unknown + self._started(exchange.open)
+        answered = exchange.add(message, version)
+        if answered and message.result and message.result.outcome == "unknown":
+            return [*unknown, Slot(answered.id, answered.ref)]
+        if unknown and (ids := {call.id for call in message.tool_calls}):
+            return [Slot(s.id, s.ref, reused=s.reused or s.id in ids) for s in unknown]
+        return unknown
+
+    def _started(self, slots: Iterable[Slot]) -> list[Slot]:
+        """A lenient command may drop a call that was started. It may have run all the same."""
+        return [
+            Slot(slot.id, slot.ref)
+            for slot in slots
+            if slot.ref in self.progress and self.progress[slot.ref].started_at
+        ]
+
     def _advance(self, event: Recorded) -> None:
+        if isinstance(event.data, ev.Retracted):
+            self.unknown = self._still_unknown(event.data.exchange)
         self.exchange = ev.advance_exchange(self.exchange, event)
         match data := event.data:
             case ev.Injected():
@@ -163,7 +187,6 @@ class SessionState(Aggregate):
                     self.pinned.discard(version)
                     self.stale.discard(version)
                 self.stale.update(versions_in(data.stale))
-                self.unknown = self._still_unknown(self.exchange)
 
     def _settle(self, point: ev.ResumePoint) -> None:
         self.live = {version: self.known[version] for version in versions_in(point.live)}
@@ -175,11 +198,12 @@ class SessionState(Aggregate):
         kept = {*versions_in(point.carries), self.version}
         self.known = {v: message for v, message in self.known.items() if v in kept}
         self._call_hashes = {v: value for v, value in self._call_hashes.items() if v in kept}
-        self.progress = {ref: p for ref, p in self.progress.items() if ref[0] in self.live}
+        self.progress = {ref: p for ref, p in self.progress.items() if ref[0] in kept}
 
     def _still_unknown(self, exchange: Exchange) -> list[Slot]:
         reopened = {slot.ref for slot in exchange.open}
-        return [slot for slot in self.unknown if slot.ref not in reopened]
+        unknown = self.unknown + self._started(self.exchange.open)
+        return [slot for slot in unknown if slot.ref not in reopened]
 
     def resume_point(
         self, live: Sequence[int], exchange: Exchange, stale: Iterable[int], *, minted: int = 0
@@ -187,10 +211,11 @@ class SessionState(Aggregate):
         """Describe the session with `live` as its context. `minted` is the version of a summary."""
         staying = set(live)
         unknown = self._still_unknown(exchange)
-        carries = {*staying, *self.injected, *self._set_by.values()} - {minted}
-        carries.update(slot.ref[0] for slot in unknown)
+        carries = {*self.injected, *self._set_by.values()}
+        callers = staying.union(slot.ref[0] for slot in unknown)
+        carries |= callers - {minted}
         for (version, _), progress in self.progress.items():
-            if version in staying:
+            if version in callers:
                 carries.update(progress.versions)
         tally = msgspec.structs.replace(self.tally)
         if minted:
@@ -205,6 +230,10 @@ class SessionState(Aggregate):
             injected=to_runs(self.injected),
             unknown=tuple(unknown),
         )
+
+    @property
+    def metadata_versions(self) -> list[int]:
+        return list(self._set_by.values())
 
     def key_of(self, ref: CallRef) -> str:
         # An event's hash covers a random salt, so no other call in any log shares this.

@@ -21,9 +21,9 @@ _LONGEST_LEASE = 366 * 24 * 3600
 
 
 def find(session: SessionState, call: str) -> CallRef:
-    """Look a call up by id or key: an open one first, then an unknown one, then the newest."""
+    """Look a call up by key or by id. An id means an open call, or else the newest that had it."""
     for slot in (*session.exchange.open, *reversed(session.unknown)):
-        if call == slot.id or call == session.key_of(slot.ref):
+        if (call == slot.id and not slot.reused) or call == session.key_of(slot.ref):
             return slot.ref
     for version, message in reversed(session.live.items()):
         for index, made in enumerate(message.tool_calls):
@@ -143,8 +143,8 @@ def _open(session: SessionState, call: str) -> Slot:
 
 def _closed(session: SessionState, call: str) -> CallConflict:
     return CallConflict(
-        f"Call {call!r} of session {session.id} is no longer open. "
-        "Call refresh() and read how it ended."
+        f"Call {call!r} of session {session.id} is no longer open. Call refresh() and read how it "
+        "ended. An earlier call with the same id goes by its key, which is in unknown_calls."
     )
 
 

@@ -1,14 +1,13 @@
 """The slow, careful read that names the first bad event of a stream."""
 
-from collections.abc import Iterator
 from itertools import chain, pairwise
 
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
-from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
+from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store, every_row
 
-_PAGE = 256
 MISSING = "the event is missing"
 
 
@@ -45,8 +44,8 @@ def diagnose(
 def diagnose_own(store: Store, stream: StreamId) -> Problem | None:
     head = store.head(stream.name)
     last: Row | None = None
-    last_hash = b""
-    rows = ((row, header_or_none(row[3])) for row in _rows(store, stream.name))
+    last_hash, erased = b"", ErasedVersions(store)
+    rows = ((row, header_or_none(row[3])) for row in every_row(store, stream.name))
     for this, following in pairwise(chain(rows, [None])):
         assert this is not None
         row, header = this
@@ -57,7 +56,7 @@ def diagnose_own(store: Store, stream: StreamId) -> Problem | None:
                 return Problem(stream, version, "the event lies beyond the stream's head")
         if last and version != last[1] + 1:
             return Problem(stream, last[1] + 1, MISSING)
-        if reason := fault_in(stream, row, header):
+        if reason := fault_in(stream, row, header, erased):
             return Problem(stream, version, reason)
         assert header is not None
         if last is None and version != 1 and not header.parent:
@@ -72,7 +71,9 @@ def diagnose_own(store: Store, stream: StreamId) -> Problem | None:
     return _check_end(stream, head, last, last_hash)
 
 
-def fault_in(stream: StreamId, row: Row, header: Header | None) -> str | None:
+def fault_in(
+    stream: StreamId, row: Row, header: Header | None, erased: ErasedVersions
+) -> str | None:
     """What is wrong with one record, seen alone."""
     _, version, topic, _, body = row
     if header is None:
@@ -84,10 +85,23 @@ def fault_in(stream: StreamId, row: Row, header: Header | None) -> str | None:
     if header.type != topic:
         return "the event's type was changed"
     if body is None:
-        return "the body is missing, and no erasure accounts for it"
+        accounted_for = erased.include(stream, version)
+        return None if accounted_for else "the body is missing, and no erasure accounts for it"
     if hash_of(body) != header.digest:
         return "the content was changed"
     return None
+
+
+def misfiled(
+    store: Store, stream: StreamId | None, row: Row, header: Header | None
+) -> Problem | None:
+    """Damage that `diagnose` cannot see: a row in the global order that its stream lacks."""
+    position, version = row[:2]
+    if stream and any(found[0] == position for found in store.read(stream.name, version, version)):
+        return None
+    if header and (rightful := StreamId.parse(header.stream)):
+        return Problem(rightful, header.version, "the event is filed under another name or version")
+    return Problem(None, None, f"the row at position {position} belongs to no stream")
 
 
 def _expected_hash(following: Header | None, head: Head | None, version: int) -> bytes | None:
@@ -111,12 +125,3 @@ def _check_end(
     if (header := header_or_none(last[3])) and header.more:
         return Problem(stream, version + 1, "the rest of the last commit is missing")
     return None
-
-
-def _rows(store: Store, name: str) -> Iterator[Row]:
-    first = FIRST
-    while rows := store.read(name, first, LAST, limit=_PAGE):
-        yield from rows
-        if len(rows) < _PAGE:
-            return
-        first = rows[-1][1] + 1

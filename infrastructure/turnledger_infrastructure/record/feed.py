@@ -9,7 +9,8 @@ from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Batch, Cursor, Problem
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record import layout
-from turnledger_infrastructure.record.diagnosis import diagnose_own, fault_in
+from turnledger_infrastructure.record.diagnosis import diagnose_own, fault_in, misfiled
+from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.reader import is_vouched_for
@@ -24,6 +25,7 @@ class LogFeed:
     def __init__(self, store: Store, mapper: RecordMapper) -> None:
         self._store = store
         self._mapper = mapper
+        self._erased = ErasedVersions(store)
 
     @property
     def log_id(self) -> str:
@@ -58,22 +60,31 @@ class LogFeed:
         damage: list[Problem] = []
         for name, records in by_stream.items():
             stream = StreamId.parse(name)
-            if stream is None:
-                continue  # The stream that this row was taken from now has a gap, and is named.
-            if not self._is_whole(stream, records) and (
-                problem := diagnose_own(self._store, stream)
-            ):
-                damage.append(problem)
-                records = [r for r in records if r[0][1] < (problem.version or 0)]
+            if stream is None or not self._is_whole(stream, records):
+                records, problems = self._sound_part(stream, records)
+                damage += problems
             events += [
                 self._mapper.open(stream, header, hash, row[4], row[0])
                 for row, header, hash in records
-                if header and header.version == row[1]
+                if stream and header
             ]
         if notifications[-1].id != after + len(notifications):
             damage += self._emptied_streams()
         events.sort(key=lambda event: event.position)
         return Batch(events, damage, _cursor(notifications[-1]))
+
+    def _sound_part(
+        self, stream: StreamId | None, records: list[_Record]
+    ) -> tuple[list[_Record], list[Problem]]:
+        problem = stream and diagnose_own(self._store, stream)
+        sound, problems = [], [problem] if problem else []
+        for record in records:
+            row, header, _ = record
+            if stray := misfiled(self._store, stream, row, header):
+                problems += [stray] if stray.stream else []
+            elif stream and not fault_in(stream, row, header, self._erased):
+                sound += [] if problem and row[1] >= (problem.version or 0) else [record]
+        return sound, problems
 
     def _emptied_streams(self) -> Iterator[Problem]:
         """A stream that has lost every event shows only as a gap in the positions."""
@@ -94,7 +105,11 @@ class LogFeed:
                 return False
             previous = Head(version - 1, hash_of(before[0][3]))
         for row, header, hash in records:
-            if not header or fault_in(stream, row, header) or (row[1] - 1, header.prev) != previous:
+            if (
+                not header
+                or fault_in(stream, row, header, self._erased)
+                or (row[1] - 1, header.prev) != previous
+            ):
                 return False
             previous = Head(row[1], hash)
         return is_vouched_for(self._store, stream, previous)

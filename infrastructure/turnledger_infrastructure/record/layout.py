@@ -6,7 +6,7 @@ docs/record.md describes it for readers in other languages.
 from collections.abc import Iterable
 from datetime import datetime
 from hashlib import sha256
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -76,3 +76,15 @@ def join(header: bytes, body: bytes | None) -> bytes:
 def split(state: bytes) -> tuple[bytes, bytes | None]:
     header, newline, body = state.partition(b"\n")
     return header, body if newline else None
+
+
+def facts_of(header: Header) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(header.facts, type=dict[str, Any]) if header.facts else {}
+    except UNREADABLE:
+        return {}
+
+
+def seal_fingerprint(content: bytes, salts: Iterable[bytes]) -> bytes:
+    """Bound to every salt of its commit, so that erasing any one body makes it useless."""
+    return hash_of(content + b"".join(salts))[:18]

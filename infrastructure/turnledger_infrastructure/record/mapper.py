@@ -1,6 +1,5 @@
 """Seals events into records and opens them again, upcasting on the way out."""
 
-import os
 from datetime import datetime
 from hashlib import sha256
 from typing import Any
@@ -19,7 +18,6 @@ from turnledger_infrastructure.record.registry import Registry
 
 _encode = msgspec.json.Encoder().encode
 _decode_untyped_body = msgspec.json.Decoder(Body[Any]).decode
-_SALT_BYTES = 15
 
 
 class Unsealed(msgspec.Struct, frozen=True):
@@ -30,6 +28,7 @@ class Unsealed(msgspec.Struct, frozen=True):
     event: Event
     time: datetime
     prev: bytes
+    salt: bytes
     more: bool = False
     parent: str | None = None
     carry: Carry | None = None
@@ -56,7 +55,7 @@ class RecordMapper(Mapper[str]):
     def to_stored_event(self, domain_event: Unsealed) -> StoredEvent:  # type: ignore[override]
         new, event = domain_event, domain_event.event
         data, facts = self._fields(event)
-        body = _encode(Body(os.urandom(_SALT_BYTES), data, new.actor, new.key, new.fingerprint))
+        body = _encode(Body(new.salt, data, new.actor, new.key, new.fingerprint))
         if type(event) is not Appended:
             refuse_oversized(body, "An event")
         header = Header(
@@ -108,6 +107,7 @@ class RecordMapper(Mapper[str]):
             not header.more,
             opened.key,
             opened.fingerprint,
+            opened.salt,
         )
 
     def _fields(self, event: Event) -> tuple[Any, dict[str, Any]]:
@@ -135,7 +135,11 @@ class RecordMapper(Mapper[str]):
             except msgspec.ValidationError:
                 pass
         opened = _decode_untyped_body(body)
-        fields = opened.data if header.type == Appended.event_type else _facts(header) | opened.data
+        fields = (
+            opened.data
+            if header.type == Appended.event_type
+            else layout.facts_of(header) | opened.data
+        )
         opened.data = self._event(header, fields)
         return opened
 
@@ -166,9 +170,5 @@ class RecordMapper(Mapper[str]):
     def _erased(self, header: Header) -> Body[Any]:
         entry = self.registry.get(header.type)
         if entry is None or header.schema > entry.cls.schema_version:
-            return Body(b"", self._event(header, _facts(header)))
-        return Body(b"", entry.cls._erased(_facts(header)))
-
-
-def _facts(header: Header) -> dict[str, Any]:
-    return msgspec.json.decode(header.facts, type=dict[str, Any]) if header.facts else {}
+            return Body(b"", self._event(header, layout.facts_of(header)))
+        return Body(b"", entry.cls._erased(layout.facts_of(header)))

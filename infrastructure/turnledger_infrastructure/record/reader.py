@@ -4,6 +4,7 @@ Reads go backwards from a trusted hash, so each event is vouched for by the one 
 is decoded. Anything amiss is handed to `diagnose`, which names the version.
 """
 
+import shlex
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from hashlib import sha256
@@ -12,16 +13,17 @@ from typing import NamedTuple
 from turnledger_domain.errors import LedgerError, LogRewound, SessionQuarantined
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Problem
-from turnledger_domain.runs import Runs, versions_in
+from turnledger_domain.runs import Runs, merged, versions_in
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record import layout
-from turnledger_infrastructure.record.diagnosis import diagnose
+from turnledger_infrastructure.record.diagnosis import diagnose, fault_in
+from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
 
 _FIRST_PAGE, _LARGEST_PAGE = 128, 512
-_GAP_WORTH_READING = 8
+_GAP_WORTH_READING = 8  # A few extra rows cost less than another query.
 
 
 class Loaded(NamedTuple):
@@ -45,6 +47,7 @@ class Reader:
     def __init__(self, store: Store, mapper: RecordMapper) -> None:
         self._store = store
         self._mapper = mapper
+        self._erased = ErasedVersions(store)
 
     def head(self, stream: StreamId) -> Head | None:
         """None if there is no such stream."""
@@ -100,12 +103,11 @@ class Reader:
                         header = decode_header(stored)
                     except layout.UNREADABLE:
                         raise self.damage(stream) from None
-                    if (
-                        body is None
-                        or sha256(body).digest() != header.digest
-                        or header.version != version
-                        or header.stream != name
-                    ):
+                    if body is None:
+                        sound = self._erased.include(owner, version)
+                    else:
+                        sound = sha256(body).digest() == header.digest
+                    if not sound or header.version != version or header.stream != name:
                         raise self.damage(stream)
                     yield header, open_record(owner, header, expected, body, position)
                     version, expected = version - 1, header.prev
@@ -117,13 +119,14 @@ class Reader:
         """Read scattered events. The caller must compare their hashes with ones that it trusts."""
         wanted = set(versions_in(versions))
         events: dict[int, Recorded] = {}
-        for first, last in _bridged(versions):
+        for first, last in merged(versions, gap=_GAP_WORTH_READING):
             for owner, rows in self._rows(stream, first, last):
-                for position, version, _, stored, body in rows:
+                for row in rows:
+                    position, version, _, stored, body = row
                     if version not in wanted:
                         continue
                     header = header_or_none(stored)
-                    if header is None or body is None or hash_of(body) != header.digest:
+                    if header is None or fault_in(owner, row, header, self._erased):
                         raise self.damage(stream)
                     hash = hash_of(stored)
                     events[version] = self._mapper.open(owner, header, hash, body, position)
@@ -213,22 +216,11 @@ def is_vouched_for(store: Store, stream: StreamId, event: Head) -> bool:
 
 def quarantine(problem: Problem) -> SessionQuarantined:
     version = problem.version or 0
-    way_out = f"Replay up to version {version - 1}, or restore" if version > 1 else "Restore"
+    command = shlex.join(["turnledger", "recover", problem.session_id or ""])
     return SessionQuarantined(
         f"{problem.stream} is quarantined at version {version}: {problem.reason}. Its data is "
-        f"untouched.\n{way_out} the store from a backup. `turnledger verify` lists all damage.",
+        f"untouched.\nSee what can be salvaged:  {command}",
         session_id=problem.session_id or "",
         version=version,
         reason=problem.reason,
     )
-
-
-def _bridged(runs: Runs) -> list[tuple[int, int]]:
-    """Join runs that lie close together: a few extra rows cost less than another query."""
-    spans: list[tuple[int, int]] = []
-    for first, last in sorted(runs):
-        if spans and first - spans[-1][1] <= _GAP_WORTH_READING:
-            spans[-1] = (spans[-1][0], last)
-        else:
-            spans.append((first, last))
-    return spans

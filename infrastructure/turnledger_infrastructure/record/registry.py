@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from turnledger_domain.erasure import ErasureBegun, ErasureFinished
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.session.events import CORE_EVENTS
@@ -25,6 +26,7 @@ class Registry:
         self.get = self._entries.get
         for cls in CORE_EVENTS:
             self._add(cls)
+        self.register([ErasureBegun, ErasureFinished])
         self.register(extensions)
 
     def register(self, classes: Iterable[type[Event]]) -> None:

@@ -3,43 +3,58 @@
 from collections.abc import Callable
 
 from turnledger_domain.ports import Problem
-from turnledger_domain.streams import StreamId
-from turnledger_infrastructure.record.diagnosis import diagnose
-from turnledger_infrastructure.stores.base import Store
+from turnledger_domain.streams import ERASURES, StreamId
+from turnledger_infrastructure.record.diagnosis import diagnose, misfiled
+from turnledger_infrastructure.record.layout import header_or_none, split
+from turnledger_infrastructure.stores.base import Store, every_notification
 
-_PAGE = 500
 
-
-def verify_log(store: Store, wanted: Callable[[StreamId], bool]) -> tuple[list[Problem], int, int]:
+def verify_log(
+    store: Store,
+    wanted: Callable[[StreamId], bool],
+) -> tuple[list[Problem], int, int]:
     """Return the problems, and how many streams and events were checked."""
-    counts = dict.fromkeys(store.streams(), 0)
-    gaps: list[tuple[int, int]] = []
-    position = 0
-    while page := store.select_notifications(position + 1, _PAGE):
-        for notification in page:
-            if notification.id != position + 1:
-                gaps.append((position + 1, notification.id - 1))
-            position, name = notification.id, str(notification.originator_id)
-            counts[name] = counts.get(name, 0) + 1
-
+    counts, gaps, strays = _scan(store)
     known: dict[StreamId, Problem | None] = {}
     problems, others, streams, events = [], [], 0, 0
     for name in sorted(counts):
         stream = StreamId.parse(name)
         if stream is None:
             problems.append(Problem(None, None, "a stored row has a stream name that is malformed"))
-        elif wanted(stream):
-            streams, events = streams + 1, events + counts[name]
-            if problem := diagnose(store, stream, known):
-                problems.append(problem)
+        elif stream == ERASURES or wanted(stream):
+            problems += filter(None, [diagnose(store, stream, known)])
+            if stream != ERASURES:
+                streams, events = streams + 1, events + counts[name]
         else:
             others.append(stream)
+    named = {problem.stream for problem in problems}
+    for stray in strays:
+        if stray.stream not in named and (stray.stream is None or wanted(stray.stream)):
+            problems.append(stray)
+            named.add(stray.stream)
 
     # A gap that a damaged stream accounts for is that stream's problem, and its tenant's.
-    if gaps and not any(diagnose(store, stream, known) for stream in others):
-        named = any("missing" in problem.reason for problem in problems)
-        problems += [] if named else [Problem(None, None, _describe(*gap)) for gap in gaps]
+    explained = any("missing" in problem.reason for problem in problems)
+    if gaps and not explained and not any(diagnose(store, stream, known) for stream in others):
+        problems += [Problem(None, None, _describe(*gap)) for gap in gaps]
     return problems, streams, events
+
+
+def _scan(store: Store) -> tuple[dict[str, int], list[tuple[int, int]], list[Problem]]:
+    """Walk the global order: events per stream, gaps in it, and rows that are filed wrongly."""
+    counts = dict.fromkeys(store.streams(), 0)
+    gaps, strays, position = [], list[Problem](), 0
+    for found in every_notification(store):
+        if found.id != position + 1:
+            gaps.append((position + 1, found.id - 1))
+        position, name, version = found.id, str(found.originator_id), found.originator_version
+        counts[name] = counts.get(name, 0) + 1
+        stored, body = split(found.state)
+        header = header_or_none(stored)
+        if header is None or (header.stream, header.version) != (name, version):
+            row = (position, version, found.topic, stored, body)
+            strays += filter(None, [misfiled(store, StreamId.parse(name), row, header)])
+    return counts, gaps, strays
 
 
 def _describe(first: int, last: int) -> str:

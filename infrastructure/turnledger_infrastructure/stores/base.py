@@ -1,11 +1,11 @@
 """A store is an eventsourcing recorder, plus heads, fast range reads and a log id."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
-from eventsourcing.persistence import ApplicationRecorder, StoredEvent, Subscription
+from eventsourcing.persistence import ApplicationRecorder, Notification, StoredEvent, Subscription
 
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure.record.layout import join
@@ -13,6 +13,7 @@ from turnledger_infrastructure.views.base import Views
 from turnledger_infrastructure.views.sqlite import SqliteViews
 
 FIRST, LAST = -(2**62), 2**62
+_PAGE = 256
 
 Row: TypeAlias = tuple[int, int, str, bytes, bytes | None]
 """Position, version, topic, header and body. A plain tuple, as a load reads many thousands."""
@@ -111,3 +112,18 @@ class Store(ApplicationRecorder):
         self, gt: int | None = None, topics: Sequence[str] = ()
     ) -> Subscription[ApplicationRecorder]:
         raise NotImplementedError("Readers poll select_notifications.")
+
+
+def every_row(store: Store, stream: str) -> Iterator[Row]:
+    first = FIRST
+    while rows := store.read(stream, first, LAST, _PAGE):
+        yield from rows
+        if len(rows) < _PAGE:
+            return
+        first = rows[-1][1] + 1
+
+
+def every_notification(store: Store, after: int = 0) -> Iterator[Notification]:
+    while page := store.select_notifications(after + 1, _PAGE):
+        yield from page
+        after = page[-1].id

@@ -32,17 +32,22 @@ from turnledger_infrastructure.views.sqlite import SqliteViews
 
 # SQLite lets any column hold any type. The casts hand an edited row to the reader as it expects
 # it, so that the edit is reported as damage.
-_RECORD = "CAST(version AS INTEGER), CAST(topic AS TEXT), CAST(header AS BLOB), CAST(body AS BLOB)"
+_VERSION = "ifnull(CAST(version AS INTEGER), 0)"
+_STREAM = "ifnull(CAST(stream AS TEXT), '')"
+_RECORD = (
+    f"{_VERSION}, ifnull(CAST(topic AS TEXT), ''),"
+    " ifnull(CAST(header AS BLOB), x''), CAST(body AS BLOB)"
+)
 _READ = (
     f"SELECT position, {_RECORD} FROM turnledger_events"
     " WHERE stream = ? AND version BETWEEN ? AND ? ORDER BY version {} LIMIT ?"
 )
 _READ_UP, _READ_DOWN = _READ.format("ASC"), _READ.format("DESC")
 _SCAN = (
-    f"SELECT position, CAST(stream AS TEXT), {_RECORD} FROM turnledger_events"
+    f"SELECT position, {_STREAM}, {_RECORD} FROM turnledger_events"
     " WHERE position BETWEEN ? AND ? {} ORDER BY position LIMIT ?"
 )
-_HEAD = "SELECT CAST(version AS INTEGER), CAST(hash AS BLOB) FROM turnledger_heads WHERE stream = ?"
+_HEAD = f"SELECT {_VERSION}, ifnull(CAST(hash AS BLOB), x'') FROM turnledger_heads WHERE stream = ?"
 _INSERT = (
     "INSERT INTO turnledger_events (stream, version, topic, header, body) VALUES (?, ?, ?, ?, ?)"
 )
@@ -154,7 +159,7 @@ class SqliteStore(Store):
         return Head(min(rows[0][0], LAST - 1), rows[0][1]) if rows else None
 
     def streams(self) -> Sequence[str]:
-        return [row[0] for row in self._query("SELECT CAST(stream AS TEXT) FROM turnledger_heads")]
+        return [row[0] for row in self._query(f"SELECT {_STREAM} FROM turnledger_heads")]
 
     def read(
         self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False

@@ -61,9 +61,10 @@ def _supply_ids(events: list[EventLine]) -> None:
     taken = {event.call_id for event in events}
     fresh = (call_id for n in count(1) if (call_id := f"call_{n}") not in taken)
     tools = {event.tool for event in events if event.type == "tool_use"}
-    calls = _OpenCalls()
+    calls, passed_over = _OpenCalls(), None
     for event in events:
         if event.type == "user" or (event.type in ("assistant", "tool_use") and calls.answered):
+            passed_over = None if event.type == "user" else calls.take_oldest() or passed_over
             calls = _OpenCalls()
         if event.type == "tool_use":
             event.call_id = event.call_id or next(fresh)
@@ -80,6 +81,11 @@ def _supply_ids(events: list[EventLine]) -> None:
                 event.warning = (
                     f"No call is named {reprlib.repr(event.tool)}, so this result was paired "
                     f"with the call on line {call.line}."
+                )
+            elif call and passed_over and not is_known:
+                event.warning = (
+                    f"This result has no id, and was paired with the call on line {call.line}. "
+                    f"It may belong to the unanswered call on line {passed_over.line}."
                 )
 
 

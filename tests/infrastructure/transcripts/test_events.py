@@ -1,3 +1,4 @@
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -177,3 +178,14 @@ def test_a_line_that_could_be_misread_is_refused(refusal, line, cause):
     error = refusal(USER, line)
     assert error.startswith("line 2: ")
     assert cause in error
+
+
+def test_a_result_that_could_answer_an_earlier_call_is_paired_with_a_warning(tmp_path):
+    lines = [{"type": "tool_use", "name": name, "input": {}} for name in "abc"]
+    lines.insert(2, {"type": "tool_result", "content": "first"})
+    lines.append({"type": "tool_result", "content": "whose?"})
+    file = tmp_path / "events.jsonl"
+    file.write_text("\n".join(map(json.dumps, lines)))
+    [warning] = read_conversations(file)[0].warnings
+    assert warning.startswith("line 5")
+    assert "unanswered call on line 2" in warning

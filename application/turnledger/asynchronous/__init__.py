@@ -1,0 +1,1 @@
+"""The same API with `await`. Each call runs the synchronous one in a worker thread."""

@@ -1,0 +1,126 @@
+"""Awaitable handles. Methods are awaited; properties give what the last call left in memory."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from inspect import isawaitable
+from threading import Lock
+from typing import Any, Generic, TypeVar, cast
+
+from turnledger import compacting
+from turnledger.asynchronous.threads import awaited, awaited_as, in_thread
+from turnledger.extension_handles import AggregateHandle, Command
+from turnledger.idempotency import Receipt
+from turnledger.replay import Replay, SessionFacts
+from turnledger.session import SessionHandle
+from turnledger_domain.errors import SessionHeld
+from turnledger_domain.folds import Aggregate, Fold
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.summaries import SummaryRequest, plain_summary
+
+R = TypeVar("R")
+F = TypeVar("F", bound=Fold)
+A = TypeVar("A", bound=Aggregate)
+
+
+class _OneAtATime:
+    def __init__(self, inner: Any) -> None:
+        self._inner, self._lock = inner, Lock()
+
+    async def _run(self, work: Callable[[Any], R]) -> R:
+        def locked() -> R:
+            with self._lock:
+                return work(self._inner)
+
+        try:
+            return await in_thread(locked)
+        except SessionHeld as held:
+            held.session = self
+            raise
+
+
+class AsyncReplay(_OneAtATime, SessionFacts):
+    """A `Replay`, with `await`."""
+
+    def __init__(self, inner: Replay) -> None:
+        super().__init__(inner)
+        self._stream = inner._stream
+
+    @property
+    def _state(self) -> Session:
+        return self._stream.state
+
+    context = awaited(Replay.context)
+    history = awaited(Replay.history)
+    render = awaited(Replay.render)
+
+    async def state(self, fold: type[F]) -> F:
+        return await self._run(lambda inner: cast(Replay, inner).state(fold))
+
+
+class AsyncSessionHandle(AsyncReplay):
+    """A `SessionHandle`, with `await`."""
+
+    refresh = awaited(SessionHandle.refresh)
+    append = awaited(SessionHandle.append)
+    adopt = awaited(SessionHandle.adopt)
+    inject = awaited(SessionHandle.inject)
+    start_call = awaited(SessionHandle.start_call)
+    renew_lease = awaited(SessionHandle.renew_lease)
+    request_approval = awaited(SessionHandle.request_approval)
+    decide = awaited(SessionHandle.decide)
+    resolve = awaited(SessionHandle.resolve)
+    rewrite = awaited(SessionHandle.rewrite)
+    retract = awaited(SessionHandle.retract)
+    pin = awaited(SessionHandle.pin)
+    unpin = awaited(SessionHandle.unpin)
+    retitle = awaited(SessionHandle.retitle)
+    label = awaited(SessionHandle.label)
+    archive = awaited(SessionHandle.archive)
+    fork = awaited_as(lambda fork: AsyncSessionHandle(fork), SessionHandle.fork)
+
+    async def compact(
+        self,
+        summarizer: Callable[[SummaryRequest], str | Awaitable[str]] | None = None,
+        *,
+        keep_turns: int = 4,
+        budget: int = 1000,
+    ) -> Receipt | None:
+        """The summarizer may be async. A plain function runs in a thread."""
+        stream = self._stream
+        plan = await self._run(lambda _: compacting.plan(stream, summarizer, keep_turns, budget))
+        if plan is None:
+            return None
+        # Nothing is being written, so a cancellation need not wait for the summarizer.
+        answer = await asyncio.to_thread(summarizer or plain_summary, plan.request)
+        summary = await answer if isawaitable(answer) else answer
+        return await self._run(lambda _: compacting.commit(stream, plan, summarizer, summary))
+
+    async def execute(
+        self, fold: type[F], command: Command[F], *, key: str | None = None
+    ) -> Receipt:
+        return await self._run(
+            lambda inner: cast(SessionHandle, inner).execute(fold, command, key=key)
+        )
+
+
+class AsyncAggregateHandle(_OneAtATime, Generic[A]):
+    """An `AggregateHandle`, with `await`."""
+
+    _inner: AggregateHandle[A]
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def version(self) -> int:
+        return self._inner.version
+
+    @property
+    def state(self) -> A:
+        return self._inner._stream.state
+
+    async def execute(self, command: Command[A], *, key: str | None = None) -> Receipt:
+        return await self._run(lambda _: self._inner.execute(command, key=key))
+
+    refresh = awaited(AggregateHandle[Any].refresh)

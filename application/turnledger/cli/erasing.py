@@ -1,0 +1,73 @@
+"""The erase command."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from turnledger import Erasure, InvalidArgument
+from turnledger.cli import options
+from turnledger.cli import output as out
+from turnledger.printable import one_line
+from turnledger_domain.runs import describe_runs
+
+
+def erase(
+    context: typer.Context,
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="A session's whole id.")] = None,
+    versions: Annotated[
+        list[int] | None,
+        typer.Option("--version", min=1, help="Only this message. May be repeated."),
+    ] = None,
+    user: options.User = None,
+    before: Annotated[
+        str | None, typer.Option(metavar="TIME", help="All that was recorded before then.")
+    ] = None,
+    reason: Annotated[str, typer.Option(help="Kept for good, so give no personal data.")] = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Remove messages, a session, a user or all that is older than a date, for good."""
+    given = {"session_id": id, "versions": versions or None, "user": user, "before": before}
+    selectors: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if not selectors:
+        raise typer.BadParameter("say what to erase: an ID, --user or --before")
+    ledger = options.open_ledger(context)
+    if not (dry_run or yes):
+        _confirm(ledger.erase(**selectors, dry_run=True))
+    receipt = ledger.erase(**selectors, reason=reason, dry_run=dry_run)
+    if as_json:
+        out.print_json(receipt)
+    else:
+        for line in _describe(receipt, "Would erase" if dry_run else "Erased"):
+            out.say(line)
+    if receipt.unreadable:
+        out.note(
+            f"Too damaged to say whose they are, and so left alone: "
+            f"{one_line(', '.join(receipt.unreadable))}. Erase them by id if they should go."
+        )
+        raise typer.Exit(4)
+
+
+def _confirm(plan: Erasure) -> None:
+    if not plan.parts:
+        return
+    for line in _describe(plan, "This will erase"):
+        out.note(line)
+    print("It cannot be undone. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if answer.strip().lower() not in ("y", "yes"):
+        raise InvalidArgument(
+            ("" if answer else "\n") + "Nothing was erased. To skip the question, add --yes."
+        )
+
+
+def _describe(receipt: Erasure, verb: str) -> list[str]:
+    lines = [
+        one_line(
+            f"{p.kind} {p.id}: {'whole' if p.whole else 'versions ' + describe_runs(p.versions)}"
+        )
+        for p in receipt.parts
+    ]
+    return [*lines, f"{verb} {out.counted(receipt.events, 'event')}."]

@@ -1,0 +1,174 @@
+"""Turns a request to erase into targets, and gives the receipt."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from enum import Enum
+
+import msgspec
+
+from turnledger.erasure import eraser
+from turnledger.erasure.targets import Targets
+from turnledger.scope import Scope
+from turnledger_domain import values
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.runs import Runs, to_runs
+from turnledger_domain.session.events import ContentErased
+from turnledger_domain.streams import SESSION, StreamId
+from turnledger_infrastructure.record.erasures import is_erased_whole
+from turnledger_infrastructure.record.layout import facts_of, header_or_none
+from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.stores.base import every_notification, every_row
+
+
+class Unset(Enum):
+    """Tells a selector that was left out from one that came out as None by mistake."""
+
+    UNSET = "unset"
+
+
+UNSET = Unset.UNSET
+
+
+class ErasedPart(msgspec.Struct, frozen=True):
+    """`versions` are inclusive ranges. If `whole`, the session is gone and its id is free."""
+
+    id: str
+    kind: str
+    versions: Runs
+    whole: bool
+
+
+class Erasure(msgspec.Struct, frozen=True):
+    """A receipt, which holds no erased text.
+
+    `unreadable` names damaged sessions that were left because their user could not be read.
+    """
+
+    parts: list[ErasedPart]
+    events: int
+    unreadable: list[str]
+    time: datetime
+    dry_run: bool
+
+
+def erase(
+    scope: Scope,
+    *,
+    session_id: str | Unset,
+    versions: Iterable[int] | Unset,
+    user: str | Unset,
+    before: datetime | str | Unset,
+    reason: str,
+    dry_run: bool,
+) -> Erasure:
+    if session_id is UNSET and user is UNSET and before is UNSET:
+        raise InvalidArgument("Say what to erase: a session_id, a user, or a time as before.")
+    if versions is not UNSET and (session_id is UNSET or before is not UNSET):
+        raise InvalidArgument("Versions are chosen within one session_id, and with no time.")
+    reason = values.checked_text(reason, "reason")
+    cutoff = None if before is UNSET else values.checked_time(before, "before")
+    owner = None if user is UNSET else values.checked_id(user, "user to erase")
+    session = None if session_id is UNSET else values.checked_id(session_id, "session id")
+    chosen = None if versions is UNSET else _checked_versions(versions)
+    eraser.require_erasable(scope)
+    if not dry_run:
+        eraser.finish(scope)
+
+    targets, unreadable = select(scope, session, chosen, owner, cutoff)
+    searched, _ = targets.spread(targets.first_position() - 1) if targets else (0, False)
+    parts = [_part(scope, stream, runs, whole) for stream, runs, whole in targets]
+    if targets and not dry_run:
+        eraser.run(scope, targets, searched, reason)
+    count = sum(last - first + 1 for part in parts for first, last in part.versions)
+    return Erasure(parts, count, unreadable, scope.now(), dry_run)
+
+
+def _checked_versions(versions: Iterable[int]) -> set[int]:
+    chosen = {values.checked_count(v, "version", least=1) for v in values.checked_list(versions)}
+    if not chosen:
+        raise InvalidArgument("No versions were given. Leave `versions` out to erase the session.")
+    return chosen
+
+
+def select(
+    scope: Scope,
+    session_id: str | None,
+    versions: set[int] | None,
+    user: str | None,
+    before: datetime | None,
+) -> tuple[Targets, list[str]]:
+    """What the selectors name, before sources are followed, and the sessions of unknown user."""
+    store, targets, unreadable = scope.parts.store, Targets(scope.parts.store), []
+    user, possible = scope.user_filter(user)
+    for stream in _candidates(scope, session_id) if possible else ():
+        head = store.head(stream.name)
+        if head and is_erased_whole(store, stream, head):
+            continue
+        if user is not None:
+            owner, sound = owner_of(store, stream) if stream.kind == SESSION else (None, True)
+            if owner != user:
+                if session_id is not None:
+                    raise scope.not_found(stream)
+                unreadable += [] if sound or scope.user else [stream.id]
+                continue
+        if versions:
+            _add_versions(scope, targets, stream, versions)
+        elif before:
+            _add_older(scope, targets, stream, before)
+        else:
+            targets.add(stream, (), whole=True)
+    return targets, unreadable
+
+
+def _candidates(scope: Scope, session_id: str | None) -> list[StreamId]:
+    store = scope.parts.store
+    if session_id is not None:
+        stream = scope.stream(session_id)
+        if scope.parts.writer.last_version(stream, store.head(stream.name)):
+            return [stream]
+        if stream.generation > 1:
+            return []
+        raise scope.not_found(stream)
+    names = {*store.streams(), *(str(found.originator_id) for found in every_notification(store))}
+    streams = map(StreamId.parse, sorted(names))
+    return [stream for stream in streams if stream and stream.tenant == scope.tenant]
+
+
+def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: set[int]) -> None:
+    store = scope.parts.store
+    last = scope.parts.writer.last_version(stream, store.head(stream.name))
+    if max(versions) > last:
+        raise InvalidArgument(f"{stream} has versions 1 to {last}, and no {max(versions)}.")
+    pending, found = sorted(versions), dict[StreamId, set[int]]()
+    for version in pending:
+        for holder, _, _ in targets.holders(stream, version, version):
+            for _, _, _, stored, body in store.read(holder.name, version, version):
+                if body is not None:
+                    found.setdefault(holder, set()).add(version)
+                # A delivered context is a copy of its injection, which no transcript shows.
+                header = header_or_none(stored)
+                delivers = header and facts_of(header).get("delivers")
+                if isinstance(delivers, int) and 0 < delivers < version:
+                    pending.append(delivers)
+    for holder, held in found.items():
+        targets.add(holder, to_runs(sorted(held)))
+
+
+def _add_older(scope: Scope, targets: Targets, stream: StreamId, before: datetime) -> None:
+    older, lives_on = [], False
+    for _, version, topic, stored, body in every_row(scope.parts.store, stream.name):
+        header = header_or_none(stored)
+        if header and header.time >= before:
+            lives_on = lives_on or topic != ContentErased.event_type
+        elif body is not None and not lives_on:
+            older.append(version)
+        if lives_on:
+            break
+    targets.add(stream, to_runs(older), whole=not lives_on)
+
+
+def _part(scope: Scope, stream: StreamId, runs: Runs, whole: bool) -> ErasedPart:
+    if whole:
+        rows = every_row(scope.parts.store, stream.name)
+        runs = to_runs(version for _, version, _, _, body in rows if body is not None)
+    return ErasedPart(stream.id, stream.kind, runs, whole)

@@ -1,0 +1,105 @@
+"""Writes sessions as records with their hashes, and restores them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from turnledger import copying
+from turnledger.erasure.selection import select
+from turnledger.importing import Imported
+from turnledger.scope import Scope
+from turnledger_domain.errors import InvalidArgument, InvalidTranscript
+from turnledger_domain.runs import versions_in
+from turnledger_domain.streams import SESSION, StreamId
+from turnledger_domain.values import checked_id
+from turnledger_infrastructure.record import exports
+from turnledger_infrastructure.record.diagnosis import diagnose
+from turnledger_infrastructure.record.erasures import is_erased_whole
+from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.record.reader import quarantine
+from turnledger_infrastructure.record.verification import verify_log
+from turnledger_infrastructure.stores.base import LAST, Head, Row, Store, every_row
+
+
+def export(scope: Scope, session_id: str | None, user: str | None) -> Iterator[bytes]:
+    """Everything is checked before the first line is given."""
+    if (session_id is None) == (user is None):
+        raise InvalidArgument("Export either a session_id or a user.")
+    store, excerpts = scope.parts.store, list[Row]()
+    if session_id is not None:
+        chosen = [scope.find(session_id)[0]]
+    else:
+        targets, _ = select(scope, None, None, checked_id(user, "user"), None)
+        targets.spread(0)
+        chosen = [stream for stream, _, whole in targets if whole]
+        for stream, runs, whole in targets:
+            for version in () if whole or not scope.sees(stream) else versions_in(runs):
+                scope.parts.reader.at(stream, version)
+                excerpts += store.read(stream.name, version, version)
+    # A fork's parent goes whole: the erasures that account for its gaps may lie past the fork.
+    holders = {s.stream for stream in chosen for s in scope.parts.reader.lineage(stream, LAST)}
+    in_order = sorted(holders, key=lambda stream: store.read(stream.name, 1, LAST, 1)[0][0])
+    heads: dict[str, Head] = {}
+    for stream in in_order:
+        head = store.head(stream.name)
+        if problem := diagnose(store, stream):
+            raise quarantine(problem)
+        heads |= {stream.name: head} if head else {}
+    return exports.lines(heads, _rows(store, heads), excerpts)
+
+
+def _rows(store: Store, heads: dict[str, Head]) -> Iterator[Row]:
+    for name, head in heads.items():
+        yield from (row for row in every_row(store, name) if row[1] <= head.version)
+
+
+def restore(scope: Scope, path: Path, user: str | None) -> list[Imported]:
+    staged, excerpts = exports.read(path)
+    problems, _, _ = verify_log(staged, lambda _: True)
+    if problems:
+        raise InvalidTranscript(f"{path}: {problems[0]} Export it again.")
+    streams = [stream for name in staged.streams() if (stream := StreamId.parse(name))]
+    owner, _ = scope.user_filter(user)
+    for stream in streams:
+        if stream.tenant != scope.tenant:
+            raise InvalidTranscript(
+                f"{path}: The hashes bind it to tenant {stream.tenant}. Import it as that tenant."
+            )
+        if owner is not None and owner_of(staged, stream)[0] not in (owner, None):
+            raise InvalidTranscript(f"{path}: {stream} is another user's, and cannot change hands.")
+        if clash := _clash(staged, scope, stream):
+            raise InvalidTranscript(f"{path}: {clash}")
+    before = {stream: scope.parts.store.head(stream.name) for stream in streams}
+    copied = copying.copy(staged, scope, lambda _: True)
+    if not copied.ok:
+        raise InvalidTranscript(f"{path}: {[*copied.conflicts, *copied.damaged][0]}")
+    notes = [f"{excerpts} excerpts of other sessions were passed over."] if excerpts else []
+    return [_imported(scope, staged, s, before[s], notes) for s in streams if s.kind == SESSION]
+
+
+def _clash(staged: Store, scope: Scope, stream: StreamId) -> str | None:
+    """Found before anything is written, so that a file goes in whole or not at all."""
+    store = scope.parts.store
+    here, there = store.head(stream.name), staged.head(stream.name)
+    if here and there:
+        version = min(here.version, there.version)
+        ours, theirs = (side.read(stream.name, version, version) for side in (store, staged))
+        if not ours or not theirs or ours[0][3] != theirs[0][3]:
+            return f"{stream} has another history here, or has been erased. Nothing was imported."
+    elif there and not is_erased_whole(staged, stream, there):
+        current = scope.stream(stream.id, stream.kind)
+        if current.generation > stream.generation or (
+            current != stream and store.head(current.name)
+        ):
+            return f"The id {stream.id} belongs to another session here. Nothing was imported."
+    return None
+
+
+def _imported(
+    scope: Scope, staged: Store, stream: StreamId, before: Head | None, notes: list[str]
+) -> Imported:
+    store = scope.parts.store
+    head = store.head(stream.name)
+    if head and is_erased_whole(store, stream, head):
+        notes = [*notes, "This session was erased, and stays so."]
+    messages = sum(row[2] in ("appended", "compacted") for row in every_row(staged, stream.name))
+    return Imported(stream.id, "turnledger", messages, notes, head != before)

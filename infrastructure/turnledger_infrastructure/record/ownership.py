@@ -1,0 +1,39 @@
+"""Reads whose a session is from raw rows, so that a damaged one still has a user if it can."""
+
+import msgspec
+
+from turnledger_domain.session.events import ContentErased
+from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.record.erasures import rows_backward
+from turnledger_infrastructure.record.layout import UNREADABLE, hash_of, header_or_none
+from turnledger_infrastructure.stores.base import FIRST, LAST, Row, Store
+
+
+class _Owned(msgspec.Struct):
+    user: str | None = None
+
+
+class _OwnedBody(msgspec.Struct):
+    data: _Owned
+
+
+def owner_of(store: Store, stream: StreamId) -> tuple[str | None, bool]:
+    """A session's user as far as it can be read, and whether that reading is sound."""
+    rows = store.read(stream.name, FIRST, LAST, 1)
+    if not rows or rows[0][2] not in ("created", "forked"):
+        return None, False
+    if rows[0][4] is not None:
+        return _owner_in(rows[0])
+    for row in rows_backward(store, stream):
+        if row[2] == ContentErased.event_type and row[4] is not None:
+            return _owner_in(row)
+    return None, False
+
+
+def _owner_in(row: Row) -> tuple[str | None, bool]:
+    header, body = header_or_none(row[3]), row[4] or b""
+    try:
+        user = msgspec.json.decode(body, type=_OwnedBody).data.user
+    except UNREADABLE:
+        return None, False
+    return user, header is not None and header.digest == hash_of(body)
