@@ -41,6 +41,8 @@ def lines(heads: dict[str, Head], rows: Iterable[Row], excerpts: Iterable[Row]) 
 
 def is_export(path: Path) -> bool:
     try:
+        if not path.is_file():  # Looking into a pipe would use it up.
+            return False
         with path.open("rb") as file:
             start = file.read(256).replace(b"\0", b"")
     except (OSError, ValueError):
