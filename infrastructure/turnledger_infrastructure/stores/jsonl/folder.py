@@ -1,0 +1,140 @@
+"""Where things are in a store's folder, and how one is started."""
+
+import errno
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from hashlib import sha256
+from pathlib import Path
+from uuid import uuid4
+
+import msgspec
+
+from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound
+from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.stores.jsonl import checked, files
+from turnledger_infrastructure.stores.jsonl.locking import FolderLock
+
+SCHEMA_VERSION = 1
+_READABLE_PART = 64
+_CHUNK = 1 << 20
+
+
+class _Identity(msgspec.Struct):
+    schema_version: int
+    log_id: str = ""
+
+
+@lru_cache(maxsize=4096)
+def file_name(stream: str) -> str:
+    """Words for people, then a hash that tells streams apart on any file system."""
+    words = "-".join(re.findall("[a-z0-9]+", stream.lower()))[:_READABLE_PART] or "stream"
+    return f"{words}-{sha256(stream.encode()).hexdigest()[:32]}.jsonl"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lock = FolderLock(path)
+        self.order = path / "order.jsonl"
+        self.tip = path / "tip.json"
+        self.streams = path / "streams"
+        self.heads = path / "heads"
+        self.aside = path / "set-aside"
+        self._identity = path / "log.json"
+
+    def events_of(self, stream: str) -> Path:
+        return self.streams / file_name(stream)
+
+    def head_of(self, stream: str) -> Path:
+        return self.heads / file_name(stream)
+
+    def open(self, *, create: bool) -> str:
+        """Return the log's id."""
+        if create and not self._identity.exists():
+            files.make_folder(self.path)
+            with self.lock.held():
+                if not self._identity.exists() and not self._has_events():
+                    files.overwrite(self.order, b"")
+                    identity = _Identity(SCHEMA_VERSION, uuid4().hex)
+                    files.replace(self._identity, [checked.encode(identity)])
+        stored = files.bytes_of(self._identity)
+        if stored is None and not self._has_events():
+            raise StoreNotFound(
+                f"There is no store at {self.path}. Check the URL, or start one with "
+                "`turnledger new`, `turnledger import` or `turnledger demo`."
+            )
+        self._refuse_newer(stored or b"")
+        if found := checked.decode(stored, _Identity):
+            return found.log_id
+        raise StoreError(
+            f"The store at {self.path} has lost its log id: {self._identity.name} is missing or "
+            "damaged. Restore that file from a backup."
+        )
+
+    def _has_events(self) -> bool:
+        return bool(files.size_of(self.order)) or any(self.streams.glob("*.jsonl"))
+
+    def _refuse_newer(self, identity: bytes) -> None:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            schema = msgspec.json.decode(identity, type=_Identity).schema_version
+            if schema > SCHEMA_VERSION:
+                raise NewerFormat(
+                    f"The store at {self.path} has schema {schema}, and this release reads "
+                    f"schema {SCHEMA_VERSION}. Upgrade Turnledger."
+                )
+
+    def set_aside(self, path: Path, offset: int) -> None:
+        """Move the end of a file, which no commit vouches for, out of the log."""
+        size = files.size_of(path) - offset
+        if size <= 0:
+            return
+        kept = self.keep_copy(path, offset)
+        files.cut(path, offset)
+        log.warning(
+            "torn_write_set_aside",
+            detail=f"{path.name} ended in {size} bytes of a write that was never acknowledged. "
+            f"They were moved to {kept}.",
+        )
+
+    def keep_copy(self, path: Path, offset: int) -> Path:
+        files.make_folder(self.aside)
+        kept = self.aside / f"{path.name}.{uuid4().hex[:12]}"
+        with path.open("rb") as file:
+            file.seek(offset)
+            files.replace(kept, iter(partial(file.read, _CHUNK), b""))
+        return kept
+
+    def remove_copies(self, names: set[str]) -> None:
+        """Remove whatever was set aside from these files, or left by a rewrite of them.
+
+        The torn first commit of a stream that never began goes too, as no erasure could name it.
+        """
+        for name in names:
+            files.remove(files.draft_of(self.streams / name))
+        for kept in list(self.aside.glob("*.jsonl.*")):
+            name = f"{kept.name.partition('.')[0]}.jsonl"
+            if name in names or not (name == self.order.name or (self.streams / name).exists()):
+                files.remove(kept)
+
+    def broken_order(self, fault: str) -> StoreError:
+        return StoreError(
+            f"The order file of the store at {self.path} {fault}. The sessions' own files are "
+            "untouched. Rebuild it from them:\n"
+            f"  python -m {__package__} rebuild-order {shlex.quote(str(self.path))}"
+        )
+
+    @contextmanager
+    def failing_as(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            way_out = "Check the path, its permissions and the disk, or restore a backup."
+            raise StoreError(
+                f"The store at {self.path} could not be {doing}: {error.strerror}. "
+                + ("The disk is full. Free some space and try again." if full else way_out),
+                retryable=full,
+            ) from None

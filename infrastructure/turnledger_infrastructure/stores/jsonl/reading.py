@@ -1,0 +1,132 @@
+"""Reads a range of a stream: by bisection and with no lock, unless something is amiss."""
+
+import os
+import time
+from bisect import bisect_left, bisect_right
+from contextlib import suppress
+from itertools import dropwhile
+from typing import BinaryIO, NamedTuple, TypeVar
+
+from turnledger_infrastructure.stores.base import FIRST, Head, Row
+from turnledger_infrastructure.stores.jsonl import files, lines, marks
+from turnledger_infrastructure.stores.jsonl.folder import Folder
+from turnledger_infrastructure.stores.jsonl.marks import Mark
+from turnledger_infrastructure.stores.jsonl.searching import (
+    KEY_SIZE,
+    key_in,
+    lines_between,
+    lines_near,
+)
+from turnledger_infrastructure.stores.jsonl.survey import Survey
+
+Versions = TypeVar("Versions", range, list[int])
+
+_SURVEYS_KEPT = 8
+_COARSEST_CLOCK_SECONDS = 2
+
+
+class Span(NamedTuple):
+    first: int
+    last: int
+    limit: int | None = None
+    desc: bool = False
+
+    def of(self, versions: Versions) -> Versions:
+        """Those that are asked for, in rising order."""
+        low, high = bisect_left(versions, self.first), bisect_right(versions, self.last)
+        if self.limit is not None and high - low > self.limit:
+            low, high = (high - self.limit, high) if self.desc else (low, low + self.limit)
+        return versions[low:high]
+
+
+class Extent(NamedTuple):
+    """A stream's head file, the size of its events' file, and the last version in either."""
+
+    mark: Mark | None
+    size: int
+    last: int
+
+    @property
+    def head(self) -> Head | None:
+        return self.mark.head if self.mark else None
+
+
+class StreamFiles:
+    """The `quick` methods need no lock, and give None when in doubt. The others need it."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._surveys: dict[object, Survey] = {}
+
+    def quick_extent(self, stream: str) -> Extent | None:
+        mark = marks.read(self._folder, stream)
+        size = files.size_of(self._folder.events_of(stream))
+        if size != (mark.size if mark else 0):
+            return None
+        return Extent(mark, size, mark.last if mark and mark.first <= mark.last else FIRST)
+
+    def quick_rows(self, stream: str, span: Span) -> list[Row] | None:
+        extent = self.quick_extent(stream)
+        if extent is None:
+            return None
+        mark = extent.mark
+        if mark is None or not (versions := span.of(range(mark.first, mark.last + 1))):
+            return []
+        with suppress(FileNotFoundError), self._folder.events_of(stream).open("rb") as file:
+            return _exactly(file, mark, versions)
+        return None
+
+    def extent(self, stream: str) -> Extent:
+        """A torn tail is set aside first."""
+        if extent := self.quick_extent(stream):
+            return extent
+        path, mark = self._folder.events_of(stream), marks.read(self._folder, stream)
+        versions = [mark.last] if mark else []
+        if path.exists():
+            with path.open("rb") as file:
+                survey = self._survey(file, mark)
+            if survey.torn_at is not None:
+                self._folder.set_aside(path, survey.torn_at)
+                return self.extent(stream)
+            versions += survey.versions[-1:]
+        return Extent(mark, files.size_of(path), max(versions, default=FIRST))
+
+    def rows(self, stream: str, span: Span) -> list[Row]:
+        extent = self.extent(stream)
+        if (rows := self.quick_rows(stream, span)) is not None or not extent.size:
+            return rows or []
+        with self._folder.events_of(stream).open("rb") as file:
+            survey = self._survey(file, extent.mark)
+            return list(survey.rows(file, span.of(survey.versions)))
+
+    def _survey(self, file: BinaryIO, mark: Mark | None) -> Survey:
+        status = os.fstat(file.fileno())
+        key = (file.name, status.st_ino, status.st_size, status.st_ctime_ns, mark)
+        if key in self._surveys:
+            return self._surveys[key]
+        # A file that changed within the clock's last tick could change again and look the same.
+        is_at_rest = time.time() - status.st_ctime > _COARSEST_CLOCK_SECONDS
+        survey = Survey(file, mark)
+        if is_at_rest:
+            if len(self._surveys) >= _SURVEYS_KEPT:
+                del self._surveys[next(iter(self._surveys))]
+            self._surveys[key] = survey
+        return survey
+
+
+def _exactly(file: BinaryIO, mark: Mark, versions: range) -> list[Row] | None:
+    """The rows, provided that they stand one after another, and the right thing follows them."""
+    if versions[0] == mark.first:
+        found = lines_between(file, 0, mark.size)
+    else:
+        found = lines_near(file, mark.size, lines.VERSION, versions[0])
+        found = dropwhile(lambda stored: key_in(stored, lines.VERSION) != versions[0], found)
+    rows = []
+    for version in versions:
+        line = lines.decode(next(found, b""))
+        if line is None or line.version != version:
+            return None
+        rows.append(line.row())
+    if versions[-1] == mark.last:
+        return rows if file.tell() == mark.size else None
+    return rows if key_in(file.read(KEY_SIZE), lines.VERSION) == versions[-1] + 1 else None
