@@ -1,74 +1,11 @@
-import tempfile
 from contextlib import closing
 from pathlib import Path
-from uuid import uuid4
 
 import pytest
-from eventsourcing.persistence import IntegrityError, StoredEvent
-from eventsourcing.tests import persistence as library
 
 from support.conversation import sql, user
 from turnledger import InvalidArgument, Ledger, NewerFormat, StoreError, StoreNotFound
-from turnledger_infrastructure.stores.base import Advance, Head
-from turnledger_infrastructure.stores.memory import MemoryStore
 from turnledger_infrastructure.stores.sqlite import SqliteStore
-
-
-class InMemory:
-    def new_originator_id(self):
-        return uuid4().hex
-
-    def create_recorder(self):
-        return MemoryStore()
-
-
-class OnDisk(InMemory):
-    def create_recorder(self):
-        folder = self.enterContext(tempfile.TemporaryDirectory())
-        return self.enterContext(closing(SqliteStore(Path(folder, "ledger.db"))))
-
-
-class TestMemoryOrder(InMemory, library.ApplicationRecorderTestCase): ...
-
-
-class TestMemoryCommits(InMemory, library.NonInterleavingNotificationIDsBaseCase): ...
-
-
-class TestSqliteOrder(OnDisk, library.ApplicationRecorderTestCase): ...
-
-
-class TestSqliteCommits(OnDisk, library.NonInterleavingNotificationIDsBaseCase): ...
-
-
-@pytest.fixture(params=["memory", "sqlite"])
-def store(request, path):
-    with closing(MemoryStore() if request.param == "memory" else SqliteStore(path)) as store:
-        yield store
-
-
-def record(version):
-    return StoredEvent(originator_id="s", originator_version=version, topic="t", state=b"h\nb")
-
-
-@pytest.mark.parametrize(
-    ("versions", "expected"),
-    [([2], None), ([2], Head(1, b"other")), ([2], Head(0, b"one")), ([2, 1], Head(1, b"one"))],
-)
-def test_records_and_head_commit_together_or_not_at_all(store, versions, expected):
-    store.insert_events([record(1)], advance=Advance("s", None, Head(1, b"one")))
-    with pytest.raises(IntegrityError):
-        store.insert_events(
-            list(map(record, versions)), advance=Advance("s", expected, Head(2, b""))
-        )
-    assert (store.head("s"), store.read("s", 0, 9)) == (Head(1, b"one"), [(1, 1, "t", b"h", b"b")])
-    assert store.insert_events([record(2)]) == [2]
-
-
-def test_a_stream_reads_by_range_in_either_direction(store):
-    store.insert_events(list(map(record, range(1, 6))))
-    assert store.select_events("s", gt=1, lte=3) == [record(2), record(3)]
-    assert store.select_events("s", lte=4, desc=True, limit=2) == [record(4), record(3)]
-    assert store.select_events("other") == []
 
 
 def test_a_commit_is_synced_to_disk(path):

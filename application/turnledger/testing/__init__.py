@@ -1,0 +1,16 @@
+"""The conformance kit for stores. docs/stores.md shows it in use."""
+
+try:
+    import Crypto  # noqa: F401  eventsourcing's recorder cases import it.
+    import pytest
+except ImportError as error:
+    raise ImportError(
+        f"The conformance kit needs {error.name}. Install it:  pip install 'turnledger[testing]'"
+    ) from None
+
+# This must precede the import, or a failed case would not show the values that it compared.
+pytest.register_assert_rewrite(f"{__name__}.cases")
+
+from turnledger.testing.cases import StoreConformance  # noqa: E402
+
+__all__ = ["StoreConformance"]
