@@ -30,8 +30,6 @@ class Database:
     def __init__(self, engine: Engine, settings: Settings, place: str, *, ours: bool) -> None:
         self.settings = settings
         self.quoted_schema = '"{}"'.format(settings.schema.replace('"', '""'))
-        # Unless it is named, the temporary schema is searched first.
-        self.search_path = f"{self.quoted_schema}, pg_temp"
         self._engine, self._place, self._ours = engine, place, ours
         self._closed = False
 

@@ -84,7 +84,7 @@ def _lock(connection: Connection, database: Database) -> None:
 def _configure(connection: Connection, database: Database, lock_timeout: float) -> None:
     options = connection.get_execution_options()
     values = {
-        "search_path": database.search_path,
+        "search_path": database.quoted_schema,
         "lock_timeout": milliseconds(lock_timeout),
         "idle_timeout": milliseconds(database.settings.idle_timeout * options.get("patience", 1)),
         "durable": not options.get("view"),

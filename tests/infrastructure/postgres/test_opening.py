@@ -32,6 +32,16 @@ def test_first_starts_at_once_make_one_store(url):
         assert len(ledger.sessions()) == 12
 
 
+def test_a_first_start_needs_only_the_right_to_create_a_schema(url, schema, admin):
+    admin.execute(f"CREATE ROLE {schema} LOGIN PASSWORD 'secret'")
+    admin.execute(f"CREATE DATABASE {schema}")
+    admin.execute(f"REVOKE ALL ON DATABASE {schema} FROM PUBLIC")
+    admin.execute(f"GRANT CONNECT, CREATE ON DATABASE {schema} TO {schema}")
+    with Ledger(with_options(url, dbname=schema, user=schema, password="secret")) as ledger:
+        ledger.create("s").append(user("zebra"))
+        assert len(ledger.search("zebra")) == 1
+
+
 def test_a_store_is_created_only_when_allowed(url, schema, admin):
     with pytest.raises(StoreNotFound, match="turnledger migrate"):
         Ledger(url, create=False)

@@ -91,7 +91,7 @@ class Appender:
         self._database = database
         self._append, self._find = database.sql(_APPEND), database.sql(_FIND)
         timeouts = (database.settings.lock_timeout, database.settings.idle_timeout)
-        self._context = (database.search_path, log_id, *map(milliseconds, timeouts))
+        self._context = (database.quoted_schema, log_id, *map(milliseconds, timeouts))
         self._must_set_isolation = False
 
     def append(self, events: Sequence[StoredEvent], advance: Advance | None) -> Sequence[int]:
