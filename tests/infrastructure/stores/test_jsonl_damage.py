@@ -7,6 +7,8 @@ import pytest
 
 from support.conversation import texts, user
 from turnledger import Ledger, SessionQuarantined, StoreError
+from turnledger.testing.records import head_at, record
+from turnledger_infrastructure.stores.base import Advance
 from turnledger_infrastructure.stores.jsonl import rebuild_order
 
 
@@ -154,6 +156,13 @@ def test_blanking_reaches_text_in_a_damaged_line_and_spares_sound_ones(jsonl, fi
     jsonl._scope.parts.store.blank("default/session/s", ((4, 4),))
     stored = files.events("s").read_bytes()
     assert [text for text in ("q0", "q1", "q2") if f'"{text}"'.encode() in stored] == ["q0", "q2"]
+
+
+def test_an_append_to_a_stream_that_lost_its_head_hides_none_of_its_events(jsonl, files):
+    store, name = jsonl._scope.parts.store, "default/session/s"
+    files.head("s").unlink()
+    store.insert_events([record(name, 8)], advance=Advance(name, None, head_at(8)))
+    assert [row[1] for row in store.read(name, 3, 4)] == [3, 4]
 
 
 def test_a_scrub_removes_the_tails_and_drafts_of_those_streams_alone(jsonl, files):

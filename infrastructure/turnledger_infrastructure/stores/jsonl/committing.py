@@ -46,7 +46,9 @@ def commit(
         for stream, new in written.items():
             files.append(folder.events_of(stream), b"".join(new))
         for stream, extent in extents.items():
-            mark = mark_after(folder, entry, stream, extent.mark)
+            mark = mark_after(
+                folder, entry, stream, Mark(extent.first, extent.last, head=extent.head)
+            )
             if advance and advance.stream == stream:
                 mark = replace(mark, head=advance.head)
             old_heads[stream] = files.bytes_of(folder.head_of(stream))
@@ -63,13 +65,13 @@ def commit(
     return range(entry.position, entry.last + 1)
 
 
-def mark_after(folder: Folder, entry: Entry, stream: str, old: Mark | None) -> Mark:
+def mark_after(folder: Folder, entry: Entry, stream: str, old: Mark) -> Mark:
     runs = [run for run in entry.runs if run.stream == stream and run.count]
     size = files.size_of(folder.events_of(stream))
-    mark = replace(old or Mark(1, 0, 0, 0, None), position=entry.last, size=size)
+    mark = replace(old, position=entry.last, size=size)
     if not runs:
         return mark
-    first = mark.first if mark.first <= mark.last else runs[0].version
+    first = min(mark.first, runs[0].version)
     return replace(mark, first=first, last=runs[-1].version + runs[-1].count - 1)
 
 

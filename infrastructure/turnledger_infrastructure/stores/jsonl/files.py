@@ -31,6 +31,14 @@ def bytes_of(path: Path) -> bytes | None:
         return None
 
 
+def listing(folder: Path, suffix: str = "") -> list[Path]:
+    """Unlike a glob, this does not take a folder that it may not read for an empty one."""
+    try:
+        return [path for path in folder.iterdir() if path.name.endswith(suffix)]
+    except FileNotFoundError:
+        return []
+
+
 def append(path: Path, lines: bytes) -> int:
     """Start on a fresh line, whatever the file ends in, and return its new size."""
     with _writing(path) as descriptor:
@@ -93,6 +101,12 @@ def make_folder(path: Path) -> None:
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
         sync_folder(path.parent)
+
+
+def sync_file(path: Path) -> None:
+    with opened(path, os.O_RDONLY) as descriptor:
+        _sync(descriptor)
+    sync_folder(path.parent)
 
 
 def sync_folder(path: Path) -> None:

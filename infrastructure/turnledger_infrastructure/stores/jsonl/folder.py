@@ -75,7 +75,7 @@ class Folder:
         )
 
     def _has_events(self) -> bool:
-        return bool(files.size_of(self.order)) or any(self.streams.glob("*.jsonl"))
+        return bool(files.size_of(self.order) or files.listing(self.streams, ".jsonl"))
 
     def _refuse_newer(self, identity: bytes) -> None:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
@@ -114,9 +114,11 @@ class Folder:
         """
         for name in names:
             files.remove(files.draft_of(self.streams / name))
-        for kept in list(self.aside.glob("*.jsonl.*")):
-            name = f"{kept.name.partition('.')[0]}.jsonl"
-            if name in names or not (name == self.order.name or (self.streams / name).exists()):
+        for kept in files.listing(self.aside):
+            stem, is_ours, _ = kept.name.partition(".jsonl.")
+            name = f"{stem}.jsonl"
+            is_orphan = name != self.order.name and not (self.streams / name).exists()
+            if is_ours and (name in names or is_orphan):
                 files.remove(kept)
 
     def broken_order(self, fault: str) -> StoreError:

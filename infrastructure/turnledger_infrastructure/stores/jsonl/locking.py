@@ -11,10 +11,8 @@ from threading import Lock
 from turnledger_domain.errors import StoreError, Unsupported
 from turnledger_infrastructure.stores.jsonl.files import opened
 
-if sys.platform == "win32":
-    raise Unsupported("The JSONL store needs POSIX file locks. On Windows, use sqlite:///file.")
-
-import fcntl
+if sys.platform != "win32":
+    import fcntl
 
 BUSY_SECONDS = 30.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.005
@@ -27,6 +25,8 @@ class FolderLock:
     """
 
     def __init__(self, path: Path) -> None:
+        if sys.platform == "win32":
+            raise Unsupported("The JSONL store needs POSIX locks. On Windows, use sqlite:///file.")
         self._path = path
         self._threads = Lock()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from turnledger_infrastructure.stores.base import Head
+from turnledger_infrastructure.stores.base import FIRST, LAST, Head
 from turnledger_infrastructure.stores.jsonl import checked, files
 from turnledger_infrastructure.stores.jsonl.folder import Folder, file_name
 
@@ -21,9 +21,12 @@ class Mark(msgspec.Struct, frozen=True):
 
     first: int
     last: int
-    position: int
-    size: int
-    head: Head | None
+    position: int = 0
+    size: int = 0
+    head: Head | None = None
+
+
+EMPTY = Mark(first=LAST, last=FIRST)
 
 
 class _Owner(msgspec.Struct):
@@ -42,12 +45,12 @@ def write(folder: Folder, stream: str, mark: Mark) -> None:
 
 def every(folder: Folder) -> Iterator[tuple[str, Mark]]:
     """The caller holds the lock."""
-    return filter(None, map(read_file, folder.heads.glob("*.jsonl")))
+    return filter(None, map(read_file, files.listing(folder.heads, ".jsonl")))
 
 
 def glance(folder: Folder) -> tuple[list[tuple[str, Mark]], list[Path]]:
     """With no lock: the marks, and the files that are damaged or were caught being written."""
-    found = {path: read_file(path) for path in folder.heads.glob("*.jsonl")}
+    found = {path: read_file(path) for path in files.listing(folder.heads, ".jsonl")}
     return list(filter(None, found.values())), [path for path in found if not found[path]]
 
 

@@ -1,5 +1,6 @@
 """The order file: a line for each commit, saying which events stand at its positions."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -79,7 +80,7 @@ def ending(folder: Folder) -> Ending:
 def places(folder: Folder, first: int, last: int) -> Iterator[tuple[int, str, int]]:
     """The position, stream and version of each event in a range that was acknowledged."""
     with folder.order.open("rb") as file:
-        for line in lines_near(file, size(folder), _POSITION, first):
+        for line in lines_near(file, file.seek(0, os.SEEK_END), _POSITION, first):
             entry = checked.decode(line, Entry)
             if entry is None or entry.last < first:
                 continue

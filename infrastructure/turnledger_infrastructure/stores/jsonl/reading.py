@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import dropwhile
 from typing import BinaryIO, NamedTuple, TypeVar
 
-from turnledger_infrastructure.stores.base import FIRST, Head, Row
+from turnledger_infrastructure.stores.base import Head, Row
 from turnledger_infrastructure.stores.jsonl import files, lines, marks
 from turnledger_infrastructure.stores.jsonl.folder import Folder
 from turnledger_infrastructure.stores.jsonl.marks import Mark
@@ -40,10 +40,11 @@ class Span(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """A stream's head file, the size of its events' file, and the last version in either."""
+    """A stream's head file, the size of its events' file, and the versions that either holds."""
 
     mark: Mark | None
     size: int
+    first: int
     last: int
 
     @property
@@ -61,9 +62,8 @@ class StreamFiles:
     def quick_extent(self, stream: str) -> Extent | None:
         mark = marks.read(self._folder, stream)
         size = files.size_of(self._folder.events_of(stream))
-        if size != (mark.size if mark else 0):
-            return None
-        return Extent(mark, size, mark.last if mark and mark.first <= mark.last else FIRST)
+        said = mark or marks.EMPTY
+        return Extent(mark, size, said.first, said.last) if size == said.size else None
 
     def quick_rows(self, stream: str, span: Span) -> list[Row] | None:
         extent = self.quick_extent(stream)
@@ -81,15 +81,16 @@ class StreamFiles:
         if extent := self.quick_extent(stream):
             return extent
         path, mark = self._folder.events_of(stream), marks.read(self._folder, stream)
-        versions = [mark.last] if mark else []
+        said = mark or marks.EMPTY
+        first, last = said.first, said.last
         if path.exists():
             with path.open("rb") as file:
                 survey = self._survey(file, mark)
             if survey.torn_at is not None:
                 self._folder.set_aside(path, survey.torn_at)
                 return self.extent(stream)
-            versions += survey.versions[-1:]
-        return Extent(mark, files.size_of(path), max(versions, default=FIRST))
+            first, last = min([first, *survey.versions[:1]]), max([last, *survey.versions[-1:]])
+        return Extent(mark, files.size_of(path), first, last)
 
     def rows(self, stream: str, span: Span) -> list[Row]:
         extent = self.extent(stream)

@@ -28,7 +28,7 @@ def rebuild_order(path: str | PathLike[str]) -> int:
             places.reach(tip.position if tip else 0)
             for _, mark in marks.every(folder):
                 places.reach(mark.position)
-            for events in folder.streams.glob("*.jsonl"):
+            for events in files.listing(folder.streams, ".jsonl"):
                 places.read(events)
             files.replace(folder.order, map(checked.encode, places.entries()))
             order.write_tip(folder, Tip(len(places.streams), order.size(folder)))

@@ -49,7 +49,9 @@ def _finish(folder: Folder, entry: Entry) -> bool:
     if len(behind) == len(found):
         return False
     for stream, mark in behind.items():
-        marks.write(folder, stream, mark_after(folder, entry, stream, mark))
+        marks.write(folder, stream, mark_after(folder, entry, stream, mark or marks.EMPTY))
+    for stream in found:
+        files.sync_file(folder.head_of(stream))  # The writer may have died before it could.
     return True
 
 
