@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test faults lint bench clean
 
 demo: $(VENV)/.core
 	@$(BIN)/turnledger demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto
+
+faults: $(VENV)/.dev
+	TURNLEDGER_TEST_FAULTS=full $(BIN)/pytest -q -n auto tests/faults tests/infrastructure/postgres
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
