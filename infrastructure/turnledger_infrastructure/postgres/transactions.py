@@ -24,7 +24,8 @@ _SETTINGS = text("""
            CASE WHEN :durable AND current_setting('synchronous_commit') = 'off'
                 THEN set_config('synchronous_commit', 'on', true) END
 """)
-_CURRENT_SCHEMA = text("SELECT current_schema()")
+# current_schema() would answer from a cache filled before the wait for the lock.
+_HAS_SCHEMA = text("SELECT true FROM pg_namespace WHERE nspname = :name")
 _LOCK_SCHEMA = text("SELECT pg_advisory_xact_lock(:schema, 0)")
 _LOCK_VIEW = text(
     "SELECT pg_advisory_xact_lock_shared(:schema, 0), pg_advisory_xact_lock(:schema, :view)"
@@ -61,7 +62,7 @@ def _begin(connection: Connection, database: Database) -> None:
         return
     _lock(connection, database)
     # IF NOT EXISTS would ask for the right to create a schema even when this one is there.
-    if not options.get("view") and connection.scalar(_CURRENT_SCHEMA) != settings.schema:
+    if not options.get("view") and not connection.scalar(_HAS_SCHEMA, {"name": settings.schema}):
         run_verbatim(connection, f"CREATE SCHEMA {database.quoted_schema}")
 
 
