@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sqlalchemy import BigInteger, Column, Connection, Text
+from sqlalchemy import BigInteger, Column, Connection
 
 from turnledger import Ledger, Message, Usage
-from turnledger.extend import Projection, Recorded, message_of
+from turnledger.extend import AnyText, Projection, Recorded, message_of
 
 
 class TokensPerTenant(Projection):
@@ -15,7 +15,7 @@ class TokensPerTenant(Projection):
 
     def __init__(self) -> None:
         self.totals = self.table(
-            "totals", Column("tenant", Text, primary_key=True), Column("tokens", BigInteger)
+            "totals", Column("tenant", AnyText, primary_key=True), Column("tokens", BigInteger)
         )
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:

@@ -12,7 +12,7 @@ from turnledger.cli import main
 
 pytest_plugins = ["support.postgres"]
 
-STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite").split(",")
+STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite,jsonl,postgres").split(",")
 
 
 class Clock:

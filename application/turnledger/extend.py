@@ -4,6 +4,8 @@ The core event classes are here to be read, by folds and projections. Only a ses
 write them, and their `point`, `exchange`, `tally` and `stale` fields are the core's bookkeeping.
 """
 
+from typing import TYPE_CHECKING
+
 from turnledger.asynchronous.handles import AsyncAggregateHandle
 from turnledger.extension_handles import AggregateHandle
 from turnledger_domain.events import Event, Recorded, Source, UnknownEvent
@@ -29,12 +31,18 @@ from turnledger_domain.session.events import (
 )
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
+from turnledger_infrastructure.stores.recorder import RecorderStore
+from turnledger_projections.columns import AnyText
 from turnledger_projections.projection import Projection
+
+if TYPE_CHECKING:
+    from turnledger_infrastructure.stores.postgres import PostgresStore
 
 __all__ = [
     "Advance",
     "Aggregate",
     "AggregateHandle",
+    "AnyText",
     "Appended",
     "ApprovalRequested",
     "Archived",
@@ -52,8 +60,10 @@ __all__ = [
     "Labelled",
     "LeaseRenewed",
     "Pinned",
+    "PostgresStore",
     "Projection",
     "Recorded",
+    "RecorderStore",
     "Retitled",
     "Retracted",
     "Rewritten",
@@ -64,3 +74,11 @@ __all__ = [
     "UnknownEvent",
     "message_of",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "PostgresStore":  # It needs the postgres extra.
+        from turnledger_infrastructure.stores.postgres import PostgresStore
+
+        return PostgresStore
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

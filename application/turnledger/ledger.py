@@ -359,6 +359,11 @@ class Ledger:
         """Bring every view up to date. One that fails has an `error`, and holds up no other."""
         return health.project(self._scope)
 
+    def migrate(self, *, check: bool = False) -> list[str]:
+        """Make the views' missing tables, or with `check` only look. Return those views' names."""
+        runner = self._scope.parts.runner
+        return runner.unmigrated() if check else runner.migrate()
+
     def health(self) -> Health:
         return health.health(self._scope)
 

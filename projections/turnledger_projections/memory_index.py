@@ -20,6 +20,7 @@ from sqlalchemy import (
     or_,
     select,
 )
+from sqlalchemy.exc import OperationalError
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Problem
@@ -36,7 +37,7 @@ from turnledger_projections.columns import (
 )
 from turnledger_projections.full_text import FullText
 from turnledger_projections.postings import Postings
-from turnledger_projections.projection import Projection
+from turnledger_projections.projection import BadRows, Projection
 
 
 class SearchQuery(msgspec.Struct, frozen=True, kw_only=True):
@@ -171,4 +172,10 @@ class MemoryIndex(Projection):
             .order_by(scores.c.score.desc(), m.position.desc())
             .limit(row_limit(query.limit))
         )
-        return [Match(*row) for row in connection.execute(best)]
+        try:
+            return [Match(*row) for row in connection.execute(best)]
+        except OperationalError as error:
+            # FTS5 reports some damage to its own tables as if the statement were wrong.
+            if getattr(error.orig, "sqlite_errorname", None) != "SQLITE_ERROR":
+                raise
+            raise BadRows("The memory index cannot be read. Rebuild it.") from None

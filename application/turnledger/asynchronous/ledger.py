@@ -118,6 +118,7 @@ class AsyncLedger:
     rebuild = awaited(Ledger.rebuild)
     views = awaited(Ledger.views)
     project = awaited(Ledger.project)
+    migrate = awaited(Ledger.migrate)
     health = awaited(Ledger.health)
 
     async def diff(self, before: AsyncReplay | str, after: AsyncReplay | str) -> Diff:

@@ -19,6 +19,7 @@ from turnledger.cli import (
     erasing,
     exporting,
     importing,
+    migrating,
     operating,
 )
 from turnledger.cli.options import DEFAULT_STORE, Target
@@ -60,6 +61,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "copy": operating.copy,
         "health": operating.health,
         "project": operating.project,
+        "migrate": migrating.migrate,
         "rebuild": auditing.rebuild,
     },
 }

@@ -50,8 +50,7 @@ def _migrate(target: Target, projections: list[Projection], check: bool) -> list
     if check and missing:
         return missing
     with opened(create=not check) as ledger:
-        runner = ledger._scope.parts.runner
-        return missing + (runner.unmigrated() if check else runner.migrate())
+        return missing + ledger.migrate(check=check)
 
 
 def _imported(name: str) -> Projection:
