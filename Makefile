@@ -11,7 +11,8 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto
 
 faults: $(VENV)/.dev
-	TURNLEDGER_TEST_FAULTS=full $(BIN)/pytest -q -n auto tests/faults tests/infrastructure/postgres
+	TURNLEDGER_TEST_FAULTS=full $(BIN)/pytest -q -n auto --dist worksteal --show-capture=no \
+		tests/faults tests/infrastructure/postgres
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -39,7 +39,7 @@ def figures(record_property):
 
 def pytest_terminal_summary(terminalreporter):
     if FULL:
-        terminalreporter.section(f"faults survived, with seed {SEED}")
-        for report in terminalreporter.getreports("passed"):
+        terminalreporter.section(f"faults, with seed {SEED}")
+        for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
             if text := dict(report.user_properties).get("figures"):
                 terminalreporter.line(text)

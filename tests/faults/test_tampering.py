@@ -104,7 +104,7 @@ def test_tampering_is_detected_or_harmless_and_never_served(
                     outcomes[judge(attempt(observe, store_url), truth)] += 1
                 except Exception as error:
                     failures.append(f"{change}: {type(error).__name__}: {error}"[:600])
+    tally = ", ".join(f"{number} {outcome}" for outcome, number in outcomes.most_common())
+    figures(f"{kind}: {rounds} {fault}s: {tally}, {len(failures)} answered wrongly")
     assert not failures, "\n".join(failures)
     assert observe(store_url) == truth
-    tally = ", ".join(f"{number} {outcome}" for outcome, number in outcomes.most_common())
-    figures(f"{kind}: {rounds} {fault}s: {tally}")
