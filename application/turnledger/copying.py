@@ -5,14 +5,14 @@ from functools import cache
 
 import msgspec
 
-from turnledger.erasure import eraser
-from turnledger.erasure.targets import Targets
+from turnledger.erasure.reconciling import Reconciliation
 from turnledger.scope import Scope
 from turnledger_domain.ports import Problem
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record.copying import Copier
 from turnledger_infrastructure.record.diagnosis import diagnose
+from turnledger_infrastructure.record.erasures import has_ended, is_written_off
 from turnledger_infrastructure.record.verification import verify_log
 from turnledger_infrastructure.stores.base import Store
 
@@ -37,13 +37,25 @@ def copy(
     source: Store,
     destination: Scope,
     sees: Callable[[StreamId], bool],
+    *,
+    settle: Callable[[], int],
     progress: Callable[[int, int], None] | None = None,
 ) -> Copied:
-    """Each store has its own journal of erasures, so that is never copied."""
-    wanted = cache(lambda stream: stream != ERASURES and sees(stream))
+    """`settle` finishes any erasure in the source, and returns the version of its journal.
+
+    Each store has its own journal, so that is never copied.
+    """
+    target, copied = destination.parts.store, set[StreamId]()
+
+    @cache
+    def wanted(stream: StreamId) -> bool:
+        # A session that was erased whole has no user, but its erasure must still arrive.
+        if stream == ERASURES or sees(stream):
+            return stream != ERASURES
+        return target.head(stream.name) is not None and has_ended(source, stream)
+
     damaged, _, _ = verify_log(source, wanted)
     left_out, total = {problem.stream for problem in damaged}, source.max_notification_id() or 0
-    target, copied = destination.parts.store, set[StreamId]()
 
     def takes(stream: StreamId) -> bool:
         if wanted(stream) and stream not in left_out:
@@ -54,20 +66,31 @@ def copy(
         if progress:
             progress(position, max(total, position))
 
-    before = target.max_notification_id() or 0
-    copier = Copier(source, target)
-    copier.run(takes, report)
+    def reconcile() -> Reconciliation:
+        erasures = Reconciliation(source, destination, wanted)
+        erasures.apply(takes)
+        return erasures
+
+    copier, mark = Copier(source, target), settle()
+    erasures = reconcile()
+    copier.run(takes, erasures.keeps_back, report)
+    if settle() != mark:  # The source erased something meanwhile.
+        erasures = reconcile()
+        copier.run(takes, erasures.keeps_back, report)
+        destination.parts.runner.purge()  # A view may have met a blank before its erasure came.
+    if erasures.withheld:
+        erasures.apply(takes)
     for stream in copied:
         _skip_earlier_generations(destination, stream)
-    if copier.to_erase:
-        targets = Targets(target, copier.to_erase)
-        eraser.run(destination, targets, targets.spread(targets.first_position() - 1)[0])
-    if copier.erased_there:
-        eraser.erase_what_came_from(destination, copier.erased_there, before)
+
     known: dict[StreamId, Problem | None] = {}
     arrived = sorted(copied - copier.refused.keys(), key=lambda stream: stream.name)
+    damaged = [problem for problem in damaged if not is_written_off(source, problem)]
     damaged += filter(None, (diagnose(target, stream, known) for stream in arrived))
-    return Copied(copier.events, damaged, list(copier.refused.values()))
+    conflicts = [
+        p for s, p in copier.refused.items() if not (has_ended(source, s) and has_ended(target, s))
+    ]
+    return Copied(copier.events, damaged, conflicts)
 
 
 def _skip_earlier_generations(scope: Scope, stream: StreamId) -> None:

@@ -9,11 +9,11 @@ from turnledger.importing import Imported
 from turnledger.scope import Scope
 from turnledger_domain.errors import InvalidArgument, InvalidTranscript
 from turnledger_domain.runs import versions_in
-from turnledger_domain.streams import SESSION, StreamId
+from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.record import exports
 from turnledger_infrastructure.record.diagnosis import diagnose
-from turnledger_infrastructure.record.erasures import is_erased_whole
+from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.record.reader import quarantine
 from turnledger_infrastructure.record.verification import verify_log
@@ -44,12 +44,7 @@ def export(scope: Scope, session_id: str | None, user: str | None) -> Iterator[b
         if problem := diagnose(store, stream):
             raise quarantine(problem)
         heads |= {stream.name: head} if head else {}
-    return exports.lines(heads, _rows(store, heads), excerpts)
-
-
-def _rows(store: Store, heads: dict[str, Head]) -> Iterator[Row]:
-    for name, head in heads.items():
-        yield from (row for row in every_row(store, name) if row[1] <= head.version)
+    return exports.lines(store, heads, excerpts)
 
 
 def restore(scope: Scope, path: Path, user: str | None) -> list[Imported]:
@@ -57,19 +52,27 @@ def restore(scope: Scope, path: Path, user: str | None) -> list[Imported]:
     problems, _, _ = verify_log(staged, lambda _: True)
     if problems:
         raise InvalidTranscript(f"{path}: {problems[0]} Export it again.")
-    streams = [stream for name in staged.streams() if (stream := StreamId.parse(name))]
+    streams = [
+        stream
+        for name in staged.streams()
+        if (stream := StreamId.parse(name)) and stream != ERASURES
+    ]
     owner, _ = scope.user_filter(user)
     for stream in streams:
         if stream.tenant != scope.tenant:
             raise InvalidTranscript(
                 f"{path}: The hashes bind it to tenant {stream.tenant}. Import it as that tenant."
             )
-        if owner is not None and owner_of(staged, stream)[0] not in (owner, None):
+        if (
+            owner is not None
+            and not has_ended(staged, stream)
+            and owner_of(staged, stream)[0] != owner
+        ):
             raise InvalidTranscript(f"{path}: {stream} is another user's, and cannot change hands.")
         if clash := _clash(staged, scope, stream):
             raise InvalidTranscript(f"{path}: {clash}")
     before = {stream: scope.parts.store.head(stream.name) for stream in streams}
-    copied = copying.copy(staged, scope, lambda _: True)
+    copied = copying.copy(staged, scope, lambda _: True, settle=lambda: 0)
     if not copied.ok:
         raise InvalidTranscript(f"{path}: {[*copied.conflicts, *copied.damaged][0]}")
     notes = [f"{excerpts} excerpts of other sessions were passed over."] if excerpts else []
@@ -80,12 +83,14 @@ def _clash(staged: Store, scope: Scope, stream: StreamId) -> str | None:
     """Found before anything is written, so that a file goes in whole or not at all."""
     store = scope.parts.store
     here, there = store.head(stream.name), staged.head(stream.name)
+    if has_ended(store, stream) and has_ended(staged, stream):
+        return None
     if here and there:
         version = min(here.version, there.version)
         ours, theirs = (side.read(stream.name, version, version) for side in (store, staged))
         if not ours or not theirs or ours[0][3] != theirs[0][3]:
             return f"{stream} has another history here, or has been erased. Nothing was imported."
-    elif there and not is_erased_whole(staged, stream, there):
+    elif there and not has_ended(staged, stream):
         current = scope.stream(stream.id, stream.kind)
         if current.generation > stream.generation or (
             current != stream and store.head(current.name)
@@ -99,7 +104,7 @@ def _imported(
 ) -> Imported:
     store = scope.parts.store
     head = store.head(stream.name)
-    if head and is_erased_whole(store, stream, head):
+    if has_ended(store, stream):
         notes = [*notes, "This session was erased, and stays so."]
     messages = sum(row[2] in ("appended", "compacted") for row in every_row(staged, stream.name))
     return Imported(stream.id, "turnledger", messages, notes, head != before)

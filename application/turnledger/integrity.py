@@ -14,6 +14,7 @@ from turnledger_domain.ports import Problem
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_infrastructure.record import anchors
 from turnledger_infrastructure.record.diagnosis import diagnose
+from turnledger_infrastructure.record.erasures import is_written_off
 from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.record.verification import verify_log
 from turnledger_projections.projection import Projection
@@ -23,8 +24,8 @@ from turnledger_projections.runner import ViewStatus
 class Report(msgspec.Struct, frozen=True):
     """`problems` names the first bad event of each damaged stream.
 
-    `warnings` are signs from the views that the log was replaced or set back. They last until
-    `rebuild`, and do not change `ok`, which speaks of the log alone.
+    `warnings` do not change `ok`. They are damage to streams that have since been erased whole,
+    and, until `rebuild`, signs from the views that the log was replaced or set back.
     """
 
     problems: list[Problem]
@@ -52,8 +53,11 @@ def verify(
     else:
         problems, streams, events = _verify_one(scope, session_id)
     warnings = _tell_views(scope, problems)
+    named = {problem.stream for problem in problems}
+    written_off = [problem for problem in problems if is_written_off(store, problem)]
+    problems = [problem for problem in problems if problem not in written_off]
+    warnings += [f"{problem} It has since been erased whole." for problem in written_off]
     if anchored:
-        named = {problem.stream for problem in problems}
         problems += anchors.check(store, anchored, lambda stream: stream not in named)
     if fresh and save_anchor and not problems:
         anchors.save(fresh, save_anchor)

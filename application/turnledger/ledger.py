@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Literal, Self, TypeVar
@@ -345,7 +346,8 @@ class Ledger:
         if not isinstance(destination, Ledger):
             raise InvalidArgument("The destination is a Ledger. Open one with Ledger(url).")
         sees = following.visible(self._scope, all_tenants)
-        return copying.copy(self._scope.parts.store, destination._scope, sees, progress)
+        store, settle = self._scope.parts.store, partial(eraser.settle, self._scope)
+        return copying.copy(store, destination._scope, sees, settle=settle, progress=progress)
 
     def rebuild(self, view: str | None = None) -> list[ViewStatus]:
         """Build every view, or the one named, afresh from the log. Views hold all tenants."""

@@ -11,7 +11,7 @@ from turnledger_domain.ports import Problem
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_domain.values import checked_id, checked_time
 from turnledger_infrastructure.logs import log
-from turnledger_infrastructure.record.erasures import is_erased_whole
+from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head
 
@@ -29,7 +29,7 @@ class Scope:
     def stream(self, id: str, kind: str = SESSION) -> StreamId:
         """The stream that has this id now, which may be one that has not been started."""
         store, stream = self.parts.store, StreamId(self.tenant, kind, checked_id(id, f"{kind} id"))
-        while (head := store.head(stream.name)) and is_erased_whole(store, stream, head):
+        while has_ended(store, stream):
             stream = msgspec.structs.replace(stream, generation=stream.generation + 1)
         return stream
 

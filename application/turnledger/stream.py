@@ -16,7 +16,7 @@ from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.logs import log
-from turnledger_infrastructure.record.erasures import is_erased_whole
+from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.writer import Commit
 from turnledger_infrastructure.stores.base import Head
 
@@ -51,8 +51,7 @@ class Stream(Generic[A]):
         if mark == self.erasures:
             return False
         targets = journal.targets_since(parts, self.erasures)
-        head = parts.store.head(self.id.name)
-        if head and is_erased_whole(parts.store, self.id, head):
+        if has_ended(parts.store, self.id):
             self.state, self._keys = self._aggregate(), KeyWindow()
             raise self.scope.not_found(self.id, erased=True)
         mine = (

@@ -15,14 +15,18 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ErasureBegun(Event, frozen=True):
-    """The targets include all that was made from them, up to position `searched` of the log."""
+    """The targets include all that was made from them, up to position `searched` of the log.
+
+    A `quiet` erasure adds no event to the streams, so this one accounts for their missing bodies.
+    """
 
     event_type = "turnledger.erasure_begun"
-    permanent = ("targets", "searched")
+    permanent = ("targets", "searched", "quiet")
 
     targets: tuple[Target, ...]
     searched: int
     reason: str = ""
+    quiet: bool = False
 
 
 class ErasureFinished(Event, frozen=True):

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -108,9 +109,11 @@ def test_a_copy_applies_the_erasures_that_it_meets(ledger, other, selectors):
     assert SECRET not in repr(
         [ledger.events(), ledger.sessions(), ledger.search(SECRET), local.context()]
     )
-    with Ledger("memory://") as fresh:
+    with Ledger("memory://") as fresh, Ledger("memory://") as restored:
         assert ledger.copy_to(fresh).ok
         assert hashes(fresh) == hashes(ledger)
+        restored.import_file(saved(ledger.export(session_id="local")))
+        assert restored.resume("local").context() == local.context()
 
 
 def test_a_copy_brings_back_nothing_made_from_what_the_destination_erased(ledger, other):
@@ -208,3 +211,106 @@ def test_the_commands_copy_export_and_import(cli, on_disk, url, durable_url):
     assert [session["id"] for session in restored["sessions"]] == ["s", "f"]
     assert cli("copy", "sqlite:///absent.db", "sqlite:///never.db").status == 1
     assert not list(Path().glob("never*"))
+
+
+def stopping_after(count):
+    reports = []
+
+    def progress(done, total):
+        reports.append(done)
+        if len(reports) == count:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.parametrize("erased_in", ["source", "destination", "source, before any copy"])
+def test_wherever_a_copy_stops_the_destination_verifies_and_holds_nothing_erased(
+    ledger, other, erased_in, count
+):
+    other.create("s", title=SECRET).append(user(SECRET), assistant("ok"), *turns(1))
+    if "before" not in erased_in:
+        other.copy_to(ledger)
+    other.resume("s").fork("f").compact(keep_turns=1)
+    other.create("t")
+    (ledger if erased_in == "destination" else other).erase(session_id="s", versions=[2])
+    with suppress(KeyboardInterrupt):
+        other.copy_to(ledger, progress=stopping_after(count))
+    said = [event.data for event in ledger.events(type=["appended", "compacted"])]
+    assert (SECRET in repr(said), ledger.verify().ok) == (False, True)
+    other.resume("f").append(user("goes on"))
+    assert other.copy_to(ledger).ok
+    assert texts(ledger.resume("f").context()) == ["[erased]", "q0", "a0", "goes on"]
+
+
+def test_an_erasure_during_a_copy_arrives_and_the_stores_stay_in_step(ledger, other):
+    fill(other)
+    pending = [{"session_id": "s", "versions": [2]}, {"user": "alice"}]
+    assert other.copy_to(ledger, progress=lambda *_: pending and other.erase(**pending.pop(0))).ok
+    assert set(hashes(ledger)) == {h for h in hashes(other) if h[0].tenant == "default"}
+    assert ([info.id for info in ledger.sessions()], ledger.verify().ok) == (["bobs"], True)
+
+
+def test_a_fork_that_only_the_destination_has_keeps_its_user(ledger, other):
+    other.create("s", user="alice", title=SECRET)
+    other.copy_to(ledger)
+    ledger.resume("s").fork("f")
+    other.erase(session_id="s")
+    other.copy_to(ledger)
+    assert [(info.id, info.title) for info in ledger.sessions(user="alice")] == [("f", "")]
+
+
+def test_importing_an_erasure_does_not_part_a_fork_from_its_source(ledger, other):
+    other.create("s").append(user(SECRET), assistant("ok"), *turns(1))
+    other.resume("s").fork("f").compact(keep_turns=1)
+    other.copy_to(ledger)
+    other.erase(session_id="s", versions=[2])
+    ledger.import_file(saved(other.export(session_id="s")))
+    assert SECRET not in repr(ledger.events())
+    assert other.copy_to(ledger) == Copied(1, [], [])
+
+
+@pytest.mark.parametrize("obstacle", ["one user", "parted", "damaged"])
+def test_a_whole_erasure_arrives_even_where_the_stream_cannot(ledger, obstacle):
+    with Ledger("sqlite:///source.db") as source:
+        fill(source)
+        source.copy_to(ledger)
+        if obstacle == "parted":
+            ledger.resume("s").append(user(SECRET))
+        if obstacle == "damaged":
+            sql("source.db", "DELETE FROM turnledger_events WHERE version = 3")
+        source.erase(user="alice")
+        (source.for_user("alice") if obstacle == "one user" else source).copy_to(ledger)
+    assert SECRET not in repr(ledger.events())
+    assert ([info.id for info in ledger.sessions()], ledger.verify().ok) == (["bobs"], True)
+
+
+def test_a_reused_id_that_was_imported_alone_is_no_conflict_later(ledger, other):
+    other.create("s")
+    other.erase(session_id="s")
+    other.create("s")
+    ledger.import_file(saved(other.export(session_id="s")))
+    assert (other.copy_to(ledger).ok, ledger.copy_to(other).ok) == (True, True)
+
+
+def test_an_export_that_an_erasure_overtakes_can_still_be_imported(ledger, other):
+    fill(other)
+    lines = other.export(session_id="s")
+    other.erase(session_id="s", versions=[2])
+    ledger.import_file(saved(lines))
+    assert (ledger.resume("s").history()[0].erased, ledger.verify().ok) == (True, True)
+
+
+def test_a_fork_moved_above_its_parent_is_refused_whole(ledger, other):
+    fill(other)
+    first, *parent, fork = other.export(session_id="f")
+    with pytest.raises(InvalidTranscript, match="line 2"):
+        ledger.import_file(saved([first, fork, *parent]))
+    assert ledger.events() == []
+
+
+def test_export_never_replaces_a_database(cli, on_disk, path):
+    fill(on_disk)
+    assert cli("export", "s", "--record", "-o", path, "--force").status == 1
+    assert cli("verify").status == 0

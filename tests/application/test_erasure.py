@@ -374,7 +374,9 @@ def test_a_quarantined_session_is_erased_and_its_damage_stays_in_evidence(
     assert SECRET not in repr(sql(path, "SELECT * FROM turnledger_events"))
     assert on_disk.create("s").version == 1
     if "SET version" not in damage:
-        assert [problem.session_id for problem in on_disk.verify().problems] == ["s"]
+        [warning] = on_disk.verify().warnings
+        assert warning.startswith("Session s is damaged")
+    assert on_disk.verify(save_anchor="anchor.json").ok
 
 
 def test_a_session_whose_user_cannot_be_read_is_named_on_the_receipt(on_disk, path):
@@ -419,3 +421,28 @@ def test_the_command_asks_first_takes_no_prefix_and_gives_a_receipt(cli, on_disk
     receipt = cli("erase", "chat-42", "--version", "2", "--json", stdin=b"y\n").json
     assert (receipt["events"], receipt["parts"][0]["versions"]) == (1, [[2, 2]])
     assert SECRET not in everything_readable(on_disk)
+
+
+def test_damage_that_comes_after_a_whole_erasure_is_still_a_problem(on_disk, path):
+    on_disk.create("s").append(*turns(1))
+    on_disk.erase(session_id="s")
+    sql(path, "DELETE FROM turnledger_events WHERE stream LIKE '%/s' AND version = 2")
+    assert [problem.version for problem in on_disk.verify().problems] == [2]
+
+
+def test_a_version_that_damage_hides_is_named_on_the_receipt(on_disk, path):
+    on_disk.create("s").append(user(SECRET))
+    on_disk.resume("s").fork("f")
+    sql(path, "UPDATE turnledger_events SET header = x'00' WHERE version = 3")
+    assert on_disk.erase(session_id="f", versions=[2]).unreadable == ["f"]
+
+
+@pytest.mark.parametrize("successors", [None, 0, 2])
+def test_reusing_an_id_does_not_let_its_erased_messages_back_in(ledger, successors):
+    ledger.create("s").append(user(SECRET))
+    read = ledger.resume("s").context()
+    ledger.erase(session_id="s")
+    if successors is not None:
+        ledger.create("s").append(*turns(successors))
+    with pytest.raises(Erased):
+        ledger.create("t").rewrite(read)

@@ -117,7 +117,7 @@ def verify(
         session_id=id and full_id(ledger, id), anchor=anchor, save_anchor=save_anchor
     )
     for warning in report.warnings:
-        out.note(f"Warning: {warning} `turnledger rebuild` clears this.")
+        out.note(f"Warning: {warning}")
     if as_json:
         problems = list(map(out.problem_json, report.problems))
         out.print_json({"ok": report.ok, **msgspec.structs.asdict(report), "problems": problems})

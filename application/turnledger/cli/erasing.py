@@ -44,8 +44,8 @@ def erase(
             out.say(line)
     if receipt.unreadable:
         out.note(
-            f"Too damaged to say whose they are, and so left alone: "
-            f"{one_line(', '.join(receipt.unreadable))}. Erase them by id if they should go."
+            f"Damage hid the user, or a chosen version, of: "
+            f"{one_line(', '.join(receipt.unreadable))}. Erase them whole, by id."
         )
         raise typer.Exit(4)
 

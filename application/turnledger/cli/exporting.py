@@ -1,5 +1,6 @@
 """The export command."""
 
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -35,6 +36,8 @@ def export(
         raise typer.BadParameter("give an ID or --user, and at most one of --record and --json")
     ledger = options.open_ledger(context)
     id = id and options.full_id(ledger, id)
+    if user is not None and not ledger.sessions(user=user, limit=1):
+        out.note("Warning: That user has no sessions.")
     if record or id is None:
         chunks: Iterable[bytes] = ledger.export(session_id=id, user=user)
     elif as_json:
@@ -46,8 +49,29 @@ def export(
             raise InvalidArgument("A record is exact bytes, not for a terminal. Add -o FILE.")
         sys.stdout.buffer.writelines(chunks)
         return
+    _write(chunks, output, force)
+
+
+def _write(chunks: Iterable[bytes], output: Path, force: bool) -> None:
+    """The file appears whole or not at all."""
+    if output.exists() and not force:
+        raise InvalidArgument(f"{output} exists. Name another file, or add --force.")
+    partial = output.with_name(f".{output.name}.{os.getpid()}")
     try:
-        with output.open("wb" if force else "xb") as file:
-            file.writelines(chunks)
-    except FileExistsError:
-        raise InvalidArgument(f"{output} exists. Name another file, or add --force.") from None
+        if output.exists() and (not output.is_file() or _is_database(output)):
+            raise InvalidArgument(
+                f"{output} is a database, a folder or a device. Name a plain file."
+            )
+        try:
+            with partial.open("xb") as file:
+                file.writelines(chunks)
+            partial.replace(output)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InvalidArgument(f"{output} cannot be written: {error.strerror}.") from None
+
+
+def _is_database(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"

@@ -1,5 +1,7 @@
 """Carries an erasure out. Every step can be repeated, so any process can finish it."""
 
+from msgspec.structs import replace
+
 from turnledger.erasure import journal
 from turnledger.erasure.targets import Targets
 from turnledger.scope import Scope
@@ -10,7 +12,8 @@ from turnledger_domain.runs import Runs, includes, versions_in
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_infrastructure.logs import log
-from turnledger_infrastructure.record.erasures import ErasedVersions, is_erased_whole
+from turnledger_infrastructure.record.diagnosis import diagnose_own
+from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
 from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head
 
@@ -22,11 +25,13 @@ def require_erasable(scope: Scope) -> None:
         raise Unsupported("This store cannot erase. Copy the log to one that can, and erase there.")
 
 
-def run(scope: Scope, targets: Targets, searched: int, reason: str = "") -> None:
+def run(
+    scope: Scope, targets: Targets, searched: int, reason: str = "", *, quiet: bool = False
+) -> None:
     require_erasable(scope)
     for _ in range(_MOST_TRIES):
         head = finish(scope)
-        if _record(scope, ERASURES, head, ErasureBegun(targets.listed(), searched, reason)):
+        if _record(scope, ERASURES, head, ErasureBegun(targets.listed(), searched, reason, quiet)):
             finish(scope)
             return
     raise _contended(ERASURES)
@@ -42,15 +47,26 @@ def finish(scope: Scope) -> Head | None:
         author = Scope(parts, scope.tenant, actor=event.actor)
         targets = Targets(parts.store, begun.targets)
         for stream, versions, whole in targets:
-            _erase(author, stream, versions, whole, begun.reason)
+            if begun.quiet:
+                parts.store.blank(stream.name, versions)
+            else:
+                _erase(author, stream, versions, whole, begun.reason)
         searched, grew = targets.spread(begun.searched)
         if grew:
-            _record(author, ERASURES, head, ErasureBegun(targets.listed(), searched, begun.reason))
+            _record(
+                author, ERASURES, head, replace(begun, targets=targets.listed(), searched=searched)
+            )
             continue
         parts.store.scrub([target.stream for target in begun.targets])
         parts.runner.purge()
         _record(author, ERASURES, head, ErasureFinished())
     raise _contended(ERASURES)
+
+
+def settle(scope: Scope) -> int:
+    """Return the journal's version at a moment when no erasure is under way."""
+    head = finish(scope)
+    return head.version if head else 0
 
 
 def finish_on_open(scope: Scope) -> None:
@@ -74,8 +90,9 @@ def _erase(scope: Scope, stream: StreamId, versions: Runs, whole: bool, reason: 
     store = scope.parts.store
     for _ in range(_MOST_TRIES):
         head = store.head(stream.name)
-        if head and is_erased_whole(store, stream, head):
-            store.blank(stream.name, ((FIRST, head.version - 1),))
+        if has_ended(store, stream):
+            last = scope.parts.writer.last_version(stream, None)
+            store.blank(stream.name, ((FIRST, last - 1),))
             return
         event = _erasure_of(scope, stream, head, versions, whole, reason)
         if event is None:
@@ -92,7 +109,8 @@ def _erasure_of(
     opening = store.read(stream.name, FIRST, LAST, 1)
     if whole:
         last = scope.parts.writer.last_version(stream, head)
-        return ContentErased(((opening[0][1] if opening else 1, last),), True, None, reason)
+        everything, damage = ((opening[0][1] if opening else 1, last),), diagnose_own(store, stream)
+        return ContentErased(everything, True, None, reason, damage.version if damage else None)
     erased = ErasedVersions(store)
     if all(erased.include(stream, version) for version in versions_in(versions)):
         return None

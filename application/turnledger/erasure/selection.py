@@ -14,7 +14,7 @@ from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.runs import Runs, to_runs
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import SESSION, StreamId
-from turnledger_infrastructure.record.erasures import is_erased_whole
+from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.layout import facts_of, header_or_none
 from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.stores.base import every_notification, every_row
@@ -41,7 +41,7 @@ class ErasedPart(msgspec.Struct, frozen=True):
 class Erasure(msgspec.Struct, frozen=True):
     """A receipt, which holds no erased text.
 
-    `unreadable` names damaged sessions that were left because their user could not be read.
+    `unreadable` names sessions in which damage hid the user, or a version that was asked for.
     """
 
     parts: list[ErasedPart]
@@ -101,8 +101,7 @@ def select(
     store, targets, unreadable = scope.parts.store, Targets(scope.parts.store), []
     user, possible = scope.user_filter(user)
     for stream in _candidates(scope, session_id) if possible else ():
-        head = store.head(stream.name)
-        if head and is_erased_whole(store, stream, head):
+        if has_ended(store, stream):
             continue
         if user is not None:
             owner, sound = owner_of(store, stream) if stream.kind == SESSION else (None, True)
@@ -112,7 +111,7 @@ def select(
                 unreadable += [] if sound or scope.user else [stream.id]
                 continue
         if versions:
-            _add_versions(scope, targets, stream, versions)
+            unreadable += [] if _add_versions(scope, targets, stream, versions) else [stream.id]
         elif before:
             _add_older(scope, targets, stream, before)
         else:
@@ -134,8 +133,9 @@ def _candidates(scope: Scope, session_id: str | None) -> list[StreamId]:
     return [stream for stream in streams if stream and stream.tenant == scope.tenant]
 
 
-def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: set[int]) -> None:
-    store = scope.parts.store
+def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: set[int]) -> bool:
+    """Return whether every one of them was found."""
+    store, unfound = scope.parts.store, set(versions)
     last = scope.parts.writer.last_version(stream, store.head(stream.name))
     if max(versions) > last:
         raise InvalidArgument(f"{stream} has versions 1 to {last}, and no {max(versions)}.")
@@ -143,6 +143,7 @@ def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: se
     for version in pending:
         for holder, _, _ in targets.holders(stream, version, version):
             for _, _, _, stored, body in store.read(holder.name, version, version):
+                unfound.discard(version)
                 if body is not None:
                     found.setdefault(holder, set()).add(version)
                 # A delivered context is a copy of its injection, which no transcript shows.
@@ -152,6 +153,7 @@ def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: se
                     pending.append(delivers)
     for holder, held in found.items():
         targets.add(holder, to_runs(sorted(held)))
+    return not unfound
 
 
 def _add_older(scope: Scope, targets: Targets, stream: StreamId, before: datetime) -> None:

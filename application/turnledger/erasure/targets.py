@@ -52,7 +52,7 @@ class Targets:
         for found in every_notification(self._store, after):
             after, version = found.id, found.originator_version
             stream = StreamId.parse(str(found.originator_id))
-            if not stream or stream.tenant not in tenants or self._has(stream, version, version):
+            if not stream or stream.tenant not in tenants or self.has(stream, version, version):
                 continue
             stored, body = split(found.state)
             header = header_or_none(stored)
@@ -76,13 +76,13 @@ class Targets:
                 yield holder, max(first, start), last
             holder, last = parent, min(last, start - 1)
 
-    def _has(self, stream: StreamId, first: int, last: int) -> bool:
+    def has(self, stream: StreamId, first: int, last: int) -> bool:
         return stream in self._whole or overlaps(self._versions.get(stream, ()), first, last)
 
     def _reaches(self, stream: StreamId, source: Source) -> bool:
         named = StreamId.parse(source.stream) if source.stream else stream
         return named is not None and any(
-            self._has(*part) for run in source.versions for part in self.holders(named, *run)
+            self.has(*part) for run in source.versions for part in self.holders(named, *run)
         )
 
     def _opening(self, stream: StreamId) -> tuple[int, StreamId | None]:

@@ -276,16 +276,17 @@ class ContentErased(Event, frozen=True):
     """The bodies of these versions of this stream, of whatever kind, were removed.
 
     If `whole`, the stream has ended and its id is free. If the session lives on without the body of
-    its first event, `user` says again whose it is.
+    its first event, `user` says again whose it is. `damaged_at` is damage that was there already.
     """
 
     event_type = "erased"
-    permanent = ("versions", "whole")
+    permanent = ("versions", "whole", "damaged_at")
 
     versions: Runs
     whole: bool = False
     user: str | None = None
     reason: str = ""
+    damaged_at: int | None = None
 
 
 CORE_EVENTS: tuple[type[Event], ...] = (

@@ -1,15 +1,12 @@
 """Copies records byte for byte, so hashes survive and no event type need be known."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from eventsourcing.persistence import IntegrityError, Notification
 
-from turnledger_domain.erasure import Target
 from turnledger_domain.ports import Problem
-from turnledger_domain.runs import to_runs
-from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
-from turnledger_infrastructure.record.erasures import erasure_in
 from turnledger_infrastructure.record.layout import decode_header, hash_of, header_or_none, split
 from turnledger_infrastructure.stores.base import Advance, Head, Store, every_notification
 
@@ -17,43 +14,36 @@ _MOST_EVENTS, _MOST_BYTES = 500, 8 * 2**20
 
 
 class Copier:
-    """Copies what the target lacks, whole commits at a time, so it can stop and go on anywhere.
-
-    `to_erase` collects what the source has erased and the target still holds, and `erased_there`
-    what the target has erased and the source still holds.
-    """
+    """Copies what the target lacks, whole commits at a time, so it can stop and go on anywhere."""
 
     def __init__(self, source: Store, target: Store) -> None:
         self._source, self._target = source, target
         self.events = 0
         self.refused: dict[StreamId, Problem] = {}
-        self.to_erase: list[Target] = []
-        self.erased_there: list[Target] = []
 
-    def run(self, wanted: Callable[[StreamId], bool], progress: Callable[[int], None]) -> None:
+    def run(
+        self,
+        wanted: Callable[[StreamId], bool],
+        keeps_back: Callable[[StreamId, int], bool],
+        progress: Callable[[int], None],
+    ) -> None:
+        """An event that is kept back is copied without its body."""
         for stream, records in _commits(self._source, wanted):
-            if stream not in self.refused:
-                self._copy(stream, records)
+            if stream not in self.refused and (new := self._lacking(stream, records)):
+                self._insert(
+                    stream,
+                    [_blank(r) if keeps_back(stream, r.originator_version) else r for r in new],
+                )
             progress(records[-1].id)
 
-    def _copy(self, stream: StreamId, records: Sequence[Notification]) -> None:
-        name = stream.name
-        there = self._target.read(
-            name, records[0].originator_version, records[-1].originator_version
-        )
-        blank = []
+    def _lacking(self, stream: StreamId, records: list[Notification]) -> list[Notification]:
+        first, last = records[0].originator_version, records[-1].originator_version
+        there = self._target.read(stream.name, first, last)
         for row, record in zip(there, records, strict=False):
-            stored, body = split(record.state)
-            if row[3] != stored:
-                return self._refuse(stream, record, "the destination has another history from here")
-            blank += [row[1]] if row[4] is None and body is not None else []
-        self.erased_there += [Target(name, to_runs(blank))] if blank else []
-        if new := records[len(there) :]:
-            self._insert(stream, new)
-        for record in records if stream not in self.refused else ():
-            if record.topic == ContentErased.event_type:
-                self._note_erasure(name, record)
-        return None
+            if row[3] != split(record.state)[0]:
+                self._refuse(stream, record, "the destination has another history from here")
+                return []
+        return records[len(there) :]
 
     def _insert(self, stream: StreamId, records: Sequence[Notification]) -> None:
         first = decode_header(split(records[0].state)[0])
@@ -74,21 +64,12 @@ class Copier:
         self.events += len(records)
         return None
 
-    def _note_erasure(self, name: str, record: Notification) -> None:
-        erasure = erasure_in(split(record.state)[0])
-        for first, last in erasure.versions if erasure else ():
-            pages = range(first, last + 1, _MOST_EVENTS)
-            rows = (
-                r
-                for v in pages
-                for r in self._target.read(name, v, min(v + _MOST_EVENTS - 1, last))
-            )
-            if erasure and any(row[4] is not None for row in rows):
-                self.to_erase.append(Target(name, erasure.versions, erasure.whole))
-                return
-
     def _refuse(self, stream: StreamId, record: Notification, reason: str) -> None:
         self.refused[stream] = Problem(stream, record.originator_version, reason)
+
+
+def _blank(record: Notification) -> Notification:
+    return dataclasses.replace(record, state=split(record.state)[0])
 
 
 def _commits(

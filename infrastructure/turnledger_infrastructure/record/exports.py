@@ -1,15 +1,23 @@
 """A file of records with their hashes: a line that lists the heads, then one event a line."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
+from turnledger_domain.erasure import ErasureBegun, Target
 from turnledger_domain.errors import InvalidTranscript, NewerFormat
+from turnledger_domain.runs import to_runs
+from turnledger_domain.streams import ERASURES, StreamId
+from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import UNREADABLE, decode_header, join
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
+from turnledger_infrastructure.record.mapper import RecordMapper
+from turnledger_infrastructure.record.registry import Registry
+from turnledger_infrastructure.record.writer import Writer
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, every_row
 from turnledger_infrastructure.stores.memory import MemoryStore
 from turnledger_infrastructure.transcripts.conversation import BadLine
 from turnledger_infrastructure.transcripts.encoding import decode
@@ -27,16 +35,24 @@ class _Line(msgspec.Struct, omit_defaults=True):
 
     header: msgspec.Raw
     body: msgspec.Raw
-    excerpt: Literal[True] | None = None
+    erased: bool = False
+    excerpt: bool = False
 
 
-def lines(heads: dict[str, Head], rows: Iterable[Row], excerpts: Iterable[Row]) -> Iterator[bytes]:
+def lines(store: Store, heads: dict[str, Head], excerpts: Iterable[Row]) -> Iterator[bytes]:
     yield msgspec.json.encode(_Manifest(1, heads)) + b"\n"
-    kinds: tuple[tuple[Iterable[Row], Literal[True] | None], ...] = ((rows, None), (excerpts, True))
-    for chosen, excerpt in kinds:
-        for _, _, _, header, body in chosen:
-            line = _Line(msgspec.Raw(header), msgspec.Raw(body or b"null"), excerpt)
-            yield msgspec.json.encode(line) + b"\n"
+    accounted = ErasedVersions(store)
+    for stream in filter(None, map(StreamId.parse, heads)):
+        for row in every_row(store, stream.name):
+            if row[1] <= heads[stream.name].version:
+                yield _line(row, erased=row[4] is None and accounted.include(stream, row[1]))
+    for row in excerpts:
+        yield _line(row, excerpt=True)
+
+
+def _line(row: Row, *, erased: bool = False, excerpt: bool = False) -> bytes:
+    line = _Line(msgspec.Raw(row[3]), msgspec.Raw(row[4] or b"null"), erased, excerpt)
+    return msgspec.json.encode(line) + b"\n"
 
 
 def is_export(path: Path) -> bool:
@@ -53,6 +69,7 @@ def is_export(path: Path) -> bool:
 def read(path: Path) -> tuple[Store, int]:
     """The file as a store, not yet verified, and how many excerpts were passed over."""
     store, manifest, excerpts, number = MemoryStore(), None, 0, 1
+    erased = defaultdict[str, list[int]](list)
     try:
         for number, text in enumerate(decode(path.read_bytes()).split("\n"), 1):  # noqa: B007
             if not text.strip():
@@ -62,7 +79,10 @@ def read(path: Path) -> tuple[Store, int]:
             elif (line := msgspec.json.decode(text, type=_Line)).excerpt:
                 excerpts += 1
             else:
-                store.insert_events([_record(line)])
+                record = _record(line, store)
+                store.insert_events([record])
+                if line.erased:
+                    erased[str(record.originator_id)].append(record.originator_version)
     except (OSError, BadLine) as error:
         raise InvalidTranscript(f"{path}: {error}") from None
     except IntegrityError:
@@ -74,6 +94,13 @@ def read(path: Path) -> tuple[Store, int]:
         ) from None
     for name, head in manifest.heads.items() if manifest else ():
         store.insert_events([], advance=Advance(name, None, head))
+    if erased:  # The event that erased them may be in a journal, or later than the export.
+        targets = tuple(Target(name, to_runs(versions)) for name, versions in erased.items())
+        writer, begun = (
+            Writer(store, RecordMapper(Registry())),
+            ErasureBegun(targets, 0, quiet=True),
+        )
+        writer.write_regardless(ERASURES, None, begun, datetime.now(UTC), None)
     return store, excerpts
 
 
@@ -84,9 +111,11 @@ def _manifest(text: str, path: Path) -> _Manifest:
     return manifest
 
 
-def _record(line: _Line) -> StoredEvent:
+def _record(line: _Line, earlier: Store) -> StoredEvent:
     stored, body = bytes(line.header), bytes(line.body)
     header = decode_header(stored)
+    if header.parent and not earlier.read(header.parent, header.version - 1, header.version - 1):
+        raise msgspec.ValidationError("a fork stands before the event that it was forked from")
     return StoredEvent(
         originator_id=header.stream,
         originator_version=header.version,

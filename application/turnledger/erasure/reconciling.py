@@ -1,0 +1,129 @@
+"""Before a copy: whatever either store has erased, the destination must not hold.
+
+This erases quietly, on the journal's word alone. An `erased` event of the destination's own would
+take a version that the source goes on to use, and the two could never be reconciled again.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from turnledger.erasure import eraser
+from turnledger.erasure.targets import Targets
+from turnledger.scope import Scope
+from turnledger_domain.runs import to_runs, versions_in
+from turnledger_domain.streams import ERASURES, StreamId
+from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
+from turnledger_infrastructure.record.layout import hash_of, split
+from turnledger_infrastructure.stores.base import FIRST, LAST, Store, every_notification, every_row
+
+
+class Reconciliation:
+    """It reads both stores when made. `withheld` are bodies that must not be copied."""
+
+    def __init__(
+        self, source: Store, destination: Scope, wanted: Callable[[StreamId], bool]
+    ) -> None:
+        self._source, self._scope, self._target = source, destination, destination.parts.store
+        self._gone = _erased_in(source, wanted)
+        self.withheld = Targets(source)
+        if self._target.head(ERASURES.name):
+            for stream, versions in _erased_in(self._target, wanted).items():
+                held = (v for v in versions if self._same(stream, v, with_body_in=source))
+                self.withheld.add(stream, to_runs(held))
+        if self.withheld:
+            self.withheld.spread(self.withheld.first_position() - 1)
+
+    def apply(self, copyable: Callable[[StreamId], bool]) -> None:
+        """It can be applied again, to catch what has arrived since."""
+        doomed, ended = Targets(self._target), []
+        withheld = {stream: list(versions_in(runs)) for stream, runs, _ in self.withheld}
+        for stream in self._gone.keys() | withheld.keys():
+            versions = sorted({*self._gone.get(stream, ()), *withheld.get(stream, ())})
+            to_come = self._first_to_come(stream) if copyable(stream) else None
+            doomed.add(stream, to_runs(self._concerned(stream, versions, to_come)))
+            if to_come is None and self._ended_only_in_source(stream):
+                ended.append(stream)
+        if doomed:
+            doomed.spread(doomed.first_position() - 1)
+        loud, quiet = self._split(doomed)
+        for stream in ended:
+            loud.add(stream, (), whole=True)
+        for targets, quietly in ((loud, False), (quiet, True)):
+            if targets and (self._target.erases or self._holds_any(targets)):
+                searched = self._target.max_notification_id() or 0
+                searched = (
+                    targets.spread(targets.first_position() - 1)[0] if not quietly else searched
+                )
+                eraser.run(self._scope, targets, searched, quiet=quietly)
+
+    def keeps_back(self, stream: StreamId, version: int) -> bool:
+        return self.withheld.has(stream, version, version) and not _opens(
+            self._source, stream, version
+        )
+
+    def _split(self, doomed: Targets) -> tuple[Targets, Targets]:
+        """A session that loses its first body needs an event to say again whose it is."""
+        loud, quiet = Targets(self._target), Targets(self._target)
+        for stream, runs, _ in doomed:
+            versions = list(versions_in(runs))
+            first = versions[0]
+            opens = _opens(self._target, stream, first) or _opens(self._source, stream, first)
+            if opens and first not in self._gone.get(stream, ()):
+                del versions[0]
+                if _opens(self._target, stream, first):
+                    loud.add(stream, ((first, first),))
+            quiet.add(stream, to_runs(versions))
+        return loud, quiet
+
+    def _concerned(
+        self, stream: StreamId, versions: list[int], to_come: int | None
+    ) -> Iterator[int]:
+        for version in versions:
+            if (to_come is not None and version >= to_come) or self._same(
+                stream, version, with_body_in=self._target
+            ):
+                yield version
+
+    def _same(self, stream: StreamId, version: int, *, with_body_in: Store) -> bool:
+        other = self._target if with_body_in is self._source else self._source
+        rows = [
+            *with_body_in.read(stream.name, version, version),
+            *other.read(stream.name, version, version),
+        ]
+        return len(rows) == 2 and rows[0][3] == rows[1][3] and rows[0][4] is not None
+
+    def _first_to_come(self, stream: StreamId) -> int | None:
+        """The first version that the copy will add. None if the two histories have parted."""
+        head = self._target.head(stream.name)
+        if head is None:
+            return FIRST
+        rows = self._source.read(stream.name, head.version, head.version)
+        return head.version + 1 if rows and hash_of(rows[0][3]) == head.hash else None
+
+    def _ended_only_in_source(self, stream: StreamId) -> bool:
+        if not has_ended(self._source, stream) or has_ended(self._target, stream):
+            return False
+        ours = {row[3] for row in self._target.read(stream.name, FIRST, LAST, 8)}
+        return any(row[3] in ours for row in self._source.read(stream.name, FIRST, LAST, 8))
+
+    def _holds_any(self, targets: Targets) -> bool:
+        return any(
+            row[4] is not None and targets.has(stream, row[1], row[1])
+            for stream, _, _ in targets
+            for row in every_row(self._target, stream.name)
+        )
+
+
+def _opens(store: Store, stream: StreamId, version: int) -> bool:
+    return any(row[2] in ("created", "forked") for row in store.read(stream.name, version, version))
+
+
+def _erased_in(store: Store, wanted: Callable[[StreamId], bool]) -> dict[StreamId, list[int]]:
+    """Missing bodies that an erasure accounts for. Any other is damage, and does not spread."""
+    erased, found = ErasedVersions(store), defaultdict[StreamId, list[int]](list)
+    for record in every_notification(store):
+        if split(record.state)[1] is None and (stream := StreamId.parse(str(record.originator_id))):
+            version = record.originator_version
+            if wanted(stream) and erased.include(stream, version):
+                found[stream].append(version)
+    return dict(found)
