@@ -11,7 +11,7 @@ from turnledger.importing import Imported
 from turnledger.integrity import Report
 from turnledger.ledger import Ledger
 from turnledger.paging import Page
-from turnledger.recovery import Recovery
+from turnledger.recovery import Recovery, rebuild_order
 from turnledger.replay import Replay
 from turnledger.search import Hit
 from turnledger.session import SessionHandle
@@ -109,4 +109,5 @@ __all__ = [
     "Usage",
     "ViewStatus",
     "plain_summary",
+    "rebuild_order",
 ]

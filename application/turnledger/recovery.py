@@ -10,6 +10,7 @@ from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record.diagnosis import diagnose
+from turnledger_infrastructure.urls import path_in
 
 
 class Recovery(msgspec.Struct, frozen=True):
@@ -57,3 +58,15 @@ def _last_whole_step(scope: Scope, stream: StreamId, version: int) -> int:
     while version > 0 and load_at(scope, stream.id, version).state.is_mid_step:
         version -= 1
     return max(version, 0)
+
+
+def rebuild_order(url: str) -> int:
+    """Make a JSONL store's order file afresh from its streams, and return the last position.
+
+    This takes a URL because such a store refuses to open without that file.
+    """
+    if not (isinstance(url, str) and url.startswith("jsonl://")):
+        raise InvalidArgument("Only a jsonl:/// store has an order file to rebuild.")
+    from turnledger_infrastructure.stores import jsonl  # It loads only on POSIX.
+
+    return jsonl.rebuild_order(path_in(url))

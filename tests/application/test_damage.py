@@ -289,3 +289,12 @@ def test_a_damaged_schema_is_a_clear_error_in_the_log_and_is_mended_in_the_views
     harm(path)
     with pytest.raises(StoreError, match="malformed"):
         Ledger(url)
+
+
+@pytest.mark.parametrize(
+    ("version", "position"), [(1, 0), (1, -5), (4, -5), (7, 0), (4, 2**62 + 9)]
+)
+def test_an_event_moved_out_of_the_global_order_marks_its_session(ledger, path, version, position):
+    sql(path, move(version, position, "position"))
+    assert ledger.info("s").status == "damaged"
+    assert (ledger.verify().problems[0].version, ledger.info("other").status) == (version, "active")

@@ -1,6 +1,7 @@
 """Anchors, the feed, workers and health."""
 
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -166,3 +167,22 @@ def test_two_workers_keep_the_views_warm_and_no_reader_sees_them_half_built(dura
         assert [(worker.communicate()[1], worker.returncode) for worker in workers] == [
             (b"", 0)
         ] * 2
+
+
+def test_the_command_that_a_lost_order_file_suggests_puts_it_back(cli, tmp_path):
+    url = "jsonl:///my logs"
+    cli("new", "s", store=url)
+    (tmp_path / "my logs" / "order.jsonl").unlink()
+    suggested = shlex.split(cli("list", store=url).err.partition("turnledger ")[2])
+    assert cli(*suggested, store=None).status == 0
+    assert [session["id"] for session in cli("list", "--json", store=url).json] == ["s"]
+
+
+def test_a_jsonl_session_removed_from_the_very_end_is_reported(tmp_path):
+    with Ledger("jsonl:///log") as ledger:
+        ledger.create("first")
+        ledger.create("last")
+    for file in tmp_path.glob("log/*/*last*"):
+        file.unlink()
+    with Ledger("jsonl:///log") as ledger:
+        assert not ledger.verify().ok

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from turnledger import Recorded
+from turnledger import Recorded, rebuild_order
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, open_ledger, replay_at
@@ -140,9 +140,14 @@ def rebuild(
     view: Annotated[
         str | None, typer.Argument(metavar="[VIEW]", help="catalog, transcript or memory.")
     ] = None,
+    order: Annotated[
+        bool, typer.Option("--order", help="First rebuild a JSONL store's order file.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Build the views afresh from the log."""
+    if order:
+        out.note(f"The order file now ends at position {rebuild_order(context.obj.store)}.")
     rebuilt = open_ledger(context).rebuild(view)
     if as_json:
         out.print_json(rebuilt)

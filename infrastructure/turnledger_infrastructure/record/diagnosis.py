@@ -9,6 +9,7 @@ from turnledger_infrastructure.record.layout import Header, hash_of, header_or_n
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store, every_row
 
 MISSING = "the event is missing"
+_OUT_OF_PLACE = "the event is out of place in the log's order"
 
 
 def diagnose(
@@ -65,8 +66,11 @@ def diagnose_own(store: Store, stream: StreamId) -> Problem | None:
             # One of the two was changed. If what follows vouches for this one, it was the other.
             vouched = hash_of(stored) == _expected_hash(following and following[1], head, version)
             return Problem(stream, last[1] if vouched else version, "the header was changed")
-        if last and position < last[0]:
-            return Problem(stream, last[1], "the event is out of place in the log's order")
+        # A store that gives no positions gives 0 for all.
+        if position < 0 or (last and position == 0 < last[0]):
+            return Problem(stream, version, _OUT_OF_PLACE)
+        if last and (position < last[0] or last[0] == 0 < position):
+            return Problem(stream, last[1], _OUT_OF_PLACE)
         last, last_hash = row, hash_of(stored)
     return _check_end(stream, head, last, last_hash)
 

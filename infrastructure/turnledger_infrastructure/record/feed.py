@@ -69,7 +69,7 @@ class LogFeed:
                 if stream and header
             ]
         if notifications[-1].id != after + len(notifications):
-            damage += self._emptied_streams()
+            damage += self._fallen_out()
         events.sort(key=lambda event: event.position)
         return Batch(events, damage, _cursor(notifications[-1]))
 
@@ -86,10 +86,14 @@ class LogFeed:
                 sound += [] if problem and row[1] >= (problem.version or 0) else [record]
         return sound, problems
 
-    def _emptied_streams(self) -> Iterator[Problem]:
-        """A stream that has lost every event shows only as a gap in the positions."""
+    def _fallen_out(self) -> Iterator[Problem]:
+        """A stream that has lost its first or last events from the order shows only as a gap."""
         for name in self._store.streams():
-            stream = None if self._store.read(name, FIRST, LAST, 1) else StreamId.parse(name)
+            ends = [
+                *self._store.read(name, FIRST, LAST, 1),
+                *self._store.read(name, FIRST, LAST, 1, desc=True),
+            ]
+            stream = None if ends and all(row[0] > 0 for row in ends) else StreamId.parse(name)
             if stream and (problem := diagnose_own(self._store, stream)):
                 yield problem
 

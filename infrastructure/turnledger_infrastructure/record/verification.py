@@ -42,6 +42,7 @@ def verify_log(
 
 def _scan(store: Store) -> tuple[dict[str, int], list[tuple[int, int]], list[Problem]]:
     """Walk the global order: events per stream, gaps in it, and rows that are filed wrongly."""
+    end = store.max_notification_id() or 0
     counts = dict.fromkeys(store.streams(), 0)
     gaps, strays, position = [], list[Problem](), 0
     for found in every_notification(store):
@@ -54,6 +55,8 @@ def _scan(store: Store) -> tuple[dict[str, int], list[tuple[int, int]], list[Pro
         if header is None or (header.stream, header.version) != (name, version):
             row = (position, version, found.topic, stored, body)
             strays += filter(None, [misfiled(store, StreamId.parse(name), row, header)])
+    if position < end:
+        gaps.append((position + 1, end))
     return counts, gaps, strays
 
 

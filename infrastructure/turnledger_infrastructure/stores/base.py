@@ -13,6 +13,7 @@ from turnledger_infrastructure.views.base import Views
 from turnledger_infrastructure.views.sqlite import SqliteViews
 
 FIRST, LAST = -(2**62), 2**62
+LAST_POSITION = 2**63 - 2
 _PAGE = 256
 
 Row: TypeAlias = tuple[int, int, str, bytes, bytes | None]

@@ -26,7 +26,7 @@ from turnledger_infrastructure.sqlite_engines import (
     use_write_ahead_log,
 )
 from turnledger_infrastructure.stores import tables
-from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import LAST, LAST_POSITION, Advance, Head, Row, Store
 from turnledger_infrastructure.urls import path_in
 from turnledger_infrastructure.views.sqlite import SqliteViews
 
@@ -179,7 +179,7 @@ class SqliteStore(Store):
         first = (start or 0) + (not inclusive_of_start)
         of_topics = f"AND topic IN ({', '.join('?' * len(topics))})" if topics else ""
         rows = self._query(
-            _SCAN.format(of_topics), first, LAST if stop is None else stop, *topics, limit
+            _SCAN.format(of_topics), first, LAST_POSITION if stop is None else stop, *topics, limit
         )
         return [
             Notification(

@@ -109,7 +109,7 @@ def test_a_damaged_order_is_an_error_that_loses_no_event_and_can_be_rebuilt(
     if tip_is_lost:
         files.tip.unlink()
     assert jsonl.resume("s").append(user("next")).version == 8
-    with pytest.raises(StoreError, match=r"(?s)damaged at position.*rebuild-order"):
+    with pytest.raises(StoreError, match=r"(?s)damaged at position.*rebuild --order"):
         jsonl.verify()
     assert files.set_aside() == []
     assert rebuild_order(files.root) == 15
@@ -127,7 +127,7 @@ def test_with_no_order_file_the_store_refuses_to_open_and_names_a_command_that_m
         with pytest.raises(StoreError, match=r"order file .* is missing") as error:
             use()
     command = str(error.value).splitlines()[-1].split()
-    subprocess.run([sys.executable, *command[1:]], check=True)
+    subprocess.run([sys.executable, "-m", *command], check=True)
     with Ledger(files.url) as ledger:
         assert (list(ledger.events()), ledger.verify().problems) == (before, [])
 

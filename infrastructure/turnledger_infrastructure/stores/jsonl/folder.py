@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from hashlib import sha256
 from pathlib import Path
+from urllib.parse import quote
 from uuid import uuid4
 
 import msgspec
@@ -122,10 +123,11 @@ class Folder:
                 files.remove(kept)
 
     def broken_order(self, fault: str) -> StoreError:
+        url = shlex.quote(f"jsonl:///{quote(str(self.path))}")
         return StoreError(
             f"The order file of the store at {self.path} {fault}. The sessions' own files are "
             "untouched. Rebuild it from them:\n"
-            f"  python -m {__package__} rebuild-order {shlex.quote(str(self.path))}"
+            f"  turnledger --store {url} rebuild --order"
         )
 
     @contextmanager

@@ -12,7 +12,7 @@ from turnledger_infrastructure.postgres.settings import Options
 from turnledger_infrastructure.postgres.transactions import milliseconds
 from turnledger_infrastructure.record.layout import join
 from turnledger_infrastructure.stores import tables
-from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import LAST, LAST_POSITION, Advance, Head, Row, Store
 from turnledger_infrastructure.stores.postgres.appending import Appender
 from turnledger_infrastructure.stores.postgres.schema import open_log
 from turnledger_infrastructure.views.postgres import PostgresViews
@@ -93,7 +93,10 @@ class PostgresStore(Store):
         *,
         inclusive_of_start: bool = True,
     ) -> Sequence[Notification]:
-        first, last = (start or 0) + (not inclusive_of_start), LAST if stop is None else stop
+        first, last = (
+            (start or 0) + (not inclusive_of_start),
+            LAST_POSITION if stop is None else stop,
+        )
         rows = self._execute(_SCAN, first, last, not topics, list(topics), limit)
         return [
             Notification(
