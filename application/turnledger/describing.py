@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from turnledger.erasure.selection import ErasedPart
 from turnledger.transcript import TranscriptEntry
 from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
 from turnledger_domain.events import Recorded, UnknownEvent
@@ -81,3 +82,8 @@ def describe_event(event: Recorded) -> str:
 
 def _call(call: tuple[int, int]) -> str:
     return f"call {call[1] + 1} of version {call[0]}"
+
+
+def describe_erased(part: ErasedPart) -> str:
+    extent = "whole" if part.whole else f"versions {describe_runs(part.versions)}"
+    return f"{part.kind} {part.id}: {extent}"

@@ -8,8 +8,8 @@ import typer
 from turnledger import Erasure, InvalidArgument
 from turnledger.cli import options
 from turnledger.cli import output as out
+from turnledger.describing import describe_erased
 from turnledger.printable import one_line
-from turnledger_domain.runs import describe_runs
 
 
 def erase(
@@ -64,10 +64,5 @@ def _confirm(plan: Erasure) -> None:
 
 
 def _describe(receipt: Erasure, verb: str) -> list[str]:
-    lines = [
-        one_line(
-            f"{p.kind} {p.id}: {'whole' if p.whole else 'versions ' + describe_runs(p.versions)}"
-        )
-        for p in receipt.parts
-    ]
+    lines = [one_line(describe_erased(part)) for part in receipt.parts]
     return [*lines, f"{verb} {out.counted(receipt.events, 'event')}."]

@@ -48,18 +48,14 @@ class Reconciliation:
         loud, quiet = self._split(doomed)
         for stream in ended:
             loud.add(stream, (), whole=True)
-        for targets, quietly in ((loud, False), (quiet, True)):
-            if targets and (self._target.erases or self._holds_any(targets)):
-                searched = self._target.max_notification_id() or 0
-                searched = (
-                    targets.spread(targets.first_position() - 1)[0] if not quietly else searched
-                )
-                eraser.run(self._scope, targets, searched, quiet=quietly)
+        if self._needs_erasing(loud):
+            eraser.run(self._scope, loud, loud.spread(loud.first_position() - 1)[0])
+        if self._needs_erasing(quiet):
+            eraser.run(self._scope, quiet, self._target.max_notification_id() or 0, quiet=True)
 
     def keeps_back(self, stream: StreamId, version: int) -> bool:
-        return self.withheld.has(stream, version, version) and not _opens(
-            self._source, stream, version
-        )
+        withheld = self.withheld.has(stream, version, version)
+        return withheld and not _opens(self._source, stream, version)
 
     def _split(self, doomed: Targets) -> tuple[Targets, Targets]:
         """A session that loses its first body needs an event to say again whose it is."""
@@ -106,7 +102,10 @@ class Reconciliation:
         ours = {row[3] for row in self._target.read(stream.name, FIRST, LAST, 8)}
         return any(row[3] in ours for row in self._source.read(stream.name, FIRST, LAST, 8))
 
-    def _holds_any(self, targets: Targets) -> bool:
+    def _needs_erasing(self, targets: Targets) -> bool:
+        """A store that cannot erase may still be sent records that are already blank."""
+        if self._target.erases:
+            return bool(targets)
         return any(
             row[4] is not None and targets.has(stream, row[1], row[1])
             for stream, _, _ in targets

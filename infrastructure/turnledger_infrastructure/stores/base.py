@@ -115,6 +115,18 @@ class Store(ApplicationRecorder):
         raise NotImplementedError("Readers poll select_notifications.")
 
 
+def as_notification(
+    position: int, stream: str, version: int, topic: str, header: bytes, body: bytes | None
+) -> Notification:
+    return Notification(
+        id=position,
+        originator_id=stream,
+        originator_version=version,
+        topic=topic,
+        state=join(header, body),
+    )
+
+
 def every_row(store: Store, stream: str) -> Iterator[Row]:
     first = FIRST
     while rows := store.read(stream, first, LAST, _PAGE):

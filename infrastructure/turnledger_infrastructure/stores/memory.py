@@ -12,8 +12,8 @@ from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
 
 from turnledger_domain.errors import InvalidArgument, closed
 from turnledger_domain.runs import Runs
-from turnledger_infrastructure.record.layout import join, split
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
+from turnledger_infrastructure.record.layout import split
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, as_notification
 from turnledger_infrastructure.urls import EXAMPLES
 
 _version = itemgetter(1)
@@ -88,13 +88,7 @@ class MemoryStore(Store):
         with self._turn():
             entries = map(self._order.__getitem__, range(len(self._order))[skip:stop])
             notifications = (
-                Notification(
-                    id=position,
-                    originator_id=stream,
-                    originator_version=version,
-                    topic=topic,
-                    state=join(header, body),
-                )
+                as_notification(position, stream, version, topic, header, body)
                 for stream, (position, version, topic, header, body) in entries
                 if not topics or topic in topics
             )

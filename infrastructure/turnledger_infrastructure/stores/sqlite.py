@@ -18,7 +18,7 @@ from sqlalchemy.exc import DBAPIError
 
 from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound, closed
 from turnledger_domain.runs import Runs
-from turnledger_infrastructure.record.layout import join, split
+from turnledger_infrastructure.record.layout import split
 from turnledger_infrastructure.sqlite_engines import (
     empty_write_ahead_log,
     is_busy,
@@ -26,7 +26,15 @@ from turnledger_infrastructure.sqlite_engines import (
     use_write_ahead_log,
 )
 from turnledger_infrastructure.stores import tables
-from turnledger_infrastructure.stores.base import LAST, LAST_POSITION, Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import (
+    LAST,
+    LAST_POSITION,
+    Advance,
+    Head,
+    Row,
+    Store,
+    as_notification,
+)
 from turnledger_infrastructure.urls import path_in
 from turnledger_infrastructure.views.sqlite import SqliteViews
 
@@ -181,16 +189,7 @@ class SqliteStore(Store):
         rows = self._query(
             _SCAN.format(of_topics), first, LAST_POSITION if stop is None else stop, *topics, limit
         )
-        return [
-            Notification(
-                id=position,
-                originator_id=stream,
-                originator_version=version,
-                topic=topic,
-                state=join(header, body),
-            )
-            for position, stream, version, topic, header, body in rows
-        ]
+        return [as_notification(*row) for row in rows]
 
     def max_notification_id(self) -> int | None:
         position: int | None = self._query("SELECT max(position) FROM turnledger_events")[0][0]

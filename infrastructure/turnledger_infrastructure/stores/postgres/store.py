@@ -10,9 +10,16 @@ from turnledger_domain.runs import Runs
 from turnledger_infrastructure.postgres.database import Database, execute
 from turnledger_infrastructure.postgres.settings import Options
 from turnledger_infrastructure.postgres.transactions import milliseconds
-from turnledger_infrastructure.record.layout import join
 from turnledger_infrastructure.stores import tables
-from turnledger_infrastructure.stores.base import LAST, LAST_POSITION, Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import (
+    LAST,
+    LAST_POSITION,
+    Advance,
+    Head,
+    Row,
+    Store,
+    as_notification,
+)
 from turnledger_infrastructure.stores.postgres.appending import Appender
 from turnledger_infrastructure.stores.postgres.schema import open_log
 from turnledger_infrastructure.views.postgres import PostgresViews
@@ -98,16 +105,7 @@ class PostgresStore(Store):
             LAST_POSITION if stop is None else stop,
         )
         rows = self._execute(_SCAN, first, last, not topics, list(topics), limit)
-        return [
-            Notification(
-                id=position,
-                originator_id=stream,
-                originator_version=version,
-                topic=topic,
-                state=join(header, body),
-            )
-            for position, stream, version, topic, header, body in rows
-        ]
+        return [as_notification(*row) for row in rows]
 
     def max_notification_id(self) -> int | None:
         position: int | None = self._execute("SELECT max(position) FROM {}.turnledger_events")[0][0]
