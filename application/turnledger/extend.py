@@ -30,6 +30,8 @@ from turnledger_domain.session.events import (
     message_of,
 )
 from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.record.layout import join as join_record
+from turnledger_infrastructure.record.layout import split as split_record
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
 from turnledger_infrastructure.stores.recorder import RecorderStore
 from turnledger_projections.columns import AnyText
@@ -72,7 +74,9 @@ __all__ = [
     "Store",
     "StreamId",
     "UnknownEvent",
+    "join_record",
     "message_of",
+    "split_record",
 ]
 
 

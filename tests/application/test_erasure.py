@@ -446,3 +446,11 @@ def test_reusing_an_id_does_not_let_its_erased_messages_back_in(ledger, successo
         ledger.create("s").append(*turns(successors))
     with pytest.raises(Erased):
         ledger.create("t").rewrite(read)
+
+
+def test_erasing_a_session_that_has_lost_every_event_writes_its_damage_off(on_disk, path):
+    on_disk.create("s").append(*turns(1))
+    sql(path, "DELETE FROM turnledger_events")
+    on_disk.erase(session_id="s")
+    report = on_disk.verify()
+    assert (report.ok, len(report.warnings)) == (True, 1)

@@ -178,11 +178,31 @@ def test_the_command_that_a_lost_order_file_suggests_puts_it_back(cli, tmp_path)
     assert [session["id"] for session in cli("list", "--json", store=url).json] == ["s"]
 
 
-def test_a_jsonl_session_removed_from_the_very_end_is_reported(tmp_path):
+@pytest.mark.parametrize("gone", ["first", "last"])
+def test_a_jsonl_session_removed_by_hand_is_named_and_erasure_clears_it_from_the_views(
+    tmp_path, gone
+):
     with Ledger("jsonl:///log") as ledger:
-        ledger.create("first")
-        ledger.create("last")
-    for file in tmp_path.glob("log/*/*last*"):
+        for id in ("first", "last"):
+            ledger.create(id, user=id).append(user(f"xyzzy{id}"))
+        ledger.project()
+    for file in tmp_path.glob(f"log/*/*{gone}*"):
         file.unlink()
     with Ledger("jsonl:///log") as ledger:
-        assert not ledger.verify().ok
+        assert [(p.session_id, p.version) for p in ledger.verify().problems] == [(gone, 1)]
+        ledger.erase(user=gone)
+    files = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert not [file for file in files if f"xyzzy{gone}".encode() in file.read_bytes()]
+
+
+def test_the_demo_runs_on_every_store_and_shows_no_password(cli, durable_url):
+    ran = cli("demo", store=durable_url)
+    assert (ran.status, "0 problems" in ran.out) == (0, True)
+    assert "postgresql" not in ran.out + ran.err
+
+
+@pytest.mark.parametrize("tail", ["&password=HUNTER2", "?sslmode=disable?password=HUNTER2"])
+def test_a_mistyped_url_is_refused_without_its_password(tail):
+    with pytest.raises(InvalidArgument, match="inside another part") as error:
+        Ledger(f"postgresql://127.0.0.1:1/db{tail}")
+    assert "HUNTER2" not in str(error.value)

@@ -1,5 +1,6 @@
 """A crash, a hold, a compaction and an audit, on the public API alone."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -50,10 +51,13 @@ def _new_session(ledger: Ledger) -> str:
 
 def _crash(target: Target, id: str, bank: Path) -> None:
     _step("1. An agent calls its refund tool, and is killed before the result is recorded")
-    arguments = [target.store, target.tenant, id, str(bank)]
+    arguments = [target.tenant, id, str(bank)]
     # -P keeps the working directory, and any module that happens to be in it, off the path.
     command = [sys.executable, "-P", "-m", "turnledger.cli.demo_agent", *arguments]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
+    hidden = {**os.environ, "TURNLEDGER_STORE": target.store}  # Arguments show in `ps`.
+    with subprocess.Popen(
+        command, env=hidden, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as agent:
         reached_tool = agent.stdout and agent.stdout.readline()
         agent.kill()
     if not reached_tool:
@@ -117,10 +121,16 @@ def _compact_and_audit(ledger: Ledger, session: SessionHandle) -> None:
 
 
 def _suggest(target: Target, session: SessionHandle) -> None:
-    _step(f"The session is in {target.store}. Try:")
+    # Only a file's URL is shown. Any other may hold a password.
+    shown = target.store if target.store.startswith(("sqlite:", "jsonl:")) else "URL"
+    _step(f"The session is in {'the store' if shown == 'URL' else shown}. Try:")
     program = "turnledger" if shutil.which("turnledger") or not _is_script() else sys.argv[0]
     start = [program]
-    start += [] if target.store == DEFAULT_STORE else ["--store", target.store]
+    start += (
+        []
+        if target.store == os.environ.get("TURNLEDGER_STORE", DEFAULT_STORE)
+        else ["--store", shown]
+    )
     start += [] if target.tenant == "default" else ["--tenant", target.tenant]
     before = str(session.version - 1)
     for command in (

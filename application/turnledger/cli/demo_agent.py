@@ -1,5 +1,6 @@
 """The scripted agent that the demo runs in a child process, and kills inside its refund tool."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -32,4 +33,4 @@ def run(store: str, tenant: str, session_id: str, bank: Path) -> None:
 
 
 if __name__ == "__main__":
-    run(sys.argv[1], sys.argv[2], sys.argv[3], Path(sys.argv[4]))
+    run(os.environ["TURNLEDGER_STORE"], sys.argv[1], sys.argv[2], Path(sys.argv[3]))

@@ -17,6 +17,7 @@ from turnledger_domain.streams import SESSION, StreamId
 from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.layout import facts_of, header_or_none
 from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.record.verification import has_gaps
 from turnledger_infrastructure.stores.base import every_notification, every_row
 
 
@@ -79,6 +80,12 @@ def erase(
     parts = [_part(scope, stream, runs, whole) for stream, runs, whole in targets]
     if targets and not dry_run:
         eraser.run(scope, targets, searched, reason)
+    elif (
+        not dry_run
+        and session is None
+        and (scope.parts.runner.notices() or has_gaps(scope.parts.store))
+    ):
+        scope.parts.runner.purge()  # The views may hold the text of a session removed by hand.
     count = sum(last - first + 1 for part in parts for first, last in part.versions)
     return Erasure(parts, count, unreadable, scope.now(), dry_run)
 

@@ -3,9 +3,10 @@
 try:
     import Crypto  # noqa: F401  eventsourcing's recorder cases import it.
     import pytest
-except ImportError as error:
+except ImportError:
     raise ImportError(
-        f"The conformance kit needs {error.name}. Install it:  pip install 'turnledger[testing]'"
+        "The conformance kit needs pytest and pycryptodome. Install them:  "
+        "pip install 'turnledger[testing]'"
     ) from None
 
 # This must precede the import, or a failed case would not show the values that it compared.

@@ -83,6 +83,13 @@ def parse_url(url: str, options: Mapping[str, object]) -> tuple[Settings, dict[s
             "with any @, /, ? or % inside a part written as %40, %2F, %3F or %25."
         )
     query = dict(parse_qsl(found["query"] or "", keep_blank_values=True))
+    # A mistyped separator leaves the password inside a part that errors are free to quote.
+    parts = [parameters.get("dbname"), *(v for k, v in query.items() if "password" not in k)]
+    if any("password=" in str(part).lower() for part in parts):
+        raise InvalidArgument(
+            "The PostgreSQL URL has a password inside another part. Put ? before the first option, "
+            "and & between options."
+        )
     ours = {name: query.pop(name) for name in Settings.__struct_fields__ if name in query}
     _require_known(query)
     settings = checked_settings({**ours, **options})

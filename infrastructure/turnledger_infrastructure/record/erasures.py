@@ -59,9 +59,9 @@ def has_ended(store: Store, stream: StreamId) -> bool:
 
 
 def is_written_off(store: Store, problem: Problem) -> bool:
-    """Whether this is damage that was already there when its stream was erased whole."""
+    """Whether the stream was already damaged when it was erased whole."""
     ending = problem.stream and ending_of(store, problem.stream)
-    return bool(ending and ending.damaged_at is not None and ending.damaged_at == problem.version)
+    return bool(ending and ending.damaged_at is not None)
 
 
 class ErasedVersions:

@@ -70,10 +70,12 @@ def carry_digest(hashes: Iterable[bytes]) -> bytes:
 
 
 def join(header: bytes, body: bytes | None) -> bytes:
+    """The `state` of a stored event."""
     return header if body is None else b"%b\n%b" % (header, body)
 
 
 def split(state: bytes) -> tuple[bytes, bytes | None]:
+    """The header and the body, which is None once erased."""
     header, newline, body = state.partition(b"\n")
     return header, body if newline else None
 

@@ -28,6 +28,11 @@ def verify_log(
         else:
             others.append(stream)
     named = {problem.stream for problem in problems}
+    for gap in list(gaps):
+        if lost := store.placed_at(*gap):
+            gaps.remove(gap)
+            reason = "the event is missing, or has been replaced by another"
+            strays += [Problem(StreamId.parse(name), version, reason) for name, version in lost]
     for stray in strays:
         if stray.stream not in named and (stray.stream is None or wanted(stray.stream)):
             problems.append(stray)
@@ -38,6 +43,10 @@ def verify_log(
     if gaps and not explained and not any(diagnose(store, stream, known) for stream in others):
         problems += [Problem(None, None, _describe(*gap)) for gap in gaps]
     return problems, streams, events
+
+
+def has_gaps(store: Store) -> bool:
+    return bool(_scan(store)[1])
 
 
 def _scan(store: Store) -> tuple[dict[str, int], list[tuple[int, int]], list[Problem]]:
@@ -62,4 +71,4 @@ def _scan(store: Store) -> tuple[dict[str, int], list[tuple[int, int]], list[Pro
 
 def _describe(first: int, last: int) -> str:
     where = f"position {first}" if first == last else f"positions {first} to {last}"
-    return f"nothing stands at {where}, so a stream was removed whole or an event was moved"
+    return f"nothing stands at {where}, so a stream was removed or set back, or an event moved"

@@ -81,6 +81,13 @@ class Store(ApplicationRecorder):
     def scrub(self, streams: Sequence[str]) -> None:
         """Remove the traces that `blank` left of these streams: journals, set-aside bytes."""
 
+    def placed_at(self, first: int, last: int) -> Sequence[tuple[str, int]]:
+        """The stream and version that were given each of these positions, if that is kept apart.
+
+        It lets `verify` name what is missing from a gap.
+        """
+        return ()
+
     def default_views(self) -> Views:
         """Where views go when the ledger is given no `views`."""
         return SqliteViews(None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from threading import Lock
+from threading import Condition, Lock
 from typing import Any
 
 from eventsourcing.persistence import (
@@ -48,7 +48,7 @@ class RecorderStore(Store):
                 'Make its datastore with originator_id_type="text" (ORIGINATOR_ID_TYPE=text).'
             )
         self._recorder, self._log_id, self._close = recorder, log_id, close
-        self._closed = False
+        self._closed, self._in_flight, self._idle = False, 0, Condition()
         self._opening, self._listing = Lock(), Lock()
         self._streams: set[str] = set()
         self._listed_to = 0
@@ -114,15 +114,20 @@ class RecorderStore(Store):
         )
 
     def close(self) -> None:
-        was_closed, self._closed = self._closed, True
+        # Closing a driver's connection under a thread that is using it can crash the process.
+        with self._idle:
+            was_closed, self._closed = self._closed, True
+            self._idle.wait_for(lambda: not self._in_flight)
         if self._close and not was_closed:
             self._close()
 
     @contextmanager
     def _using(self, doing: str) -> Iterator[ApplicationRecorder]:
         """A recorder's errors can quote the record, so only their type is passed on."""
-        if self._closed:
-            raise closed()
+        with self._idle:
+            if self._closed:
+                raise closed()
+            self._in_flight += 1
         try:
             yield self._recorder
         except IntegrityError:
@@ -133,3 +138,7 @@ class RecorderStore(Store):
                 f"{type(error).__name__}. Check its database, and that its table exists.",
                 retryable=isinstance(error, OperationalError),
             ) from None
+        finally:
+            with self._idle:
+                self._in_flight -= 1
+                self._idle.notify_all()

@@ -84,11 +84,11 @@ def test_a_head_that_was_set_back_is_named(jsonl, files):
     assert_only_s_is_damaged(jsonl, files, 8)
 
 
-def test_a_session_removed_whole_leaves_a_gap(jsonl, files):
+def test_a_session_removed_whole_is_named_from_the_order(jsonl, files):
     files.events("other").unlink()
     files.head("other").unlink()
     [problem] = jsonl.verify().problems
-    assert "positions 1 to 7" in problem.reason
+    assert (problem.session_id, problem.version) == ("other", 1)
 
 
 def test_a_repaired_file_is_sound_again(jsonl, files):

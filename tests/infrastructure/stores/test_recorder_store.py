@@ -1,4 +1,5 @@
 import sqlite3
+import threading
 import traceback
 
 import pytest
@@ -84,3 +85,24 @@ def test_the_owner_is_told_once_when_the_ledger_closes():
     ledger.close()
     ledger.close()
     assert closings == [1]
+
+
+def test_closing_waits_for_a_call_that_is_using_the_recorder():
+    entered, finish, order = threading.Event(), threading.Event(), []
+
+    class Slow(POPOApplicationRecorder):
+        def max_notification_id(self):
+            entered.set()
+            finish.wait(60)
+            order.append("read")
+
+    store = RecorderStore(Slow(), close=lambda: order.append("closed"))
+    threads = [threading.Thread(target=work) for work in (store.max_notification_id, store.close)]
+    threads[0].start()
+    entered.wait(60)
+    threads[1].start()
+    threads[1].join(0.05)
+    finish.set()
+    for thread in threads:
+        thread.join()
+    assert order == ["read", "closed"]

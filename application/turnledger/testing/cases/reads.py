@@ -81,8 +81,12 @@ class ReadCases(Cases):
         self, store: Store
     ) -> None:
         for number, name in enumerate(_NAMES):
-            commit(store, name, 0, [b"%d" % number])
+            commit(store, name, 0, [b"%d" % number] * (number + 1))
         for number, name in enumerate(_NAMES):
-            assert (store.head(name), bodies_of(store, name)) == (head_at(1), [b"%d" % number])
+            assert (store.head(name), bodies_of(store, name)) == (
+                head_at(number + 1),
+                [b"%d" % number] * (number + 1),
+            )
         assert sorted(store.streams()) == sorted(_NAMES)
-        assert [each.originator_id for each in store.select_notifications(1, 99)] == _NAMES
+        listed = (each.originator_id for each in store.select_notifications(1, 999))
+        assert list(dict.fromkeys(listed)) == _NAMES

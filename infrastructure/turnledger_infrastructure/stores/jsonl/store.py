@@ -112,6 +112,10 @@ class JsonlStore(Store):
         ]
         return sorted(found, key=lambda notification: notification.id)
 
+    def placed_at(self, first: int, last: int) -> Sequence[tuple[str, int]]:
+        with self._using("read"):
+            return [place[1:] for place in order.places(self._folder, first, last)]
+
     def max_notification_id(self) -> int | None:
         with self._using("read"):
             if tip := recovery.settled_tip(self._folder):
