@@ -94,7 +94,7 @@ def _tell_views(scope: Scope, problems: list[Problem]) -> list[str]:
 def _verify_one(scope: Scope, session_id: str) -> tuple[list[Problem], int, int]:
     stream, store = scope.locate(session_id, even_erased=True), scope.parts.store
     problem = diagnose(store, stream)
-    last = scope.parts.writer.last_version(stream, store.head(stream.name))
+    last = scope.last_version(stream)
     return [problem] if problem else [], 1, last
 
 

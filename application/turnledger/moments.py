@@ -6,7 +6,7 @@ from turnledger.scope import Scope
 from turnledger.stream import Stream
 from turnledger_domain.errors import InvalidArgument, SessionQuarantined
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.streams import StreamId
+from turnledger_domain.streams import StreamId, require_version
 from turnledger_domain.values import checked_count, checked_time
 
 
@@ -23,7 +23,7 @@ def load_at(
     )
     stream = scope.locate(session_id)
     try:
-        version = _version(scope, stream, moment, scope.find(session_id)[1].version)
+        version = _version(scope, stream, moment, scope.head(stream).version)
     except SessionQuarantined as damage:
         sound = damage.version - 1
         if sound < 1 or (isinstance(moment, int) and moment > sound):
@@ -37,8 +37,7 @@ def load_at(
 def _version(scope: Scope, stream: StreamId, moment: int | datetime, last: int) -> int:
     reader = scope.parts.reader
     if isinstance(moment, int):
-        if moment > last:
-            raise InvalidArgument(f"{stream} has versions 1 to {last}, and no {moment}.")
+        require_version(stream, moment, last)
         return moment
     if version := reader.version_at(stream, moment, last):
         return version

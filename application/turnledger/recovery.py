@@ -32,7 +32,7 @@ def recover(scope: Scope, session_id: str, salvage: bool, new_id: str | None) ->
     if new_id is not None and not salvage:
         raise InvalidArgument("A new id is used only when salvaging.")
     stream, store = scope.locate(session_id), scope.parts.store
-    last = scope.parts.writer.last_version(stream, store.head(stream.name))
+    last = scope.last_version(stream)
     problem = diagnose(store, stream)
     if problem is None:
         if salvage:

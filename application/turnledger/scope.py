@@ -46,10 +46,17 @@ class Scope:
 
     def find(self, session_id: str, *, even_erased: bool = False) -> tuple[StreamId, Head]:
         stream = self.locate(session_id, even_erased=even_erased)
+        return stream, self.head(stream)
+
+    def head(self, stream: StreamId) -> Head:
         head = self.parts.reader.head(stream)
         if head is None:
             raise self.not_found(stream)
-        return stream, head
+        return head
+
+    def last_version(self, stream: StreamId) -> int:
+        """Unverified, so that a damaged stream has one too. 0 if it has not been started."""
+        return self.parts.writer.last_version(stream, self.parts.store.head(stream.name))
 
     def exists(self, session_id: str) -> bool:
         stream = self.stream(session_id)

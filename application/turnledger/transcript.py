@@ -8,11 +8,11 @@ import msgspec
 from turnledger.paging import Page, number_in, one_more_than
 from turnledger.pointers import follow, rebuilding_once
 from turnledger.scope import Scope
-from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import versions_in
 from turnledger_domain.session.events import Compacted, Retracted, Rewritten, message_of
+from turnledger_domain.streams import require_version
 from turnledger_domain.values import checked_count
 
 
@@ -44,8 +44,7 @@ def transcript(
 ) -> Page[TranscriptEntry]:
     stream, head = scope.find(session_id)
     last = head.version if version is None else checked_count(version, "version", least=1)
-    if last > head.version:
-        raise InvalidArgument(f"{stream} has versions 1 to {head.version}, and no {last}.")
+    require_version(stream, last, head.version)
     start, count = 1 if cursor is None else number_in(cursor), one_more_than(limit)
     view, lineage = scope.parts.transcript, scope.lineage(stream, last)
 

@@ -5,6 +5,8 @@ from functools import lru_cache
 
 import msgspec
 
+from turnledger_domain.errors import InvalidArgument
+
 SESSION = "session"
 
 _UNSAFE = re.compile(r"[%/\x00-\x1f\x7f]")
@@ -36,6 +38,11 @@ class StreamId(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.kind.capitalize()} {self.id}"
+
+
+def require_version(stream: StreamId, version: int, last: int) -> None:
+    if version > last:
+        raise InvalidArgument(f"{stream} has versions 1 to {last}, and no {version}.")
 
 
 @lru_cache(maxsize=4096)

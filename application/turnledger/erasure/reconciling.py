@@ -28,7 +28,7 @@ class Reconciliation:
         self.withheld = Targets(source)
         if self._target.head(ERASURES.name):
             for stream, versions in _erased_in(self._target, wanted).items():
-                held = (v for v in versions if self._same(stream, v, with_body_in=source))
+                held = (v for v in versions if _still_holds(source, self._target, stream, v))
                 self.withheld.add(stream, to_runs(held))
         if self.withheld:
             self.withheld.spread(self.withheld.first_position() - 1)
@@ -75,18 +75,9 @@ class Reconciliation:
         self, stream: StreamId, versions: list[int], to_come: int | None
     ) -> Iterator[int]:
         for version in versions:
-            if (to_come is not None and version >= to_come) or self._same(
-                stream, version, with_body_in=self._target
-            ):
+            is_coming = to_come is not None and version >= to_come
+            if is_coming or _still_holds(self._target, self._source, stream, version):
                 yield version
-
-    def _same(self, stream: StreamId, version: int, *, with_body_in: Store) -> bool:
-        other = self._target if with_body_in is self._source else self._source
-        rows = [
-            *with_body_in.read(stream.name, version, version),
-            *other.read(stream.name, version, version),
-        ]
-        return len(rows) == 2 and rows[0][3] == rows[1][3] and rows[0][4] is not None
 
     def _first_to_come(self, stream: StreamId) -> int | None:
         """The first version that the copy will add. None if the two histories have parted."""
@@ -111,6 +102,12 @@ class Reconciliation:
             for stream, _, _ in targets
             for row in every_row(self._target, stream.name)
         )
+
+
+def _still_holds(store: Store, other: Store, stream: StreamId, version: int) -> bool:
+    """Whether `store` has the body of the very event that `other` has at this version."""
+    ours, theirs = (side.read(stream.name, version, version) for side in (store, other))
+    return bool(ours and theirs) and ours[0][3] == theirs[0][3] and ours[0][4] is not None
 
 
 def _opens(store: Store, stream: StreamId, version: int) -> bool:

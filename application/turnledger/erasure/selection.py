@@ -13,7 +13,7 @@ from turnledger_domain import values
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.runs import Runs, to_runs
 from turnledger_domain.session.events import ContentErased
-from turnledger_domain.streams import SESSION, StreamId
+from turnledger_domain.streams import SESSION, StreamId, require_version
 from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.layout import facts_of, header_or_none
 from turnledger_infrastructure.record.ownership import owner_of
@@ -130,7 +130,7 @@ def _candidates(scope: Scope, session_id: str | None) -> list[StreamId]:
     store = scope.parts.store
     if session_id is not None:
         stream = scope.stream(session_id)
-        if scope.parts.writer.last_version(stream, store.head(stream.name)):
+        if scope.last_version(stream):
             return [stream]
         if stream.generation > 1:
             return []
@@ -143,9 +143,7 @@ def _candidates(scope: Scope, session_id: str | None) -> list[StreamId]:
 def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: set[int]) -> bool:
     """Return whether every one of them was found."""
     store, unfound = scope.parts.store, set(versions)
-    last = scope.parts.writer.last_version(stream, store.head(stream.name))
-    if max(versions) > last:
-        raise InvalidArgument(f"{stream} has versions 1 to {last}, and no {max(versions)}.")
+    require_version(stream, max(versions), scope.last_version(stream))
     pending, found = sorted(versions), dict[StreamId, set[int]]()
     for version in pending:
         for holder, _, _ in targets.holders(stream, version, version):
@@ -168,8 +166,8 @@ def _add_older(scope: Scope, targets: Targets, stream: StreamId, before: datetim
     for _, version, topic, stored, body in every_row(scope.parts.store, stream.name):
         header = header_or_none(stored)
         if header and header.time >= before:
-            lives_on = lives_on or topic != ContentErased.event_type
-        elif body is not None and not lives_on:
+            lives_on = topic != ContentErased.event_type
+        elif body is not None:
             older.append(version)
         if lives_on:
             break

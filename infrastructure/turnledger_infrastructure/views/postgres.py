@@ -1,11 +1,9 @@
 """Views in a PostgreSQL schema. Their pool is made on the first query, never by a commit."""
 
-from threading import Lock
-
 from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import StoreError, closed
+from turnledger_domain.errors import StoreError
 from turnledger_infrastructure.postgres import failures
 from turnledger_infrastructure.postgres.database import Database
 from turnledger_infrastructure.postgres.transactions import guarded_engine
@@ -19,18 +17,10 @@ _SERVER_FAULTS = ("08", "25", "28", "3D", "3F", "40", "53", "55", "57", "58", "X
 class PostgresViews(Views):
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._lock = Lock()
-        self._engine: Engine | None = None
-        self._closed = False
+        super().__init__()
 
-    @property
-    def engine(self) -> Engine:
-        with self._lock:
-            if self._closed:
-                raise closed()
-            if self._engine is None:
-                self._engine = guarded_engine(self._database)
-            return self._engine
+    def _open(self) -> Engine:
+        return guarded_engine(self._database)
 
     def recover(self, error: DBAPIError) -> bool:
         return False
@@ -45,9 +35,3 @@ class PostgresViews(Views):
 
     def scrub(self) -> None:
         """Deleted rows are left to autovacuum. No query or dump can see them."""
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._engine:
-                self._engine.dispose()

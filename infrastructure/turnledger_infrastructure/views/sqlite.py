@@ -2,12 +2,11 @@
 
 import sqlite3
 from pathlib import Path
-from threading import Lock
 
 from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import StoreError, closed
+from turnledger_domain.errors import StoreError
 from turnledger_infrastructure.sqlite_engines import (
     empty_write_ahead_log,
     is_busy,
@@ -31,18 +30,7 @@ class SqliteViews(Views):
 
     def __init__(self, path: Path | None, *, ours: bool = True) -> None:
         self.path, self._ours = path, ours
-        self._lock = Lock()
-        self._engine: Engine | None = None
-        self._closed = False
-
-    @property
-    def engine(self) -> Engine:
-        with self._lock:
-            if self._closed:
-                raise closed()
-            if self._engine is None:
-                self._engine = self._open()
-            return self._engine
+        super().__init__()
 
     def _open(self) -> Engine:
         engine = sqlite_engine(self.path, synchronous="NORMAL")
@@ -90,16 +78,6 @@ class SqliteViews(Views):
                     Path(f"{self.path}.damaged{suffix}").unlink(missing_ok=True)
         except (sqlite3.Error, OSError) as error:
             raise DBAPIError(None, None, error) from None
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._dispose()
-
-    def _dispose(self) -> None:
-        if self._engine:
-            self._engine.dispose()
-        self._engine = None
 
 
 def _code(error: DBAPIError) -> int:

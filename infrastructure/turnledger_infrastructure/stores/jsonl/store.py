@@ -10,8 +10,7 @@ from eventsourcing.persistence import Notification, StoredEvent
 
 from turnledger_domain.errors import closed
 from turnledger_domain.runs import Runs
-from turnledger_infrastructure.record.layout import join
-from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store, as_notification
 from turnledger_infrastructure.stores.jsonl import blanking, committing, marks, order, recovery
 from turnledger_infrastructure.stores.jsonl.folder import SCHEMA_VERSION, Folder, file_name
 from turnledger_infrastructure.stores.jsonl.order import Tip
@@ -97,13 +96,7 @@ class JsonlStore(Store):
             for position, stream, version in order.places(self._folder, first, last):
                 positions[stream][version] = position
         found = [
-            Notification(
-                id=wanted[version],
-                originator_id=stream,
-                originator_version=version,
-                topic=topic,
-                state=join(header, body),
-            )
+            as_notification(wanted[version], stream, version, topic, header, body)
             for stream, wanted in positions.items()
             for position, version, topic, header, body in self.read(
                 stream, min(wanted), max(wanted)
