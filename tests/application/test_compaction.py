@@ -23,6 +23,7 @@ from turnledger import (
     Media,
     Message,
 )
+from turnledger_domain.tokens import estimate_tokens
 
 
 @pytest.fixture
@@ -211,6 +212,6 @@ def test_the_plain_summary_stays_in_budget_and_keeps_the_first_request(session):
         for m in range(40):
             session.append(user(f"request {n}.{m} " + "word " * 200), assistant("fine"))
         session.compact(keep_turns=1, budget=500)
-        assert len(session.context()[0].text) <= 2000
+        assert estimate_tokens(session.context()[0].text) <= 500
     assert "The goal is to migrate billing." in session.context()[0].text
     assert "request 19.38" in session.context()[0].text

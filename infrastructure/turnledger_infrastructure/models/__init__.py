@@ -1,0 +1,1 @@
+"""What a model provider answers, and the clients that ask it."""
