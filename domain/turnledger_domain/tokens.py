@@ -40,10 +40,11 @@ _WEIGHTS: tuple[tuple[bytes, dict[bytes, float]], ...] = (
     # Tokenizers cut where the kind of character changes, so that is where most of the cost is.
     (_KINDS, {b"sa": 0.94, b"pa": 1.18, b"na": 1.9, b"da": 0.7, b"ad": 0.92, b"ap": 0.27}),
     (_KINDS, {b"sd": 1.4, b"pd": 1.11, b"nd": 1.0, b"sp": 0.78, b"dp": 0.24, b"a" * 12: 1.84}),
+    (_KINDS, {b"ns": 0.6, b"sn": 0.6}),
     (_CASES, {b"A": 0.13, b"aA": 0.31}),
     (_CONSONANTS, {b"cccc": 1.22}),
     (_SCRIPTS, {b"r": 1.23, b"x": 1.0, b"L": 1.9, b"C": 0.6, b"G": 1.05}),
-    (_SCRIPTS, {b"H": 1.25, b"I": 1.55, b"E": 2.6}),
+    (_SCRIPTS, {b"H": 1.25, b"I": 1.55, b"E": 2.8}),
 )
 # Rulers and padding have long tokens of their own. Digits never do.
 _REPEATS = re.compile(rb"([!-/:-~])\1\1\1\1\1\1\1+")

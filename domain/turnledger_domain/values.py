@@ -21,6 +21,7 @@ Labels: TypeAlias = Mapping[str, str] | Iterable[str]
 
 def clean_text(text: str) -> str:
     """Replace each lone surrogate, which UTF-8 cannot hold, with U+FFFD."""
+    text = str.__str__(text)  # msgspec will not encode a subclass, such as a Summary.
     if text.isascii():
         return text
     try:
