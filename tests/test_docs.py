@@ -35,7 +35,8 @@ def test_every_error_and_command_is_documented():
         (ROOT / "docs" / name).read_text("utf-8") for name in ("errors.md", "cli.md")
     )
     for name in turnledger.__all__:
-        if (code := getattr(getattr(turnledger, name), "code", None)) and name != "LedgerError":
+        code = getattr(getattr(turnledger, name), "code", None)
+        if isinstance(code, str) and name != "LedgerError":
             assert f"| `{name}` | `{code}` |" in errors
     for name in typer.main.get_command(app).commands:
         assert f"| `{name}" in commands

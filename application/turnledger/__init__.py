@@ -5,11 +5,16 @@ from turnledger.asynchronous.ledger import AsyncLedger
 from turnledger.copying import Copied
 from turnledger.diffs import Diff
 from turnledger.erasure.selection import ErasedPart, Erasure
+from turnledger.guard.budget import ContextSize
+from turnledger.guard.guard import ContextGuard
+from turnledger.guard.settings import Compaction
 from turnledger.health import Health
 from turnledger.idempotency import Receipt
 from turnledger.importing import Imported
 from turnledger.integrity import Report
 from turnledger.ledger import Ledger
+from turnledger.model_calls.events import Failure
+from turnledger.model_calls.listing import ModelCall
 from turnledger.paging import Page
 from turnledger.recovery import Recovery, rebuild_order
 from turnledger.replay import Replay
@@ -33,6 +38,8 @@ from turnledger_domain.errors import (
     LogRewound,
     NewerFormat,
     ProjectionFailed,
+    ReplayMismatch,
+    ReplyIncomplete,
     SessionArchived,
     SessionErased,
     SessionExists,
@@ -46,25 +53,32 @@ from turnledger_domain.errors import (
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message, Usage
 from turnledger_domain.ports import Problem
-from turnledger_domain.summaries import Summarizer, SummaryRequest, plain_summary
+from turnledger_domain.summaries import Summarizer, Summary, SummaryRequest, plain_summary
+from turnledger_domain.tokens import estimate_tokens
+from turnledger_infrastructure.models.summarizers import AnthropicSummarizer, OpenAISummarizer
 from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.runner import ViewStatus
 
 __all__ = [
+    "AnthropicSummarizer",
     "AsyncLedger",
     "AsyncReplay",
     "AsyncSessionHandle",
     "Block",
     "CallConflict",
     "CallNotFound",
+    "Compaction",
     "Conflict",
+    "ContextGuard",
     "ContextOverflow",
+    "ContextSize",
     "Copied",
     "Diff",
     "EmptySummary",
     "Erased",
     "ErasedPart",
     "Erasure",
+    "Failure",
     "Health",
     "Hit",
     "Imported",
@@ -77,8 +91,10 @@ __all__ = [
     "LogRewound",
     "Media",
     "Message",
+    "ModelCall",
     "NewerFormat",
     "Opaque",
+    "OpenAISummarizer",
     "OpenCall",
     "Page",
     "Problem",
@@ -88,6 +104,8 @@ __all__ = [
     "Recorded",
     "Recovery",
     "Replay",
+    "ReplayMismatch",
+    "ReplyIncomplete",
     "Report",
     "SessionArchived",
     "SessionErased",
@@ -100,6 +118,7 @@ __all__ = [
     "StoreError",
     "StoreNotFound",
     "Summarizer",
+    "Summary",
     "SummaryRequest",
     "Text",
     "ToolCall",
@@ -108,6 +127,7 @@ __all__ = [
     "Unsupported",
     "Usage",
     "ViewStatus",
+    "estimate_tokens",
     "plain_summary",
     "rebuild_order",
 ]

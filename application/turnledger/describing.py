@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from turnledger.erasure.selection import ErasedPart
+from turnledger.model_calls.events import ModelCalled, ModelCallEnded, ParameterStored
 from turnledger.transcript import TranscriptEntry
 from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
 from turnledger_domain.events import Recorded, UnknownEvent
@@ -65,6 +66,14 @@ def describe_event(event: Recorded) -> str:
             return f"{message.role}: {' '.join(said)}"
         case ev.Compacted() | ev.Rewritten() | ev.Retracted():
             return f"replaced {describe_runs(data.replaced) or 'nothing'}"
+        case ev.Clipped():
+            return f"version {data.version}"
+        case ModelCalled():
+            return f"attempt {data.number} {data.format} {data.params.get('model', '')}"
+        case ModelCallEnded():
+            return f"attempt {data.number} {data.outcome or 'erased'}"
+        case ParameterStored():
+            return data.name
         case ev.ContentErased():
             what = "everything" if data.whole else describe_runs(data.versions)
             return f"{what} {data.reason}"

@@ -7,7 +7,7 @@ from turnledger.idempotency import Receipt, fingerprint
 from turnledger.scope import Scope
 from turnledger.stream import Stream
 from turnledger_domain.errors import InvalidArgument
-from turnledger_domain.events import Event, is_core
+from turnledger_domain.events import Event, Recorded, is_core
 from turnledger_domain.folds import Aggregate, Fold
 from turnledger_domain.session.aggregate import Session
 from turnledger_infrastructure.record.registry import NAMESPACED
@@ -37,12 +37,28 @@ class SessionFold(Generic[F]):
         stream.heed_erasures()
         if self._session is not stream.state:  # An erasure made the handle load again.
             self._session, self._state, self._at = stream.state, type(self._state)(), Head(0, b"")
-        if stream.head:
-            reader, (version, hash) = stream.scope.parts.reader, self._at
-            for event in reader.forward(stream.id, version + 1, stream.head, hash):
+        if stream.head and stream.head != self._at:
+            for event in self._unseen(stream.head):
                 self._state._offer(event)
                 self._at = Head(event.version, event.hash)
+            self._at = stream.head
         return self._state
+
+    def _unseen(self, head: Head) -> Iterable[Recorded]:
+        stream, (version, hash) = self._stream, self._at
+        reader, start = stream.scope.parts.reader, self._state.starts_at
+        # Events taken before the first use may have been decoded before their types were known.
+        if version and stream.recent and stream.recent[0].version <= version + 1:
+            return [event for event in stream.recent if event.version > version]
+        if version or start is None:
+            return reader.forward(stream.id, version + 1, head, hash)
+        wanted, found = {cls.event_type for cls in self._state.events}, []
+        for _, event in reader.backward(stream.id, head, page=16):
+            if event.type in wanted:
+                found.append(event)
+            if event.type == start.event_type:
+                break
+        return reversed(found)
 
     def execute(self, command: Command[F], key: str | None) -> Receipt:
         def decide(session: Session) -> list[Event]:

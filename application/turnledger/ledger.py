@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from sqlalchemy import Connection
 
@@ -33,6 +33,8 @@ from turnledger.erasure.selection import UNSET, Erasure, Unset
 from turnledger.extension_handles import AggregateHandle
 from turnledger.health import Health
 from turnledger.markdown import to_markdown
+from turnledger.model_calls import replaying
+from turnledger.model_calls.listing import ModelCall, ModelCalls
 from turnledger.moments import load_at
 from turnledger.paging import Page
 from turnledger.recovery import Recovery
@@ -152,6 +154,14 @@ class Ledger:
     ) -> Replay:
         """The session as it stood at a version or a time. A time with no zone is UTC."""
         return Replay(load_at(self._scope, id, version, at))
+
+    def calls(self, id: str) -> list[ModelCall]:
+        """Each attempt at a model call that the guard made, and what summarizers reported."""
+        return self.replay(id).state(ModelCalls).calls
+
+    def request(self, id: str, number: int) -> dict[str, Any]:
+        """The JSON arguments that `send` received in that attempt, checked against its digest."""
+        return replaying.request(self._scope, id, number)
 
     def diff(self, before: Replay | str, after: Replay | str) -> diffs.Diff:
         """Compare two replays or handles. An id stands for that session's latest version."""

@@ -1,20 +1,20 @@
 """A session as it stood at one version."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
 from datetime import datetime
-from itertools import dropwhile
 from typing import Any, Literal, TypeVar
 
 from turnledger.extension_handles import SessionFold
 from turnledger.stream import Stream
 from turnledger_domain.calls import OpenCall, explain_hold
-from turnledger_domain.errors import SessionHeld
+from turnledger_domain.errors import InvalidArgument, SessionHeld
 from turnledger_domain.exchange import window_start
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.events import message_of
+from turnledger_domain.session.live_context import stale_now
+from turnledger_domain.streams import require_version
 from turnledger_domain.values import checked_count
 from turnledger_infrastructure import formats
 
@@ -132,6 +132,19 @@ class Replay(SessionFacts):
         events = stream.scope.parts.reader.forward(stream.id, 1, stream.head)
         return [message for event in events if (message := message_of(event))]
 
+    def message(self, version: int) -> Message:
+        """One message of the history, whole, even if it has been clipped or compacted since."""
+        stream = self._stream
+        require_version(stream.id, checked_count(version, "version", least=1), stream.version)
+        stream.heed_erasures()
+        event = stream.scope.parts.reader.at(stream.id, version)
+        if message := message_of(event):
+            return message
+        raise InvalidArgument(
+            f"Version {version} of session {self.id} is not a message: its type is {event.type}. "
+            "Take the version from a message, a clip or a search hit."
+        )
+
     def render(self, format: str, *, last: int | None = None) -> dict[str, Any]:
         """The live context as `anthropic`, `openai-chat` or `openai-responses` request arguments.
 
@@ -141,10 +154,7 @@ class Replay(SessionFacts):
         if format in formats.FORMATS and state.exchange.open:
             raise self._held()
         # A window drops the prefix that all the reasoning in it was bound to.
-        stale: Collection[int] = state.stale if len(messages) == len(state.live) else state.live
-        if any(message.erased for message in messages):
-            after = dropwhile(lambda message: not message.erased, messages)
-            stale = {*stale, *(message.version for message in after)}
+        stale = stale_now(state) if len(messages) == len(state.live) else state.live
         return formats.render(format, messages, stale=stale)
 
     def state(self, fold: type[F]) -> F:

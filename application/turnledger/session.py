@@ -8,6 +8,7 @@ from turnledger import compacting, opening, rewriting
 from turnledger.extension_handles import Command
 from turnledger.idempotency import Receipt, fingerprint
 from turnledger.replay import Replay
+from turnledger.steps import drive
 from turnledger.stream import Stream
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.calls import OpenCall
@@ -18,7 +19,7 @@ from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
 from turnledger_domain.session import tool_calls
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.summaries import Summarizer, plain_summary
+from turnledger_domain.summaries import Summarizer
 from turnledger_domain.values import (
     Labels,
     checked_count,
@@ -40,6 +41,8 @@ class SessionHandle(Replay):
     this handle has seen, and raise `Conflict` if another writer has moved it on. The other commands
     go ahead, but the handle must still `refresh` before it next changes the conversation.
     """
+
+    _compacting = False
 
     def refresh(self) -> None:
         """Take in what other writers have committed."""
@@ -103,11 +106,7 @@ class SessionHandle(Replay):
         System and pinned messages stay, and the history keeps everything. Returns None, and
         writes nothing, if there is nothing new to summarise.
         """
-        plan = compacting.plan(self._stream, summarizer, keep_turns, budget)
-        if plan is None:
-            return None
-        summary = (summarizer or plain_summary)(plan.request)
-        return compacting.commit(self._stream, plan, summarizer, summary)
+        return drive(compacting.compact(self._stream, summarizer, keep_turns, budget))
 
     def rewrite(self, messages: Iterable[Message], *, reason: str = "") -> Receipt:
         """Make `messages` the live context. Those unchanged from `context()` are not copied."""

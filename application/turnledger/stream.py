@@ -1,5 +1,6 @@
 """The load, decide, commit loop that every aggregate shares."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from time import perf_counter
@@ -22,11 +23,14 @@ from turnledger_infrastructure.stores.base import Head
 
 A = TypeVar("A", bound=Aggregate)
 
+_RECENT = 32
+
 
 class Stream(Generic[A]):
     """An aggregate's state, and the commit token that goes with it.
 
     `behind_since` is the last that the caller saw, if a command has taken in changes since.
+    `recent` has the last events taken, so that folds can follow without reading them again.
     """
 
     def __init__(self, scope: Scope, id: StreamId, aggregate: type[A], end: Head | None) -> None:
@@ -88,7 +92,7 @@ class Stream(Generic[A]):
                 events = decide(self.state)
             except LedgerError as error:
                 refusal = error
-            if events and _derived(events) and self.heed_erasures():
+            if events and _derived(events) and self._missed_an_erasure():
                 continue
             if events and self._write(events, key, fingerprint):
                 return Receipt(self.version)
@@ -125,10 +129,17 @@ class Stream(Generic[A]):
         self._catch_erasure_race(opening, recorded)
         return Head(recorded[-1].version, recorded[-1].hash)
 
+    def _missed_an_erasure(self) -> bool:
+        """One in any stream counts, since a command may quote another stream."""
+        seen = self.erasures
+        self.heed_erasures()
+        return self.erasures != seen
+
     def _load(self, end: Head | None) -> None:
         self.state = self._aggregate()
         self.head: Head | None = None
         self.time: datetime | None = None
+        self.recent: deque[Recorded] = deque(maxlen=_RECENT)
         self._hashes: dict[int, bytes] = {}
         self._keys = KeyWindow()
         self._keys_unread: Head | None = None
@@ -171,6 +182,7 @@ class Stream(Generic[A]):
             for event in events:
                 self.state._offer(event)
                 self._keys.add(event)
+                self.recent.append(event)
                 if event.data is not None and (carries := event.data._carries()) is not None:
                     self._hashes = {v: self._hashes[v] for v in versions_in(carries)}
                 self._hashes[event.version] = event.hash

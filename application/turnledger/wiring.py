@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
+from turnledger.model_calls.events import EVENTS as MODEL_CALL_EVENTS
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.messages import Message
@@ -41,7 +42,7 @@ class Parts:
     ) -> None:
         projections = list(projections)
         self.clock = clock or _now
-        self.registry = Registry(events)
+        self.registry = Registry([*MODEL_CALL_EVENTS, *events])
         for projection in projections:
             self.registry.register(getattr(projection, "events", ()))
         named_views = None if views is None else open_views(views)

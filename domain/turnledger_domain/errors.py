@@ -11,10 +11,12 @@ class LedgerError(Exception):
     """The base of all Turnledger errors.
 
     `retryable` says whether the same command can succeed later with nothing put right by hand.
+    If a model had already answered, `reply` is that answer.
     """
 
     code: ClassVar[str] = "ledger_error"
     retryable: bool = False
+    reply: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors cross process pools, but subclasses have their own signatures and a session
@@ -127,9 +129,22 @@ class EmptySummary(LedgerError):
 
 
 class ContextOverflow(LedgerError):
-    """A request cannot be made to fit the model's window."""
+    """A request cannot be made to fit the model's window. The text names its largest parts."""
 
     code = "context_overflow"
+
+
+class ReplyIncomplete(LedgerError):
+    """A stream ended early, or a reply reports a failure that its SDK does not raise."""
+
+    code = "reply_incomplete"
+    retryable = True
+
+
+class ReplayMismatch(LedgerError):
+    """A request, built again from a sound log, does not match the digest that was recorded."""
+
+    code = "replay_mismatch"
 
 
 class Erased(LedgerError):

@@ -13,9 +13,13 @@ class Fold(ABC):
 
     Write commands as methods that check the rules and return events, and change state in `apply`
     alone. `apply` must accept an event whose `data` is None, which is one that has been erased.
+
+    If one type of event restates all that the fold knows, name it as `starts_at`. A fold over a
+    session then begins at the latest of those, and need not read the history before it.
     """
 
     events: ClassVar[Sequence[type[Event]]] = ()
+    starts_at: ClassVar[type[Event] | None] = None
 
     @abstractmethod
     def apply(self, event: Recorded) -> None:

@@ -11,7 +11,7 @@ from turnledger_domain.messages import Message
 from turnledger_domain.values import checked_time, clean_json, refuse_oversized
 
 _JSON_FIELDS = frozenset({"extra", "shape", "value"})
-_SET_BY_THE_LEDGER = frozenset({"misfit", "erased", "version", "session_id"})
+_SET_BY_THE_LEDGER = frozenset({"misfit", "erased", "clipped", "version", "session_id"})
 
 
 def admit(message: object) -> Message:

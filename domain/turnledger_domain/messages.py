@@ -29,8 +29,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     """What one party said. Build it with `user`, `assistant` and the like, or with `parse`.
 
     `origin` is the format that it was parsed from; `extra` and `shape` are as on blocks. The
-    ledger sets `misfit` (why an adopted message breaks the rules), `erased`, `version` and
-    `session_id`. In a fork, an inherited message has the id of the session that recorded it.
+    ledger sets `misfit` (why an adopted message breaks the rules), `erased`, `clipped`, `version`
+    and `session_id`. In a fork, an inherited message has the id of the session that recorded it.
     """
 
     role: Role
@@ -46,16 +46,26 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     erased: bool = False
     version: int = 0
     session_id: str = ""
+    clipped: bool = False
+    turn_only: bool = False
 
     # A port: providers' formats live outside the domain, and the wiring plugs them in here.
     _parser: ClassVar[Callable[[str, object], list["Message"]]]
 
     @classmethod
     def system(
-        cls, text: str, name: str | None = None, sent_at: datetime | str | None = None
+        cls,
+        text: str,
+        name: str | None = None,
+        sent_at: datetime | str | None = None,
+        *,
+        turn_only: bool = False,
     ) -> Self:
-        """Instructions. They may repeat wherever no call is open."""
-        return cls("system", (Text(text),), name, _time(sent_at))
+        """Instructions. They may repeat wherever no call is open.
+
+        Compaction keeps the latest copy of each, but drops a `turn_only` one with its turn.
+        """
+        return cls("system", (Text(text),), name, _time(sent_at), turn_only=turn_only)
 
     @classmethod
     def user(

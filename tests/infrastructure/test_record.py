@@ -17,8 +17,10 @@ from support.conversation import (
     system,
     user,
 )
+from support.provider_server import reply_body
 from support.validators import problems
 from turnledger import (
+    ContextGuard,
     NewerFormat,
 )
 from turnledger_domain.session.aggregate import Session
@@ -44,10 +46,12 @@ def busy(on_disk):
     session.request_approval("b", reason=p)
     session.decide("b", approved=False, reason=p)
     session.resolve("a")
-    session.resolve("c", result=p)
+    session.resolve("c", result=p * 500)
     session.resolve("a", result=p)
     session.inject(p)
-    session.append(user(p), assistant(p))
+    session.append(user(p))
+    guard, reply = ContextGuard(10_000, max_result_tokens=100), reply_body("anthropic", p)
+    guard.call(session, lambda **_: reply, format="anthropic", model=p, system=p)
     session.pin(session.context()[-1])
     session.retitle(p + "2")
     session.label({p: p + "2"})
@@ -58,7 +62,7 @@ def busy(on_disk):
     fork = session.fork("f", title=p)
     fork.append(calls("d", name=p))
     fork.request_approval("d")
-    assert {event.type for event in on_disk.events()} | {"erased"} == {
+    assert {event.type for event in on_disk.events()} | {"erased"} > {
         cls.event_type for cls in CORE_EVENTS
     }
     return fork

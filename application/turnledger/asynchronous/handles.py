@@ -1,21 +1,21 @@
 """Awaitable handles. Methods are awaited; properties give what the last call left in memory."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from inspect import isawaitable
+from collections.abc import Callable
 from threading import Lock
 from typing import Any, Generic, TypeVar, cast
 
 from turnledger import compacting
+from turnledger.asynchronous.steps import drive
 from turnledger.asynchronous.threads import awaited, awaited_as, in_thread
 from turnledger.extension_handles import AggregateHandle, Command
 from turnledger.idempotency import Receipt
 from turnledger.replay import Replay, SessionFacts
 from turnledger.session import SessionHandle
+from turnledger.steps import Steps
+from turnledger.summarising import AnySummarizer
 from turnledger_domain.errors import SessionHeld
 from turnledger_domain.folds import Aggregate, Fold
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.summaries import SummaryRequest, plain_summary
 
 R = TypeVar("R")
 F = TypeVar("F", bound=Fold)
@@ -37,6 +37,12 @@ class _OneAtATime:
             held.session = self
             raise
 
+    async def _do(self, work: Callable[[], R]) -> R:
+        return await self._run(lambda _: work())
+
+    async def _drive(self, steps: Steps[R]) -> R:
+        return await drive(steps, self._do)
+
 
 class AsyncReplay(_OneAtATime, SessionFacts):
     """A `Replay`, with `await`."""
@@ -51,6 +57,7 @@ class AsyncReplay(_OneAtATime, SessionFacts):
 
     context = awaited(Replay.context)
     history = awaited(Replay.history)
+    message = awaited(Replay.message)
     render = awaited(Replay.render)
 
     async def state(self, fold: type[F]) -> F:
@@ -80,20 +87,13 @@ class AsyncSessionHandle(AsyncReplay):
 
     async def compact(
         self,
-        summarizer: Callable[[SummaryRequest], str | Awaitable[str]] | None = None,
+        summarizer: AnySummarizer | None = None,
         *,
         keep_turns: int = 4,
         budget: int = 1000,
     ) -> Receipt | None:
         """The summarizer may be async. A plain function runs in a thread."""
-        stream = self._stream
-        plan = await self._run(lambda _: compacting.plan(stream, summarizer, keep_turns, budget))
-        if plan is None:
-            return None
-        # Nothing is being written, so a cancellation need not wait for the summarizer.
-        answer = await asyncio.to_thread(summarizer or plain_summary, plan.request)
-        summary = await answer if isawaitable(answer) else answer
-        return await self._run(lambda _: compacting.commit(stream, plan, summarizer, summary))
+        return await self._drive(compacting.compact(self._stream, summarizer, keep_turns, budget))
 
     async def execute(
         self, fold: type[F], command: Command[F], *, key: str | None = None

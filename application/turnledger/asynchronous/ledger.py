@@ -104,6 +104,8 @@ class AsyncLedger:
     resume = awaited_as(AsyncSessionHandle, Ledger.resume)
     session = awaited_as(AsyncSessionHandle, Ledger.session)
     replay = awaited_as(AsyncReplay, Ledger.replay)
+    calls = awaited(Ledger.calls)
+    request = awaited(Ledger.request)
     exists = awaited(Ledger.exists)
     events = awaited(Ledger.events)
     sessions = awaited(Ledger.sessions)

@@ -52,6 +52,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
     },
     "Audit": {
         "events": auditing.events,
+        "calls": auditing.calls,
         "diff": auditing.diff,
         "verify": auditing.verify,
         "recover": operating.recover,

@@ -1,12 +1,13 @@
 """Commands that examine the log, and the one that rebuilds the views from it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
-from turnledger import Recorded, rebuild_order
+from turnledger import ModelCall, Recorded, rebuild_order
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, open_ledger, replay_at
@@ -62,6 +63,28 @@ def events(
 def _event_json(event: Recorded) -> dict[str, object]:
     names = ("session_id", "version", "position", "type", "time", "actor", "hash", "key", "sources")
     return {"kind": event.stream.kind, **{n: getattr(event, n) for n in names}, "data": event.data}
+
+
+def calls(context: typer.Context, id: Id, as_json: AsJson = False) -> None:
+    """List a session's model calls, with their outcomes and tokens."""
+    ledger = open_ledger(context)
+    made = ledger.calls(full_id(ledger, id))
+    if as_json:
+        out.print_json(made)
+    elif made:
+        headings = ["CALL", "TIME", "OUTCOME", "INPUT", "CACHED", "OUTPUT", "MODEL"]
+        out.print_table(headings, map(_call_row, made))
+    else:
+        out.note("No model calls.")
+
+
+def _call_row(call: ModelCall) -> Sequence[object]:
+    usage, failure = call.usage, call.failure
+    outcome = failure.kind if failure and failure.kind != "other" else call.outcome
+    tokens: Sequence[int | None] = [None] * 3
+    if usage:
+        tokens = usage.total - usage.output_tokens, usage.cache_read_tokens, usage.output_tokens
+    return call.number or call.purpose, out.when(call.time), outcome, *tokens, call.model
 
 
 def diff(

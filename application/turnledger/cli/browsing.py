@@ -102,12 +102,20 @@ def show(
         str | None,
         typer.Option(help="Print a request body: anthropic, openai-chat or openai-responses."),
     ] = None,
+    call: Annotated[
+        int | None, typer.Option(metavar="N", help="Print what the Nth model call was sent.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a session's live context, now or at any past moment."""
+    if call is not None and (whole or at is not None or format is not None):
+        raise typer.BadParameter("a call has its own moment and format, so give --call alone")
     if whole and format is not None:
         raise typer.BadParameter("a request holds the live context only, so leave out --all")
     ledger = open_ledger(context)
+    if call is not None:
+        out.print_json(ledger.request(full_id(ledger, id), call))
+        return
     session = replay_at(ledger, full_id(ledger, id), at)
     if format is not None:
         out.print_json(session.render(format))
@@ -119,9 +127,10 @@ def show(
     else:
         for message in session.context():
             pinned = "pinned" if message.version in session.pinned else None
-            out.print_message(message, remarked=filter(None, [message.misfit, pinned]))
-    for call in session.open_calls:
-        out.note(f"Open: {one_line(str(call))}.")
+            clipped = "clipped" if message.clipped else None
+            out.print_message(message, remarked=filter(None, [message.misfit, pinned, clipped]))
+    for open_call in session.open_calls:
+        out.note(f"Open: {one_line(str(open_call))}.")
 
 
 def _show_history(ledger: Ledger, id: str, version: int, as_json: bool) -> None:

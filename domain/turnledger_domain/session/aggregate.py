@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
+from turnledger_domain.blocks import Block
 from turnledger_domain.errors import InvalidMessage, SessionArchived
 from turnledger_domain.events import Event, Source
 from turnledger_domain.messages import Message
-from turnledger_domain.session import appending, compaction, editing, tool_calls
+from turnledger_domain.session import appending, compaction, cuts, editing, tool_calls
 from turnledger_domain.session import events as ev
 from turnledger_domain.session.draft import Draft
 from turnledger_domain.session.state import SessionState
@@ -103,11 +104,12 @@ class Session(SessionState):
 
     def plan_compaction(self, keep_turns: int, budget: int) -> compaction.Plan | None:
         self.require_unarchived()
-        return compaction.plan(self, keep_turns, budget)
+        cut = cuts.keeping(self, keep_turns)
+        return compaction.plan(self, cut, budget) if cut else None
 
-    def compact(self, plan: compaction.Plan, summary: str, origin: str) -> list[Event]:
+    def clip(self, shortened: Mapping[int, tuple[Block, ...]]) -> list[Event]:
         self.require_unarchived()
-        return compaction.commit(self, plan, summary, origin)
+        return editing.clip(self, shortened)
 
     def rewrite(self, wanted: Sequence[int | editing.Edited], reason: str) -> list[Event]:
         self.require_unarchived()

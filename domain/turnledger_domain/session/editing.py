@@ -1,10 +1,11 @@
-"""Rewrites and retractions: the live context changes, and the history stays."""
+"""Rewrites, retractions and clips: the live context changes, and the history stays."""
 
-from collections.abc import Collection, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Mapping, Sequence
+from itertools import dropwhile, pairwise
 
 import msgspec
 
+from turnledger_domain.blocks import Block
 from turnledger_domain.errors import InvalidArgument, InvalidMessage
 from turnledger_domain.events import Event, Source
 from turnledger_domain.exchange import pair
@@ -12,8 +13,8 @@ from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs
 from turnledger_domain.session import appending
 from turnledger_domain.session.draft import Draft
-from turnledger_domain.session.events import Appended, Retracted, Rewritten
-from turnledger_domain.session.live_context import exchange_after, made_stale
+from turnledger_domain.session.events import Appended, Clipped, Retracted, Rewritten
+from turnledger_domain.session.live_context import exchange_after, made_stale, with_reasoning
 from turnledger_domain.session.state import SessionState
 
 
@@ -88,6 +89,18 @@ def retract(session: SessionState, versions: Collection[int], reason: str) -> li
     # A resume point is as large as what stays, so it pays only when as much goes.
     point = session.resume_point(live, exchange, stale) if len(removed) >= len(live) else None
     return [Retracted(to_runs(sorted(removed)), exchange, to_runs(stale), point, reason)]
+
+
+def clip(session: SessionState, shortened: Mapping[int, tuple[Block, ...]]) -> list[Event]:
+    """Show other content for live messages. Results stay results, so exchanges stay whole."""
+    for version in shortened:
+        require_live(session, version)
+    after = dropwhile(lambda version: version not in shortened, session.live)
+    stale = to_runs(v for v in with_reasoning(session, after) if v not in session.stale)
+    return [
+        Clipped(version, () if index else stale, content)
+        for index, (version, content) in enumerate(shortened.items())
+    ]
 
 
 def require_live(session: SessionState, version: int) -> None:

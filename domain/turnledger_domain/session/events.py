@@ -130,11 +130,15 @@ class Appended(Event, frozen=True):
 
 
 class Injected(Event, frozen=True):
-    """Context held for the next user message."""
+    """Context held for the next user message, and the events that it quotes."""
 
     event_type = "injected"
 
     text: str
+    made_from: tuple[Source, ...] = ()
+
+    def sources(self) -> tuple[Source, ...]:
+        return self.made_from
 
     @classmethod
     def _erased(cls, facts: dict[str, Any]) -> Self:
@@ -144,7 +148,8 @@ class Injected(Event, frozen=True):
 class Compacted(Event, frozen=True):
     """A summary, which has this event's version, took the place of the `replaced` messages.
 
-    `origin` says who wrote it: `plain`, `summarizer`, or where a foreign summary came from.
+    `origin` says who wrote it: `summarizer`, `plain`, `fallback` (the plain one, standing in for a
+    summarizer that failed), or where a foreign summary came from. It may also quote `made_from`.
     """
 
     event_type = "compacted"
@@ -154,12 +159,27 @@ class Compacted(Event, frozen=True):
     point: ResumePoint
     summary: Message | None = None
     origin: str = ""
+    made_from: tuple[Source, ...] = ()
 
     def sources(self) -> tuple[Source, ...]:
-        return (Source(self.replaced),) if self.replaced else ()
+        return (Source(self.replaced), *self.made_from) if self.replaced else self.made_from
 
     def _carries(self) -> Runs:
         return self.point.carries
+
+
+class Clipped(Event, frozen=True):
+    """From here on the live context shows `content` for the message at `version`."""
+
+    event_type = "clipped"
+    permanent = ("version", "stale")
+
+    version: int
+    stale: Runs = ()
+    content: tuple[Block, ...] | None = None
+
+    def sources(self) -> tuple[Source, ...]:
+        return (Source.of(self.version),)
 
 
 class Rewritten(Event, frozen=True):
@@ -295,6 +315,7 @@ CORE_EVENTS: tuple[type[Event], ...] = (
     Appended,
     Injected,
     Compacted,
+    Clipped,
     Rewritten,
     Retracted,
     Pinned,

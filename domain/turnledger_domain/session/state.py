@@ -35,6 +35,8 @@ class SessionState(Aggregate):
 
     `_remember` takes its content, and `_advance` moves the conversation. A resume point sets
     everything that `_advance` keeps, so the events that it carries need only be remembered.
+
+    `salts` has a random value for the content of each known message, which erasure destroys.
     """
 
     kind = SESSION
@@ -48,7 +50,9 @@ class SessionState(Aggregate):
         self.labels: dict[str, str] = {}
         self.parent: tuple[str, int] | None = None
         self.known: dict[int, Message] = {}
+        self.salts: dict[int, bytes] = {}
         self.progress: dict[CallRef, Progress] = {}
+        self._clipped_by: dict[int, int] = {}
         self._call_hashes: dict[int, bytes] = {}
         self._set_by: dict[tuple[str, ...], int] = {}
 
@@ -78,12 +82,14 @@ class SessionState(Aggregate):
             self._remember(event)
 
     def _moved_by(self, event: Recorded) -> bool:
-        return isinstance(event.data, ev.Appended | ev.Compacted | ev.Rewritten | ev.Retracted)
+        edit = ev.Compacted | ev.Clipped | ev.Rewritten | ev.Retracted
+        return isinstance(event.data, ev.Appended | edit)
 
     def _remember_message(self, event: Recorded) -> Message:
         message = ev.message_of(event)
         assert message is not None
         self.known[event.version] = message
+        self.salts[event.version] = event.salt
         if message.role == "assistant":
             self._call_hashes[event.version] = event.hash
         return message
@@ -92,6 +98,10 @@ class SessionState(Aggregate):
         match data := event.data:
             case ev.Appended() | ev.Compacted():
                 self._remember_message(event)
+            case ev.Clipped(version=version, content=tuple(content)):
+                whole = self.known[version]
+                self.known[version] = msgspec.structs.replace(whole, content=content, clipped=True)
+                self.salts[version], self._clipped_by[version] = event.salt, event.version
             case ev.Injected():
                 self.known[event.version] = Message.context(data.text)
             case ev.Created() | ev.Forked():
@@ -171,6 +181,9 @@ class SessionState(Aggregate):
         match data := event.data:
             case ev.Injected():
                 self.injected.append(event.version)
+            case ev.Clipped():
+                self.live[data.version] = self.known[data.version]
+                self.stale.update(versions_in(data.stale))
             case ev.Pinned(pinned=True):
                 self.pinned.add(data.version)
             case ev.Pinned():
@@ -197,6 +210,8 @@ class SessionState(Aggregate):
         self.unknown = list(point.unknown)
         kept = {*versions_in(point.carries), self.version}
         self.known = {v: message for v, message in self.known.items() if v in kept}
+        self.salts = {v: salt for v, salt in self.salts.items() if v in kept}
+        self._clipped_by = {v: by for v, by in self._clipped_by.items() if by in kept}
         self._call_hashes = {v: value for v, value in self._call_hashes.items() if v in kept}
         self.progress = {ref: p for ref, p in self.progress.items() if ref[0] in kept}
 
@@ -214,6 +229,7 @@ class SessionState(Aggregate):
         carries = {*self.injected, *self._set_by.values()}
         callers = staying.union(slot.ref[0] for slot in unknown)
         carries |= callers - {minted}
+        carries.update(by for version, by in self._clipped_by.items() if version in staying)
         for (version, _), progress in self.progress.items():
             if version in callers:
                 carries.update(progress.versions)

@@ -11,7 +11,7 @@ from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.messages import Message
 from turnledger_infrastructure.formats import anthropic, openai_chat, openai_responses
 
-__all__ = ["FORMATS", "parse", "render"]
+__all__ = ["FORMATS", "REVISION", "parse", "render", "require_format"]
 
 
 class _Format(NamedTuple):
@@ -25,6 +25,10 @@ _FORMATS = {
     "openai-responses": _Format(openai_responses.read, openai_responses.write),
 }
 FORMATS = tuple(_FORMATS)
+
+REVISION = 1
+"""Recorded with each model call. To change what any messages render as, raise this and keep the
+old behaviour for the old number: recorded calls are replayed by rendering them again."""
 
 
 def parse(format: str, value: object) -> list[Message]:
@@ -48,6 +52,10 @@ def render(
     if stale and format == "anthropic":
         messages = anthropic.without_stale_thinking(messages, stale)
     return write(messages)
+
+
+def require_format(format: str) -> None:
+    _named(format)
 
 
 def _named(format: object) -> _Format:

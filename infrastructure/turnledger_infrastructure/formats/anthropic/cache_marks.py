@@ -7,9 +7,15 @@ from turnledger_infrastructure.formats.spelling import Json
 _MOST = 4
 
 
-def keep_last_cache_marks(system: list[Json], messages: list[Json]) -> None:
-    for block in [*_marked(system), *_marked(messages)][:-_MOST]:
+def keep_last_cache_marks(system: list[Json], messages: list[Json], *, taken: int = 0) -> None:
+    """`taken` is how many marks the rest of the request has."""
+    marked = [*_marked(system), *_marked(messages)]
+    for block in marked[: max(len(marked) + taken - _MOST, 0)]:
         del block["cache_control"]
+
+
+def count_cache_marks(blocks: object) -> int:
+    return len(list(_marked(blocks))) if isinstance(blocks, list) else 0
 
 
 def _marked(blocks: list[Json]) -> Iterator[Json]:

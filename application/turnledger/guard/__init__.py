@@ -1,0 +1,1 @@
+"""The context guard: it makes each request fit, sends it, and records it."""

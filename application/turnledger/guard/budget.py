@@ -1,0 +1,175 @@
+"""How large one call's request is, and how large it may be."""
+
+from collections import Counter
+from collections.abc import Collection
+
+import msgspec
+
+from turnledger.guard.meter import Meter, Size
+from turnledger.guard.settings import Settings
+from turnledger.model_calls.attempts import is_unchanged
+from turnledger.model_calls.events import LastCall, ModelCalled
+from turnledger.model_calls.parameters import Parameters
+from turnledger.session import SessionHandle
+from turnledger_domain.errors import ContextOverflow
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.session.live_context import stale_now
+
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_ALWAYS_USEFUL_OUTPUT = 4096
+_NAMED_PARTS = 4
+
+
+class ContextSize(msgspec.Struct, frozen=True):
+    """`tokens` of input and `reserved` for output, in a `window`. `bytes` is the request's size."""
+
+    tokens: int
+    reserved: int
+    window: int
+    bytes: int
+
+    @property
+    def share(self) -> float:
+        """How much of the window is taken. The guard compacts when this passes its threshold."""
+        return (self.tokens + self.reserved) / self.window
+
+
+class Budget:
+    """An `estimate` is the meter's own figure, and `tokens` is one that has been corrected.
+
+    `windows` has the smaller windows that providers' errors have stated, by format and model.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        meter: Meter,
+        windows: dict[tuple[str, str], int],
+        session: SessionHandle,
+        format: str,
+        params: Parameters,
+    ) -> None:
+        self.settings, self.meter, self.session = settings, meter, session
+        self.format, self.params = format, params
+        self._windows, self._model = windows, params.recorded.get("model")
+        self._fixed = meter.parameters(params.recorded)
+        self._fixed_bytes = len(msgspec.json.encode(params.recorded))
+        self.reasoning_from = self._reasoning_from(session.state(LastCall).attempt)
+        self.recalibrate()
+
+    def _reasoning_from(self, last: ModelCalled) -> int:
+        """Anthropic binds thinking to the tools and the system text that it was made under.
+
+        Older models instead need a tool loop's thinking, so inside one the provider decides.
+        """
+        newest = next(reversed(self.state.live.values()), None)
+        if self.format == last.format == "anthropic" and not (newest and newest.result):
+            given = self.params.recorded
+            for name in {"tools", "system"} & {*given, *last.stored}:
+                if not is_unchanged(last, name, given.get(name)):
+                    return self.state.version
+        return last.reasoning_from
+
+    def recalibrate(self) -> None:
+        self.calibration = self.session.state(LastCall).calibration(self.format, self._model)
+
+    @property
+    def state(self) -> Session:
+        return self.session._stream.state
+
+    def sizes(self) -> dict[int, Size]:
+        state = self.state
+        stale = stale_now(state) if self.format == "anthropic" else ()
+        return {
+            version: self.meter.message(
+                message,
+                state.salts[version],
+                self.format,
+                reasoning=version >= self.reasoning_from and version not in stale,
+            )
+            for version, message in state.live.items()
+        }
+
+    def estimate(self) -> int:
+        return sum(self._fixed.values()) + sum(size.tokens for size in self.sizes().values())
+
+    def tokens(self, *, less: int = 0) -> int:
+        """`less` is the estimate of what an edit would save."""
+        return self.calibration.corrected(self.estimate() - less)
+
+    def as_estimate(self, tokens: float) -> int:
+        return int(tokens / self.calibration.rate)
+
+    def bytes(self) -> int:
+        return self._fixed_bytes + sum(size.bytes for size in self.sizes().values())
+
+    def size(self) -> ContextSize:
+        return ContextSize(self.tokens(), self.reserved, self.window, self.bytes())
+
+    @property
+    def window(self) -> int:
+        return self._windows.get((self.format, str(self._model)), self.settings.window)
+
+    def learn_window(self, stated: int | None) -> None:
+        if stated and stated < self.window:
+            self._windows[self.format, str(self._model)] = stated
+
+    @property
+    def reserved(self) -> int:
+        """Output gets half the window at most. Beyond that, it is its limit that gives way."""
+        return min(self._output()[1], self.window // 2)
+
+    @property
+    def room(self) -> int:
+        """The most tokens of input that fit."""
+        return self.window - (self.reserved or self.window // 20)
+
+    @property
+    def trigger(self) -> int:
+        """The most tokens of input that call for no compaction."""
+        threshold = self.settings.threshold
+        trigger = max(threshold * self.window - self.reserved, threshold * self.room / 2)
+        return min(int(trigger), self.room)
+
+    def lower_output(self, left: int, *, regardless: bool = False) -> bool:
+        """Ask for only the output that is `left` room for, if that is still of use."""
+        name, asked = self._output()
+        thinking = self.params.recorded.get("thinking")
+        thought = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        least = thought + 1 if isinstance(thought, int) else 1
+        useful = max(min(asked // 2, _ALWAYS_USEFUL_OUTPUT), least)
+        if regardless:
+            left = max(left, least)
+        if left >= asked or (left < useful and not regardless):
+            return False
+        self.params.set(name, left)
+        return True
+
+    def _output(self) -> tuple[str, int]:
+        asked = ((name, self.params.recorded.get(name)) for name in _OUTPUT_LIMITS)
+        return next(((name, n) for name, n in asked if type(n) is int and n > 0), ("", 0))
+
+    def overflow(self, why: str, among: Collection[int] | None = None) -> ContextOverflow:
+        """An error that names the largest parts of the request, or of those messages in it."""
+        parts = Counter({f"the {name} parameter": size for name, size in self._fixed.items()})
+        for version, size in self.sizes().items():
+            if among is None or version in among:
+                parts[self._part(version, size)] += size.tokens
+        rate = self.calibration.rate
+        named = [f"{name} ({round(n * rate):,})" for name, n in parts.most_common(_NAMED_PARTS)]
+        advice = "Shorten, unpin or retract what is largest, or use a model with a larger window."
+        if self.settings.compaction == "off":
+            advice = f"Compaction is off: call compact(). {advice}"
+        return ContextOverflow(
+            f"The request of session {self.session.id} {why}. It takes about {self.tokens():,} "
+            f"tokens and {self.bytes():,} bytes, with {self._output()[1]:,} more tokens asked for "
+            f"output, in a window of {self.window:,}. The largest parts, in tokens: "
+            f"{', '.join(named)}. {advice}"
+        )
+
+    def _part(self, version: int, size: Size) -> str:
+        role = self.state.live[version].role
+        pinned = "pinned " if version in self.state.pinned else ""
+        if size.tokens > self.window // 10:
+            return f"the {pinned}{role} message at version {version}"
+        return f"smaller {pinned}{role} messages"

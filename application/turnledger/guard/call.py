@@ -1,0 +1,138 @@
+"""One guarded call: fit the request, record the attempt, send it, and try again if that helps."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from turnledger.guard.budget import Budget
+from turnledger.guard.fitting import Fitter
+from turnledger.model_calls.attempts import Attempt
+from turnledger.model_calls.events import Failure, LastCall, ModelCalled
+from turnledger.steps import Outside, Steps
+from turnledger_domain.errors import InvalidArgument, InvalidMessage, ReplyIncomplete
+from turnledger_infrastructure.models.faults import Fault, classify
+from turnledger_infrastructure.models.replies import Reply, read_reply
+
+_OUT_OF_WINDOW = Fault("overflow", code="model_context_window_exceeded")
+
+
+class Failed(ReplyIncomplete):
+    """A failure that came as a reply or an event, and so was raised by no SDK."""
+
+    def __init__(self, fault: Fault, partial: Reply, response: object) -> None:
+        said = (partial.error or {}).get("message") or fault.code or "no reason given"
+        super().__init__(f"The provider reported a failure, so nothing was appended: {said}")
+        self.fault, self.partial, self.reply = fault, partial, response
+
+
+class Call:
+    """Making one reads the session, so do it where blocking is allowed."""
+
+    attempt: Attempt
+
+    def __init__(self, budget: Budget, caller: object) -> None:
+        self.format, self.params = budget.format, budget.params
+        self._budget, self._fitter = budget, Fitter(budget, caller)
+
+    def whole(self, send: Callable[..., Any]) -> Steps[Any]:
+        response, reply = yield from self.accepted(send, self._read)
+        self.attempt.replied(reply, response)
+        return response
+
+    def accepted(self, send: Callable[..., Any], read: Callable[[Any], Any]) -> Steps[Any]:
+        """Send until the provider takes the request. `attempt` is then the one in flight."""
+        yield from self._heed_last_ending()
+        left = self._budget.settings.max_attempts
+        while True:
+            self._require_sendable()
+            yield from self._fitter.fit()
+            self._require_sendable()
+            self.attempt, left = Attempt(self._budget.session, self._planned()), left - 1
+            arguments = self.attempt.context | self.params.to_send()
+            try:
+                return read((yield Outside("`send`", partial(send, **arguments))))
+            except Exception as error:
+                fault = self.failed(error)
+                if self.params.retract_guess(error) and left:
+                    continue
+                if not (left and (yield from self._fitter.after(fault))):
+                    self._give_up(error, fault, exhausted=not left)
+            except BaseException:
+                self.attempt.ended("abandoned")
+                raise
+
+    def fault_in(self, reply: Reply) -> Fault | None:
+        if reply.error is not None:
+            return classify(reply.error, self._budget.settings.overflow_patterns)
+        return _OUT_OF_WINDOW if reply.out_of_window else None
+
+    def failed(self, error: BaseException, partial: Reply | None = None) -> Fault:
+        """Record the attempt's failure. With a `partial` reply, it came in the middle of one."""
+        if isinstance(error, Failed):
+            fault, name = error.fault, None
+        else:
+            fault = classify(error, self._budget.settings.overflow_patterns)
+            name = type(error).__name__
+        reply = error.partial if isinstance(error, Failed) else partial
+        if isinstance(error, InvalidMessage):
+            self.attempt.ended("invalid", reply, failure_of(fault, name))
+        elif fault.kind == "overflow":
+            self.attempt.ended("cut_off" if partial else "overflow", reply, failure_of(fault, name))
+        else:
+            self.attempt.ended("failed", reply, failure_of(fault, name))
+        return fault
+
+    def _read(self, response: object) -> tuple[object, Reply]:
+        try:
+            reply = read_reply(self.format, response)
+        except InvalidMessage as error:
+            error.reply = response
+            raise
+        if fault := self.fault_in(reply):
+            raise Failed(fault, reply, response)
+        return response, reply
+
+    def _give_up(self, error: Exception, fault: Fault, *, exhausted: bool) -> NoReturn:
+        if fault.kind != "overflow":
+            raise error
+        tries = self._budget.settings.max_attempts
+        then = f"in each of {tries} attempts" if exhausted else "and nothing more can be left out"
+        overflow = self._budget.overflow(f"was refused as too long {then}")
+        overflow.reply = error.reply if isinstance(error, Failed) else None
+        raise overflow from error
+
+    def _heed_last_ending(self) -> Steps[None]:
+        """A stream that overflowed midway could not be retried, so this call takes the step."""
+        last, budget = self._budget.session.state(LastCall), self._budget
+        if last.ending and last.ending.outcome == "cut_off" and (failure := last.ending.failure):
+            same_model = last.attempt.params.get("model") == self.params.recorded.get("model")
+            if same_model and budget.estimate() >= last.attempt.estimate:
+                self._require_sendable()
+                yield from self._fitter.after(Fault("overflow", limit=failure.limit))
+
+    def _require_sendable(self) -> None:
+        session, state = self._budget.session, self._budget.state
+        state.require_unarchived()
+        if state.exchange.open:
+            session._commit(lambda _: [], exclusive=True)  # Another writer may have answered.
+            raise session._held()
+        prompts = ("system", "instructions", "prompt")
+        if not state.live and not any(map(self.params.recorded.get, prompts)):
+            raise InvalidArgument(f"Session {session.id} has no messages to send. Append one.")
+
+    def _planned(self) -> ModelCalled:
+        budget = self._budget
+        return ModelCalled(
+            0,
+            self.format,
+            params=self.params.recorded,
+            reasoning_from=budget.reasoning_from,
+            estimate=budget.estimate(),
+            tokens=budget.tokens(),
+            calibration=budget.calibration,
+            compacted_for=self._fitter.compacted_for(),
+        )
+
+
+def failure_of(fault: Fault, error: str | None = None) -> Failure:
+    return Failure(fault.kind, error, fault.status, fault.code, fault.input_tokens, fault.limit)

@@ -1,0 +1,173 @@
+"""The guard's public face."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from turnledger.asynchronous import steps as async_steps
+from turnledger.asynchronous.handles import AsyncSessionHandle
+from turnledger.asynchronous.threads import in_thread
+from turnledger.guard import streaming
+from turnledger.guard.budget import Budget, ContextSize
+from turnledger.guard.call import Call
+from turnledger.guard.meter import Meter
+from turnledger.guard.settings import Hook, Mode, Settings
+from turnledger.model_calls.parameters import Parameters
+from turnledger.session import SessionHandle
+from turnledger.steps import drive
+from turnledger.summarising import AnySummarizer
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.tokens import TokenCounter, estimate_tokens
+from turnledger_domain.values import checked_list
+from turnledger_infrastructure.formats import require_format
+
+R = TypeVar("R")
+
+AnyHandle = SessionHandle | AsyncSessionHandle
+
+
+class ContextGuard:
+    """Calls a model for a session, keeps the request within `window` tokens, and records it.
+
+    One guard serves any number of sessions, threads and tasks. docs/guard.md explains each setting.
+    """
+
+    def __init__(
+        self,
+        window: int,
+        *,
+        summarizer: AnySummarizer | None = None,
+        compaction: Mode = "summarize",
+        threshold: float = 0.8,
+        keep_turns: int = 4,
+        min_gap: int = 2,
+        summary_tokens: int | None = None,
+        max_result_tokens: int | None = None,
+        max_bytes: int = 30_000_000,
+        max_image_bytes: int = 5 * 2**20,
+        max_images: int = 100,
+        max_attempts: int = 6,
+        count_tokens: TokenCounter = estimate_tokens,
+        overflow_patterns: Iterable[str] = (),
+        fetch_tool: str | None = None,
+        before_compaction: Hook | None = None,
+        after_compaction: Hook | None = None,
+    ) -> None:
+        self._settings = Settings(
+            window=window,
+            summarizer=summarizer,
+            compaction=compaction,
+            threshold=threshold,
+            keep_turns=keep_turns,
+            min_gap=min_gap,
+            summary_tokens=summary_tokens,
+            max_result_tokens=max_result_tokens,
+            max_bytes=max_bytes,
+            max_image_bytes=max_image_bytes,
+            max_images=max_images,
+            max_attempts=max_attempts,
+            count_tokens=count_tokens,
+            overflow_patterns=tuple(checked_list(overflow_patterns)),
+            fetch_tool=fetch_tool,
+            before_compaction=before_compaction,
+            after_compaction=after_compaction,
+        )
+        self._meter = Meter(count_tokens)
+        self._windows: dict[tuple[str, str], int] = {}
+
+    def call(
+        self, session: SessionHandle, send: Callable[..., R], /, *, format: str, **params: Any
+    ) -> R:
+        """Call `send(**rendered, **params)`, append the reply, and return the provider's response.
+
+        Run the tools in `session.open_calls`: a call that was cut off is in the response alone.
+        """
+        begin = self._prepared(session, _sync(session), send, format, params, streams=False)
+        response: R = drive(begin().whole(send))
+        return response
+
+    async def acall(
+        self,
+        session: AnyHandle,
+        send: Callable[..., Awaitable[R]],
+        /,
+        *,
+        format: str,
+        **params: Any,
+    ) -> R:
+        """`call`, for an async client. The summarizer and the hooks may be async too."""
+        inner, run = _threaded(session)
+        call = await run(self._prepared(session, inner, send, format, params, streams=False))
+        response: R = await async_steps.drive(call.whole(send), run)
+        return response
+
+    def stream(
+        self, session: SessionHandle, send: Callable[..., Any], /, *, format: str, **params: Any
+    ) -> Generator[Any, None, None]:
+        """Yield the provider's events. `send` is an SDK's `create` or its `.stream`.
+
+        The reply is appended just before its last event is yielded, and never if you stop earlier.
+        """
+        begin = self._prepared(session, _sync(session), send, format, params, streams=True)
+        return streaming.stream(begin, send)
+
+    def astream(
+        self, session: AnyHandle, send: Callable[..., Any], /, *, format: str, **params: Any
+    ) -> AsyncGenerator[Any, None]:
+        """`stream`, for an async client and `async for`."""
+        inner, run = _threaded(session)
+        begin = self._prepared(session, inner, send, format, params, streams=True)
+        return streaming.astream(begin, send, run)
+
+    def measure(self, session: SessionHandle, /, *, format: str, **params: Any) -> ContextSize:
+        """How large that call's request would be as things stand. It writes nothing."""
+        return self._budget(_sync(session), format, Parameters(params)).size()
+
+    async def ameasure(self, session: AnyHandle, /, *, format: str, **params: Any) -> ContextSize:
+        inner, run = _threaded(session)
+        size: ContextSize = await run(partial(self.measure, inner, format=format, **params))
+        return size
+
+    def _prepared(
+        self,
+        caller: AnyHandle,
+        session: SessionHandle,
+        send: Callable[..., object],
+        format: str,
+        given: Mapping[str, Any],
+        *,
+        streams: bool,
+    ) -> Callable[[], Call]:
+        """Check the arguments at once, and leave the store alone until the call begins."""
+        require_format(format)
+        if not callable(send):
+            raise InvalidArgument(
+                f"`send` is the SDK's method itself, such as client.messages.create, "
+                f"not {type(send).__name__}."
+            )
+        params = Parameters(given)
+        if streams:
+            params.ask_for_stream(send)
+        elif params.recorded.get("stream"):
+            raise InvalidArgument("For stream=True, use guard.stream() or guard.astream().")
+        return lambda: Call(self._budget(session, format, params), caller)
+
+    def _budget(self, session: SessionHandle, format: str, params: Parameters) -> Budget:
+        require_format(format)
+        return Budget(self._settings, self._meter, self._windows, session, format, params)
+
+
+def _sync(session: object) -> SessionHandle:
+    if isinstance(session, SessionHandle):
+        return session
+    if isinstance(session, AsyncSessionHandle):
+        raise InvalidArgument("This session is async. Use acall(), astream() or ameasure().")
+    raise InvalidArgument(
+        f"The guard takes a session from ledger.create() or resume(), not {type(session).__name__}."
+    )
+
+
+def _threaded(session: object) -> tuple[SessionHandle, async_steps.Run]:
+    if isinstance(session, AsyncSessionHandle):
+        return session._inner, session._do
+    return _sync(session), in_thread

@@ -1,0 +1,88 @@
+"""Stands between a provider's stream and its reader, and decides when the reply is committed."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from turnledger.guard.call import Call, Failed, failure_of
+from turnledger_domain.errors import InvalidArgument, ReplyIncomplete
+from turnledger_infrastructure.models.streams import assembler
+
+_RETRIED = ("overflow", "bytes", "field_length", "reasoning")
+
+
+class Relay:
+    """Events wait here at two times: while an overflow can still be retried unseen, and from the
+    provider's last event until the reply is committed.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._assembler = call, assembler(call.format)
+        self._waiting: list[object] = []
+
+    def take(self, event: object) -> None:
+        self._assembler.take(event)
+        self._waiting.append(event)
+
+    @property
+    def is_opening(self) -> bool:
+        return not self._waiting or (self._assembler.opening and not self.has_failed)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._assembler.error is not None
+
+    @property
+    def has_finished(self) -> bool:
+        return self._assembler.finished and not self.has_failed
+
+    def opened(self) -> "Relay":
+        """Raise an overflow that came before any content, for the call to retry."""
+        if self.has_failed and (error := self._failure()).fault.kind in _RETRIED:
+            raise error
+        return self
+
+    def release(self) -> list[object]:
+        released, self._waiting = self._waiting, []
+        return released
+
+    def commit(self) -> None:
+        reply = self._assembler.reply()
+        if not self.has_finished:
+            error = self._failure() if self.has_failed else _ended_early(list(reply.messages))
+            self._call.failed(error, reply)
+            raise error
+        fault = self._call.fault_in(reply)
+        failure = failure_of(fault) if fault else None
+        self._call.attempt.replied(reply, list(reply.messages), failure)
+
+    def broke(self, error: BaseException) -> None:
+        """Record that reading stopped: on an error, or because the reader left."""
+        reply = self._assembler.reply()
+        if self.has_failed or isinstance(error, Exception):
+            self._call.failed(self._failure() if self.has_failed else error, reply)
+        else:
+            self._call.attempt.ended("abandoned", reply)
+
+    def _failure(self) -> Failed:
+        reply = replace(self._assembler.reply(), error=self._assembler.error)
+        fault = self._call.fault_in(reply)
+        assert fault is not None
+        return Failed(fault, reply, list(reply.messages))
+
+
+def _ended_early(partial: object) -> ReplyIncomplete:
+    error = ReplyIncomplete(
+        "The stream ended before the provider's last event, so nothing was appended. Call again."
+    )
+    error.reply = partial
+    return error
+
+
+def require_stream(source: object, method: str) -> None:
+    is_reply = isinstance(source, Mapping | str | bytes) or hasattr(type(source), "model_dump")
+    if is_reply or not hasattr(source, method):
+        raise InvalidArgument(
+            f"`send` returned {type(source).__name__}, which is not a stream of that kind. Use "
+            "stream() with a sync client, astream() with an async one, and call() for one reply."
+        )

@@ -1,0 +1,109 @@
+"""Records one attempt: before it is sent, and when it has ended."""
+
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnledger.model_calls import requests
+from turnledger.model_calls.events import (
+    Failure,
+    LastCall,
+    ModelCalled,
+    ModelCallEnded,
+    Outcome,
+    ParameterStored,
+    Stored,
+)
+from turnledger.session import SessionHandle
+from turnledger_domain.errors import Conflict, InvalidMessage, LedgerError
+from turnledger_domain.events import Event
+from turnledger_domain.intake import admit
+from turnledger_domain.session.aggregate import Session
+from turnledger_infrastructure import formats
+from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.models.replies import Reply
+
+_ALWAYS_APART = ("tools", "system", "instructions")
+_LARGEST_INLINE = 256
+
+
+class Attempt:
+    """Making one commits it. `context` is then the part of the request to send."""
+
+    context: dict[str, Any]
+    number: int
+
+    def __init__(self, session: SessionHandle, planned: ModelCalled) -> None:
+        self._session, self._stream = session, session._stream
+        self._stream.commit(lambda state: self._begin(state, planned), exclusive=True)
+
+    def _begin(self, state: Session, planned: ModelCalled) -> list[Event]:
+        state.require_unarchived()
+        last = self._session.state(LastCall).attempt
+        request = requests.build(state, planned.format, planned.params, planned.reasoning_from)
+        self.context, self.number = request.context, last.number + 1
+        events: list[Event] = []
+        inline, stored = {}, {}
+        for name, value in planned.params.items():
+            if name not in _ALWAYS_APART and len(requests.canonical(value)) <= _LARGEST_INLINE:
+                inline[name] = value
+                continue
+            if is_unchanged(last, name, value):
+                stored[name] = last.stored[name]
+            else:
+                events.append(ParameterStored(name, value))
+                stored[name] = Stored(state.version + len(events), _fingerprint(value))
+        facts = {"number": self.number, "revision": formats.REVISION, "digest": request.digest}
+        return [*events, replace(planned, params=inline, stored=stored, **facts)]
+
+    def replied(self, reply: Reply, response: object, failure: Failure | None = None) -> None:
+        """Append the reply. If it cannot be, keep it on the attempt and on the error."""
+        outcome: Outcome = "cut_off" if reply.cut_off else "replied" if reply.messages else "empty"
+        ending = self._ending(outcome, reply, failure)
+
+        def decide(state: Session) -> list[Event]:
+            # The ending goes first, so that the session's version is then the reply's.
+            return [ending, *state.append([admit(message) for message in reply.messages])]
+
+        try:
+            self._stream.commit(decide, exclusive=True)
+        except LedgerError as error:
+            if isinstance(error, Conflict | InvalidMessage):
+                self.ended("conflict" if isinstance(error, Conflict) else "invalid", reply)
+            error.reply = response
+            raise
+
+    def ended(
+        self, outcome: Outcome, reply: Reply | None = None, failure: Failure | None = None
+    ) -> None:
+        """Record an end that appends nothing. It never hides the caller's error with its own."""
+        ending = self._ending(outcome, reply, failure)
+        whole = replace(ending, reply=reply.messages) if reply else ending
+        if not (self._record(whole) or (whole != ending and self._record(ending))):
+            log.warning("outcome_unrecorded", session=self._session.id, attempt=self.number)
+
+    def _record(self, ending: ModelCallEnded) -> bool:
+        with suppress(LedgerError):
+            self._stream.commit(lambda state: [] if state.is_archived else [ending])
+            return True
+        return False
+
+    def _ending(
+        self, outcome: Outcome, reply: Reply | None, failure: Failure | None
+    ) -> ModelCallEnded:
+        if reply is None:
+            return ModelCallEnded(self.number, outcome, failure=failure)
+        facts = reply.usage, reply.model, reply.id, reply.stop_reason
+        return ModelCallEnded(self.number, outcome, *facts, failure, dropped=reply.dropped)
+
+
+def is_unchanged(last: ModelCalled, name: str, value: object) -> bool:
+    """Whether a parameter that is stored apart is as it was in that attempt."""
+    stored = last.stored.get(name)
+    return stored.fingerprint == _fingerprint(value) if stored else False
+
+
+def _fingerprint(value: object) -> str:
+    return sha256(requests.canonical(value)).hexdigest()[:24]

@@ -1,0 +1,89 @@
+"""Lists a session's model calls."""
+
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from turnledger.model_calls.events import (
+    EVENTS,
+    Failure,
+    ModelCalled,
+    ModelCallEnded,
+    Outcome,
+    UsageReported,
+)
+from turnledger_domain.blocks import ToolCall
+from turnledger_domain.events import Recorded
+from turnledger_domain.folds import Fold
+from turnledger_domain.messages import Message, Usage
+from turnledger_domain.session.events import Appended
+
+
+class ModelCall(msgspec.Struct, frozen=True):
+    """An attempt at a reply, or a summarizer's or extractor's own call, which has no `number`.
+
+    `outcome` is `unknown` while the call is in flight, and for good if its process died. `versions`
+    are the messages that it appended. `reply` is one that was not appended, and `dropped` the tool
+    calls that were cut off. `tokens` is what the guard expected the input to count.
+    """
+
+    number: int | None
+    purpose: Literal["reply", "summary", "extraction"]
+    version: int
+    time: datetime
+    outcome: Outcome | Literal["unknown", "erased"] = "unknown"
+    format: str | None = None
+    model: str | None = None
+    tokens: int | None = None
+    usage: Usage | None = None
+    seconds: float | None = None
+    response_id: str | None = None
+    stop_reason: str | None = None
+    failure: Failure | None = None
+    versions: tuple[int, ...] = ()
+    reply: tuple[Message, ...] = ()
+    dropped: tuple[ToolCall, ...] = ()
+
+
+class ModelCalls(Fold):
+    events = (*EVENTS, Appended)
+
+    def __init__(self) -> None:
+        self.calls: list[ModelCall] = []
+        self._places: dict[int, int] = {}
+        self._replying: int | None = None
+        self._stream: object = None
+
+    def apply(self, event: Recorded) -> None:
+        match data := event.data:
+            case ModelCalled():
+                self._places[data.number] = len(self.calls)
+                self.calls.append(_begun(data, event))
+            case ModelCallEnded():
+                self._replying = self._places[data.number]
+                self.calls[self._replying] = _ended(self.calls[self._replying], data, event.time)
+            case UsageReported():
+                billed = ModelCall(None, data.purpose, event.version, event.time, "replied")
+                self.calls.append(replace(billed, model=data.model, usage=data.usage))
+            case Appended() if self._replying is not None and event.stream == self._stream:
+                call = self.calls[self._replying]
+                self.calls[self._replying] = replace(call, versions=(*call.versions, event.version))
+        self._stream = event.stream  # A fork may start in the middle of a commit.
+        if event.ends_commit:
+            self._replying = None
+
+
+def _begun(attempt: ModelCalled, event: Recorded) -> ModelCall:
+    call = ModelCall(attempt.number, "reply", event.version, event.time)
+    if event.erased:
+        return replace(call, outcome="erased")
+    model = model if isinstance(model := attempt.params.get("model"), str) else None
+    return replace(call, format=attempt.format, model=model, tokens=attempt.tokens)
+
+
+def _ended(call: ModelCall, ending: ModelCallEnded, time: datetime) -> ModelCall:
+    known = {"outcome": ending.outcome or "erased", "model": ending.model or call.model}
+    seconds = (time - call.time).total_seconds()
+    return replace(call, **msgspec.structs.asdict(ending) | known, seconds=seconds)
