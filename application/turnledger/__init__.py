@@ -2,6 +2,7 @@
 
 from turnledger.asynchronous.handles import AsyncReplay, AsyncSessionHandle
 from turnledger.asynchronous.ledger import AsyncLedger
+from turnledger.asynchronous.work import AsyncWorkHandle
 from turnledger.copying import Copied
 from turnledger.diffs import Diff
 from turnledger.erasure.selection import ErasedPart, Erasure
@@ -16,9 +17,14 @@ from turnledger.replay import Replay
 from turnledger.search import Hit
 from turnledger.session import SessionHandle
 from turnledger.transcript import TranscriptEntry
+from turnledger.work.aggregate import Work
+from turnledger.work.handle import WorkHandle
+from turnledger.work.listing import WorkInfo
+from turnledger.work.values import Delegation, DraftEntry, WorkNote, WorkPlan, WorkReview, WorkTask
 from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
 from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import (
+    AggregateNotFound,
     CallConflict,
     CallNotFound,
     Conflict,
@@ -42,6 +48,7 @@ from turnledger_domain.errors import (
     StoreError,
     StoreNotFound,
     Unsupported,
+    WorkRuleBroken,
 )
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message, Usage
@@ -51,16 +58,20 @@ from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.runner import ViewStatus
 
 __all__ = [
+    "AggregateNotFound",
     "AsyncLedger",
     "AsyncReplay",
     "AsyncSessionHandle",
+    "AsyncWorkHandle",
     "Block",
     "CallConflict",
     "CallNotFound",
     "Conflict",
     "ContextOverflow",
     "Copied",
+    "Delegation",
     "Diff",
+    "DraftEntry",
     "EmptySummary",
     "Erased",
     "ErasedPart",
@@ -108,6 +119,14 @@ __all__ = [
     "Unsupported",
     "Usage",
     "ViewStatus",
+    "Work",
+    "WorkHandle",
+    "WorkInfo",
+    "WorkNote",
+    "WorkPlan",
+    "WorkReview",
+    "WorkRuleBroken",
+    "WorkTask",
     "plain_summary",
     "rebuild_order",
 ]

@@ -20,13 +20,17 @@ from turnledger_infrastructure.record.verification import verify_log
 from turnledger_infrastructure.stores.base import LAST, Head, Row, Store, every_row
 
 
-def export(scope: Scope, session_id: str | None, user: str | None) -> Iterator[bytes]:
+def export(
+    scope: Scope, session_id: str | None, user: str | None, kind: str = SESSION
+) -> Iterator[bytes]:
     """Everything is checked before the first line is given."""
     if (session_id is None) == (user is None):
-        raise InvalidArgument("Export either a session_id or a user.")
+        raise InvalidArgument(
+            "Export either a session_id or a user, or else one work or aggregate."
+        )
     store, excerpts = scope.parts.store, list[Row]()
     if session_id is not None:
-        chosen = [scope.find(session_id)[0]]
+        chosen = [scope.locate(session_id, kind=kind)]
     else:
         targets, _ = select(scope, None, None, checked_id(user, "user"), None)
         targets.spread(0)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from turnledger.asynchronous.handles import AsyncAggregateHandle
 from turnledger.extension_handles import AggregateHandle
+from turnledger.markdown import markdown_line, markdown_quote
 from turnledger_domain.events import Event, Recorded, Source, UnknownEvent
-from turnledger_domain.folds import Aggregate, Fold
+from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.session.events import (
     Appended,
     ApprovalRequested,
@@ -30,6 +31,7 @@ from turnledger_domain.session.events import (
     message_of,
 )
 from turnledger_domain.streams import StreamId
+from turnledger_domain.values import checked_id, checked_text
 from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
@@ -61,6 +63,7 @@ __all__ = [
     "Injected",
     "Labelled",
     "LeaseRenewed",
+    "Owned",
     "Pinned",
     "PostgresStore",
     "Projection",
@@ -74,7 +77,11 @@ __all__ = [
     "Store",
     "StreamId",
     "UnknownEvent",
+    "checked_id",
+    "checked_text",
     "join_record",
+    "markdown_line",
+    "markdown_quote",
     "message_of",
     "split_record",
 ]

@@ -1,16 +1,19 @@
 """Handles on a team's own state: a fold over a session, or an aggregate with its own stream."""
 
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Generic, TypeAlias, TypeVar
 
+from turnledger import aggregates
 from turnledger.idempotency import Receipt, fingerprint
+from turnledger.moments import load_moment
 from turnledger.scope import Scope
 from turnledger.stream import Stream
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event, is_core
-from turnledger_domain.folds import Aggregate, Fold
+from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.session.aggregate import Session
-from turnledger_infrastructure.record.registry import NAMESPACED
+from turnledger_domain.values import clean_json
 from turnledger_infrastructure.stores.base import Head
 
 F = TypeVar("F", bound=Fold)
@@ -55,17 +58,16 @@ class SessionFold(Generic[F]):
 class AggregateHandle(Generic[A]):
     """One of a team's own aggregates. Nothing is written until its first command."""
 
-    def __init__(self, scope: Scope, aggregate: type[A], id: str) -> None:
-        kind = getattr(aggregate, "kind", "")
-        is_aggregate = isinstance(aggregate, type) and issubclass(aggregate, Aggregate)
-        if not is_aggregate or not NAMESPACED.fullmatch(kind):
-            raise InvalidArgument(
-                f"{aggregate!r} must be a subclass of turnledger.extend.Aggregate with a "
-                'namespaced kind, such as kind = "acme.budget".'
-            )
+    def __init__(self, scope: Scope, aggregate: type[A], id: str, user: str | None = None) -> None:
+        stream = scope.stream(id, aggregates.kind_of(aggregate))
+        self._user = aggregates.user_for(scope, aggregate, user)
         scope.parts.registry.register(aggregate.events)
-        stream = scope.stream(id, kind)
+        self._admitted = self._user is None
+        # Another user's is not found even if it is damaged, so this comes before the load.
+        if self._user and scope.last_version(stream):
+            aggregates.require_owner(scope, stream, self._user)
         self._stream = Stream(scope, stream, aggregate, scope.parts.reader.head(stream))
+        self._admit(self._stream)
 
     @property
     def id(self) -> str:
@@ -81,18 +83,48 @@ class AggregateHandle(Generic[A]):
         self._stream.heed_erasures()
         return self._stream.state
 
-    def execute(self, command: Command[A], *, key: str | None = None) -> Receipt:
+    def execute(
+        self, command: Command[A], *, key: str | None = None, content: object = None
+    ) -> Receipt:
         """Commit the command's events. If another writer gets in first, it decides again.
 
-        A repeated `key` returns the first receipt and writes nothing.
+        A repeated `key` returns the first receipt and writes nothing. Give the command's arguments
+        as `content`, in JSON values, and a repeat with other ones is `KeyReused`.
         """
-        self._stream.heed_erasures()
-        return self._stream.commit(
-            lambda state: _own_events(command(state)), key=key, fingerprint=_EXECUTED
-        )
+        stream = self._stream
+
+        def decide(state: A) -> list[Event]:
+            self._admit(stream)
+            events = _own_events(command(state))
+            opens = events and not stream.version
+            return [Owned(self._user), *events] if opens and self._user else events
+
+        stream.heed_erasures()
+        asked = _EXECUTED if key is None or content is None else fingerprint(clean_json(content))
+        try:
+            return stream.commit(decide, key=key, fingerprint=asked)
+        finally:
+            self._admit(stream)
 
     def refresh(self) -> None:
         self._stream.refresh()
+        self._admit(self._stream)
+
+    def replay(self, *, version: int | None = None, at: datetime | str | None = None) -> A:
+        """A copy of the state as it stood at a version or a time, or else as it stands now."""
+        self.refresh()
+        scope, stream, aggregate = self._stream.scope, self._stream.id, type(self._stream.state)
+        if version is None and at is None:
+            return Stream(scope, stream, aggregate, self._stream.head).state
+        return load_moment(scope, stream, aggregate, version, at).state
+
+    def _admit(self, stream: Stream[A]) -> None:
+        """An id that was free when this handle was opened may since have gone to another user."""
+        if stream.version and not self._admitted:
+            # If it has, the handle is left holding none of their state.
+            self._stream = Stream(stream.scope, stream.id, type(stream.state), None)
+            aggregates.require_owner(stream.scope, stream.id, self._user)
+            self._stream, self._admitted = stream, True
 
 
 def _own_events(returned: Iterable[Event]) -> list[Event]:

@@ -68,10 +68,11 @@ def _of_unknown_user(scope: Scope) -> list[Problem]:
     """A user is not shown others' sessions, but must not be told that all of theirs are sound."""
     store = scope.parts.store
     for stream in map(StreamId.parse, store.streams() if scope.user else ()):
-        if stream and (stream.tenant, stream.kind) == (scope.tenant, SESSION):
+        if stream and stream.tenant == scope.tenant:
             owner, sound = owner_of(store, stream)
             if not sound and owner != scope.user:
-                return [Problem(None, None, "a session is so damaged that its user is unknown")]
+                what = "a session" if stream.kind == SESSION else "an aggregate"
+                return [Problem(None, None, f"{what} is so damaged that its user is unknown")]
     return []
 
 

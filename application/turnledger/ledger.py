@@ -13,6 +13,7 @@ from typing import Literal, Self, TypeVar
 from sqlalchemy import Connection
 
 from turnledger import (
+    aggregates,
     audit,
     copying,
     diffs,
@@ -42,11 +43,15 @@ from turnledger.search import Hit
 from turnledger.session import SessionHandle
 from turnledger.transcript import TranscriptEntry
 from turnledger.wiring import Parts
+from turnledger.work import ties
+from turnledger.work.aggregate import Work
+from turnledger.work.handle import WorkHandle
+from turnledger.work.listing import WorkInfo, works
 from turnledger_domain.errors import InvalidArgument, SessionExists, SessionNotFound
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.messages import Message
-from turnledger_domain.values import Labels, checked_id
+from turnledger_domain.values import Labels, checked_id, checked_labels
 from turnledger_infrastructure.record.exports import is_export
 from turnledger_infrastructure.stores.base import Store
 from turnledger_projections.catalog_entry import SessionInfo
@@ -117,8 +122,13 @@ class Ledger:
         title: str | None = None,
         labels: Labels | None = None,
         history: Iterable[Message] = (),
+        work: str | None = None,
     ) -> SessionHandle:
-        """Start a session. A foreign `history` is adopted in the same commit."""
+        """Start a session, tied to a `work` if one is named.
+
+        A foreign `history` is adopted in the same commit.
+        """
+        labels = checked_labels(labels) | ties.labels_for(work)
         return SessionHandle(opening.create(self._scope, id, user, title, labels, history))
 
     def resume(self, id: str, *, unanswered: Literal["hold", "unknown"] = "hold") -> SessionHandle:
@@ -271,12 +281,21 @@ class Ledger:
         restore = exporting.restore if is_export(Path(path)) else importing.import_file
         return restore(self._scope, Path(path), user)
 
-    def export(self, *, session_id: str | None = None, user: str | None = None) -> Iterator[bytes]:
+    def export(
+        self,
+        *,
+        session_id: str | None = None,
+        user: str | None = None,
+        work: str | None = None,
+        aggregate: tuple[type[Aggregate], str] | None = None,
+    ) -> Iterator[bytes]:
         """The lines of a file that `import_file` restores, hashes and all.
 
-        It holds a session with what it inherits from, or all that erasing a user would remove.
+        It holds a session with what it inherits from, one work or aggregate, or all that erasing
+        a user would remove.
         """
-        return exporting.export(self._scope, session_id, user)
+        kind, id = aggregates.chosen(None, session_id, (Work, work), aggregate)
+        return exporting.export(self._scope, id, user, kind)
 
     def follow(
         self, *, after: str | None = None, all_tenants: bool = False, timeout: float | None = None
@@ -311,6 +330,8 @@ class Ledger:
         self,
         *,
         session_id: str | Unset = UNSET,
+        work: str | Unset = UNSET,
+        aggregate: tuple[type[Aggregate], str] | Unset = UNSET,
         versions: Iterable[int] | Unset = UNSET,
         user: str | Unset = UNSET,
         before: datetime | str | Unset = UNSET,
@@ -322,9 +343,11 @@ class Ledger:
         Selectors narrow one another, and one that is empty or None is refused. `reason` is kept,
         so put no personal data in it.
         """
+        kind, id = aggregates.chosen(UNSET, session_id, (Work, work), aggregate)
         return selection.erase(
             self._scope,
-            session_id=session_id,
+            kind=kind,
+            session_id=id,
             versions=versions,
             user=user,
             before=before,
@@ -376,9 +399,26 @@ class Ledger:
         view = integrity.named(self._scope, projection)
         return self._scope.parts.runner.query(view, read, catch_up=catch_up)
 
-    def aggregate(self, aggregate: type[A], id: str) -> AggregateHandle[A]:
-        """Open one of a team's own aggregates. It belongs to the tenant, not to a user."""
-        return AggregateHandle(self._scope, aggregate, id)
+    def aggregate(
+        self, aggregate: type[A], id: str, *, user: str | None = None
+    ) -> AggregateHandle[A]:
+        """Open one of a team's own aggregates. It is the tenant's unless its class is `ownable`."""
+        return AggregateHandle(self._scope, aggregate, id, user)
+
+    def aggregates(self, aggregate: type[Aggregate], *, user: str | None = None) -> list[str]:
+        """The ids of those of this class that have an event, in order."""
+        return aggregates.ids(self._scope, aggregate, user)
+
+    def work(self, name: str, *, user: str | None = None) -> WorkHandle:
+        """Open work that spans sessions. Nothing is written until its first command.
+
+        A new one will belong to `user`, or to this ledger's user, and others' are not found.
+        """
+        return WorkHandle(self, name, user)
+
+    def works(self, *, user: str | None = None) -> list[WorkInfo]:
+        """Every work with its progress, by name. It reads each of them."""
+        return works(self, user)
 
     def _scoped(self, scope: Scope) -> Self:
         ledger = copy.copy(self)

@@ -41,6 +41,17 @@ def _sections(entry: TranscriptEntry) -> Iterator[str]:
             yield _fenced(text) if caption or _MARKUP.search(text) else _quoted(text)
 
 
+def markdown_line(text: str) -> str:
+    """Stored text for the middle of a line of Markdown, where it can be nothing but text."""
+    return _inline(text)
+
+
+def markdown_quote(text: str) -> str:
+    """Stored text as a block quote. It keeps its lines, and none can become markup."""
+    text = printable(text)
+    return _quoted(_fenced(text) if _MARKUP.search(text) else text)
+
+
 def _inline(text: str) -> str:
     return re.sub(_INLINE, lambda found: f"\\{found[0]}", one_line(text))
 

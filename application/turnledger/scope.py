@@ -6,7 +6,13 @@ from datetime import datetime
 import msgspec
 
 from turnledger.wiring import Parts
-from turnledger_domain.errors import SessionErased, SessionNotFound, SessionQuarantined
+from turnledger_domain.errors import (
+    AggregateNotFound,
+    LedgerError,
+    SessionErased,
+    SessionNotFound,
+    SessionQuarantined,
+)
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_domain.values import checked_id, checked_time
@@ -33,9 +39,11 @@ class Scope:
             stream = msgspec.structs.replace(stream, generation=stream.generation + 1)
         return stream
 
-    def locate(self, session_id: str, *, even_erased: bool = False) -> StreamId:
+    def locate(
+        self, session_id: str, *, even_erased: bool = False, kind: str = SESSION
+    ) -> StreamId:
         """The stream of a session that this scope may see, whatever state it is in."""
-        stream = self.stream(session_id)
+        stream = self.stream(session_id, kind)
         if not self._is_started(stream):
             if stream.generation == 1 or not even_erased:
                 raise self.not_found(stream, erased=stream.generation > 1)
@@ -66,19 +74,23 @@ class Scope:
         store = self.parts.store
         return bool(store.head(stream.name) or store.read(stream.name, FIRST, LAST, 1))
 
-    def not_found(self, stream: StreamId, *, erased: bool = False) -> SessionNotFound:
+    def not_found(self, stream: StreamId, *, erased: bool = False) -> LedgerError:
         if erased:
             return SessionErased(f"{stream} was erased. Its id can be used for a new one.")
+        if stream.kind != SESSION:
+            return AggregateNotFound(
+                f"{stream} was not found for this tenant and user. Check the id, or use another."
+            )
         return SessionNotFound(
             f"Tenant {self.tenant} has no session {stream.id}. "
             "Check the id with `turnledger list`, or create it."
         )
 
     def sees(self, stream: StreamId) -> bool:
-        """A user sees only their own sessions, and a team's aggregates belong to no user."""
+        """A user sees only their own sessions and aggregates."""
         if stream.tenant != self.tenant or self.user is None:
             return stream.tenant == self.tenant
-        return stream.kind == SESSION and owner_of(self.parts.store, stream)[0] == self.user
+        return owner_of(self.parts.store, stream)[0] == self.user
 
     def user_filter(self, user: str | None) -> tuple[str | None, bool]:
         """The user to filter by, and whether anything can match."""

@@ -41,7 +41,7 @@ class Parts:
     ) -> None:
         projections = list(projections)
         self.clock = clock or _now
-        self.registry = Registry(events)
+        self.registry = Registry([*_built_in_events(), *events])
         for projection in projections:
             self.registry.register(getattr(projection, "events", ()))
         named_views = None if views is None else open_views(views)
@@ -63,6 +63,13 @@ class Parts:
     def close(self) -> None:
         self._views.close()
         self.store.close()
+
+
+def _built_in_events() -> Iterable[type[Event]]:
+    # Features are built on turnledger.extend, which is built on this module.
+    from turnledger.work.events import WORK_EVENTS
+
+    return WORK_EVENTS
 
 
 def _require_apart(store: Store, views: Views) -> None:

@@ -51,6 +51,12 @@ class SessionNotFound(LedgerError, LookupError):
     code = "session_not_found"
 
 
+class AggregateNotFound(LedgerError, LookupError):
+    """This tenant, or this user, has no work or other aggregate with that id."""
+
+    code = "aggregate_not_found"
+
+
 class SessionExists(LedgerError):
     """The id is taken."""
 
@@ -117,6 +123,16 @@ class KeyReused(LedgerError):
     """An idempotency key came again with other content."""
 
     code = "key_reused"
+
+
+class WorkRuleBroken(LedgerError):
+    """A work refused a command. `rule` is the stable name of the rule that it would break."""
+
+    code = "work_rule_broken"
+
+    def __init__(self, text: str, *, rule: str) -> None:
+        super().__init__(text)
+        self.rule = rule
 
 
 class EmptySummary(LedgerError):

@@ -31,10 +31,22 @@ class Fold(ABC):
             self.apply(event)
 
 
+class Owned(Event, frozen=True):
+    """The first event of an aggregate that belongs to a user."""
+
+    event_type = "turnledger.owned"
+
+    user: str
+
+
 class Aggregate(Fold):
-    """A fold with a stream of its own. `kind` is its stable, namespaced name: `acme.budget`."""
+    """A fold with a stream of its own. `kind` is its stable, namespaced name: `acme.budget`.
+
+    If `ownable`, each one can belong to a user as a session does. Otherwise all are the tenant's.
+    """
 
     kind: ClassVar[str]
+    ownable: ClassVar[bool] = False
 
     def _restore(self, carried: Sequence[Recorded]) -> None:
         """Take the events that a resume point carries. The resume point itself is applied next."""

@@ -37,7 +37,7 @@ class StreamId(msgspec.Struct, frozen=True):
         return _parse(name)
 
     def __str__(self) -> str:
-        return f"{self.kind.capitalize()} {self.id}"
+        return f"{self.kind.removeprefix('turnledger.').capitalize()} {self.id}"
 
 
 def require_version(stream: StreamId, version: int, last: int) -> None:

@@ -14,11 +14,13 @@ from turnledger import (
     AsyncLedger,
     AsyncReplay,
     AsyncSessionHandle,
+    AsyncWorkHandle,
     Ledger,
     Replay,
     SessionHandle,
     SessionHeld,
     StoreError,
+    WorkHandle,
 )
 from turnledger.extend import AggregateHandle, AsyncAggregateHandle
 from turnledger_infrastructure.stores.memory import MemoryStore
@@ -30,6 +32,7 @@ from turnledger_infrastructure.stores.memory import MemoryStore
         (Ledger, AsyncLedger),
         (SessionHandle, AsyncSessionHandle),
         (Replay, AsyncReplay),
+        (WorkHandle, AsyncWorkHandle),
         (AggregateHandle, AsyncAggregateHandle),
     ],
 )

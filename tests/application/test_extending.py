@@ -30,6 +30,7 @@ PRINTED = {
     "own_aggregate.py": "Only 30 cents are left.",
     "own_projection.py": "{'acme': 24, 'globex': 12}",
     "own_summarizer.py": "Discussed so far: order 17, order 18.",
+    "shared_work.py": "Edited T1, T2, T3, T2; the work is finished.",
 }
 
 own_event = runpy.run_path(str(EXAMPLES / "own_event.py"))
@@ -183,3 +184,28 @@ def test_a_refusal_is_never_based_on_old_state(ledger):
     ledger.aggregate(Budget, "b").execute(lambda budget: budget.grant(5))
     old.execute(lambda budget: budget.spend(5))
     assert old.state.left == 0
+
+
+def test_aggregates_are_listed_replayed_exported_and_erased_one_by_one(ledger):
+    for id in ("b", "a"):
+        budget = ledger.for_user("alice").aggregate(Budget, id)
+        budget.execute(lambda budget: budget.grant(5))
+        budget.execute(lambda budget: budget.spend(2))
+    assert (ledger.aggregates(Budget), budget.replay(version=1).left) == (["a", "b"], 5)
+    assert len(list(ledger.export(aggregate=(Budget, "a")))) == 3
+    assert ledger.erase(user="alice").events == 0
+    assert ledger.erase(aggregate=(Budget, "a")).events == 2
+    assert ledger.for_user("bob").aggregates(Budget) == ["b"]
+    with pytest.raises(InvalidArgument, match="ownable"):
+        ledger.aggregate(Budget, "b", user="alice")
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [{"work": None}, {"work": ""}, {"aggregate": None}, {"aggregate": (Budget, None)}],
+)
+def test_a_stream_selector_that_came_out_empty_never_widens_an_erasure(on_disk, selector):
+    on_disk.create("s", user="alice")
+    with pytest.raises(InvalidArgument):
+        on_disk.erase(user="alice", **selector)
+    assert on_disk.exists("s")

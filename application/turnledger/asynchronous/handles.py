@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from inspect import isawaitable
 from threading import Lock
 from typing import Any, Generic, TypeVar, cast
@@ -120,7 +121,12 @@ class AsyncAggregateHandle(_OneAtATime, Generic[A]):
     def state(self) -> A:
         return self._inner._stream.state
 
-    async def execute(self, command: Command[A], *, key: str | None = None) -> Receipt:
-        return await self._run(lambda _: self._inner.execute(command, key=key))
+    async def execute(
+        self, command: Command[A], *, key: str | None = None, content: object = None
+    ) -> Receipt:
+        return await self._run(lambda _: self._inner.execute(command, key=key, content=content))
+
+    async def replay(self, *, version: int | None = None, at: datetime | str | None = None) -> A:
+        return await self._run(lambda _: self._inner.replay(version=version, at=at))
 
     refresh = awaited(AggregateHandle[Any].refresh)

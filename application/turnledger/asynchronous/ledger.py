@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 from turnledger import following
 from turnledger.asynchronous.handles import AsyncAggregateHandle, AsyncReplay, AsyncSessionHandle
 from turnledger.asynchronous.threads import awaited, awaited_as, in_thread
+from turnledger.asynchronous.work import AsyncWorkHandle
 from turnledger.copying import Copied
 from turnledger.diffs import Diff
 from turnledger.ledger import Ledger
@@ -120,6 +121,9 @@ class AsyncLedger:
     project = awaited(Ledger.project)
     migrate = awaited(Ledger.migrate)
     health = awaited(Ledger.health)
+    aggregates = awaited(Ledger.aggregates)
+    work = awaited_as(AsyncWorkHandle, Ledger.work)
+    works = awaited(Ledger.works)
 
     async def diff(self, before: AsyncReplay | str, after: AsyncReplay | str) -> Diff:
         old, new = (
@@ -132,8 +136,11 @@ class AsyncLedger:
     ) -> R:
         return await self._run(lambda ledger: ledger.query(projection, read, catch_up=catch_up))
 
-    async def aggregate(self, aggregate: type[A], id: str) -> AsyncAggregateHandle[A]:
-        return AsyncAggregateHandle(await self._run(lambda ledger: ledger.aggregate(aggregate, id)))
+    async def aggregate(
+        self, aggregate: type[A], id: str, *, user: str | None = None
+    ) -> AsyncAggregateHandle[A]:
+        opened = await self._run(lambda ledger: ledger.aggregate(aggregate, id, user=user))
+        return AsyncAggregateHandle(opened)
 
     async def copy_to(
         self,
@@ -152,9 +159,16 @@ class AsyncLedger:
         )
 
     async def export(
-        self, *, session_id: str | None = None, user: str | None = None
+        self,
+        *,
+        session_id: str | None = None,
+        user: str | None = None,
+        work: str | None = None,
+        aggregate: tuple[type[Aggregate], str] | None = None,
     ) -> AsyncIterator[bytes]:
-        lines = await self._run(lambda ledger: ledger.export(session_id=session_id, user=user))
+        lines = await self._run(
+            partial(Ledger.export, session_id=session_id, user=user, work=work, aggregate=aggregate)
+        )
         while some := await in_thread(lambda: list(islice(lines, _LINES_AT_A_TIME))):
             for line in some:
                 yield line

@@ -21,6 +21,7 @@ from turnledger.cli import (
     importing,
     migrating,
     operating,
+    work,
 )
 from turnledger.cli.options import DEFAULT_STORE, Target
 from turnledger.cli.output import note
@@ -68,6 +69,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
 for panel, commands in _PANELS.items():
     for name, command in commands.items():
         app.command(name, rich_help_panel=panel)(command)
+app.add_typer(work.app, name="work", rich_help_panel="Find and read")
 
 
 def _print_version(asked: bool) -> None:

@@ -33,10 +33,11 @@ def new(
     user: options.User = None,
     title: Title = None,
     label: options.LabelList = None,
+    work: options.WorkName = None,
 ) -> None:
     """Start a session, and print its id."""
     ledger = open_ledger(context, create=True)
-    say(ledger.create(id, user=user, title=title, labels=labels_from(label)).id)
+    say(ledger.create(id, user=user, title=title, labels=labels_from(label), work=work).id)
 
 
 def append(

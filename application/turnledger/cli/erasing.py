@@ -20,6 +20,7 @@ def erase(
         typer.Option("--version", min=1, help="Only this message. May be repeated."),
     ] = None,
     user: options.User = None,
+    work: options.WorkName = None,
     before: Annotated[
         str | None, typer.Option(metavar="TIME", help="All that was recorded before then.")
     ] = None,
@@ -28,11 +29,12 @@ def erase(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Remove messages, a session, a user or all that is older than a date, for good."""
+    """Remove messages, a session, a work, a user or all that is older than a date, for good."""
     given = {"session_id": id, "versions": versions or None, "user": user, "before": before}
+    given["work"] = work
     selectors: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if not selectors:
-        raise typer.BadParameter("say what to erase: an ID, --user or --before")
+        raise typer.BadParameter("say what to erase: an ID, --work, --user or --before")
     ledger = options.open_ledger(context)
     if not (dry_run or yes):
         _confirm(ledger.erase(**selectors, dry_run=True))

@@ -15,7 +15,7 @@ from turnledger.cli import output as out
 
 def export(
     context: typer.Context,
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Or give --user.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Or --user or --work.")] = None,
     record: Annotated[
         bool, typer.Option("--record", help="Events with their hashes, which `import` restores.")
     ] = False,
@@ -23,6 +23,7 @@ def export(
         str | None,
         typer.Option(metavar="NAME", help="The record of all that erasing them removes."),
     ] = None,
+    work: options.WorkName = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="A new file. .jsonl implies --record."),
@@ -30,16 +31,18 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a session's history as Markdown, or a session or a user as a record."""
-    record = record or user is not None or bool(output and output.suffix == ".jsonl")
-    if (id is None) == (user is None) or (record and as_json):
-        raise typer.BadParameter("give an ID or --user, and at most one of --record and --json")
+    """Write a session's history as Markdown, or a session, a work or a user as a record."""
+    record = record or id is None or bool(output and output.suffix == ".jsonl")
+    if [id, user, work].count(None) != 2 or (record and as_json):
+        raise typer.BadParameter(
+            "give an ID, --user or --work, and at most one of --record and --json"
+        )
     ledger = options.open_ledger(context)
     id = id and options.full_id(ledger, id)
     if user is not None and not ledger.sessions(user=user, limit=1):
         out.note("Warning: That user has no sessions.")
     if record or id is None:
-        chunks: Iterable[bytes] = ledger.export(session_id=id, user=user)
+        chunks: Iterable[bytes] = ledger.export(session_id=id, user=user, work=work)
     elif as_json:
         chunks = [out.to_json(list(map(out.entry_json, ledger.transcript(id)))).encode() + b"\n"]
     else:

@@ -3,7 +3,7 @@
 import re
 import sys
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ DEFAULT_STORE = "sqlite:///.turnledger/ledger.db"
 Id = Annotated[str, typer.Argument(metavar="ID", help="A session's id, or a unique start of it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 User = Annotated[str | None, typer.Option(metavar="NAME", help="The user whose sessions they are.")]
+WorkName = Annotated[str | None, typer.Option(metavar="NAME", help="A work's whole name.")]
 LabelList = Annotated[
     list[str] | None, typer.Option("--label", metavar="NAME[=VALUE]", help="May be repeated.")
 ]
@@ -50,10 +51,14 @@ def full_id(ledger: Ledger, typed: str) -> str:
 
 
 def replay_at(ledger: Ledger, id: str, moment: str | None) -> Replay:
+    return ledger.replay(id, **moment_from(moment))
+
+
+def moment_from(moment: str | None) -> dict[str, Any]:
     """A whole number is a version, and anything else a time."""
     if moment is not None and re.fullmatch(r"-?[0-9]{1,18}", moment):
-        return ledger.replay(id, version=int(moment))
-    return ledger.replay(id, at=moment)
+        return {"version": int(moment)}
+    return {"at": moment}
 
 
 def labels_from(pairs: list[str] | None) -> dict[str, str]:

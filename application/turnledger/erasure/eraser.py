@@ -10,7 +10,7 @@ from turnledger_domain.errors import LedgerError, StoreError, Unsupported
 from turnledger_domain.events import Event
 from turnledger_domain.runs import Runs, includes, versions_in
 from turnledger_domain.session.events import ContentErased
-from turnledger_domain.streams import ERASURES, SESSION, StreamId
+from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record.diagnosis import diagnose_own
 from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
@@ -115,7 +115,7 @@ def _erasure_of(
     if all(erased.include(stream, version) for version in versions_in(versions)):
         return None
     unowned = opening and (opening[0][4] is None or includes(versions, opening[0][1]))
-    user = owner_of(store, stream)[0] if unowned and stream.kind == SESSION else None
+    user = owner_of(store, stream)[0] if unowned else None
     return ContentErased(versions, False, user, reason)
 
 

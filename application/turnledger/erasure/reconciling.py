@@ -14,6 +14,7 @@ from turnledger_domain.runs import to_runs, versions_in
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
 from turnledger_infrastructure.record.layout import hash_of, split
+from turnledger_infrastructure.record.ownership import NAMES_THE_USER
 from turnledger_infrastructure.stores.base import FIRST, LAST, Store, every_notification, every_row
 
 
@@ -111,7 +112,7 @@ def _still_holds(store: Store, other: Store, stream: StreamId, version: int) -> 
 
 
 def _opens(store: Store, stream: StreamId, version: int) -> bool:
-    return any(row[2] in ("created", "forked") for row in store.read(stream.name, version, version))
+    return any(row[2] in NAMES_THE_USER for row in store.read(stream.name, version, version))
 
 
 def _erased_in(store: Store, wanted: Callable[[StreamId], bool]) -> dict[StreamId, list[int]]:

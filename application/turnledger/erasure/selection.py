@@ -61,21 +61,27 @@ def erase(
     before: datetime | str | Unset,
     reason: str,
     dry_run: bool,
+    kind: str = SESSION,
 ) -> Erasure:
+    """With another `kind`, `session_id` is the id of an aggregate."""
     if session_id is UNSET and user is UNSET and before is UNSET:
-        raise InvalidArgument("Say what to erase: a session_id, a user, or a time as before.")
+        raise InvalidArgument(
+            "Say what to erase: a session_id, a work, a user, or a time as before."
+        )
     if versions is not UNSET and (session_id is UNSET or before is not UNSET):
-        raise InvalidArgument("Versions are chosen within one session_id, and with no time.")
+        raise InvalidArgument(
+            "Versions are chosen within one session_id or work, and with no time."
+        )
     reason = values.checked_text(reason, "reason")
     cutoff = None if before is UNSET else values.checked_time(before, "before")
     owner = None if user is UNSET else values.checked_id(user, "user to erase")
-    session = None if session_id is UNSET else values.checked_id(session_id, "session id")
+    session = None if session_id is UNSET else values.checked_id(session_id, f"{kind} id")
     chosen = None if versions is UNSET else _checked_versions(versions)
     eraser.require_erasable(scope)
     if not dry_run:
         eraser.finish(scope)
 
-    targets, unreadable = select(scope, session, chosen, owner, cutoff)
+    targets, unreadable = select(scope, session, chosen, owner, cutoff, kind)
     searched, _ = targets.spread(targets.first_position() - 1) if targets else (0, False)
     parts = [_part(scope, stream, runs, whole) for stream, runs, whole in targets]
     if targets and not dry_run:
@@ -103,15 +109,16 @@ def select(
     versions: set[int] | None,
     user: str | None,
     before: datetime | None,
+    kind: str = SESSION,
 ) -> tuple[Targets, list[str]]:
     """What the selectors name, before sources are followed, and the sessions of unknown user."""
     store, targets, unreadable = scope.parts.store, Targets(scope.parts.store), []
     user, possible = scope.user_filter(user)
-    for stream in _candidates(scope, session_id) if possible else ():
+    for stream in _candidates(scope, session_id, kind) if possible else ():
         if has_ended(store, stream):
             continue
         if user is not None:
-            owner, sound = owner_of(store, stream) if stream.kind == SESSION else (None, True)
+            owner, sound = owner_of(store, stream)
             if owner != user:
                 if session_id is not None:
                     raise scope.not_found(stream)
@@ -126,10 +133,10 @@ def select(
     return targets, unreadable
 
 
-def _candidates(scope: Scope, session_id: str | None) -> list[StreamId]:
+def _candidates(scope: Scope, session_id: str | None, kind: str) -> list[StreamId]:
     store = scope.parts.store
     if session_id is not None:
-        stream = scope.stream(session_id)
+        stream = scope.stream(session_id, kind)
         if scope.last_version(stream):
             return [stream]
         if stream.generation > 1:

@@ -1,12 +1,15 @@
-"""Reads whose a session is from raw rows, so that a damaged one still has a user if it can."""
+"""Reads whose a stream is from raw rows, so that a damaged one still has a user if it can."""
 
 import msgspec
 
+from turnledger_domain.folds import Owned
 from turnledger_domain.session.events import ContentErased
-from turnledger_domain.streams import StreamId
+from turnledger_domain.streams import SESSION, StreamId
 from turnledger_infrastructure.record.erasures import rows_backward
 from turnledger_infrastructure.record.layout import UNREADABLE, hash_of, header_or_none
 from turnledger_infrastructure.stores.base import FIRST, LAST, Row, Store
+
+NAMES_THE_USER = ("created", "forked", Owned.event_type)
 
 
 class _Owned(msgspec.Struct):
@@ -18,10 +21,11 @@ class _OwnedBody(msgspec.Struct):
 
 
 def owner_of(store: Store, stream: StreamId) -> tuple[str | None, bool]:
-    """A session's user as far as it can be read, and whether that reading is sound."""
+    """A stream's user as far as it can be read, and whether that reading is sound."""
     rows = store.read(stream.name, FIRST, LAST, 1)
-    if not rows or rows[0][2] not in ("created", "forked"):
-        return None, False
+    if not rows or rows[0][2] not in NAMES_THE_USER:
+        # An aggregate that opens with any other event is the tenant's.
+        return None, stream.kind != SESSION and bool(rows) and rows[0][1] == 1
     if rows[0][4] is not None:
         return _owner_in(rows[0])
     for row in rows_backward(store, stream):

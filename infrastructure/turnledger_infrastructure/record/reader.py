@@ -14,7 +14,7 @@ from turnledger_domain.errors import LedgerError, LogRewound, SessionQuarantined
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs, merged, versions_in
-from turnledger_domain.streams import StreamId
+from turnledger_domain.streams import SESSION, StreamId
 from turnledger_infrastructure.record import layout
 from turnledger_infrastructure.record.diagnosis import diagnose, fault_in
 from turnledger_infrastructure.record.erasures import ErasedVersions
@@ -217,9 +217,12 @@ def is_vouched_for(store: Store, stream: StreamId, event: Head) -> bool:
 def quarantine(problem: Problem) -> SessionQuarantined:
     version = problem.version or 0
     command = shlex.join(["turnledger", "recover", problem.session_id or ""])
+    way_out = f"See what can be salvaged:  {command}"
+    if problem.stream and problem.stream.kind != SESSION:
+        way_out = "Restore a backup, or erase it whole to use its id again."
     return SessionQuarantined(
         f"{problem.stream} is quarantined at version {version}: {problem.reason}. Its data is "
-        f"untouched.\nSee what can be salvaged:  {command}",
+        f"untouched.\n{way_out}",
         session_id=problem.session_id or "",
         version=version,
         reason=problem.reason,

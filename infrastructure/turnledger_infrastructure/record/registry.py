@@ -9,6 +9,7 @@ import msgspec
 from turnledger_domain.erasure import ErasureBegun, ErasureFinished
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
+from turnledger_domain.folds import Owned
 from turnledger_domain.session.events import CORE_EVENTS
 from turnledger_infrastructure.record.layout import Body
 
@@ -26,7 +27,7 @@ class Registry:
         self.get = self._entries.get
         for cls in CORE_EVENTS:
             self._add(cls)
-        self.register([ErasureBegun, ErasureFinished])
+        self.register([ErasureBegun, ErasureFinished, Owned])
         self.register(extensions)
 
     def register(self, classes: Iterable[type[Event]]) -> None:

@@ -1,0 +1,180 @@
+"""The handle through which agents drive one work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from turnledger.extend import Event, checked_id
+from turnledger.work import delegation
+from turnledger.work.aggregate import Work
+from turnledger.work.brief import brief, rough_count
+from turnledger.work.events import Pad, Section
+from turnledger.work.pages import pages
+from turnledger.work.rules import planning, reviewing, tasks, writing
+from turnledger.work.rules.guards import checked_ids, id_of
+from turnledger.work.values import DraftEntry, WorkTask
+
+if TYPE_CHECKING:
+    from turnledger import Ledger, Receipt, SessionHandle
+
+
+class WorkHandle:
+    """It has one caller at a time. Each command is one commit, judged on the latest state.
+
+    A command that breaks a rule raises `WorkRuleBroken` and writes nothing. One that repeats a
+    `key` returns its first receipt, so it is safe to retry after a crash.
+    """
+
+    def __init__(self, ledger: Ledger, name: str, user: str | None = None) -> None:
+        self._ledger = ledger
+        self._handle = ledger.aggregate(Work, checked_id(name, "work's name"), user=user)
+
+    def __repr__(self) -> str:
+        return f"<WorkHandle {self.name!r} at version {self.version}>"
+
+    @property
+    def name(self) -> str:
+        return self._handle.id
+
+    @property
+    def version(self) -> int:
+        """0 until the first command."""
+        return self._handle.version
+
+    @property
+    def state(self) -> Work:
+        """As this handle last saw it. `refresh` first to see what others have done since."""
+        return self._handle.state
+
+    def refresh(self) -> None:
+        self._handle.refresh()
+
+    def replay(self, *, version: int | None = None, at: datetime | str | None = None) -> Work:
+        """The work as it stood at a version or a time, or else as it stands now."""
+        return self._handle.replay(version=version, at=at)
+
+    def next(self) -> list[WorkTask]:
+        """The tasks that can be started now, in the plan's order."""
+        self.refresh()
+        return list(self.state.ready)
+
+    def brief(self, *, budget: int = 1000) -> str:
+        """What an agent needs to carry on, within `budget` tokens at four characters each."""
+        self.refresh()
+        return brief(self.state, budget, rough_count)[0]
+
+    def pages(self) -> dict[str, str]:
+        """The draft, the plan and the notepads as Markdown, by relative path."""
+        self.refresh()
+        return pages(self.state)
+
+    def draft(self, section: Section, text: str, *, key: str | None = None) -> Receipt:
+        """Record a point of the discussion. One under `questions` is open until answered."""
+        return self._run(writing.draft, section, text, key=key)
+
+    def answer(self, question: DraftEntry | Receipt | int | str, text: str) -> Receipt:
+        """Settle a question, named by its entry, its receipt, its version or its exact words."""
+        return self._run(writing.answer, question, text)
+
+    def plan(
+        self,
+        goal: str,
+        *,
+        tasks: Mapping[str, str],
+        reviewers: Iterable[str] = (),
+        dependencies: Mapping[str, Iterable[str]] | None = None,
+        acceptance: Mapping[str, str] | None = None,
+    ) -> Receipt:
+        """Fix the one plan. Task and reviewer ids are permanent, so give no personal data."""
+        proposed = planning.proposal(goal, tasks, reviewers, dependencies, acceptance)
+        return self._run(planning.plan, proposed)
+
+    def revise(
+        self,
+        *,
+        reason: str,
+        goal: str | None = None,
+        tasks: Mapping[str, str] | None = None,
+        reviewers: Iterable[str] | None = None,
+        dependencies: Mapping[str, Iterable[str]] | None = None,
+        acceptance: Mapping[str, str] | None = None,
+        reopen: Iterable[str] = (),
+    ) -> Receipt:
+        """Change what is given, and keep the rest: a task that is left out stays in the plan.
+
+        A done task that changes, or is named in `reopen`, is pending again.
+        """
+        proposed = planning.proposal(goal, tasks, reviewers, dependencies, acceptance)
+        return self._run(planning.revise, proposed, reason, checked_ids(reopen, "task id"))
+
+    def assign(self, agent: str) -> Receipt:
+        """Say which agent is now in charge of the work."""
+        return self._run(writing.assign, agent)
+
+    def start(
+        self, task: str | WorkTask, *, agent: str | None = None, key: str | None = None
+    ) -> Receipt:
+        """Claim a task for `agent`, or for this ledger's actor. Of two that try, one wins."""
+        return self._run(tasks.start, id_of(task), agent, key=key)
+
+    def complete(
+        self, task: str | WorkTask, *, evidence: str = "", key: str | None = None
+    ) -> Receipt:
+        """It is refused without `evidence`: what shows that the task is done."""
+        return self._run(tasks.complete, id_of(task), evidence, key=key)
+
+    def block(self, task: str | WorkTask, *, reason: str) -> Receipt:
+        """Set a task aside, with any claim on it, until `unblock`."""
+        return self._run(tasks.block, task, reason)
+
+    def unblock(self, task: str | WorkTask, *, reason: str = "") -> Receipt:
+        return self._run(tasks.unblock, task, reason)
+
+    def release(self, task: str | WorkTask, *, reason: str = "") -> Receipt:
+        """Give up a claim. Given a `WorkTask`, it releases only the claim which that one shows."""
+        return self._run(tasks.release, task, reason)
+
+    def cancel(self, task: str | WorkTask, *, reason: str) -> Receipt:
+        """Drop a task. It stays in the plan, and what depends on it still cannot start."""
+        return self._run(tasks.cancel, task, reason)
+
+    def note(self, pad: Pad, text: str, *, key: str | None = None) -> Receipt:
+        return self._run(writing.note, pad, text, key=key)
+
+    def delegate(self, task: str | WorkTask, *, agent: str) -> SessionHandle:
+        """The child session in which `agent` does a task, or a review. It claims nothing.
+
+        Asking again gives the same session, even if it is held, or the one that took over from it.
+        """
+        return delegation.delegate(self._ledger, self._handle, task, agent)
+
+    def review(
+        self,
+        reviewer: str,
+        *,
+        approved: bool,
+        reason: str = "",
+        reopen: Iterable[str] = (),
+        as_of: int | None = None,
+        key: str | None = None,
+    ) -> Receipt:
+        """Give a verdict once every task is done. A rejection may `reopen` tasks.
+
+        `as_of` is the version that the reviewer read, and refuses a verdict that is out of date.
+        """
+        reopened = checked_ids(reopen, "task id")
+        return self._run(reviewing.review, reviewer, approved, reason, reopened, as_of, key=key)
+
+    def finish(self) -> Receipt:
+        """Close the work for good, once every reviewer has approved it as it stands."""
+        return self._run(reviewing.finish)
+
+    def _run(
+        self, command: Callable[..., list[Event]], *arguments: Any, key: str | None = None
+    ) -> Receipt:
+        content = [command.__name__, *arguments]
+        return self._handle.execute(
+            lambda work: command(work, *arguments), key=key, content=content
+        )

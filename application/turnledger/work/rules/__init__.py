@@ -1,0 +1,1 @@
+"""The commands of a work. Each checks the rules and returns events; none changes state."""
