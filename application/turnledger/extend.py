@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from turnledger.asynchronous.handles import AsyncAggregateHandle
 from turnledger.extension_handles import AggregateHandle
 from turnledger.markdown import markdown_line, markdown_quote
-from turnledger_domain.events import Event, Recorded, Source, UnknownEvent
+from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.session.events import (
     Appended,
@@ -73,6 +73,7 @@ __all__ = [
     "Retracted",
     "Rewritten",
     "Row",
+    "Searchable",
     "Source",
     "Store",
     "StreamId",
