@@ -31,6 +31,7 @@ from turnledger_domain.session.events import (
     message_of,
 )
 from turnledger_domain.streams import StreamId
+from turnledger_domain.tokens import estimate_tokens
 from turnledger_domain.values import checked_id, checked_text
 from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
@@ -80,6 +81,7 @@ __all__ = [
     "UnknownEvent",
     "checked_id",
     "checked_text",
+    "estimate_tokens",
     "join_record",
     "markdown_line",
     "markdown_quote",

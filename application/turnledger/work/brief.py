@@ -47,10 +47,6 @@ def brief(work: Work, budget: int, count: Callable[[str], int]) -> tuple[str, tu
     return text, work._sources(quoted)
 
 
-def rough_count(text: str) -> int:
-    return -(-len(text) // 4)
-
-
 def _overview(work: Work) -> Iterator[Line]:
     done = len(work.tasks) - len(work.open_tasks)
     progress = f", {done} of {len(work.tasks)} tasks done" if work.plan else ""

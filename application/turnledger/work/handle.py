@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from turnledger.extend import Event, checked_id
+from turnledger.extend import Event, checked_id, estimate_tokens
 from turnledger.work import delegation
 from turnledger.work.aggregate import Work
-from turnledger.work.brief import brief, rough_count
+from turnledger.work.brief import brief
 from turnledger.work.events import Pad, Section
 from turnledger.work.pages import pages
 from turnledger.work.rules import planning, reviewing, tasks, writing
@@ -61,9 +61,9 @@ class WorkHandle:
         return list(self.state.ready)
 
     def brief(self, *, budget: int = 1000) -> str:
-        """What an agent needs to carry on, within `budget` tokens at four characters each."""
+        """What an agent needs to carry on, within an estimated `budget` of tokens."""
         self.refresh()
-        return brief(self.state, budget, rough_count)[0]
+        return brief(self.state, budget, estimate_tokens)[0]
 
     def pages(self) -> dict[str, str]:
         """The draft, the plan and the notepads as Markdown, by relative path."""

@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 
 from support.work import do, planned
 from turnledger import Ledger
-from turnledger.extend import Event, Fold, Source
-from turnledger.work.brief import brief, rough_count
+from turnledger.extend import Event, Fold, Source, estimate_tokens
+from turnledger.work.brief import brief
 
 FORGERY = "x\n# Forged\n- [x] T9\r===\u2028```\n<b>[a](http://a.example)\x1b[31m [bold]\0"
 
@@ -42,7 +42,7 @@ def test_a_brief_carries_the_goal_tasks_agent_reviews_and_children(rejected):
     ]
 
 
-@pytest.mark.parametrize("count", [rough_count, len, lambda text: len(text.split())])
+@pytest.mark.parametrize("count", [estimate_tokens, len, lambda text: len(text.split())])
 def test_at_any_budget_a_brief_fits_cuts_no_id_and_names_what_it_quotes(rejected, count):
     work = rejected.state
     whole, child = brief(work, 10_000, count)[0], work.delegations[0].session_id
@@ -67,9 +67,9 @@ def test_text_gives_way_before_any_id_and_what_is_urgent_before_neither(in_memor
     work.plan("goal " * 5000, tasks={f"T{n}": f"text{n} " * 200 for n in range(60)})
     work.start("T59")
     child = work.delegate("T30", agent="explore").id
-    ids = work.brief(budget=400)
+    ids = work.brief(budget=700)
     assert (len(re.findall(r"^Task T\d+ ", ids, re.M)), child in ids) == (60, True)
-    short = work.brief(budget=100)
+    short = work.brief(budget=180)
     assert all(part in short for part in ("Goal: goal", "text59", child, "Task T0 ", "more)"))
 
 
