@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from turnledger.asynchronous.handles import AsyncAggregateHandle
 from turnledger.extension_handles import AggregateHandle
+from turnledger.markdown import markdown_line, markdown_quote
 from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
-from turnledger_domain.folds import Aggregate, Fold
+from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.session.events import (
     Appended,
     ApprovalRequested,
@@ -31,6 +32,8 @@ from turnledger_domain.session.events import (
     message_of,
 )
 from turnledger_domain.streams import StreamId
+from turnledger_domain.tokens import estimate_tokens
+from turnledger_domain.values import checked_id, checked_text
 from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
@@ -63,6 +66,7 @@ __all__ = [
     "Injected",
     "Labelled",
     "LeaseRenewed",
+    "Owned",
     "Pinned",
     "PostgresStore",
     "Projection",
@@ -77,7 +81,12 @@ __all__ = [
     "Store",
     "StreamId",
     "UnknownEvent",
+    "checked_id",
+    "checked_text",
+    "estimate_tokens",
     "join_record",
+    "markdown_line",
+    "markdown_quote",
     "message_of",
     "split_record",
 ]
