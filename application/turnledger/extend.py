@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from turnledger.asynchronous.handles import AsyncAggregateHandle
 from turnledger.extension_handles import AggregateHandle
-from turnledger_domain.events import Event, Recorded, Source, UnknownEvent
+from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold
 from turnledger_domain.session.events import (
     Appended,
@@ -70,6 +70,7 @@ __all__ = [
     "Retracted",
     "Rewritten",
     "Row",
+    "Searchable",
     "Source",
     "Store",
     "StreamId",

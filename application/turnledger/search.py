@@ -10,14 +10,14 @@ from turnledger.pointers import follow, rebuilding_once
 from turnledger.scope import Scope
 from turnledger_domain import values
 from turnledger_domain.errors import LogRewound, SessionQuarantined
-from turnledger_domain.session.events import message_of
 from turnledger_domain.streams import StreamId
-from turnledger_projections.analyzer import searchable_text, snippet
+from turnledger_projections.analyzer import snippet
 from turnledger_projections.memory_index import Match, SearchQuery
+from turnledger_projections.passages import FACT, passage_of
 
 
 class Hit(msgspec.Struct, frozen=True):
-    """A message that matched. A higher `score` is a better match, within one search."""
+    """A message or a fact that matched. A higher `score` is a better match, within one search."""
 
     session_id: str
     version: int
@@ -57,9 +57,11 @@ def search(
         tenant=scope.tenant,
         limit=values.checked_count(limit, "limit", least=1),
         user=user,
+        # A label filter would tell one user how another's session is labelled.
+        shared=not (scope.user and wanted),
         lineage=lineage,
         labels=wanted,
-        roles=values.checked_choices(role, "searchable role", ("user", "assistant")),
+        roles=values.checked_choices(role, "searchable role", ("user", "assistant", FACT)),
         since=None if since is None else values.checked_time(since, "since"),
         until=None if until is None else values.checked_time(until, "until"),
     )
@@ -77,7 +79,7 @@ def _hits(scope: Scope, query: SearchQuery, catch_up: bool) -> list[Hit]:
         hits, known = [], len(damaged)
         for match in matches:
             try:
-                hits += [] if match.stream in damaged else [_hit(scope, match, query.text)]
+                hits += [] if match.stream in damaged else _hit(scope, match, query.text)
             except SessionQuarantined:
                 damaged.add(match.stream)
         # Damage that was just met is now marked, so asking again fills the places that it took.
@@ -85,14 +87,12 @@ def _hits(scope: Scope, query: SearchQuery, catch_up: bool) -> list[Hit]:
             return hits
 
 
-def _hit(scope: Scope, match: Match, query: str) -> Hit:
+def _hit(scope: Scope, match: Match, query: str) -> list[Hit]:
     stream = StreamId.parse(match.stream)
     if stream is None or stream.tenant != scope.tenant:
         raise LogRewound("The memory index points outside this tenant. Rebuild it.")
     [event] = follow(scope, stream, {match.version: match.hash})
-    message = message_of(event)
-    assert message is not None
-    text, time = searchable_text(message), message.sent_at or event.time
-    return Hit(
-        stream.id, event.version, match.score, text, snippet(text, query), message.role, time
-    )
+    if (passage := passage_of(event)) is None:  # Another process indexed a type unknown here.
+        return []
+    text, role, time = passage.text, passage.role, passage.time
+    return [Hit(stream.id, event.version, match.score, text, snippet(text, query), role, time)]

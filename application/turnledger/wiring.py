@@ -51,7 +51,8 @@ class Parts:
         self.reader = Reader(self.store, mapper)
         self.writer = Writer(self.store, mapper)
         self.feed = LogFeed(self.store, mapper)
-        self.catalog, self.transcript, self.memory = Catalog(), Transcript(), MemoryIndex()
+        self.catalog, self.transcript = Catalog(), Transcript()
+        self.memory = MemoryIndex(self.registry.class_of)
         try:
             _require_apart(self.store, self._views)
             every = [self.catalog, self.transcript, self.memory, *projections]

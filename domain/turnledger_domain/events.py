@@ -6,8 +6,10 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import msgspec
 
+from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.runs import Runs, to_runs
 from turnledger_domain.streams import StreamId
+from turnledger_domain.values import checked_list, checked_text
 
 Upcaster: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -22,6 +24,26 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     def of(cls, *versions: int, stream: StreamId | None = None) -> Self:
         """Name some versions, of the event's own history unless `stream` is given."""
         return cls(to_runs(sorted(set(versions))), stream.name if stream else "")
+
+
+class Searchable(msgspec.Struct, frozen=True):
+    """A fact for search to find: for its session's user, or if `shared`, for the whole tenant.
+
+    Facts with one `id` come back once. `replaces` has the ids of earlier facts, of the same user
+    or shared, that search is no longer to return.
+    """
+
+    text: str
+    shared: bool = False
+    replaces: tuple[str, ...] = ()
+    id: str | None = None
+
+    def __post_init__(self) -> None:
+        checked_text(self.text, "text of a Searchable")
+        if not isinstance(self.shared, bool):
+            raise InvalidArgument(f"shared is True or False, not {self.shared!r}.")
+        for id in checked_list(self.replaces) + ([] if self.id is None else [self.id]):
+            checked_text(id, "id of a fact")
 
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,6 +62,10 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     def sources(self) -> tuple[Source, ...]:
         """The events that this one's text was made from. Erasure follows them."""
         return ()
+
+    def searchable(self) -> Searchable | None:
+        """What search is to find of this event, in a session. It depends on the fields alone."""
+        return None
 
     def _facts(self) -> dict[str, Any]:
         """Permanent facts worked out from the body, for `_erased` to stand on."""

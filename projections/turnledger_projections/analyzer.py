@@ -4,10 +4,6 @@ import re
 import unicodedata
 from itertools import pairwise
 
-import msgspec
-
-from turnledger_domain.messages import Message
-
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
 _UNSPACED = (
     "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff"
@@ -26,24 +22,6 @@ _STOP_WORDS = frozenset(
         with would you your""",
     )
 )
-
-
-def searchable_text(message: Message) -> str:
-    """What the user or the assistant said, and the calls made. Empty for every other role."""
-    if message.role not in ("user", "assistant") or message.erased:
-        return ""
-    calls = [f"{call.name}({_unescaped(call.arguments)})" for call in message.tool_calls]
-    return "\n".join(filter(None, [message.text, *calls]))
-
-
-def _unescaped(arguments: str) -> str:
-    if "\\" not in arguments:
-        return arguments
-    try:
-        spelled_out = msgspec.json.encode(msgspec.json.decode(arguments)).decode()
-    except (msgspec.DecodeError, RecursionError):
-        return arguments
-    return re.sub(r"\\(.)", lambda found: " " if found[1] in "nrt" else found[1], spelled_out)
 
 
 def index_terms(text: str) -> str:

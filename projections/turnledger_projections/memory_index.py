@@ -5,6 +5,7 @@ It holds terms and pointers. The text of a hit is read from the log and checked 
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from hashlib import sha256
 from typing import NamedTuple
 
 import msgspec
@@ -16,16 +17,17 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     and_,
+    exists,
     false,
     or_,
     select,
 )
 from sqlalchemy.exc import OperationalError
 
-from turnledger_domain.events import Recorded
+from turnledger_domain.events import Recorded, Searchable
 from turnledger_domain.ports import Problem
-from turnledger_domain.session.events import Appended, ContentErased, Created, Forked
-from turnledger_projections.analyzer import index_terms, query_phrases, searchable_text
+from turnledger_domain.session.events import ContentErased, Created, Forked
+from turnledger_projections.analyzer import index_terms, query_phrases
 from turnledger_projections.columns import (
     AnyText,
     LabelTable,
@@ -33,11 +35,14 @@ from turnledger_projections.columns import (
     is_postgres,
     microseconds,
     of_sessions,
-    row_limit,
 )
 from turnledger_projections.full_text import FullText
+from turnledger_projections.passages import passage_of
 from turnledger_projections.postings import Postings
 from turnledger_projections.projection import BadRows, Projection
+from turnledger_projections.unread import EventTypes, UnreadTypes
+
+_NO_FACT = Searchable("")
 
 
 class SearchQuery(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +52,7 @@ class SearchQuery(msgspec.Struct, frozen=True, kw_only=True):
     tenant: str
     limit: int
     user: str | None = None
+    shared: bool = True
     lineage: Sequence[tuple[str, int]] | None = None
     labels: Mapping[str, str] = {}
     roles: Collection[str] = ()
@@ -59,12 +65,14 @@ class Match(NamedTuple):
     version: int
     hash: bytes
     score: float
+    fact: bytes | None
 
 
 class MemoryIndex(Projection):
     name = "memory"
+    version = 2
 
-    def __init__(self) -> None:
+    def __init__(self, known: EventTypes) -> None:
         self._sessions = self.table(
             "sessions",
             Column("stream", AnyText, primary_key=True),
@@ -86,7 +94,16 @@ class MemoryIndex(Projection):
             Column("hash", LargeBinary, nullable=False),
             Column("role", AnyText, nullable=False),
             Column("time", BigInteger, nullable=False),
+            Column("fact", LargeBinary),
+            Column("shared", Boolean, nullable=False),
         )
+        self._replaced = self.table(
+            "replaced",
+            Column("fact", LargeBinary, primary_key=True),
+            Column("position", BigInteger, primary_key=True),
+            Column("stream", AnyText, nullable=False),
+        )
+        self._unread = UnreadTypes(self, known)
         self._labels = LabelTable(self)
         self._full_text = FullText(self.table_name("terms"))
         self._postings = Postings(self.table_name("terms"))
@@ -108,27 +125,34 @@ class MemoryIndex(Projection):
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         events = of_sessions(events)
-        sessions, messages, terms = [], [], {}
+        sessions, messages, replaced, terms = [], [], [], {}
         for event in events:
             stream, data = event.stream.name, event.data
             if isinstance(data, Created | Forked):
                 sessions.append({"stream": stream, "tenant": event.tenant, "user": data.user})
-            elif isinstance(data, Appended) and (text := searchable_text(data.message)):
-                message = data.message
-                spoken = index_terms(f"{message.name}\n{text}" if message.name else text)
-                terms[event.position] = spoken
+            elif passage := passage_of(event):
+                fact = passage.fact or _NO_FACT
+                terms[event.position] = index_terms(f"{passage.speaker or ''}\n{passage.text}")
+                replaced += [
+                    {"fact": key, "position": event.position, "stream": stream}
+                    for key in {_fact_key(event.tenant, id) for id in fact.replaces}
+                ]
                 messages.append(
                     {
                         "position": event.position,
                         "stream": stream,
                         "version": event.version,
                         "hash": event.hash,
-                        "role": message.role,
-                        "time": microseconds(message.sent_at or event.time),
+                        "role": passage.role,
+                        "time": microseconds(passage.time),
+                        "fact": None if fact.id is None else _fact_key(event.tenant, fact.id),
+                        "shared": fact.shared,
                     }
                 )
         insert(connection, self._sessions, sessions)
         insert(connection, self._messages, messages)
+        insert(connection, self._replaced, replaced)
+        self._unread.apply(connection, events)
         for event in events:
             if isinstance(event.data, ContentErased) and event.data.user:
                 owned = self._sessions.update().filter_by(stream=event.stream.name)
@@ -146,14 +170,23 @@ class MemoryIndex(Projection):
         phrases = query_phrases(query.text)
         if not phrases:
             return []
+        self._unread.require_none_searchable(connection)
         m, s = self._messages.c, self._sessions.c
+        r, replacer = self._replaced.c, self._sessions.alias("replacer").c
+        is_replaced = exists().where(
+            r.fact == m.fact,
+            r.position > m.position,
+            replacer.stream == r.stream,
+            or_(m.shared, replacer.user.is_not_distinct_from(s.user)),
+        )
         where = [
+            or_(m.fact.is_(None), ~is_replaced),
             s.tenant == query.tenant,
             s.damaged == false(),
             *self._labels.match(m.stream, query.labels),
         ]
         if query.user is not None:
-            where.append(s.user == query.user)
+            where.append(or_(s.user == query.user, m.shared if query.shared else false()))
         if query.lineage is not None:
             within = (and_(m.stream == name, m.version <= last) for name, last in query.lineage)
             where.append(or_(false(), *within))
@@ -165,17 +198,26 @@ class MemoryIndex(Projection):
             where.append(m.time <= microseconds(query.until))
         scores = self._terms(connection).scores(phrases).subquery("scores")
         best = (
-            select(m.stream, m.version, m.hash, scores.c.score)
+            select(m.stream, m.version, m.hash, scores.c.score, m.fact)
             .join_from(scores, self._messages, m.position == scores.c.position)
             .join(self._sessions, s.stream == m.stream)
             .where(*where)
             .order_by(scores.c.score.desc(), m.position.desc())
-            .limit(row_limit(query.limit))
         )
         try:
-            return [Match(*row) for row in connection.execute(best)]
+            found: dict[object, Match] = {}
+            with connection.execute(best) as rows:
+                for match in map(Match._make, rows):
+                    found.setdefault(match.fact or match, match)
+                    if len(found) == query.limit:
+                        break
+            return list(found.values())
         except OperationalError as error:
             # FTS5 reports some damage to its own tables as if the statement were wrong.
             if getattr(error.orig, "sqlite_errorname", None) != "SQLITE_ERROR":
                 raise
             raise BadRows("The memory index cannot be read. Rebuild it.") from None
+
+
+def _fact_key(tenant: str, id: str) -> bytes:
+    return sha256(ascii((tenant, id)).encode()).digest()

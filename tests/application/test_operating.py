@@ -155,7 +155,7 @@ def test_two_workers_keep_the_views_warm_and_no_reader_sees_them_half_built(dura
             for worker in workers:
                 assert {
                     "name": "memory",
-                    "version": 1,
+                    "version": 2,
                     "position": 1203,
                     "lag": 0,
                     "error": None,

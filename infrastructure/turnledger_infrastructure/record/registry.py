@@ -44,6 +44,10 @@ class Registry:
             _check_extension(cls, name)
             self._add(cls)
 
+    def class_of(self, event_type: str) -> type[Event] | None:
+        entry = self.get(event_type)
+        return entry.cls if entry else None
+
     def _add(self, cls: type[Event]) -> None:
         body: Any = Body
         try:
