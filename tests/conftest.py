@@ -30,7 +30,7 @@ class Clock:
 def isolated(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    for name in ("STORE", "TENANT", "VIEWS", "ACTOR"):
+    for name in ("STORE", "TENANT", "VIEWS", "ACTOR", "EMBEDDER", "SEARCH_TOOL_OUTPUT"):
         monkeypatch.delenv(f"TURNLEDGER_{name}", raising=False)
 
 
@@ -72,10 +72,14 @@ def durable_url(request):
 
 
 @pytest.fixture(params=STORES)
-def ledger(request, clock):
+def any_url(request):
     kind = request.param
-    url = "memory://" if kind == "memory" else request.getfixturevalue(f"{kind}_url")
-    with Ledger(url, clock=clock) as ledger:
+    return "memory://" if kind == "memory" else request.getfixturevalue(f"{kind}_url")
+
+
+@pytest.fixture
+def ledger(any_url, clock):
+    with Ledger(any_url, clock=clock) as ledger:
         yield ledger
 
 

@@ -45,8 +45,9 @@ from turnledger_domain.errors import (
 )
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message, Usage
-from turnledger_domain.ports import Problem
+from turnledger_domain.ports import Embedder, Problem
 from turnledger_domain.summaries import Summarizer, SummaryRequest, plain_summary
+from turnledger_infrastructure.embedding.minilm import MiniLM
 from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.runner import ViewStatus
 
@@ -61,6 +62,7 @@ __all__ = [
     "ContextOverflow",
     "Copied",
     "Diff",
+    "Embedder",
     "EmptySummary",
     "Erased",
     "ErasedPart",
@@ -77,6 +79,7 @@ __all__ = [
     "LogRewound",
     "Media",
     "Message",
+    "MiniLM",
     "NewerFormat",
     "Opaque",
     "OpenCall",

@@ -46,6 +46,7 @@ from turnledger_domain.errors import InvalidArgument, SessionExists, SessionNotF
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.messages import Message
+from turnledger_domain.ports import Embedder
 from turnledger_domain.values import Labels, checked_id
 from turnledger_infrastructure.record.exports import is_export
 from turnledger_infrastructure.stores.base import Store
@@ -63,7 +64,7 @@ class Ledger:
     `url` names a store, or is a `Store`, which the ledger will close. Views go beside the log
     unless `views` names a database. With `create=False`, a missing store is `StoreNotFound`.
     `events` and `projections` are a team's own. Queries first bring their view up to date unless
-    `catch_up` is false.
+    `catch_up` is false. An `embedder` makes search go by meaning as well as by words.
     """
 
     def __init__(
@@ -76,10 +77,19 @@ class Ledger:
         events: Iterable[type[Event]] = (),
         projections: Iterable[Projection] = (),
         clock: Callable[[], datetime] | None = None,
+        embedder: Embedder | None = None,
+        search_tool_output: bool = False,
     ) -> None:
         tenant = checked_id(tenant, "tenant")
         parts = Parts(
-            url, views=views, create=create, events=events, projections=projections, clock=clock
+            url,
+            views=views,
+            create=create,
+            events=events,
+            projections=projections,
+            clock=clock,
+            embedder=embedder,
+            search_tool_output=search_tool_output,
         )
         self._scope = Scope(parts, tenant)
         eraser.finish_on_open(self._scope)
@@ -245,11 +255,13 @@ class Ledger:
         since: datetime | str | None = None,
         until: datetime | str | None = None,
         limit: int = 10,
+        neighbours: int = 0,
         catch_up: bool = True,
     ) -> list[Hit]:
-        """Find what users and assistants said, and the calls made, live or compacted.
+        """Find what users and assistants said, the calls made and recorded facts.
 
         Any string is a valid query. Its words need not all match, and the best hits come first.
+        Each hit brings up to `neighbours` messages from either side of it.
         """
         return search.search(
             self._scope,
@@ -261,6 +273,7 @@ class Ledger:
             since=since,
             until=until,
             limit=limit,
+            neighbours=neighbours,
             catch_up=catch_up,
         )
 

@@ -59,6 +59,17 @@ class Feed(Protocol):
         """None at the end of the log."""
 
 
+class Embedder(Protocol):
+    """Turns texts into vectors that lie close together when the texts mean much the same."""
+
+    @property
+    def name(self) -> str:
+        """Vectors are kept under it, so it must change when the model does."""
+
+    def embed(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        """One vector for each text, all of one size. Several threads may call it at once."""
+
+
 class Logger(Protocol):
     """Takes a short name for what happened, and fields that hold no message content."""
 

@@ -17,7 +17,7 @@ from turnledger_domain.ports import Feed, Logger, Problem
 from turnledger_projections import positions, storage
 from turnledger_projections.access import ViewAccess
 from turnledger_projections.positions import Position
-from turnledger_projections.projection import Projection
+from turnledger_projections.projection import Apply, Projection
 
 _BATCH = 500
 
@@ -78,13 +78,14 @@ class Builder:
         batch = self._feed.read(at.cursor.position, _BATCH)
         cursor = batch.cursor if batch else at.cursor
         done = batch is None or cursor.position >= target
+        apply = _prepared(projection, batch.events if batch else ())
         with self._views.writing(projection) as connection:
             if positions.read(connection, projection) != at:
                 return None
             try:
                 with connection.begin_nested():
                     if batch:
-                        self._apply(connection, projection, batch.events, batch.damage)
+                        self._apply(connection, projection, apply, batch.events, batch.damage)
             except Exception as error:
                 failure = self._failed(connection, projection, at, error)
             else:
@@ -96,6 +97,7 @@ class Builder:
         self,
         connection: Connection,
         projection: Projection,
+        apply: Apply,
         events: Sequence[Recorded],
         damage: Sequence[Problem],
     ) -> None:
@@ -107,7 +109,7 @@ class Builder:
                 raise ProjectionFailed(
                     f"{event.stream}, version {event.version}: {event.data.problem}"
                 )
-        projection.apply(connection, events)
+        apply(connection, events)
         self.mark(connection, projection, damage)
 
     def mark(
@@ -138,3 +140,16 @@ class Builder:
         )
         failure.__cause__ = None if from_database else error
         return failure
+
+
+def _prepared(projection: Projection, events: Sequence[Recorded]) -> Apply:
+    """A failure is put off until the transaction, which records it as the view's error."""
+    try:
+        return projection._prepare(events)
+    except Exception as error:
+        failure = error
+
+    def fail(*_: object) -> None:
+        raise failure
+
+    return fail

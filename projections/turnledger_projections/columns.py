@@ -11,6 +11,7 @@ from sqlalchemy import (
     Connection,
     Dialect,
     Index,
+    Integer,
     PrimaryKeyConstraint,
     Table,
     Text,
@@ -65,6 +66,12 @@ def is_postgres(connection: Connection) -> bool:
 def row_limit(count: int | None) -> ColumnElement[int] | None:
     """A plain number would go to PostgreSQL as a 32-bit integer."""
     return None if count is None else literal(count, BigInteger)
+
+
+def position_key() -> Column[int]:
+    """An event's position as the primary key. On SQLite it is the row's own id."""
+    kind = BigInteger().with_variant(Integer, "sqlite")
+    return Column("position", kind, primary_key=True, autoincrement=False)
 
 
 def microseconds(time: datetime) -> int:

@@ -1,9 +1,9 @@
 """The base of every view."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from sqlalchemy import Connection, MetaData, Table
 from sqlalchemy.schema import SchemaItem
@@ -13,6 +13,8 @@ from turnledger_domain.events import Event, Recorded
 from turnledger_domain.ports import Problem
 
 PREFIX = "turnledger_view_"
+
+Apply: TypeAlias = Callable[[Connection, Sequence[Recorded]], None]
 
 
 class BadRows(StoreError):
@@ -44,6 +46,10 @@ class Projection(ABC):
     @abstractmethod
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         """Write the rows for a batch. They commit with the cursor, so each event counts once."""
+
+    def _prepare(self, events: Sequence[Recorded]) -> Apply:
+        """Do slow work for a batch before its transaction, where it holds up no other view."""
+        return self.apply
 
     def mark_damaged(self, connection: Connection, problem: Problem) -> None:  # noqa: B027
         """Hear that a stream is damaged. Its events from that version on will not be sent."""

@@ -114,6 +114,11 @@ class Runner:
             self._views.write(create)
         return missing
 
+    def is_built(self, projection: Projection) -> bool:
+        """Whether a query that does not catch up would be answered without a rebuild."""
+        at = self._views.read(lambda connection: positions.read(connection, projection))
+        return bool(at and at.built and self._builder.holds(at))
+
     def status(self, projection: Projection) -> ViewStatus:
         at = self._views.read(lambda connection: positions.read(connection, projection))
         position = at.cursor.position if at and self._builder.holds(at) else 0

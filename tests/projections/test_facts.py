@@ -70,3 +70,18 @@ def test_a_process_that_lacks_the_event_type_hides_no_fact_from_one_that_has_it(
 def test_a_malformed_searchable_is_refused(bad):
     with pytest.raises(InvalidArgument):
         Searchable(**{"text": "zebra", **bad})
+
+
+def test_widening_a_shared_fact_shows_its_conversation_only_to_its_own_user(ledger):
+    session = ledger.create(user="alice")
+    session.append(user("private"))
+    note(session, "yak", shared=True)
+    note(session, "zebra", shared=True)
+    session.append(user("private too"))
+
+    def neighbours(ledger, **filters):
+        [hit] = ledger.search("zebra", neighbours=5, **filters)
+        return [near.text for near in hit.before + hit.after]
+
+    assert neighbours(ledger.for_user("alice")) == neighbours(ledger) == ["private", "private too"]
+    assert neighbours(ledger.for_user("bob")) == neighbours(ledger, user="bob") == []

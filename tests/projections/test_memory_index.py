@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from support.conversation import (
     assistant,
+    calls,
     context,
     result,
     system,
@@ -11,6 +12,7 @@ from support.conversation import (
     user,
 )
 from turnledger import (
+    InvalidArgument,
     Ledger,
     ToolCall,
 )
@@ -98,3 +100,49 @@ def test_the_snippet_shows_the_match(ledger):
     [hit] = ledger.search("needle")
     assert "needle" in hit.snippet
     assert len(hit.snippet) < 200 < len(hit.text)
+
+
+def test_tool_output_is_searched_only_where_it_is_switched_on(durable_url):
+    with Ledger(durable_url) as plain, Ledger(durable_url, search_tool_output=True) as full:
+        session = plain.create()
+        session.append(system("zebra"), user("zebra"), calls("a"), result("a", "zebra"))
+        for _ in range(2):
+            assert [hit.role for hit in plain.search("zebra")] == ["user"]
+            assert sorted(hit.role for hit in full.search("zebra")) == ["tool", "user"]
+        assert [hit.version for hit in full.search("zebra", role="tool")] == [5]
+        with pytest.raises(InvalidArgument, match="search_tool_output=True"):
+            plain.search("zebra", role="tool")
+
+
+def sides(hit):
+    return [near.text for near in hit.before], [near.text for near in hit.after]
+
+
+def test_a_hit_widens_to_the_nearest_searchable_messages_whatever_the_filters(ledger):
+    session = ledger.create("s")
+    session.append(*turns(2), system("rules"), context("extra"), user("zebra"), calls("a"))
+    session.append(result("a"), assistant("end"))
+    session.compact(lambda _: "summary", keep_turns=1)
+    [hit] = ledger.search("zebra", role="user", neighbours=3)
+    assert sides(hit) == (["a0", "q1", "a1"], ['refund({"order":17})', "end"])
+    assert sides(ledger.search("zebra")[0]) == ([], [])
+    with pytest.raises(InvalidArgument, match="neighbours must be a whole number"):
+        ledger.search("zebra", neighbours=-1)
+
+
+def test_neighbours_follow_the_history_that_was_searched(ledger):
+    parent = ledger.create("p")
+    parent.append(user("zebra"), assistant("parent's"))
+    parent.fork("f", version=2).append(assistant("yak"))
+    assert sides(ledger.search("zebra", neighbours=2)[0]) == ([], ["parent's"])
+    assert sides(ledger.search("zebra", session_id="f", neighbours=2)[0]) == ([], ["yak"])
+    assert sides(ledger.search("yak", neighbours=2)[0]) == (["zebra"], [])
+
+
+def test_the_command_shows_neighbours_as_text(cli, on_disk):
+    on_disk.create("s").append(user("\x1b[31m[b]red"), calls("a"), result("a", "zebra"))
+    ran = cli("--search-tool-output", "search", "zebra", "--neighbours", 2, "--role", "tool")
+    assert ran.out.splitlines()[0] == "s [4] tool"
+    assert "[b]red" in ran.out
+    assert "\x1b" not in ran.out
+    assert cli("search", "zebra", "--json").json == []

@@ -93,7 +93,7 @@ def overwrite(file, offset):
         lambda views: sql(views, "UPDATE turnledger_view_catalog_v1_sessions SET entry = x'00'"),
         lambda views: sql(views, "UPDATE turnledger_view_transcript_v1_lines SET hash = x'00'"),
         lambda views: sql(
-            views, "UPDATE turnledger_view_memory_v2_messages SET version = version + 1"
+            views, "UPDATE turnledger_view_memory_v2_passages SET version = version + 1"
         ),
     ],
 )

@@ -20,6 +20,7 @@ from turnledger.ledger import Ledger
 from turnledger_domain.errors import InvalidArgument, SessionHeld, closed
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
+from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.stores.base import Store
 from turnledger_projections.projection import Projection
@@ -63,6 +64,8 @@ class AsyncLedger:
         events: Iterable[type[Event]] = (),
         projections: Iterable[Projection] = (),
         clock: Callable[[], datetime] | None = None,
+        embedder: Embedder | None = None,
+        search_tool_output: bool = False,
     ) -> None:
         self._names = {"tenant": checked_id(tenant, "tenant")}
         self._opened = _OpenedOnce(
@@ -74,6 +77,8 @@ class AsyncLedger:
                 events=list(events),
                 projections=list(projections),
                 clock=clock,
+                embedder=embedder,
+                search_tool_output=search_tool_output,
             )
         )
 

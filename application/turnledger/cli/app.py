@@ -93,11 +93,23 @@ def choose_store(
         str | None,
         typer.Option(metavar="NAME", envvar="TURNLEDGER_ACTOR", help="Who new events will name."),
     ] = None,
+    embedder: Annotated[
+        str | None,
+        typer.Option(
+            metavar="minilm|FOLDER", envvar="TURNLEDGER_EMBEDDER", help="Search by meaning too."
+        ),
+    ] = None,
+    search_tool_output: Annotated[
+        bool,
+        typer.Option(
+            "--search-tool-output", envvar="TURNLEDGER_SEARCH_TOOL_OUTPUT", help="Index it too."
+        ),
+    ] = False,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
     ] = False,
 ) -> None:
-    context.obj = Target(store, tenant, views, actor)
+    context.obj = Target(store, tenant, views, actor, embedder, search_tool_output)
 
 
 class _Warnings(logging.Handler):

@@ -61,13 +61,16 @@ def search(
     user: options.User = None,
     session: Annotated[str | None, typer.Option(metavar="ID", help="Only its history.")] = None,
     label: options.LabelList = None,
-    role: Annotated[str | None, typer.Option(help="user or assistant.")] = None,
+    role: Annotated[
+        list[str] | None, typer.Option(help="user, assistant, fact or tool. May be repeated.")
+    ] = None,
     since: options.Since = None,
     until: options.Until = None,
     limit: Annotated[int, typer.Option(min=1)] = 10,
+    neighbours: Annotated[int, typer.Option(min=0, help="Messages to show on each side.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Search what was said, live or compacted."""
+    """Search what was said and recorded, live or compacted."""
     ledger = open_ledger(context)
     hits = ledger.search(
         " ".join(query),
@@ -78,13 +81,18 @@ def search(
         since=since,
         until=until,
         limit=limit,
+        neighbours=neighbours,
     )
     if as_json:
         out.print_json(hits)
         return
     for hit in hits:
         out.say(one_line(f"{hit.session_id} [{hit.version}] {hit.role}"), "bold")
-        out.say(f"  {one_line(hit.snippet)}")
+        for shown in (*hit.before, hit, *hit.after):
+            if shown is hit:
+                out.say(f"  {one_line(hit.snippet)}")
+            else:
+                out.say(f"    [{shown.version}] {shown.role}: {one_line(shown.snippet)}", "dim")
     if not hits:
         out.note("Nothing matches.")
 

@@ -40,7 +40,7 @@ def migrate(
 
 def _migrate(target: Target, projections: list[Projection], check: bool) -> list[str]:
     def opened(create: bool) -> Ledger:
-        return Ledger(target.store, views=target.views, create=create, projections=projections)
+        return target.open(create=create, projections=projections)
 
     try:
         opened(create=False).close()

@@ -2,12 +2,14 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
-from turnledger import InvalidArgument, Ledger, Replay
+from turnledger import InvalidArgument, Ledger, MiniLM, Replay
+from turnledger.extend import Projection
 
 DEFAULT_STORE = "sqlite:///.turnledger/ledger.db"
 
@@ -28,12 +30,26 @@ class Target:
     tenant: str
     views: str | None
     actor: str | None
+    embedder: str | None = None
+    search_tool_output: bool = False
+
+    def open(self, *, create: bool, projections: Iterable[Projection] = ()) -> Ledger:
+        folder = None if self.embedder == "minilm" else self.embedder
+        return Ledger(
+            self.store,
+            tenant=self.tenant,
+            views=self.views,
+            create=create,
+            projections=projections,
+            embedder=MiniLM(folder=folder) if self.embedder else None,
+            search_tool_output=self.search_tool_output,
+        )
 
 
 def open_ledger(context: typer.Context, *, create: bool = False) -> Ledger:
     """Only a command that starts a session may create the store."""
     target: Target = context.obj
-    ledger = Ledger(target.store, tenant=target.tenant, views=target.views, create=create)
+    ledger = target.open(create=create)
     context.call_on_close(ledger.close)
     return ledger if target.actor is None else ledger.acting_as(target.actor)
 

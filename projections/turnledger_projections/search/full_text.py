@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Select, Text, column, func, literal_column, select, table
+from sqlalchemy import Connection, Row, Select, Text, column, func, literal_column, select, table
 
-from turnledger_projections.stemming import TOKENIZER
+from turnledger_projections.search.stemming import TOKENIZER
 
 
 class FullText:
@@ -31,5 +31,20 @@ class FullText:
         """The `position` and `score` of every message that holds any of the phrases."""
         index = literal_column(self._table.name, Text)
         matches = index.match(" OR ".join(f'"{phrase}"' for phrase in phrases))
-        position, score = self._table.c.rowid.label("position"), (-func.bm25(index)).label("score")
-        return select(position, score).where(matches)
+        # Looked up by rowid, FTS5 would count each phrase's holders again for every row.
+        position = (self._table.c.rowid + 0).label("position")
+        return select(position, (-func.bm25(index)).label("score")).where(matches)
+
+    def shares(
+        self, connection: Connection, phrases: Sequence[str], positions: Sequence[int]
+    ) -> Sequence[Row[int, int, float]]:
+        """The position, the number of a phrase, and that phrase's part of the score."""
+        name = self._table.name
+        each = (
+            f"SELECT rowid, {number}, -bm25({name}) FROM {name} "
+            f"WHERE {name} MATCH ? AND +rowid IN wanted"
+            for number in range(len(phrases))
+        )
+        statement = f"WITH wanted AS (SELECT value FROM json_each(?)) {' UNION ALL '.join(each)}"
+        given = (str(list(positions)), *(f'"{phrase}"' for phrase in phrases))
+        return connection.exec_driver_sql(statement, given).all()

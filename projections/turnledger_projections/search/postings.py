@@ -15,13 +15,15 @@ from sqlalchemy import (
     Double,
     Integer,
     MetaData,
+    Row,
     Table,
     Text,
+    TextClause,
     TextualSelect,
     text,
 )
 
-from turnledger_projections.stemming import stems
+from turnledger_projections.search.stemming import stems
 
 _ROWS_AT_ONCE = 20_000
 _K1, _B, _LEAST_WEIGHT = 1.2, 0.75, 1e-6
@@ -33,7 +35,7 @@ _ADD = """
 """
 
 # A phrase occurs wherever each of its terms stands at its own step from one starting place.
-_SCORES = """
+_SHARES = """
     WITH found AS (
         SELECT phrase, step, size, position, length, places
         FROM unnest(CAST(:terms AS text[]), CAST(:phrases AS integer[]),
@@ -51,17 +53,20 @@ _SCORES = """
     ), weighed AS (
         SELECT *, CAST(count(*) OVER (PARTITION BY phrase) AS float8) AS holders FROM counted
     )
-    SELECT position, sum(
+    SELECT position, phrase,
         greatest(ln((messages - holders + 0.5) / (holders + 0.5)), {least})
-        * times * ({k1} + 1) / (times + {k1} * (1 - {b} + {b} * (length / average)))
-        ORDER BY phrase
-    ) AS score
+        * times * ({k1} + 1) / (times + {k1} * (1 - {b} + {b} * (length / average))) AS score
     FROM weighed, (
-        SELECT max(messages) AS messages, CAST(max(terms) AS float8) / max(messages) AS average
+        SELECT max(messages) AS messages,
+            CAST(max(terms) AS float8) / nullif(max(messages), 0) AS average
         FROM {totals}
     ) AS totals
+"""
+_SCORES = f"""
+    SELECT position, sum(score ORDER BY phrase) AS score FROM ({_SHARES}) AS shares
     GROUP BY position
 """
+_SOME_SHARES = f"{_SHARES} WHERE position = ANY(CAST(:positions AS bigint[]))"
 
 
 class Postings:
@@ -111,6 +116,16 @@ class Postings:
 
     def scores(self, phrases: Sequence[str]) -> TextualSelect:
         """The `position` and `score` of every message that holds any of the phrases."""
+        return self._asking(_SCORES, phrases).columns(position=BigInteger, score=Double)
+
+    def shares(
+        self, connection: Connection, phrases: Sequence[str], positions: Sequence[int]
+    ) -> Sequence[Row[int, int, float]]:
+        """The position, the number of a phrase, and that phrase's part of the score."""
+        statement = self._asking(_SOME_SHARES, phrases)
+        return connection.execute(statement, {"positions": list(positions)}).all()
+
+    def _asking(self, sql: str, phrases: Sequence[str]) -> TextClause:
         wanted = [
             (term, phrase, step)
             for term, phrase, steps in stems(dict(enumerate(phrases)))
@@ -118,10 +133,9 @@ class Postings:
         ]
         sizes = Counter(phrase for _, phrase, _ in wanted)
         names = {"postings": self._postings.name, "totals": self._totals.name}
-        statement = text(_SCORES.format(**names, k1=_K1, b=_B, least=_LEAST_WEIGHT)).bindparams(
+        return text(sql.format(**names, k1=_K1, b=_B, least=_LEAST_WEIGHT)).bindparams(
             terms=[term for term, _, _ in wanted],
             phrases=[phrase for _, phrase, _ in wanted],
             steps=[step for _, _, step in wanted],
             sizes=[sizes[phrase] for _, phrase, _ in wanted],
         )
-        return statement.columns(position=BigInteger, score=Double)

@@ -13,6 +13,7 @@ _TOKEN = re.compile(f"([{_UNSPACED}]+)|([^\\W{_UNSPACED}]+)")
 _HUMP = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _LONGEST_TERM = 64
 _MOST_QUERY_TERMS = 128
+_COUNTED_CHARACTERS = 500
 _STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
@@ -40,6 +41,11 @@ def index_terms(text: str) -> str:
             if len(parts) > 1:
                 extras.append("".join(parts)[:_LONGEST_TERM])
     return " ".join(words + extras).casefold()
+
+
+def word_count(text: str) -> int:
+    """Rough, and only of the start of the text. Two unspaced characters make a word."""
+    return sum(len(run) // 2 or 1 for run, _ in _TOKEN.findall(text[:_COUNTED_CHARACTERS]))
 
 
 def query_phrases(query: str) -> list[str]:

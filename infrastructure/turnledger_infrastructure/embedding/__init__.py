@@ -1,0 +1,15 @@
+"""Embedders. What they need is imported only when one is made."""
+
+from importlib import import_module
+
+from turnledger_domain.errors import Unsupported
+
+
+def require_semantic_extra(*modules: str) -> None:
+    for module in modules:
+        try:
+            import_module(module)
+        except ImportError:
+            raise Unsupported(
+                f'Semantic search needs {module}. Install it:  pip install ".[semantic]"'
+            ) from None

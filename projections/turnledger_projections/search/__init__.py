@@ -1,0 +1,1 @@
+"""The views that search reads, and how their candidates are ranked."""

@@ -1,0 +1,163 @@
+"""What the memory index and the vector index share: whose each passage is, and where.
+
+They hold no text to return. That of a hit is read from the log and checked against its hash.
+"""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    ColumnElement,
+    Connection,
+    Index,
+    LargeBinary,
+    Select,
+    and_,
+    exists,
+    false,
+    or_,
+    select,
+)
+
+from turnledger_domain.events import Recorded, Searchable
+from turnledger_domain.ports import Problem
+from turnledger_projections.columns import (
+    AnyText,
+    insert,
+    microseconds,
+    of_sessions,
+    position_key,
+    row_limit,
+)
+from turnledger_projections.projection import Projection
+from turnledger_projections.search.analyzer import index_terms, word_count
+from turnledger_projections.search.passages import Coverage, Passage
+from turnledger_projections.search.query import Pointer, SearchQuery
+from turnledger_projections.search.sessions import SessionTables
+from turnledger_projections.search.unread import UnreadTypes
+
+_NO_FACT = Searchable("")
+
+
+class PassageIndex(Projection):
+    def __init__(self, coverage: Coverage) -> None:
+        self.coverage = coverage
+        self._sessions = SessionTables(self)
+        self._unread = UnreadTypes(self, coverage.known)
+        self._passages = self.table(
+            "passages",
+            position_key(),
+            Column("stream", AnyText, nullable=False),
+            Column("version", BigInteger, nullable=False),
+            Column("hash", LargeBinary, nullable=False),
+            Column("place", BigInteger),
+            Column("time", BigInteger, nullable=False),
+            Column("words", BigInteger, nullable=False),
+            Column("speaker", AnyText, nullable=False),
+            Column("fact", LargeBinary),
+            Column("role", AnyText, nullable=False),
+            Column("shared", Boolean, nullable=False),
+            Index(None, "stream", "version"),
+        )
+        self._replaced = self.table(
+            "replaced",
+            Column("fact", LargeBinary, primary_key=True),
+            Column("position", BigInteger, primary_key=True),
+            Column("stream", AnyText, nullable=False),
+        )
+        self._pointer = [self._passages.c[name] for name in Pointer._fields]
+
+    def mark_damaged(self, connection: Connection, problem: Problem) -> None:
+        if problem.stream:
+            self._sessions.mark_damaged(connection, problem.stream)
+
+    def around(
+        self, connection: Connection, query: SearchQuery, version: int
+    ) -> tuple[list[Pointer], list[Pointer]]:
+        """The messages that pass the query's filters, up to its limit on each side of a version."""
+        p = self._passages.c
+        nearest = self._select(query, *self._pointer).where(p.place.is_not(None))
+        nearest = nearest.limit(row_limit(query.limit))
+        before = nearest.where(p.version < version).order_by(p.version.desc())
+        after = nearest.where(p.version > version).order_by(p.version)
+        return self._pointers(connection, before)[::-1], self._pointers(connection, after)
+
+    def _add(self, connection: Connection, events: Sequence[Recorded]) -> dict[int, Passage]:
+        """Return the passages among the events, by position."""
+        events = of_sessions(events)
+        places = self._sessions.apply(connection, events, self.coverage.has_place)
+        passages, rows, replaced = {}, [], []
+        for event in events:
+            if (passage := self.coverage.passage_of(event)) is None:
+                continue
+            passages[event.position] = passage
+            fact, at = passage.fact or _NO_FACT, {"position": event.position}
+            rows.append(
+                {
+                    **at,
+                    "stream": event.stream.name,
+                    "version": event.version,
+                    "hash": event.hash,
+                    "place": places.get(event.position),
+                    "time": microseconds(passage.time),
+                    "words": word_count(passage.text),
+                    "speaker": index_terms(passage.speaker or ""),
+                    "fact": None if fact.id is None else _fact_key(event.tenant, fact.id),
+                    "role": passage.role,
+                    "shared": fact.shared,
+                }
+            )
+            replaced += [
+                {**at, "stream": event.stream.name, "fact": _fact_key(event.tenant, id)}
+                for id in set(fact.replaces)
+            ]
+        insert(connection, self._passages, rows)
+        insert(connection, self._replaced, replaced)
+        self._unread.apply(connection, events)
+        return passages
+
+    def _select(self, query: SearchQuery, *columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
+        """From the passages that the query may see."""
+        p, s = self._passages.c, self._sessions.table.c
+        where = [
+            s.tenant == query.tenant,
+            s.damaged == false(),
+            or_(p.fact.is_(None), ~self._is_replaced()),
+            *self._sessions.labels.match(p.stream, query.labels),
+        ]
+        if query.user is not None:
+            where.append(or_(s.user == query.user, p.shared if query.shared else false()))
+        if query.lineage is not None:
+            within = (and_(p.stream == name, p.version <= last) for name, last in query.lineage)
+            where.append(or_(false(), *within))
+        if query.roles:
+            where.append(p.role.in_(query.roles))
+        if query.since:
+            where.append(p.time >= microseconds(query.since))
+        if query.until:
+            where.append(p.time <= microseconds(query.until))
+        joined = self._passages.join(self._sessions.table, s.stream == p.stream)
+        return select(*columns).select_from(joined).where(*where)
+
+    def _is_replaced(self) -> ColumnElement[bool]:
+        # Asked at each search: after an erasure, a session's user may come later than its facts.
+        p, r, sessions = self._passages.c, self._replaced.c, self._sessions.table
+        replacer = sessions.alias("replacer").c
+        return exists().where(
+            r.fact == p.fact,
+            r.position > p.position,
+            replacer.stream == r.stream,
+            or_(p.shared, replacer.user.is_not_distinct_from(sessions.c.user)),
+        )
+
+    @staticmethod
+    def _pointers(connection: Connection, chosen: Select[*tuple[Any, ...]]) -> list[Pointer]:
+        return list(map(Pointer._make, connection.execute(chosen).all()))
+
+
+def _fact_key(tenant: str, id: str) -> bytes:
+    return sha256(ascii((tenant, id)).encode()).digest()

@@ -1,0 +1,67 @@
+"""Orders candidates by what they match, what is said around them, who spoke and when.
+
+It is the same code for every database, so they rank alike.
+"""
+
+from collections.abc import Mapping
+from math import fsum, pow
+
+from turnledger_projections.search.analyzer import query_phrases
+from turnledger_projections.search.periods import periods_in
+from turnledger_projections.search.query import Pointer
+
+# An answer seldom repeats the words of its question. By the distance to the neighbour:
+_BORROWED = {-1: 0.7, 1: 0.7, -2: 0.5, 2: 0.5}
+_NAMED_SPEAKER = 1.5
+_NAMED_DATE = 0.5
+_WORDS_IN_FULL = 30
+_MEANING = -1  # Beside the query's phrases, which are numbered from 0.
+
+
+def rank(
+    query: str, by_words: Mapping[Pointer, Mapping[int, float]], by_meaning: Mapping[Pointer, float]
+) -> list[tuple[Pointer, float]]:
+    """Best first, and of equals the newest. Facts with one id are there once."""
+    evidence = _scaled(by_words, by_meaning)
+    placed = {(pointer.stream, pointer.place): found for pointer, found in evidence.items()}
+    phrases, periods = set(query_phrases(query)), periods_in(query)
+
+    def score(pointer: Pointer) -> float:
+        # Each phrase counts once, at its best, so a run of weak matches never adds up to a strong.
+        best, substance = dict(evidence[pointer]), _substance(pointer)
+        for distance, share in _BORROWED.items() if pointer.place else ():
+            neighbour = placed.get((pointer.stream, (pointer.place or 0) + distance), {})
+            for phrase, value in neighbour.items():
+                if share * substance * value > best.get(phrase, 0):
+                    best[phrase] = share * substance * value
+        total = fsum(best.values())
+        if any(period.holds(pointer.time) for period in periods):
+            total += _NAMED_DATE
+        return total if phrases.isdisjoint(pointer.speaker.split()) else total * _NAMED_SPEAKER
+
+    distinct: dict[bytes | int, tuple[Pointer, float]] = {}
+    for total, pointer in sorted(((score(pointer), pointer) for pointer in evidence), reverse=True):
+        distinct.setdefault(pointer.fact or pointer.position, (pointer, total))
+    return list(distinct.values())
+
+
+def _substance(pointer: Pointer) -> float:
+    """A bare "Thanks!" is seldom the answer, whatever it stands beside or a model likens it to."""
+    if pointer.place is None:
+        return 1
+    return pow(min(max(pointer.words, 1) / _WORDS_IN_FULL, 1), 0.25)
+
+
+def _scaled(
+    by_words: Mapping[Pointer, Mapping[int, float]], by_meaning: Mapping[Pointer, float]
+) -> dict[Pointer, dict[int, float]]:
+    """The best match by words and the best by meaning are each worth 1."""
+    most = max((fsum(scores.values()) for scores in by_words.values()), default=1)
+    evidence = {
+        pointer: {phrase: score / most for phrase, score in scores.items()}
+        for pointer, scores in by_words.items()
+    }
+    nearest = max(by_meaning.values(), default=1)
+    for pointer, nearness in by_meaning.items():
+        evidence.setdefault(pointer, {})[_MEANING] = nearness / nearest * _substance(pointer)
+    return evidence

@@ -1,0 +1,85 @@
+"""Finds passages by meaning. A view of its own, so a failing embedder holds up nothing else."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from functools import partial
+from hashlib import sha256
+
+from sqlalchemy import Column, Connection, LargeBinary
+
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.events import Recorded
+from turnledger_domain.ports import Embedder
+from turnledger_domain.values import checked_id
+from turnledger_projections.columns import insert, of_sessions, position_key
+from turnledger_projections.projection import Apply
+from turnledger_projections.search import vectors
+from turnledger_projections.search.passage_index import PassageIndex
+from turnledger_projections.search.passages import Coverage
+from turnledger_projections.search.query import Pointer, SearchQuery
+
+_CANDIDATES = 100
+_ROWS_AT_ONCE = 2000
+
+
+class VectorIndex(PassageIndex):
+    def __init__(self, coverage: Coverage, embedder: Embedder) -> None:
+        if isinstance(embedder, type) or not callable(getattr(embedder, "embed", None)):
+            raise InvalidArgument(
+                "An embedder is an object with a `name` and an `embed(texts)`, such as MiniLM()."
+            )
+        model = checked_id(getattr(embedder, "name", None), "embedder's name")
+        # Vectors of two models cannot be compared, so each has a view of its own.
+        digest = sha256(ascii((model, coverage.tool_output)).encode()).hexdigest()
+        self.name = f"vectors_{digest[:12]}"  # type: ignore[misc]
+        super().__init__(coverage)
+        self._embedder = embedder
+        self._vectors = self.table(
+            "vectors", position_key(), Column("vector", LargeBinary, nullable=False)
+        )
+
+    def embed(self, query: str) -> bytes:
+        return vectors.embed(self._embedder, [query])[0]
+
+    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        self._prepare(events)(connection, events)
+
+    def _prepare(self, events: Sequence[Recorded]) -> Apply:
+        passages = ((e.position, self.coverage.passage_of(e)) for e in of_sessions(events))
+        texts = {
+            position: passage.text
+            for position, passage in passages
+            if passage and passage.text.strip()
+        }
+        embedded = vectors.embed(self._embedder, list(texts.values()))
+        return partial(self._store, dict(zip(texts, embedded, strict=True)))
+
+    def _store(
+        self, embedded: Mapping[int, bytes], connection: Connection, events: Sequence[Recorded]
+    ) -> None:
+        added = [at for at in self._add(connection, events) if at in embedded]
+        rows = [{"position": at, "vector": embedded[at]} for at in added]
+        insert(connection, self._vectors, rows)
+
+    def search(
+        self, connection: Connection, query: SearchQuery, vector: bytes
+    ) -> dict[Pointer, float]:
+        """The nearest passages, each with how much nearer it is than the first that was left out.
+
+        Models differ in what cosine they give to unrelated texts, and this needs no threshold.
+        """
+        self._unread.require_none_searchable(connection)
+        v, most = self._vectors.c, max(_CANDIDATES, query.limit)
+        every = self._select(query, v.vector, *self._pointer).join(
+            self._vectors, v.position == self._passages.c.position
+        )
+        nearest: list[tuple[float, Pointer]] = []
+        with connection.execute(every.execution_options(yield_per=_ROWS_AT_ONCE)) as result:
+            for rows in result.partitions():
+                cosines = vectors.cosines(vector, [row[0] for row in rows])
+                pointers = (Pointer._make(row[1:]) for row in rows)
+                nearest = heapq.nlargest(most + 1, [*nearest, *zip(cosines, pointers, strict=True)])
+        # Strictly below the best, or a hundred repeats of one passage would cancel each other out.
+        crowded = len(nearest) > most and nearest[-1][0] < nearest[0][0]
+        floor = max(nearest[-1][0], 0) if crowded else 0
+        return {pointer: cosine - floor for cosine, pointer in nearest if cosine > floor}

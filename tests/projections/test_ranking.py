@@ -1,0 +1,61 @@
+import pytest
+
+from support.conversation import assistant, user
+from turnledger import Ledger
+from turnledger_projections.search.periods import periods_in
+
+
+@pytest.fixture
+def ledger():
+    with Ledger("memory://") as ledger:
+        ledger.create("filler").append(*[user("nothing much")] * 20)
+        yield ledger
+
+
+def ranked(ledger, query):
+    return [(hit.session_id, hit.version) for hit in ledger.search(query)]
+
+
+def test_an_answer_rises_on_the_words_of_its_question_but_must_match_itself(ledger):
+    ledger.create("a").append(user("Which zebra?"), assistant("The striped one"), user("Thanks"))
+    ledger.create("b").append(user("Which yak?"), assistant("The striped one"))
+    found = ranked(ledger, "striped zebra")
+    assert found.index(("a", 3)) < found.index(("b", 3))
+    assert ("a", 4) not in found
+
+
+def test_a_run_of_partial_matches_does_not_outrank_a_whole_one(ledger):
+    ledger.create("whole").append(user("zebra crossing"))
+    ledger.create("run").append(*[user("zebra here")] * 5)
+    assert ranked(ledger, "zebra crossing")[0] == ("whole", 2)
+
+
+def test_what_a_named_speaker_said_outranks_what_was_said_to_them(ledger):
+    ledger.create("by").append(user("zebra", name="Ann"))
+    ledger.create("to").append(user("Ann zebra"))
+    assert ranked(ledger, "Ann's zebra") == [("by", 2), ("to", 2)]
+
+
+def test_a_named_date_raises_matches_from_then_and_adds_none(ledger):
+    ledger.create("may").append(
+        user("zebra", sent_at="2023-05-08"), user("yak", sent_at="2023-05-08")
+    )
+    ledger.create("ends").append(user("zebra", sent_at="0001-01-01"))
+    ledger.create("june").append(user("zebra", sent_at="2023-06-08"))
+    for query in ("zebra in May", "zebra on 9 May 2023"):
+        assert ranked(ledger, query) == [("may", 2), ("june", 2), ("ends", 2)]
+
+
+@pytest.mark.parametrize(
+    ("query", "periods"),
+    [
+        ("on 8th of May, 2023?", [(2023, 5, 8)]),
+        ("May 8, 2023 or 2024-01-02.", [(2024, 1, 2), (2023, 5, 8)]),
+        ("in march 2023", [(2023, 3, None)]),
+        ("during October", [(None, 10, None)]),
+        ("we may march", []),
+        ("logs/2023-05-08 report-2023-05 2023-05-08.csv", []),
+    ],
+)
+def test_dates_are_read_from_prose_and_not_from_identifiers(query, periods):
+    assert periods_in(query) == periods
