@@ -5,7 +5,7 @@ from datetime import datetime
 from time import perf_counter
 from typing import Generic, TypeVar
 
-from turnledger.erasure import eraser, journal
+from turnledger.erasure import eraser
 from turnledger.idempotency import KeyWindow, Receipt, repeat_of
 from turnledger.scope import Scope
 from turnledger_domain.errors import Conflict, LedgerError
@@ -50,7 +50,7 @@ class Stream(Generic[A]):
         mark = parts.feed.erasures()
         if mark == self.erasures:
             return False
-        targets = journal.targets_since(parts, self.erasures)
+        targets = parts.feed.targets_since(self.erasures)
         if has_ended(parts.store, self.id):
             self.state, self._keys = self._aggregate(), KeyWindow()
             raise self.scope.not_found(self.id, erased=True)
@@ -158,7 +158,7 @@ class Stream(Generic[A]):
         # An eraser searches after it has begun, and we look after we have written, so at least
         # one of us sees the other.
         if _derived(events) and self.scope.parts.feed.erasures() != self.erasures:
-            erased = journal.targets_since(self.scope.parts, self.erasures) or []
+            erased = self.scope.parts.feed.targets_since(self.erasures) or []
             eraser.erase_what_came_from(self.scope, erased, recorded[0].position - 1)
 
     def _repeat(self, first: Recorded, fingerprint: bytes | None) -> Receipt:

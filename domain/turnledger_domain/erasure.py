@@ -1,9 +1,15 @@
 """The store's journal of erasures, which lets any process finish one that was interrupted."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import msgspec
 
 from turnledger_domain.events import Event
-from turnledger_domain.runs import Runs
+from turnledger_domain.runs import Runs, merged
+from turnledger_domain.streams import StreamId
+
+_EVERY_VERSION = ((1, 2**62),)
 
 
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -12,6 +18,14 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
     stream: str
     versions: Runs
     whole: bool = False
+
+
+def versions_by_stream(targets: Iterable[Target]) -> dict[StreamId, Runs]:
+    runs = defaultdict[StreamId, list[tuple[int, int]]](list)
+    for target in targets:
+        if stream := StreamId.parse(target.stream):
+            runs[stream] += _EVERY_VERSION if target.whole else target.versions
+    return {stream: merged(found) for stream, found in runs.items()}
 
 
 class ErasureBegun(Event, frozen=True):

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import msgspec
 
+from turnledger_domain.erasure import Target
 from turnledger_domain.events import Recorded
 from turnledger_domain.streams import StreamId
 
@@ -51,6 +52,9 @@ class Feed(Protocol):
 
     def erasures(self) -> int:
         """A number that changes whenever an erasure begins or finishes."""
+
+    def targets_since(self, mark: int) -> list[Target] | None:
+        """Of each erasure under way at that count or begun since. None if they cannot be read."""
 
     def cursor_at(self, position: int) -> Cursor | None:
         """None if the log has no event there."""

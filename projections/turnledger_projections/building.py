@@ -11,6 +11,7 @@ from threading import Lock
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
+from turnledger_domain.erasure import Target, versions_by_stream
 from turnledger_domain.errors import ProjectionFailed
 from turnledger_domain.events import Recorded, UnknownEvent
 from turnledger_domain.ports import Feed, Logger, Problem
@@ -35,7 +36,8 @@ class Builder:
             with self._turns[projection.name]:
                 at = self._position(projection)
                 if at is None or not self.holds(at):
-                    self._reset(projection, at, even_if_moved=False)
+                    if not self.erase(projection):
+                        self._reset(projection, at, even_if_moved=False)
                 elif at.built and at.cursor.position >= target:
                     return at.cursor.position
                 elif (reached := self._advance(projection, at, target)) is not None:
@@ -44,6 +46,40 @@ class Builder:
     def rebuild(self, projection: Projection) -> None:
         self._reset(projection, self._position(projection), even_if_moved=True)
         self.catch_up(projection)
+
+    def erase(self, projection: Projection) -> bool:
+        """Have the view remove what was erased since it last did. False if it must start over."""
+        while True:
+            # The count comes first, so that it never vouches for targets that were not read.
+            at, erasures = self._position(projection), self._feed.erasures()
+            targets = at and not self.doubt(at) and self._feed.targets_since(at.erasures)
+            if not at or not targets:
+                return False
+            with self._views.writing(projection) as connection:
+                now = positions.read(connection, projection)
+                if now and now.build == at.build:
+                    return self._erase(connection, projection, targets, erasures)
+
+    def _erase(
+        self,
+        connection: Connection,
+        projection: Projection,
+        targets: Sequence[Target],
+        erasures: int,
+    ) -> bool:
+        # Blanking a tampered body makes its stream sound again, which only a rebuild finds out.
+        stops = positions.damaged(connection, projection)
+        if any(target.stream in stops for target in targets):
+            return False
+        try:
+            with connection.begin_nested():
+                if projection.erase(connection, versions_by_stream(targets)) is not True:
+                    return False
+        except Exception as error:  # Starting over erases just as well, and cannot be refused.
+            self._log.warning("projection_failed", view=projection.name, error=type(error).__name__)
+            return False
+        positions.save_erasure(connection, projection, erasures)
+        return True
 
     def holds(self, at: Position) -> bool:
         return at.erasures == self._feed.erasures() and not self.doubt(at)

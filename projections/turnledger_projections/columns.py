@@ -1,6 +1,6 @@
 """Columns and conditions that more than one built-in view uses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -87,6 +87,13 @@ def insert(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any
         connection.execute(table.insert(), rows)
 
 
+def label_changes(event: Recorded) -> dict[str, str | None]:
+    """The new value of each label that the event sets, and None for each that it removes."""
+    if not isinstance(data := event.data, Created | Forked | Labelled):
+        return {}
+    return {**data.labels, **dict.fromkeys(data.removed if isinstance(data, Labelled) else ())}
+
+
 class LabelTable:
     """Each session's current labels. A view that filters by label keeps its own."""
 
@@ -103,12 +110,15 @@ class LabelTable:
         )
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
-        changes: dict[tuple[str, str], str | None] = {}
-        for event in events:
-            if isinstance(data := event.data, Created | Forked | Labelled):
-                removed = dict.fromkeys(data.removed) if isinstance(data, Labelled) else {}
-                for name, value in {**data.labels, **removed}.items():
-                    changes[event.stream.name, name] = value
+        self.change(connection, ((event.stream.name, label_changes(event)) for event in events))
+
+    def clear(self, connection: Connection, stream: str) -> None:
+        connection.execute(self._table.delete().filter_by(stream=stream))
+
+    def change(
+        self, connection: Connection, steps: Iterable[tuple[str, Mapping[str, str | None]]]
+    ) -> None:
+        changes = {(stream, name): value for stream, step in steps for name, value in step.items()}
         if changes:
             clear = self._table.delete().filter_by(stream=bindparam("s"), name=bindparam("n"))
             connection.execute(clear, [{"s": stream, "n": name} for stream, name in changes])

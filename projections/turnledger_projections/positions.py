@@ -51,10 +51,10 @@ TABLES = frozenset(_metadata.tables)
 
 
 class Position(NamedTuple):
-    """`built` is false from a reset until the view first reaches the end of the log.
+    """`built` is false from a reset or an erasure until the view next reaches the end of the log.
 
-    `erasures` is the feed's count at that reset. If it has moved, the rows may hold erased text.
-    `build` is new at each reset, so that a batch read before a purge is never applied after it.
+    `erasures` is the feed's count at that time. If it has moved, the rows may hold erased text.
+    `build` is new each time, so that a batch read before a purge is never applied after it.
     """
 
     log_id: str
@@ -101,9 +101,9 @@ def forget(connection: Connection, projection: Projection) -> None:
         connection.execute(table.delete().filter_by(view=key_of(projection)))
 
 
-def forget_all(connection: Connection) -> None:
+def forget_all(connection: Connection, spared: Collection[Projection]) -> None:
     for table in (_positions, _damage):
-        connection.execute(table.delete())
+        connection.execute(table.delete().where(table.c.view.not_in(list(map(key_of, spared)))))
 
 
 def wait_for_readers(connection: Connection) -> None:
@@ -127,6 +127,12 @@ def restart(connection: Connection, projection: Projection, log_id: str, erasure
 
 def save(connection: Connection, projection: Projection, cursor: Cursor, built: bool) -> None:
     values = {"position": cursor.position, "hash": cursor.hash, "built": built, "error": None}
+    connection.execute(_positions.update().filter_by(view=key_of(projection)), values)
+
+
+def save_erasure(connection: Connection, projection: Projection, erasures: int) -> None:
+    """The next query reads on to the erasure's own events, which may say whose a session is."""
+    values = {"erasures": erasures, "built": False, "build": uuid4().hex}
     connection.execute(_positions.update().filter_by(view=key_of(projection)), values)
 
 

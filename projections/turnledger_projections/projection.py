@@ -1,7 +1,7 @@
 """The base of every view."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
@@ -11,6 +11,8 @@ from sqlalchemy.schema import SchemaItem
 from turnledger_domain.errors import StoreError
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.ports import Problem
+from turnledger_domain.runs import Runs
+from turnledger_domain.streams import StreamId
 
 PREFIX = "turnledger_view_"
 
@@ -50,6 +52,14 @@ class Projection(ABC):
     def _prepare(self, events: Sequence[Recorded]) -> Apply:
         """Do slow work for a batch before its transaction, where it holds up no other view."""
         return self.apply
+
+    def erase(self, connection: Connection, erased: Mapping[StreamId, Runs]) -> bool:
+        """Override this to be spared a rebuild after each erasure, and return True.
+
+        Leave the rows as if those versions, given as (first, last) ranges, had come with no body.
+        It may be told of a version twice, or of one that it has not seen.
+        """
+        return False
 
     def mark_damaged(self, connection: Connection, problem: Problem) -> None:  # noqa: B027
         """Hear that a stream is damaged. Its events from that version on will not be sent."""

@@ -80,11 +80,19 @@ class Runner:
     def catch_up(self, projection: Projection) -> None:
         self.query(projection, lambda _: None)
 
-    def purge(self) -> None:
-        """After an erasure: any row may hold erased text, so every view starts over."""
+    def purge(self, *, sparing: bool = False) -> None:
+        """Any row may hold erased text, so every view starts over.
+
+        With `sparing`, one that can remove what the journal says was erased does only that.
+        """
         for notice in self.notices():
             self._views.write(partial(positions.save_notice, text=notice))
-        self._views.write(storage.empty_every_view)
+        spared = [
+            projection
+            for projection in self.projections.values()
+            if sparing and self._views.mending(partial(self._builder.erase, projection), projection)
+        ]
+        self._views.write(partial(storage.empty_every_view, spared=spared))
         self._views.scrub()
 
     def unmigrated(self) -> list[str]:

@@ -5,6 +5,7 @@ rows, which needs no DDL rights and leaves a reader with the whole view that it 
 """
 
 import re
+from collections.abc import Collection
 
 from sqlalchemy import Connection, MetaData, Table, inspect, table
 from sqlalchemy.exc import DBAPIError
@@ -44,10 +45,11 @@ def empty(connection: Connection, projection: Projection) -> None:
         recreate(connection, projection)
 
 
-def empty_every_view(connection: Connection) -> None:
+def empty_every_view(connection: Connection, spared: Collection[Projection]) -> None:
     """Those of other releases and of projections that this process lacks go too."""
-    positions.forget_all(connection)
-    names = [name for name in _view_tables(connection) if name not in positions.TABLES]
+    positions.forget_all(connection, spared)
+    kept = positions.TABLES.union(*(_tables_of(connection, projection) for projection in spared))
+    names = [name for name in _view_tables(connection) if name not in kept]
     if is_postgres(connection):
         _delete_rows(connection, names)
         return

@@ -3,13 +3,15 @@
 It holds no text. A page is read from the log and checked against the hashes kept here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Column, Connection, LargeBinary, select
 
 from turnledger_domain.events import Recorded
+from turnledger_domain.runs import Runs
 from turnledger_domain.session.events import Appended, Compacted, Retracted, Rewritten
+from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import AnyText, insert, of_sessions, row_limit
 from turnledger_projections.projection import Projection
 
@@ -55,6 +57,9 @@ class Transcript(Projection):
                 ]
         insert(connection, self._lines, lines)
         insert(connection, self._replaced, replaced)
+
+    def erase(self, connection: Connection, erased: Mapping[StreamId, Runs]) -> bool:
+        return True  # Every row comes from a header.
 
     def page(
         self,

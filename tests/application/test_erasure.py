@@ -5,7 +5,6 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from sqlalchemy import make_url
 
 from support.conversation import (
     assistant,
@@ -18,7 +17,7 @@ from support.conversation import (
     user,
     valid_renderings,
 )
-from support.postgres import program
+from support.traces import SECRET, traces
 from turnledger import (
     Conflict,
     Erased,
@@ -30,8 +29,6 @@ from turnledger import (
     SessionQuarantined,
 )
 from turnledger.extend import Aggregate, Event, Source, StreamId
-
-SECRET = "xyzzyplugh"
 
 
 class Quoted(Event, frozen=True):
@@ -60,21 +57,6 @@ def everything_readable(ledger):
     handles = [ledger.session(info.id) for info in sessions]
     shown = [(ledger.markdown(s.id), s.history(), s.injected, s.title, s.labels) for s in handles]
     return repr([sessions, shown, ledger.events(), ledger.search(SECRET)])
-
-
-def stored_bytes(url, folder):
-    """Every file of the store and its views, or for PostgreSQL a dump."""
-    if not url.startswith("postgresql"):
-        return b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
-    server = make_url(url)
-    plain = server.set(drivername="postgresql", query={}).render_as_string(hide_password=False)
-    command = [program("pg_dump"), f'--schema="{server.query["schema"]}"', plain]
-    return subprocess.run(command, capture_output=True, check=True).stdout
-
-
-def traces(url, folder, text=SECRET):
-    stored = stored_bytes(url, folder)
-    return stored.count(text.encode()) + stored.count(text.encode().hex().encode())
 
 
 def spread_a_secret(ledger):

@@ -58,7 +58,7 @@ def finish(scope: Scope) -> Head | None:
             )
             continue
         parts.store.scrub([target.stream for target in begun.targets])
-        parts.runner.purge()
+        parts.runner.purge(sparing=True)
         _record(author, ERASURES, head, ErasureFinished())
     raise _contended(ERASURES)
 

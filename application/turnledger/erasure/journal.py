@@ -1,7 +1,7 @@
 """Reads the store's journal of erasures."""
 
 from turnledger.wiring import Parts
-from turnledger_domain.erasure import ErasureBegun, Target
+from turnledger_domain.erasure import ErasureBegun
 from turnledger_domain.errors import SessionQuarantined
 from turnledger_domain.events import Recorded
 from turnledger_domain.streams import ERASURES
@@ -16,15 +16,3 @@ def latest(parts: Parts) -> tuple[Head | None, Recorded | None]:
     except (SessionQuarantined, StopIteration):
         return head, None
     return head, last if last and isinstance(last.data, ErasureBegun) else None
-
-
-def targets_since(parts: Parts, mark: int) -> list[Target] | None:
-    """Those of every erasure that was under way at `mark` or began after it. None if unreadable."""
-    head = parts.store.head(ERASURES.name)
-    if head is None or head.version < mark:
-        return None
-    try:
-        events = [event.data for event in parts.reader.forward(ERASURES, max(mark, 1), head)]
-    except SessionQuarantined:
-        return None
-    return [target for data in events if isinstance(data, ErasureBegun) for target in data.targets]

@@ -80,7 +80,7 @@ def erase(
     parts = [_part(scope, stream, runs, whole) for stream, runs, whole in targets]
     if targets and not dry_run:
         eraser.run(scope, targets, searched, reason)
-    elif (
+    if (
         not dry_run
         and session is None
         and (scope.parts.runner.notices() or has_gaps(scope.parts.store))

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from eventsourcing.persistence import Notification
 
+from turnledger_domain.erasure import ErasureBegun, Target
+from turnledger_domain.errors import SessionQuarantined
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Batch, Cursor, Problem
 from turnledger_domain.streams import ERASURES, StreamId
@@ -13,7 +15,7 @@ from turnledger_infrastructure.record.diagnosis import diagnose_own, fault_in, m
 from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
-from turnledger_infrastructure.record.reader import is_vouched_for
+from turnledger_infrastructure.record.reader import Reader, is_vouched_for
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
 
 _Record = tuple[Row, Header | None, bytes]
@@ -25,6 +27,7 @@ class LogFeed:
     def __init__(self, store: Store, mapper: RecordMapper) -> None:
         self._store = store
         self._mapper = mapper
+        self._reader = Reader(store, mapper)
         self._erased = ErasedVersions(store)
 
     @property
@@ -37,6 +40,16 @@ class LogFeed:
     def erasures(self) -> int:
         head = self._store.head(ERASURES.name)
         return head.version if head else 0
+
+    def targets_since(self, mark: int) -> list[Target] | None:
+        head = self._store.head(ERASURES.name)
+        if head is None or head.version < mark:
+            return None
+        try:
+            events = [event.data for event in self._reader.forward(ERASURES, max(mark, 1), head)]
+        except SessionQuarantined:
+            return None
+        return [each for data in events if isinstance(data, ErasureBegun) for each in data.targets]
 
     def cursor_at(self, position: int) -> Cursor | None:
         if position == 0:

@@ -1,6 +1,7 @@
 """The SQLite database that holds the views. It is opened on the first query, never by a commit."""
 
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 from sqlalchemy import Engine
@@ -70,9 +71,11 @@ class SqliteViews(Views):
         )
 
     def scrub(self) -> None:
-        # secure_delete has already zeroed the pages that were freed.
         try:
             if self.path:
+                # secure_delete zeroes a row where it is, but not where it was before pages split.
+                with closing(self.engine.raw_connection()) as connection:
+                    connection.cursor().execute("VACUUM")
                 empty_write_ahead_log(self.engine)
                 for suffix in ("-wal", "-shm", ""):
                     Path(f"{self.path}.damaged{suffix}").unlink(missing_ok=True)

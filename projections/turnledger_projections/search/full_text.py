@@ -27,6 +27,14 @@ class FullText:
         rows = [{"rowid": position, "terms": terms} for position, terms in texts.items()]
         connection.execute(self._table.insert(), rows)
 
+    def remove(self, connection: Connection, positions: Sequence[int]) -> None:
+        name = self._table.name
+        connection.exec_driver_sql(
+            f"DELETE FROM {name} WHERE rowid = ?", [(at,) for at in positions]
+        )
+        # FTS5 only marks terms as deleted, until it merges the parts of its index.
+        connection.exec_driver_sql(f"INSERT INTO {name} ({name}) VALUES ('optimize')")
+
     def scores(self, phrases: Sequence[str]) -> Select[Any, Any]:
         """The `position` and `score` of every message that holds any of the phrases."""
         index = literal_column(self._table.name, Text)

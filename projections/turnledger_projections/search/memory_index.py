@@ -51,6 +51,10 @@ class MemoryIndex(PassageIndex):
         if terms:
             self._terms(connection).add(connection, terms)
 
+    def _remove(self, connection: Connection, positions: Sequence[int]) -> None:
+        super()._remove(connection, positions)
+        self._terms(connection).remove(connection, positions)
+
     def search(self, connection: Connection, query: SearchQuery) -> dict[Pointer, dict[int, float]]:
         """The best candidates, each with its BM25 score for each phrase that it holds."""
         phrases, terms, p = query_phrases(query.text), self._terms(connection), self._passages.c

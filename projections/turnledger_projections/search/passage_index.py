@@ -3,7 +3,7 @@
 They hold no text to return. That of a hit is read from the log and checked against its hash.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -17,6 +17,7 @@ from sqlalchemy import (
     LargeBinary,
     Select,
     and_,
+    bindparam,
     exists,
     false,
     or_,
@@ -25,6 +26,8 @@ from sqlalchemy import (
 
 from turnledger_domain.events import Recorded, Searchable
 from turnledger_domain.ports import Problem
+from turnledger_domain.runs import Runs
+from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import (
     AnyText,
     insert,
@@ -68,8 +71,20 @@ class PassageIndex(Projection):
             Column("fact", LargeBinary, primary_key=True),
             Column("position", BigInteger, primary_key=True),
             Column("stream", AnyText, nullable=False),
+            Index(None, "position"),
         )
         self._pointer = [self._passages.c[name] for name in Pointer._fields]
+
+    def erase(self, connection: Connection, erased: Mapping[StreamId, Runs]) -> bool:
+        p, positions = self._passages.c, list[int]()
+        for stream, runs in erased.items():
+            for first, last in runs:
+                self._sessions.erase(connection, stream.name, first, last)
+                within = p.stream == stream.name, p.version.between(first, last)
+                positions += connection.scalars(select(p.position).where(*within))
+        if positions:
+            self._remove(connection, positions)
+        return True
 
     def mark_damaged(self, connection: Connection, problem: Problem) -> None:
         if problem.stream:
@@ -119,6 +134,13 @@ class PassageIndex(Projection):
         insert(connection, self._replaced, replaced)
         self._unread.apply(connection, events)
         return passages
+
+    def _remove(self, connection: Connection, positions: Sequence[int]) -> None:
+        """From each declared table that has a row for a passage."""
+        for table in self.metadata.tables.values():
+            if "position" in table.c:
+                one = table.delete().filter_by(position=bindparam("at"))
+                connection.execute(one, [{"at": position} for position in positions])
 
     def _select(self, query: SearchQuery, *columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
         """From the passages that the query may see."""

@@ -34,6 +34,14 @@ _ADD = """
         AS given (term text, position bigint, length integer, places integer[])
 """
 
+_REMOVE = """
+    WITH removed AS (
+        DELETE FROM {postings} WHERE position IN (SELECT unnest(CAST(:positions AS bigint[])))
+        RETURNING places
+    )
+    SELECT coalesce(sum(cardinality(places)), 0) FROM removed
+"""
+
 # A phrase occurs wherever each of its terms stands at its own step from one starting place.
 _SHARES = """
     WITH found AS (
@@ -109,7 +117,14 @@ class Postings:
                 for term, position, places in found[start : start + _ROWS_AT_ONCE]
             ]
             connection.execute(statement, {"rows": msgspec.json.encode(rows).decode()})
-        added = {"messages": len(texts), "terms": lengths.total()}
+        self._count(connection, messages=len(texts), terms=lengths.total())
+
+    def remove(self, connection: Connection, positions: Sequence[int]) -> None:
+        statement = text(_REMOVE.format(postings=self._postings.name))
+        terms = connection.scalar(statement, {"positions": list(positions)})
+        self._count(connection, messages=-len(positions), terms=-terms)
+
+    def _count(self, connection: Connection, **added: int) -> None:
         raised = {name: self._totals.c[name] + count for name, count in added.items()}
         if not connection.execute(self._totals.update().values(raised)).rowcount:
             connection.execute(self._totals.insert(), {"id": 1, **added})
