@@ -59,9 +59,10 @@ from turnledger_domain.errors import (
 )
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message, Usage
-from turnledger_domain.ports import Problem
+from turnledger_domain.ports import Embedder, Problem
 from turnledger_domain.summaries import Summarizer, Summary, SummaryRequest, plain_summary
 from turnledger_domain.tokens import estimate_tokens
+from turnledger_infrastructure.embedding.minilm import MiniLM
 from turnledger_infrastructure.models.summarizers import AnthropicSummarizer, OpenAISummarizer
 from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.runner import ViewStatus
@@ -85,6 +86,7 @@ __all__ = [
     "Delegation",
     "Diff",
     "DraftEntry",
+    "Embedder",
     "EmptySummary",
     "Erased",
     "ErasedPart",
@@ -102,6 +104,7 @@ __all__ = [
     "LogRewound",
     "Media",
     "Message",
+    "MiniLM",
     "ModelCall",
     "NewerFormat",
     "Opaque",

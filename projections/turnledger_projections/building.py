@@ -11,13 +11,14 @@ from threading import Lock
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
+from turnledger_domain.erasure import Target, versions_by_stream
 from turnledger_domain.errors import ProjectionFailed
 from turnledger_domain.events import Recorded, UnknownEvent
 from turnledger_domain.ports import Feed, Logger, Problem
 from turnledger_projections import positions, storage
 from turnledger_projections.access import ViewAccess
 from turnledger_projections.positions import Position
-from turnledger_projections.projection import Projection
+from turnledger_projections.projection import Apply, Projection
 
 _BATCH = 500
 
@@ -35,7 +36,8 @@ class Builder:
             with self._turns[projection.name]:
                 at = self._position(projection)
                 if at is None or not self.holds(at):
-                    self._reset(projection, at, even_if_moved=False)
+                    if not self.erase(projection):
+                        self._reset(projection, at, even_if_moved=False)
                 elif at.built and at.cursor.position >= target:
                     return at.cursor.position
                 elif (reached := self._advance(projection, at, target)) is not None:
@@ -44,6 +46,40 @@ class Builder:
     def rebuild(self, projection: Projection) -> None:
         self._reset(projection, self._position(projection), even_if_moved=True)
         self.catch_up(projection)
+
+    def erase(self, projection: Projection) -> bool:
+        """Have the view remove what was erased since it last did. False if it must start over."""
+        while True:
+            # The count comes first, so that it never vouches for targets that were not read.
+            at, erasures = self._position(projection), self._feed.erasures()
+            targets = at and not self.doubt(at) and self._feed.targets_since(at.erasures)
+            if not at or not targets:
+                return False
+            with self._views.writing(projection) as connection:
+                now = positions.read(connection, projection)
+                if now and now.build == at.build:
+                    return self._erase(connection, projection, targets, erasures)
+
+    def _erase(
+        self,
+        connection: Connection,
+        projection: Projection,
+        targets: Sequence[Target],
+        erasures: int,
+    ) -> bool:
+        # Blanking a tampered body makes its stream sound again, which only a rebuild finds out.
+        stops = positions.damaged(connection, projection)
+        if any(target.stream in stops for target in targets):
+            return False
+        try:
+            with connection.begin_nested():
+                if projection.erase(connection, versions_by_stream(targets)) is not True:
+                    return False
+        except Exception as error:  # Starting over erases just as well, and cannot be refused.
+            self._log.warning("projection_failed", view=projection.name, error=type(error).__name__)
+            return False
+        positions.save_erasure(connection, projection, erasures)
+        return True
 
     def holds(self, at: Position) -> bool:
         return at.erasures == self._feed.erasures() and not self.doubt(at)
@@ -78,13 +114,14 @@ class Builder:
         batch = self._feed.read(at.cursor.position, _BATCH)
         cursor = batch.cursor if batch else at.cursor
         done = batch is None or cursor.position >= target
+        apply = _prepared(projection, batch.events if batch else ())
         with self._views.writing(projection) as connection:
             if positions.read(connection, projection) != at:
                 return None
             try:
                 with connection.begin_nested():
                     if batch:
-                        self._apply(connection, projection, batch.events, batch.damage)
+                        self._apply(connection, projection, apply, batch.events, batch.damage)
             except Exception as error:
                 failure = self._failed(connection, projection, at, error)
             else:
@@ -96,6 +133,7 @@ class Builder:
         self,
         connection: Connection,
         projection: Projection,
+        apply: Apply,
         events: Sequence[Recorded],
         damage: Sequence[Problem],
     ) -> None:
@@ -107,7 +145,7 @@ class Builder:
                 raise ProjectionFailed(
                     f"{event.stream}, version {event.version}: {event.data.problem}"
                 )
-        projection.apply(connection, events)
+        apply(connection, events)
         self.mark(connection, projection, damage)
 
     def mark(
@@ -138,3 +176,16 @@ class Builder:
         )
         failure.__cause__ = None if from_database else error
         return failure
+
+
+def _prepared(projection: Projection, events: Sequence[Recorded]) -> Apply:
+    """A failure is put off until the transaction, which records it as the view's error."""
+    try:
+        return projection._prepare(events)
+    except Exception as error:
+        failure = error
+
+    def fail(*_: object) -> None:
+        raise failure
+
+    return fail

@@ -80,11 +80,19 @@ class Runner:
     def catch_up(self, projection: Projection) -> None:
         self.query(projection, lambda _: None)
 
-    def purge(self) -> None:
-        """After an erasure: any row may hold erased text, so every view starts over."""
+    def purge(self, *, sparing: bool = False) -> None:
+        """Any row may hold erased text, so every view starts over.
+
+        With `sparing`, one that can remove what the journal says was erased does only that.
+        """
         for notice in self.notices():
             self._views.write(partial(positions.save_notice, text=notice))
-        self._views.write(storage.empty_every_view)
+        spared = [
+            projection
+            for projection in self.projections.values()
+            if sparing and self._views.mending(partial(self._builder.erase, projection), projection)
+        ]
+        self._views.write(partial(storage.empty_every_view, spared=spared))
         self._views.scrub()
 
     def unmigrated(self) -> list[str]:
@@ -113,6 +121,11 @@ class Runner:
         if missing := self.unmigrated():
             self._views.write(create)
         return missing
+
+    def is_built(self, projection: Projection) -> bool:
+        """Whether a query that does not catch up would be answered without a rebuild."""
+        at = self._views.read(lambda connection: positions.read(connection, projection))
+        return bool(at and at.built and self._builder.holds(at))
 
     def status(self, projection: Projection) -> ViewStatus:
         at = self._views.read(lambda connection: positions.read(connection, projection))
