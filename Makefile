@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test faults lint bench clean
+.PHONY: demo test faults lint bench recall clean
 
 demo: $(VENV)/.core
 	@$(BIN)/turnledger demo
@@ -22,6 +22,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.core
 	$(BIN)/python benchmarks/scaling.py
+
+recall: $(VENV)/.dev
+	$(BIN)/python benchmarks/recall.py
+	$(BIN)/python benchmarks/recall.py --hybrid
 
 clean:
 	rm -rf $(VENV) dist

@@ -90,6 +90,8 @@ class UnknownEvent(Event, frozen=True):
     fields: Any
     problem: str
 
+    _NO_CLASS: ClassVar[str] = "is not known here"
+
 
 class Recorded(msgspec.Struct, frozen=True):
     """A verified event from the log. `position` is its place in the order of all streams.

@@ -68,7 +68,11 @@ def test_no_term_or_vector_of_an_erased_message_stays_in_the_files(durable_url, 
     def left(numbers):
         stored = stored_bytes(durable_url, tmp_path)
         vectors = [struct.pack("<64f", *Signs().embed([texts[n]])[0]) for n in numbers]
-        signs = [*vectors, *(v.hex().encode() for v in vectors), *(b"%03dqwqwqwq" % n for n in numbers)]
+        signs = [
+            *vectors,
+            *(v.hex().encode() for v in vectors),
+            *(b"%03dqwqwqwq" % n for n in numbers),
+        ]
         return [sign for sign in signs if sign in stored]
 
     with Ledger(durable_url, embedder=Signs()) as ledger:

@@ -2,18 +2,15 @@ import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub.constants  # noqa: F401  (It finds its cache before a test moves HOME.)
 import pytest
 
 from support.conversation import assistant, context, system, user
 from support.embedder import Topics
-from support.facts import note
+from support.facts import Notes, note
 from turnledger import AsyncLedger, InvalidArgument, Ledger, MiniLM, StoreError, Unsupported
-
-# Read before a test moves HOME, so that the model is downloaded once.
-HUB_CACHE = Path.home() / ".cache" / "huggingface" / "hub"
 
 
 @pytest.fixture
@@ -37,6 +34,14 @@ def test_meaning_finds_what_shares_no_word_and_words_still_lead(hybrid):
     assert found(hybrid, "horse") == ["a zebra", "a pony"]
     assert found(hybrid, "pony") == ["a pony", "a zebra"]
     assert found(hybrid, " ") == []
+
+
+@pytest.mark.parametrize("name", ["zebra_count", "zebraCount", "src/zebra/count.py"])
+def test_a_whole_identifier_outranks_its_parts_however_near_their_meaning(hybrid, name):
+    hybrid.create().append(*[user("nothing much")] * 9)
+    hybrid.create().append(user(f"{name} train train train"))
+    hybrid.create().append(user("count the zebra " * 10 + "py src"))
+    assert name in found(hybrid, name)[0]
 
 
 def test_an_append_embeds_nothing_and_a_passage_is_embedded_once(hybrid, embedder):
@@ -104,6 +109,19 @@ def test_vectors_belong_to_the_embedders_name(durable_url):
     assert (other.seen, same.seen) == (["horse", "pony"], ["horse"])
 
 
+def test_a_fact_whose_type_is_registered_during_its_batch_is_not_lost(url):
+    class Meddling(Topics):
+        def embed(self, texts):
+            ledger.session("s").state(Notes)
+            return super().embed(texts)
+
+    with Ledger(url) as writer, Ledger(url, embedder=Meddling()) as ledger:
+        writer.create("s").append(user("train"))
+        note(writer.session("s"), "pony")
+        ledger.project()
+        assert found(ledger, "horse") == ["pony"]
+
+
 def test_many_equal_passages_are_still_found(hybrid):
     hybrid.create().append(*[user("pony")] * 120)
     assert len(found(hybrid, "horse")) == 10
@@ -154,8 +172,7 @@ def test_a_folder_without_a_sound_model_is_named(cli, on_disk, tmp_path):
     assert (ran.status, "pony" in ran.out, "could not be loaded" in ran.err) == (0, True, True)
 
 
-def test_the_real_model_finds_a_paraphrase_and_leaves_an_identifier_first(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(HUB_CACHE))
+def test_the_real_model_finds_a_paraphrase_and_leaves_an_identifier_first():
     model = MiniLM(threads=1)
     try:
         model.embed(["\0 " * 1000])

@@ -146,7 +146,7 @@ class RecordMapper(Mapper[str]):
     def _event(self, header: Header, fields: dict[str, Any]) -> Event:
         entry = self.registry.get(header.type)
         if entry is None:
-            return UnknownEvent(fields, f"the event type {header.type!r} is not known here")
+            return UnknownEvent(fields, f"the event type {header.type!r} {UnknownEvent._NO_CLASS}")
         cls = entry.cls
         if header.schema > cls.schema_version:
             newer = (

@@ -11,6 +11,7 @@ _UNSPACED = (
 )
 _TOKEN = re.compile(f"([{_UNSPACED}]+)|([^\\W{_UNSPACED}]+)")
 _HUMP = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_CODE = re.compile(r"\w\w[_/\\.]\w|\w[_/\\]\w|[a-z][A-Z]")
 _LONGEST_TERM = 64
 _MOST_QUERY_TERMS = 128
 _COUNTED_CHARACTERS = 500
@@ -65,6 +66,16 @@ def query_phrases(query: str) -> list[str]:
     telling = [term for term in terms if term.casefold() not in _STOP_WORDS]
     phrases = dict.fromkeys(phrase.casefold() for phrase in (telling or terms) + wholes)
     return list(phrases)[:_MOST_QUERY_TERMS]
+
+
+def identifier_phrases(query: str) -> set[str]:
+    """The phrases that stand for a whole identifier or path of the query."""
+    found = set()
+    for chunk in filter(_CODE.search, unicodedata.normalize("NFKC", query).split()):
+        words = [_parts(word) for _, word in _TOKEN.findall(chunk)]
+        parts = [part for word in words for part in word]
+        found.add("".join(parts)[:_LONGEST_TERM] if len(words) == 1 else " ".join(parts))
+    return {phrase.casefold() for phrase in found}
 
 
 def snippet(text: str, query: str, width: int = 160) -> str:

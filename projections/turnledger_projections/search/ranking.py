@@ -6,7 +6,7 @@ It is the same code for every database, so they rank alike.
 from collections.abc import Mapping
 from math import fsum, pow
 
-from turnledger_projections.search.analyzer import query_phrases
+from turnledger_projections.search.analyzer import identifier_phrases, query_phrases
 from turnledger_projections.search.periods import periods_in
 from turnledger_projections.search.query import Pointer
 
@@ -14,6 +14,7 @@ from turnledger_projections.search.query import Pointer
 _BORROWED = {-1: 0.7, 1: 0.7, -2: 0.5, 2: 0.5}
 _NAMED_SPEAKER = 1.5
 _NAMED_DATE = 0.5
+_WHOLE_IDENTIFIER = 1  # To a model, its parts in any order are as good as the thing itself.
 _WORDS_IN_FULL = 30
 _MEANING = -1  # Beside the query's phrases, which are numbered from 0.
 
@@ -24,7 +25,9 @@ def rank(
     """Best first, and of equals the newest. Facts with one id are there once."""
     evidence = _scaled(by_words, by_meaning)
     placed = {(pointer.stream, pointer.place): found for pointer, found in evidence.items()}
-    phrases, periods = set(query_phrases(query)), periods_in(query)
+    phrases, periods = query_phrases(query), periods_in(query)
+    asked, identifiers = set(phrases), identifier_phrases(query)
+    exact = {number for number, phrase in enumerate(phrases) if phrase in identifiers}
 
     def score(pointer: Pointer) -> float:
         # Each phrase counts once, at its best, so a run of weak matches never adds up to a strong.
@@ -35,9 +38,11 @@ def rank(
                 if share * substance * value > best.get(phrase, 0):
                     best[phrase] = share * substance * value
         total = fsum(best.values())
+        if not exact.isdisjoint(evidence[pointer]):
+            total += _WHOLE_IDENTIFIER
         if any(period.holds(pointer.time) for period in periods):
             total += _NAMED_DATE
-        return total if phrases.isdisjoint(pointer.speaker.split()) else total * _NAMED_SPEAKER
+        return total if asked.isdisjoint(pointer.speaker.split()) else total * _NAMED_SPEAKER
 
     distinct: dict[bytes | int, tuple[Pointer, float]] = {}
     for total, pointer in sorted(((score(pointer), pointer) for pointer in evidence), reverse=True):

@@ -22,18 +22,23 @@ class UnreadTypes:
         )
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
-        met = {e.type for e in events if isinstance(e.data, UnknownEvent) and not e.erased}
+        met = {
+            # Another thread may have registered the type since the batch was read.
+            (e.type, 0 if e.data.problem.endswith(e.data._NO_CLASS) else self._schema(e.type))
+            for e in events
+            if isinstance(e.data, UnknownEvent) and not e.erased
+        }
         if met:
-            saved = {tuple(row) for row in connection.execute(select(self._table))}
-            new = {(name, self._searchable_schema(name)) for name in met} - saved
+            new = met - {tuple(row) for row in connection.execute(select(self._table))}
             insert(connection, self._table, [{"type": t, "schema_known": s} for t, s in new])
 
     def require_none_searchable(self, connection: Connection) -> None:
         """Have the view rebuilt if this process can find text in what was passed over."""
         for name, schema in connection.execute(select(self._table)).all():
-            if self._searchable_schema(name) > schema:
+            if self._schema(name) > schema:
                 raise BadRows(f"The search index was built without {name} events. Rebuild it.")
 
-    def _searchable_schema(self, name: str) -> int:
+    def _schema(self, name: str) -> int:
+        """The newest that this process can search, or 0."""
         cls = self._known(name)
         return cls.schema_version if cls and cls.searchable is not Event.searchable else 0
