@@ -92,10 +92,12 @@ def main(folder: Path) -> None:
         assert [task.state for task in work.state.open_tasks] == ["in_progress", "pending"]
         orchestrate(work, session, folder)
         assert session.compact(keep_turns=1)
+        assert "Delegated T2" in session.context()[0].text  # Written by code, after the summary.
 
         review(work, "F1")
         review(work, "F2", objection="The 429 has no Retry-After header.")
-        assert "Retry-After" in work.brief()
+        session = session.handoff()
+        assert "Retry-After" in session.injected[0]
         orchestrate(work, session, folder)  # The builder has T2 back, in the same session.
         for reviewer in REVIEWERS:  # That change voided the approval from F1.
             review(work, reviewer)

@@ -14,6 +14,10 @@ from turnledger.idempotency import Receipt
 from turnledger.importing import Imported
 from turnledger.integrity import Report
 from turnledger.ledger import Ledger
+from turnledger.memory.checkpoints import Note
+from turnledger.memory.notes_folder import NotesReport
+from turnledger.memory.quotes import Briefing
+from turnledger.memory.snapshots import Snapshot, SnapshotItem
 from turnledger.model_calls.events import Failure
 from turnledger.model_calls.listing import ModelCall
 from turnledger.paging import Page
@@ -56,25 +60,31 @@ from turnledger_domain.errors import (
     StoreNotFound,
     Unsupported,
     WorkRuleBroken,
+    WritebackMissing,
 )
 from turnledger_domain.events import Recorded
+from turnledger_domain.extractions import ExtractionRequest, Extractor
+from turnledger_domain.knowledge import Knowledge
 from turnledger_domain.messages import Message, Usage
 from turnledger_domain.ports import Embedder, Problem
 from turnledger_domain.summaries import Summarizer, Summary, SummaryRequest, plain_summary
 from turnledger_domain.tokens import estimate_tokens
 from turnledger_infrastructure.embedding.minilm import MiniLM
+from turnledger_infrastructure.models.extractors import AnthropicExtractor, OpenAIExtractor
 from turnledger_infrastructure.models.summarizers import AnthropicSummarizer, OpenAISummarizer
 from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.runner import ViewStatus
 
 __all__ = [
     "AggregateNotFound",
+    "AnthropicExtractor",
     "AnthropicSummarizer",
     "AsyncLedger",
     "AsyncReplay",
     "AsyncSessionHandle",
     "AsyncWorkHandle",
     "Block",
+    "Briefing",
     "CallConflict",
     "CallNotFound",
     "Compaction",
@@ -91,6 +101,8 @@ __all__ = [
     "Erased",
     "ErasedPart",
     "Erasure",
+    "ExtractionRequest",
+    "Extractor",
     "Failure",
     "Health",
     "Hit",
@@ -99,6 +111,7 @@ __all__ = [
     "InvalidMessage",
     "InvalidTranscript",
     "KeyReused",
+    "Knowledge",
     "Ledger",
     "LedgerError",
     "LogRewound",
@@ -107,7 +120,10 @@ __all__ = [
     "MiniLM",
     "ModelCall",
     "NewerFormat",
+    "Note",
+    "NotesReport",
     "Opaque",
+    "OpenAIExtractor",
     "OpenAISummarizer",
     "OpenCall",
     "Page",
@@ -129,6 +145,8 @@ __all__ = [
     "SessionInfo",
     "SessionNotFound",
     "SessionQuarantined",
+    "Snapshot",
+    "SnapshotItem",
     "StoreError",
     "StoreNotFound",
     "Summarizer",
@@ -149,6 +167,7 @@ __all__ = [
     "WorkReview",
     "WorkRuleBroken",
     "WorkTask",
+    "WritebackMissing",
     "estimate_tokens",
     "plain_summary",
     "rebuild_order",

@@ -34,6 +34,9 @@ from turnledger.erasure.selection import UNSET, Erasure, Unset
 from turnledger.extension_handles import AggregateHandle
 from turnledger.health import Health
 from turnledger.markdown import to_markdown
+from turnledger.memory import briefing, notes, remembering
+from turnledger.memory.notes_folder import NotesReport
+from turnledger.memory.quotes import Briefing
 from turnledger.model_calls import replaying
 from turnledger.model_calls.listing import ModelCall, ModelCalls
 from turnledger.moments import load_at
@@ -52,6 +55,7 @@ from turnledger.work.listing import WorkInfo, works
 from turnledger_domain.errors import InvalidArgument, SessionExists, SessionNotFound
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
+from turnledger_domain.knowledge import Knowledge
 from turnledger_domain.messages import Message
 from turnledger_domain.ports import Embedder
 from turnledger_domain.values import Labels, checked_id, checked_labels
@@ -296,6 +300,44 @@ class Ledger:
             neighbours=neighbours,
             catch_up=catch_up,
         )
+
+    def knowledge(
+        self,
+        *,
+        user: str | None = None,
+        kind: str | Iterable[str] | None = None,
+        area: str | None = None,
+        key: str | None = None,
+        superseded: bool = False,
+    ) -> list[Knowledge]:
+        """What a user's sessions recorded, with what is shared, consolidated and oldest first."""
+        return remembering.knowledge(
+            self._scope, user=user, kind=kind, area=area, key=key, superseded=superseded
+        )
+
+    def briefing(
+        self,
+        *,
+        user: str | None = None,
+        routine: str | None = None,
+        query: str | None = None,
+        budget: int = 1000,
+        labels: Labels | None = None,
+        work: str | None = None,
+    ) -> Briefing:
+        """What a new session should know, within `budget` tokens. It is empty if nothing applies.
+
+        A `routine` is the sessions with that value for the label `routine`.
+        """
+        return briefing.briefing(
+            self, user=user, routine=routine, labels=labels, query=query, work=work, budget=budget
+        )
+
+    def notes(
+        self, folder: str | PathLike[str], *, user: str | None = None, force: bool = False
+    ) -> NotesReport:
+        """Write the Markdown tree. Only with `force` does a page that a person edited give way."""
+        return notes.write(self, folder, user, force)
 
     def import_file(
         self, path: str | PathLike[str], *, user: str | None = None

@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
-from turnledger.extension_handles import SessionFold
+from turnledger.extension_handles import following
+from turnledger.memory.checkpoints import Note, note_of
+from turnledger.memory.recollection import recollect
+from turnledger.memory.snapshots import Snapshot, Snapshots
 from turnledger.stream import Stream
 from turnledger_domain.calls import OpenCall, explain_hold
 from turnledger_domain.errors import InvalidArgument, SessionHeld
@@ -106,7 +109,6 @@ class Replay(SessionFacts):
 
     def __init__(self, stream: Stream[Session]) -> None:
         self._stream = stream
-        self._folds: dict[type[Fold], SessionFold[Any]] = {}
 
     @property
     def _state(self) -> Session:
@@ -159,12 +161,15 @@ class Replay(SessionFacts):
 
     def state(self, fold: type[F]) -> F:
         """A team's own state, folded from this session's events up to this version."""
-        return self._fold(fold).state()
+        return following(self._stream, fold).state()
 
-    def _fold(self, fold: type[F]) -> SessionFold[F]:
-        if fold not in self._folds:
-            self._folds[fold] = SessionFold(self._stream, fold)
-        return self._folds[fold]
+    def note(self) -> Note:
+        """Where the checkpoints so far leave things, those from before a handoff included."""
+        return note_of(recollect(self._stream).checkpoints)
+
+    def snapshots(self) -> list[Snapshot]:
+        """What each run of the bridge found, oldest first. It reads the whole log."""
+        return list(self.state(Snapshots).taken)
 
     def _held(self) -> SessionHeld:
         calls = self.open_calls

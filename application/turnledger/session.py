@@ -1,12 +1,15 @@
 """The handle through which a host drives one session."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from turnledger import compacting, opening, rewriting
-from turnledger.extension_handles import Command
+from turnledger.extension_handles import Command, following
 from turnledger.idempotency import Receipt, fingerprint
+from turnledger.memory import bridging, checkpoints, handoff, remembering
+from turnledger.memory.quotes import Briefing, still_quotable
 from turnledger.replay import Replay
 from turnledger.steps import drive
 from turnledger.stream import Stream
@@ -14,8 +17,10 @@ from turnledger_domain.blocks import ToolCall
 from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import CallNotFound, InvalidArgument, SessionHeld
 from turnledger_domain.events import Event
+from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Fold
 from turnledger_domain.intake import admit
+from turnledger_domain.knowledge import Kind, Knowledge
 from turnledger_domain.messages import Message
 from turnledger_domain.session import tool_calls
 from turnledger_domain.session.aggregate import Session
@@ -37,9 +42,10 @@ Call = str | ToolCall | OpenCall
 class SessionHandle(Replay):
     """It belongs to one task. Each command is one commit, on disk before it returns.
 
-    `append`, `adopt`, `rewrite`, `retract`, `compact` and `archive` rest on the conversation that
-    this handle has seen, and raise `Conflict` if another writer has moved it on. The other commands
-    go ahead, but the handle must still `refresh` before it next changes the conversation.
+    `append`, `adopt`, `rewrite`, `retract`, `compact`, `archive`, `end` and `handoff` rest on the
+    conversation that this handle has seen, and raise `Conflict` if another writer has moved it on.
+    The other commands go ahead, but the handle must still `refresh` before it next changes the
+    conversation.
     """
 
     _compacting = False
@@ -57,10 +63,14 @@ class SessionHandle(Replay):
         return self._add(Session.adopt, checked_list(messages), key)
 
     def inject(self, text: str, *, key: str | None = None) -> Receipt:
-        """Hold context for the next user message, across restarts."""
+        """Hold context for the next user message, across restarts. An empty briefing adds none."""
         held = admit(Message.context(text)).text
-        content = fingerprint(["inject", held])
-        return self._commit(lambda session: session.inject(held), key=key, content=content)
+
+        def decide(session: Session) -> list[Event]:
+            events = session.inject(held, still_quotable(self._stream.scope, text))
+            return [] if isinstance(text, Briefing) and not text else events
+
+        return self._commit(decide, key=key, content=fingerprint(["inject", held]))
 
     def start_call(self, call: Call, *, lease: float = 60, again: bool = False) -> OpenCall:
         """Commit the intent to run a tool. Of two workers, the second gets `CallConflict`.
@@ -99,14 +109,19 @@ class SessionHandle(Replay):
         return self._commit(lambda session: session.resolve(name, text, is_error))
 
     def compact(
-        self, summarizer: Summarizer | None = None, *, keep_turns: int = 4, budget: int = 1000
+        self,
+        summarizer: Summarizer | None = None,
+        *,
+        keep_turns: int = 4,
+        budget: int = 1000,
+        extractor: Extractor | None = None,
     ) -> Receipt | None:
         """Replace all but the last turns with a summary of about `budget` tokens.
 
         System and pinned messages stay, and the history keeps everything. Returns None, and
         writes nothing, if there is nothing new to summarise.
         """
-        return drive(compacting.compact(self._stream, summarizer, keep_turns, budget))
+        return drive(compacting.compact(self._stream, summarizer, keep_turns, budget, extractor))
 
     def rewrite(self, messages: Iterable[Message], *, reason: str = "") -> Receipt:
         """Make `messages` the live context. Those unchanged from `context()` are not copied."""
@@ -154,12 +169,88 @@ class SessionHandle(Replay):
         reason = checked_text(reason, "reason")
         return self._commit(lambda session: session.archive(reason), exclusive=True)
 
+    def checkpoint(
+        self,
+        *,
+        goal: str | None = None,
+        state: str | None = None,
+        completed: Iterable[str] | None = None,
+        in_progress: Iterable[str] | None = None,
+        blockers: Iterable[str] | None = None,
+        notes: str | None = None,
+        load: Iterable[str] | None = None,
+        log: str | None = None,
+    ) -> Receipt:
+        """Record a milestone in the session's `note`. If it changes nothing, nothing is written.
+
+        What is left out stays as it was. `completed` is added to, and leaves `in_progress`.
+        """
+        texts = {"goal": goal, "state": state, "notes": notes, "log": log}
+        lists = {"completed": completed, "in_progress": in_progress, "blockers": blockers}
+        fields = checkpoints.checked({**texts, **lists, "load": load})
+
+        def decide(session: Session) -> list[Event]:
+            session.require_unarchived()
+            return checkpoints.checkpoint(self.note(), fields)
+
+        return self._commit(decide)
+
+    def remember(
+        self,
+        text: str,
+        *,
+        kind: Kind = "fact",
+        area: str | None = None,
+        why: str | None = None,
+        key: str | None = None,
+        path: str | None = None,
+        shared: bool = False,
+        supersedes: str | Knowledge | Iterable[str | Knowledge] = (),
+        cites: int | Message | Iterable[int | Message] = (),
+    ) -> Knowledge:
+        """Record knowledge for this user's later sessions, or if `shared` for the whole tenant.
+
+        A repeat reinforces the entry. `key` names what it answers, so that rivals are flagged.
+        Erasing a message that it `cites` erases it too.
+        """
+        details = {"area": area, "why": why, "key": key, "path": path}
+        new = remembering.proposed(text, kind, **details, shared=shared)
+        return remembering.remember(self._stream, new, supersedes, cites)
+
+    def bridge(
+        self,
+        *,
+        trigger: Literal["request", "task", "topic"] = "request",
+        extractor: Extractor | None = None,
+    ) -> Receipt:
+        """Take a snapshot of what is new, now or as soon as the open calls are answered."""
+        return drive(bridging.bridge(self._stream, trigger, extractor))
+
+    def end(
+        self, *, no_writeback: str | None = None, extractor: Extractor | None = None
+    ) -> Receipt:
+        """Bridge and archive. If no knowledge was recorded, `no_writeback` must say why not."""
+        with self._holding():
+            return drive(bridging.end(self._stream, no_writeback, extractor))
+
+    def handoff(
+        self, id: str | None = None, *, budget: int = 4000, pins: bool = True
+    ) -> "SessionHandle":
+        """Archive this session, and return a new one that holds a briefing for its first turn.
+
+        Pinned messages are quoted whole, beyond `budget`, unless `pins` is false. Handing off
+        again gives the same session.
+        """
+        terms = handoff.Terms(checked_count(budget, "budget", least=20), bool(pins))
+        with self._holding():
+            return SessionHandle(handoff.hand_off(self._stream, id, terms))
+
     def execute(self, fold: type[F], command: Command[F], *, key: str | None = None) -> Receipt:
         """Run a team's own command on the state of `fold`, and commit its events to this session.
 
         A repeated `key` returns the first receipt and writes nothing.
         """
-        return self._fold(fold).execute(command, key)
+        return following(self._stream, fold).execute(command, key)
 
     def _add(
         self,
@@ -181,8 +272,13 @@ class SessionHandle(Replay):
         key: str | None = None,
         content: bytes | None = None,
     ) -> Receipt:
-        try:
+        with self._holding():
             return self._stream.commit(decide, exclusive=exclusive, key=key, fingerprint=content)
+
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        try:
+            yield
         except SessionHeld as held:
             held.session = self
             raise

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from time import perf_counter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from turnledger.erasure import eraser
 from turnledger.idempotency import KeyWindow, Receipt, repeat_of
@@ -36,6 +36,7 @@ class Stream(Generic[A]):
     def __init__(self, scope: Scope, id: StreamId, aggregate: type[A], end: Head | None) -> None:
         self.scope, self.id, self._aggregate = scope, id, aggregate
         self.behind_since: Head | None = None
+        self.folds: dict[type, Any] = {}
         self.erasures = scope.parts.feed.erasures()
         self._load(end)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from turnledger.memory.events import EVENTS as MEMORY_EVENTS
 from turnledger.model_calls.events import EVENTS as MODEL_CALL_EVENTS
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
@@ -22,6 +23,7 @@ from turnledger_infrastructure.stores.opening import open_store
 from turnledger_infrastructure.views.base import Views
 from turnledger_infrastructure.views.opening import open_views
 from turnledger_projections.catalog import Catalog
+from turnledger_projections.knowledge import KnowledgeView
 from turnledger_projections.projection import Projection
 from turnledger_projections.runner import Runner
 from turnledger_projections.search.memory_index import MemoryIndex
@@ -64,10 +66,11 @@ class Parts:
         self.writer = Writer(self.store, mapper)
         self.feed = LogFeed(self.store, mapper)
         self.catalog, self.transcript = Catalog(), Transcript()
+        self.knowledge = KnowledgeView()
         self.memory = MemoryIndex(coverage)
         try:
             _require_apart(self.store, self._views)
-            every = [self.catalog, self.transcript, self.memory, *projections]
+            every = [self.catalog, self.transcript, self.memory, self.knowledge, *projections]
             every += [self.vectors] if self.vectors else []
             self.runner = Runner(self.feed, self._views, every, log)
         except InvalidArgument:
@@ -83,7 +86,7 @@ def _built_in_events() -> Iterable[type[Event]]:
     # Features are built on turnledger.extend, which is built on this module.
     from turnledger.work.events import WORK_EVENTS
 
-    return [*MODEL_CALL_EVENTS, *WORK_EVENTS]
+    return [*MODEL_CALL_EVENTS, *MEMORY_EVENTS, *WORK_EVENTS]
 
 
 def _vector_index(coverage: Coverage, embedder: Embedder) -> "VectorIndex":

@@ -144,6 +144,12 @@ class EmptySummary(LedgerError):
     retryable = True
 
 
+class WritebackMissing(LedgerError):
+    """A session that has recorded no knowledge was to be ended, and no reason was given."""
+
+    code = "writeback_missing"
+
+
 class ContextOverflow(LedgerError):
     """A request cannot be made to fit the model's window. The text names its largest parts."""
 

@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from datetime import datetime
 from threading import Lock
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from turnledger import compacting
 from turnledger.asynchronous.steps import drive
 from turnledger.asynchronous.threads import awaited, awaited_as, in_thread
 from turnledger.extension_handles import AggregateHandle, Command
 from turnledger.idempotency import Receipt
+from turnledger.memory import bridging
 from turnledger.replay import Replay, SessionFacts
 from turnledger.session import SessionHandle
 from turnledger.steps import Steps
+from turnledger.stream import Stream
 from turnledger.summarising import AnySummarizer
 from turnledger_domain.errors import SessionHeld
+from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Aggregate, Fold
 from turnledger_domain.session.aggregate import Session
 
@@ -48,9 +51,10 @@ class _OneAtATime:
 class AsyncReplay(_OneAtATime, SessionFacts):
     """A `Replay`, with `await`."""
 
-    def __init__(self, inner: Replay) -> None:
-        super().__init__(inner)
-        self._stream = inner._stream
+    @property
+    def _stream(self) -> Stream[Session]:  # type: ignore[override]
+        """The guard may move a handle on to the session that it hands off to."""
+        return cast(Replay, self._inner)._stream
 
     @property
     def _state(self) -> Session:
@@ -59,6 +63,8 @@ class AsyncReplay(_OneAtATime, SessionFacts):
     context = awaited(Replay.context)
     history = awaited(Replay.history)
     message = awaited(Replay.message)
+    note = awaited(Replay.note)
+    snapshots = awaited(Replay.snapshots)
     render = awaited(Replay.render)
 
     async def state(self, fold: type[F]) -> F:
@@ -84,6 +90,9 @@ class AsyncSessionHandle(AsyncReplay):
     retitle = awaited(SessionHandle.retitle)
     label = awaited(SessionHandle.label)
     archive = awaited(SessionHandle.archive)
+    checkpoint = awaited(SessionHandle.checkpoint)
+    remember = awaited(SessionHandle.remember)
+    handoff = awaited_as(lambda new: AsyncSessionHandle(new), SessionHandle.handoff)
     fork = awaited_as(lambda fork: AsyncSessionHandle(fork), SessionHandle.fork)
 
     async def compact(
@@ -92,9 +101,26 @@ class AsyncSessionHandle(AsyncReplay):
         *,
         keep_turns: int = 4,
         budget: int = 1000,
+        extractor: Extractor | None = None,
     ) -> Receipt | None:
         """The summarizer may be async. A plain function runs in a thread."""
-        return await self._drive(compacting.compact(self._stream, summarizer, keep_turns, budget))
+        return await self._drive(
+            compacting.compact(self._stream, summarizer, keep_turns, budget, extractor)
+        )
+
+    async def bridge(
+        self,
+        *,
+        trigger: Literal["request", "task", "topic"] = "request",
+        extractor: Extractor | None = None,
+    ) -> Receipt:
+        """The extractor may be async."""
+        return await self._drive(bridging.bridge(self._stream, trigger, extractor))
+
+    async def end(
+        self, *, no_writeback: str | None = None, extractor: Extractor | None = None
+    ) -> Receipt:
+        return await self._drive(bridging.end(self._stream, no_writeback, extractor))
 
     async def execute(
         self, fold: type[F], command: Command[F], *, key: str | None = None

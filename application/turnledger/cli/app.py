@@ -21,6 +21,7 @@ from turnledger.cli import (
     importing,
     migrating,
     operating,
+    remembering,
     work,
 )
 from turnledger.cli.options import DEFAULT_STORE, Target
@@ -50,6 +51,14 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "compact": changing.compact,
         "fork": changing.fork,
         "archive": changing.archive,
+    },
+    "Keep what matters": {
+        "remember": remembering.remember,
+        "knowledge": remembering.knowledge,
+        "brief": remembering.brief,
+        "handoff": remembering.handoff,
+        "end": remembering.end,
+        "notes": remembering.notes,
     },
     "Audit": {
         "events": auditing.events,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from turnledger import InvalidArgument, Ledger, MiniLM, Replay
+from turnledger import InvalidArgument, Ledger, MiniLM, Replay, SessionHandle
 from turnledger.extend import Projection
 
 DEFAULT_STORE = "sqlite:///.turnledger/ledger.db"
@@ -64,6 +64,11 @@ def full_id(ledger: Ledger, typed: str) -> str:
         listed = ", ".join(matches[:5]) + (" and more" if len(matches) > 5 else "")
         raise InvalidArgument(f"{typed} could be {listed}. Type more of the id.")
     return matches[0] if matches else typed
+
+
+def open_session(context: typer.Context, typed: str) -> SessionHandle:
+    ledger = open_ledger(context)
+    return ledger.session(full_id(ledger, typed))
 
 
 def replay_at(ledger: Ledger, id: str, moment: str | None) -> Replay:

@@ -11,5 +11,5 @@ def require_semantic_extra(*modules: str) -> None:
             import_module(module)
         except ImportError:
             raise Unsupported(
-                f'Semantic search needs {module}. Install it:  pip install ".[semantic]"'
+                f"Semantic search needs {module}. Install it:  pip install 'turnledger[semantic]'"
             ) from None

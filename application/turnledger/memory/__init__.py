@@ -1,0 +1,1 @@
+"""Memory that outlives a session: checkpoints, knowledge, the bridge, briefings and handoff."""

@@ -1,0 +1,91 @@
+"""Session notes: what a checkpoint changes, and where the checkpoints so far leave things."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from turnledger.memory.events import Checkpointed
+from turnledger.memory.quotes import Quote, quote
+from turnledger_domain.events import Event, Recorded
+from turnledger_domain.values import checked_list, checked_text
+
+_TEXTS = ("goal", "state", "notes")
+_LISTS = ("in_progress", "blockers", "load")
+
+
+class Note(msgspec.Struct, frozen=True):
+    """`notes` are for next time, and `load` is the context to load then. `log` is oldest first."""
+
+    goal: str = ""
+    state: str = ""
+    completed: tuple[str, ...] = ()
+    in_progress: tuple[str, ...] = ()
+    blockers: tuple[str, ...] = ()
+    notes: str = ""
+    load: tuple[str, ...] = ()
+    log: tuple[tuple[datetime, str], ...] = ()
+
+
+def sections_of(checkpoints: Iterable[Recorded]) -> dict[str, list[Quote]]:
+    sections: dict[str, list[Quote]] = {name: [] for name in (*_TEXTS, "completed", *_LISTS)}
+    for event in checkpoints:
+        if not isinstance(data := event.data, Checkpointed):
+            continue
+        sections["completed"] += [quote(text, event) for text in data.completed]
+        sections["in_progress"] = [
+            q for q in sections["in_progress"] if q.text not in data.completed
+        ]
+        for name in (*_TEXTS, *_LISTS):
+            if (value := getattr(data, name)) is not None:
+                texts = [value] if name in _TEXTS else value
+                sections[name] = [quote(text, event) for text in texts if text]
+    return sections
+
+
+def note_of(checkpoints: Sequence[Recorded]) -> Note:
+    fields: dict[str, Any] = {}
+    for name, quotes in sections_of(checkpoints).items():
+        texts = tuple(said.text for said in quotes)
+        fields[name] = "".join(texts) if name in _TEXTS else texts
+    log = ((e.time, log_line(e.data)) for e in checkpoints if isinstance(e.data, Checkpointed))
+    return Note(**fields, log=tuple(log))
+
+
+def log_line(change: Checkpointed) -> str:
+    """A checkpoint that gave no line of its own is logged by what it changed."""
+    if change.log:
+        return change.log
+    if change.completed:
+        return f"Completed: {'; '.join(change.completed)}"
+    return change.state or "Updated the note."
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is not None and name in (*_TEXTS, "log"):
+            fields[name] = checked_text(value, f"{name} of a checkpoint").strip()
+        elif value is not None:
+            items = [value] if isinstance(value, str) else checked_list(value)
+            texts = (checked_text(item, f"item in {name}").strip() for item in items)
+            fields[name] = tuple(dict.fromkeys(filter(None, texts)))
+    return fields
+
+
+def checkpoint(note: Note, fields: Mapping[str, Any]) -> list[Event]:
+    """Only what differs is recorded. A log line that repeats the last one is no change."""
+    changes = {
+        name: fields[name]
+        for name in (*_TEXTS, *_LISTS)
+        if name in fields and fields[name] != getattr(note, name)
+    }
+    # A task that was taken up again can be completed again.
+    done = set(note.completed) - set(note.in_progress)
+    completed = tuple(text for text in fields.get("completed", ()) if text not in done)
+    log = fields.get("log") or None
+    repeats = log is None or (note.log and note.log[-1][1] == log)
+    if not changes and not completed and repeats:
+        return []
+    return [Checkpointed(**changes, completed=completed, log=log)]

@@ -1,0 +1,178 @@
+"""Knowledge that outlives its session, and how its records consolidate. None is ever deleted."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal, NamedTuple, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+from turnledger_domain.events import Event, Searchable, Source
+from turnledger_domain.streams import StreamId
+
+Kind: TypeAlias = Literal["decision", "fact", "lesson", "artifact", "feedback"]
+
+GENERAL = "general"
+_DETAILS = ("area", "why", "key", "path")
+
+
+class Remembered(Event, frozen=True):
+    """One record of a piece of knowledge. A repeat has the `id` of the entry that it reinforces.
+
+    Ids are random, so that an id left in a later record says nothing about erased text.
+    """
+
+    event_type = "turnledger.remembered"
+
+    id: str
+    text: str
+    kind: Kind
+    user: str | None = None
+    area: str | None = None
+    why: str | None = None
+    key: str | None = None
+    path: str | None = None
+    shared: bool = False
+    supersedes: tuple[str, ...] = ()
+    cites: tuple[int, ...] = ()
+    extracted: bool = False
+
+    def sources(self) -> tuple[Source, ...]:
+        return (Source.of(*self.cites),) if self.cites else ()
+
+    def searchable(self) -> Searchable:
+        path = None if self.path and self.path in self.text else self.path
+        text = "\n".join(filter(None, [self.text, path, self.why]))
+        return Searchable(text, self.shared, self.supersedes, self.id)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Two records with the same identity say the same thing to the same readers."""
+        return self.shared or self.user, self.kind, _normal(self.text), self.path
+
+
+class Record(NamedTuple):
+    stream: StreamId
+    version: int
+    time: datetime
+    data: Remembered
+
+
+class Knowledge(msgspec.Struct, frozen=True):
+    """An entry, first recorded at `version` of `session_id` and `count` times in all.
+
+    `cites` are the messages there that it rests on. `extracted` says that only a model vouches for
+    it. `conflicts` has the ids of live entries that give the same `key` other text.
+    """
+
+    id: str
+    text: str
+    kind: Kind
+    area: str
+    why: str | None
+    key: str | None
+    path: str | None
+    shared: bool
+    user: str | None
+    session_id: str
+    version: int
+    time: datetime
+    cites: tuple[int, ...]
+    extracted: bool
+    count: int
+    last_time: datetime
+    superseded_by: str | None = None
+    conflicts: tuple[str, ...] = ()
+
+
+class Entry:
+    """The records of one piece of knowledge, oldest first."""
+
+    def __init__(self, first: Record) -> None:
+        self.records = [first]
+        self.superseded_by: Entry | None = None
+        self.conflicts: list[Entry] = []
+
+    @property
+    def id(self) -> str:
+        return self.records[0].data.id
+
+    @property
+    def ids(self) -> set[str]:
+        """There are several only if two writers recorded it at the same moment."""
+        return {record.data.id for record in self.records}
+
+    def _latest(self, detail: str) -> Record:
+        given = (record for record in reversed(self.records) if getattr(record.data, detail))
+        return next(given, self.records[0])
+
+    @property
+    def quoted(self) -> list[Record]:
+        """The records whose words `knowledge` shows."""
+        return [self.records[0], *map(self._latest, _DETAILS)]
+
+    @property
+    def data(self) -> Remembered:
+        """The first wording, with the latest of each detail."""
+        details = {name: getattr(self._latest(name).data, name) for name in _DETAILS}
+        return replace(self.records[0].data, **details)
+
+    def knowledge(self) -> Knowledge:
+        first, data = self.records[0], self.data
+        return Knowledge(
+            **{name: getattr(data, name) for name in ("id", "text", "kind", "why", "key", "path")},
+            area=data.area or GENERAL,
+            shared=data.shared,
+            user=data.user,
+            session_id=first.stream.id,
+            version=first.version,
+            time=first.time,
+            cites=data.cites,
+            extracted=all(record.data.extracted for record in self.records),
+            count=len(self.records),
+            last_time=self.records[-1].time,
+            superseded_by=self.superseded_by.id if self.superseded_by else None,
+            conflicts=tuple(other.id for other in self.conflicts),
+        )
+
+
+def consolidate(records: Iterable[Record]) -> list[Entry]:
+    """Take records in the order of the log. What is said again after being superseded is new."""
+    entries: list[Entry] = []
+    live: dict[tuple[object, ...], Entry] = {}
+    by_id: dict[str, Entry] = {}
+    for record in records:
+        data = record.data
+        if entry := live.get(data.identity):
+            entry.records.append(record)
+        else:
+            entry = live[data.identity] = Entry(record)
+            entries.append(entry)
+        by_id[data.id] = entry
+        for old in filter(None, map(by_id.get, data.supersedes)):
+            if old is not entry and not old.superseded_by:
+                old.superseded_by = entry
+                del live[old.records[0].data.identity]
+    _flag_conflicts(live.values())
+    return entries
+
+
+def _flag_conflicts(live: Iterable[Entry]) -> None:
+    keyed = defaultdict[str, list[tuple[Entry, Remembered]]](list)
+    for entry in live:
+        if (data := entry.data).key:
+            keyed[data.key].append((entry, data))
+    for rivals in keyed.values():
+        for entry, ours in rivals:
+            entry.conflicts = [
+                other
+                for other, theirs in rivals
+                if (ours.shared or theirs.shared or ours.user == theirs.user)
+                and _normal(ours.text) != _normal(theirs.text)
+            ]
+
+
+def _normal(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split()).removesuffix(".")
