@@ -1,7 +1,7 @@
 """How large one call's request is, and how large it may be."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -17,6 +17,7 @@ from turnledger_domain.session.live_context import stale_now
 
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _ALWAYS_USEFUL_OUTPUT = 4096
+_LEAST_OUTPUT = 16  # Responses refuses a lower limit.
 _NAMED_PARTS = 4
 
 
@@ -55,6 +56,7 @@ class Budget:
         self._fixed = meter.parameters(params.recorded)
         self._fixed_bytes = len(msgspec.json.encode(params.recorded))
         self.reasoning_from = self._reasoning_from(session.state(LastCall).attempt)
+        self._sized: tuple[object, dict[int, Size]] = None, {}
         self.recalibrate()
 
     def _reasoning_from(self, last: ModelCalled) -> int:
@@ -71,14 +73,21 @@ class Budget:
         return last.reasoning_from
 
     def recalibrate(self) -> None:
-        self.calibration = self.session.state(LastCall).calibration(self.format, self._model)
+        reported = self.session.state(LastCall).calibration(self.format, self._model)
+        self.calibration = reported.within(self.window // 3)
 
     @property
     def state(self) -> Session:
         return self.session._stream.state
 
     def sizes(self) -> dict[int, Size]:
-        state = self.state
+        """Each live message's size. Fitting asks many times between one edit and the next."""
+        moment = self.state, self.state.version, self.reasoning_from
+        if self._sized[0] != moment:
+            self._sized = moment, self._measured(self.state)
+        return self._sized[1]
+
+    def _measured(self, state: Session) -> dict[int, Size]:
         stale = stale_now(state) if self.format == "anthropic" else ()
         return {
             version: self.meter.message(
@@ -93,9 +102,8 @@ class Budget:
     def estimate(self) -> int:
         return sum(self._fixed.values()) + sum(size.tokens for size in self.sizes().values())
 
-    def tokens(self, *, less: int = 0) -> int:
-        """`less` is the estimate of what an edit would save."""
-        return self.calibration.corrected(self.estimate() - less)
+    def tokens(self) -> int:
+        return self.calibration.corrected(self.estimate())
 
     def as_estimate(self, tokens: float) -> int:
         return int(tokens / self.calibration.rate)
@@ -131,19 +139,39 @@ class Budget:
         trigger = max(threshold * self.window - self.reserved, threshold * self.room / 2)
         return min(int(trigger), self.room)
 
-    def lower_output(self, left: int, *, regardless: bool = False) -> bool:
+    @property
+    def ceiling(self) -> int:
+        """The most tokens of input that leave room for any reply worth paying for."""
+        return self.window - self._least_output()
+
+    def spare(self) -> int:
+        """The room for output, less a margin for the error in the input's figure."""
+        free = self.window - self.tokens()
+        return max(free - self.tokens() // 10, free // 2)
+
+    def lower_output(self, left: int) -> bool:
         """Ask for only the output that is `left` room for, if that is still of use."""
         name, asked = self._output()
-        thinking = self.params.recorded.get("thinking")
-        thought = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
-        least = thought + 1 if isinstance(thought, int) else 1
-        useful = max(min(asked // 2, _ALWAYS_USEFUL_OUTPUT), least)
-        if regardless:
-            left = max(left, least)
-        if left >= asked or (left < useful and not regardless):
+        if not max(min(asked // 2, _ALWAYS_USEFUL_OUTPUT), self._least_output()) <= left < asked:
             return False
         self.params.set(name, left)
         return True
+
+    def fit_output(self) -> None:
+        """Once the input is as small as it will get, the output has to make do with the rest."""
+        name, asked = self._output()
+        if asked > self.window - self.tokens():
+            self.params.set(name, max(self.spare(), self._least_output()))
+
+    def halve_greedy_output(self) -> bool:
+        """An output limit that takes most of the window is the likeliest cause of an overflow."""
+        return self._output()[1] > self.window * 2 // 3 and self.lower_output(self.window // 2)
+
+    def _least_output(self) -> int:
+        thinking = self.params.recorded.get("thinking")
+        thought = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        least = _LEAST_OUTPUT + (thought if isinstance(thought, int) else 0)
+        return min(least, self._output()[1] or 1)
 
     def _output(self) -> tuple[str, int]:
         asked = ((name, self.params.recorded.get(name)) for name in _OUTPUT_LIMITS)
@@ -157,15 +185,21 @@ class Budget:
                 parts[self._part(version, size)] += size.tokens
         rate = self.calibration.rate
         named = [f"{name} ({round(n * rate):,})" for name, n in parts.most_common(_NAMED_PARTS)]
-        advice = "Shorten, unpin or retract what is largest, or use a model with a larger window."
-        if self.settings.compaction == "off":
-            advice = f"Compaction is off: call compact(). {advice}"
         return ContextOverflow(
             f"The request of session {self.session.id} {why}. It takes about {self.tokens():,} "
             f"tokens and {self.bytes():,} bytes, with {self._output()[1]:,} more tokens asked for "
             f"output, in a window of {self.window:,}. The largest parts, in tokens: "
-            f"{', '.join(named)}. {advice}"
+            f"{', '.join(named)}. {' '.join(self._advice(parts))}"
         )
+
+    def _advice(self, parts: Counter[str]) -> Iterator[str]:
+        if self.settings.compaction == "off":
+            yield "Compaction is off: call compact()."
+        yield "Shorten, unpin or retract what is largest, or use a model with a larger window."
+        if parts["smaller system messages"] > self.window // 4:
+            yield "Every distinct system message stays, unless it is made with turn_only=True."
+        if not self.calibration.counted and self.window < self.tokens() < 2 * self.window:
+            yield "If this model counts fewer tokens, give the guard its tokenizer as count_tokens."
 
     def _part(self, version: int, size: Size) -> str:
         role = self.state.live[version].role

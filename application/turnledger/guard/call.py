@@ -9,7 +9,12 @@ from turnledger.guard.fitting import Fitter
 from turnledger.model_calls.attempts import Attempt
 from turnledger.model_calls.events import Failure, LastCall, ModelCalled
 from turnledger.steps import Outside, Steps
-from turnledger_domain.errors import InvalidArgument, InvalidMessage, ReplyIncomplete
+from turnledger_domain.errors import (
+    ContextOverflow,
+    InvalidArgument,
+    InvalidMessage,
+    ReplyIncomplete,
+)
 from turnledger_infrastructure.models.faults import Fault, classify
 from turnledger_infrastructure.models.replies import Reply, read_reply
 
@@ -55,7 +60,7 @@ class Call:
                 fault = self.failed(error)
                 if self.params.retract_guess(error) and left:
                     continue
-                if not (left and (yield from self._fitter.after(fault))):
+                if not (left and (yield from self._step_up(error, fault))):
                     self._give_up(error, fault, exhausted=not left)
             except BaseException:
                 self.attempt.ended("abandoned")
@@ -92,14 +97,18 @@ class Call:
             raise Failed(fault, reply, response)
         return response, reply
 
+    def _step_up(self, error: Exception, fault: Fault) -> Steps[bool]:
+        try:
+            return (yield from self._fitter.after(fault))
+        except ContextOverflow as overflow:
+            _raise_for(overflow, error)
+
     def _give_up(self, error: Exception, fault: Fault, *, exhausted: bool) -> NoReturn:
         if fault.kind != "overflow":
             raise error
         tries = self._budget.settings.max_attempts
         then = f"in each of {tries} attempts" if exhausted else "and nothing more can be left out"
-        overflow = self._budget.overflow(f"was refused as too long {then}")
-        overflow.reply = error.reply if isinstance(error, Failed) else None
-        raise overflow from error
+        _raise_for(self._budget.overflow(f"was refused as too long {then}"), error)
 
     def _heed_last_ending(self) -> Steps[None]:
         """A stream that overflowed midway could not be retried, so this call takes the step."""
@@ -132,6 +141,11 @@ class Call:
             calibration=budget.calibration,
             compacted_for=self._fitter.compacted_for(),
         )
+
+
+def _raise_for(overflow: ContextOverflow, refusal: Exception) -> NoReturn:
+    overflow.reply = refusal.reply if isinstance(refusal, Failed) else None
+    raise overflow from refusal
 
 
 def failure_of(fault: Fault, error: str | None = None) -> Failure:

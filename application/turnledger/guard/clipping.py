@@ -1,4 +1,4 @@
-"""Chooses tool results and media to clip, and records the clips. Pinned messages stay whole."""
+"""Chooses results, media and summaries to clip, and records it. Pinned messages stay whole."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -11,11 +11,13 @@ from turnledger_domain.blocks import Block, Media, Text, ToolResult
 from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
 from turnledger_domain.tokens import TokenCounter, shorten
+from turnledger_infrastructure.models.media_costs import media_tokens
 
 B = TypeVar("B", bound=Block)
 
 _SMALLEST_CLIP = 100
 _EXCHANGE_SHARE = 4
+_GOAL = 0.9
 # A clip spoils the prompt cache from there on, so it has to be worth that.
 _WORTH_CLIPPING = 1.25
 
@@ -37,8 +39,8 @@ class Clipper:
             spare_images = images - (settings.max_images + 1) // 2
             spare_bytes = budget.bytes() - settings.max_bytes // 2
             self._oldest_media(
-                spare_images if images > settings.max_images else 0,
-                spare_bytes if budget.bytes() > settings.max_bytes else 0,
+                images=spare_images if images > settings.max_images else 0,
+                bytes=spare_bytes if budget.bytes() > settings.max_bytes else 0,
             )
             if budget.bytes() > settings.max_bytes or (images and not settings.max_images):
                 self._media(self._with_media())
@@ -57,13 +59,30 @@ class Clipper:
         return self._media(self._with_media(old=True)) or clipped
 
     def harder(self, room: int) -> bool:
-        """Level the results down until the request fits. If they are too few, drop all media."""
-        sizes, budget = self._result_sizes(), self._budget
-        excess = budget.as_estimate(budget.tokens() - room * 0.9)
-        cap = _level(list(sizes.values()), sum(sizes.values()) - excess)
-        return self._results(dict.fromkeys(sizes, cap), worth=1.05) or self._media(
-            self._with_media()
-        )
+        """Level the results down until the request fits."""
+        sizes = self._result_sizes()
+        cap = _level(list(sizes.values()), sum(sizes.values()) - self._excess(room * _GOAL))
+        return self._results(dict.fromkeys(sizes, cap), worth=1.05)
+
+    def recent_media(self, room: int, *, only_if_enough: bool = False) -> bool:
+        """Drop as much media as it takes, even what the model has not seen yet, oldest first."""
+        found, sizes, excess = self._with_media(), self._budget.sizes(), self._excess(room)
+        if only_if_enough and sum(sizes[message.version].media for message in found) < excess:
+            return False
+        return self._oldest_media(tokens=max(excess, 1)) or self._media(found)
+
+    def summary(self, room: int, *, keeping: int) -> bool:
+        """Shorten a summary that was written for more room, but not below `keeping` tokens."""
+        budget, count, clips = self._budget, self._budget.meter.count, {}
+        for version, message in budget.state.live.items():
+            first = message.content[0] if message.role == "summary" and message.content else None
+            if isinstance(first, Text) and version not in budget.state.pinned:
+                size = count(first.text)
+                cap = max(size - self._excess(room * _GOAL), budget.as_estimate(keeping), 10)
+                if size > cap * _WORTH_CLIPPING or (size > cap and not keeping):
+                    excerpt = replace(first, text=shorten(first.text, cap, count))
+                    clips[version] = (excerpt, *message.content[1:])
+        return self._commit(clips)
 
     def after_refused_bytes(self) -> bool:
         """The provider does not say which image it means. The largest go first."""
@@ -72,12 +91,15 @@ class Clipper:
             return False
         if max(sizes) > 2 * min(sizes):
             return self._media(self._with_media(), lambda m: len(m.data or "") * 2 > max(sizes))
-        return self._oldest_media(0, sum(sizes) // 2 + 1) or self._media(self._with_media())
+        return self._oldest_media(bytes=sum(sizes) // 2 + 1) or self._media(self._with_media())
 
     def longer_than(self, characters: int) -> bool:
         live = self._budget.state.live
         long = [v for v in self._result_sizes() if len(live[v].text) > characters]
         return self._commit({v: self._shortened(v, characters * 9 // 10, len) for v in long})
+
+    def _excess(self, room: float) -> int:
+        return self._budget.as_estimate(self._budget.tokens() - room)
 
     def _result_sizes(self) -> dict[int, int]:
         state = self._budget.state
@@ -90,10 +112,11 @@ class Clipper:
     def _results(self, caps: Mapping[int, int], worth: float = _WORTH_CLIPPING) -> bool:
         budget, sizes, clips = self._budget, self._result_sizes(), {}
         for version, cap in caps.items():
-            if sizes[version] > max(cap * worth, _SMALLEST_CLIP * 2):
+            if sizes[version] > max(cap, _SMALLEST_CLIP) * worth:
                 content = self._shortened(version, max(cap, _SMALLEST_CLIP), budget.meter.count)
                 size = budget.meter.message(Message("tool", content), b"", budget.format, False)
-                if size.tokens - size.media < sizes[version]:
+                shown = budget.sizes()[version]
+                if size.tokens < shown.tokens and size.bytes < shown.bytes:
                     clips[version] = content
         return self._commit(clips)
 
@@ -118,14 +141,15 @@ class Clipper:
             messages = [message for message in messages if message is not request]
         return [m for m in messages if sizes[m.version].media and m.version not in state.pinned]
 
-    def _oldest_media(self, images: int, bytes: int) -> bool:
-        """Drop that many images and bytes, but never the newest piece of media."""
+    def _oldest_media(self, *, images: int = 0, bytes: int = 0, tokens: int = 0) -> bool:
+        """Drop that many images, bytes and tokens, but never the newest piece of media."""
         found, chosen = self._with_media(), set[int]()
         for item in [item for message in found for item in media_in(message.content)][:-1]:
-            if images <= 0 and bytes <= 0:
+            if max(images, bytes, tokens) <= 0:
                 break
             chosen.add(id(item))
             images, bytes = images - (item.kind == "image"), bytes - len(item.data or "")
+            tokens -= media_tokens(item, self._budget.format)
         return self._media(found, lambda media: id(media) in chosen)
 
     def _is_oversized(self, media: Media) -> bool:

@@ -96,7 +96,8 @@ class Attempt:
         if reply is None:
             return ModelCallEnded(self.number, outcome, failure=failure)
         facts = reply.usage, reply.model, reply.id, reply.stop_reason
-        return ModelCallEnded(self.number, outcome, *facts, failure, dropped=reply.dropped)
+        ending = ModelCallEnded(self.number, outcome, *facts, failure, dropped=reply.dropped)
+        return replace(ending, several_passes=reply.ran_tools)
 
 
 def is_unchanged(last: ModelCalled, name: str, value: object) -> bool:

@@ -76,7 +76,8 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
 class ModelCallEnded(Event, frozen=True):
     """How an attempt ended. A reply that was appended follows in the same commit.
 
-    `reply` is one that was not appended, and `dropped` the calls that were cut off.
+    `reply` is one that was not appended, and `dropped` the calls that were cut off. With
+    `several_passes`, the server ran tools, and `usage` adds up each time that it read the request.
     """
 
     event_type = "turnledger.model_call_ended"
@@ -91,6 +92,7 @@ class ModelCallEnded(Event, frozen=True):
     failure: Failure | None = None
     reply: tuple[Message, ...] = ()
     dropped: tuple[ToolCall, ...] = ()
+    several_passes: bool = False
 
 
 class UsageReported(Event, frozen=True):
@@ -129,7 +131,7 @@ class LastCall(Fold):
         counted = None
         if ending and ending.failure:
             counted = ending.failure.input_tokens
-        if ending and ending.usage:
+        if ending and ending.usage and not ending.several_passes:
             counted = ending.usage.total - ending.usage.output_tokens
         if not counted:
             return attempt.calibration

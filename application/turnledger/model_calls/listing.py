@@ -84,6 +84,15 @@ def _begun(attempt: ModelCalled, event: Recorded) -> ModelCall:
 
 
 def _ended(call: ModelCall, ending: ModelCallEnded, time: datetime) -> ModelCall:
-    known = {"outcome": ending.outcome or "erased", "model": ending.model or call.model}
-    seconds = (time - call.time).total_seconds()
-    return replace(call, **msgspec.structs.asdict(ending) | known, seconds=seconds)
+    return replace(
+        call,
+        outcome=ending.outcome or "erased",
+        model=ending.model or call.model,
+        usage=ending.usage,
+        seconds=(time - call.time).total_seconds(),
+        response_id=ending.response_id,
+        stop_reason=ending.stop_reason,
+        failure=ending.failure,
+        reply=ending.reply,
+        dropped=ending.dropped,
+    )

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from turnledger_domain.blocks import ToolCall
+from turnledger_domain.blocks import Opaque, ToolCall
 from turnledger_domain.errors import InvalidMessage
 from turnledger_domain.messages import Message, Usage
 from turnledger_domain.values import checked_choices, clean_text
@@ -35,6 +35,12 @@ class Reply(msgspec.Struct, frozen=True):
     cut_off: bool = False
     out_of_window: bool = False
     error: dict[str, Any] | None = None
+
+    @property
+    def ran_tools(self) -> bool:
+        """Whether the server ran tools of its own while it wrote this."""
+        blocks = (b for message in self.messages for b in message.content if isinstance(b, Opaque))
+        return any(str(b.value.get("type")).endswith(("_tool_use", "_call")) for b in blocks)
 
 
 def read_reply(format: str, value: object) -> Reply:
