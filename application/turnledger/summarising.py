@@ -40,9 +40,9 @@ def summarise(
 
     A summarizer's own `window` attribute overrides the one given here.
     """
-    window = getattr(summarizer, "window", None) or window
+    window = _declared(summarizer, "window") or window
     if window:
-        window -= min(getattr(summarizer, "thinking_tokens", 0), window // 4)
+        window -= min(_declared(summarizer, "thinking_tokens"), window // 4)
     left, summary = [request.messages], request.previous_summary
     if window and count(request.text) + request.budget + PROMPT_TOKENS > window:
         # Beside a piece there must be room for the prompt, the summary so far and the new one.
@@ -80,6 +80,12 @@ def report_usage(
     if isinstance(answer, Summary) and answer.usage:
         reported = UsageReported(purpose, answer.usage, answer.model)
         stream.commit(lambda session: [] if session.is_archived else [reported])
+
+
+def _declared(summarizer: object, name: str) -> int:
+    """A mock or a proxy has every attribute, so only a number counts."""
+    value = getattr(summarizer, name, 0)
+    return value if isinstance(value, int) else 0
 
 
 def _text(answer: object) -> str:

@@ -35,6 +35,8 @@ def ever_deeper(session: SessionState, most: int) -> Iterator[Cut]:
     yield from map(Cut, starts[-max(most, 1) :])
     start = starts[-1] if starts else 0
     asked = next((i + 1 for i in range(start, len(messages)) if messages[i].role == "user"), 0)
+    while 0 < asked < len(messages) and messages[asked].role == "system":
+        asked += 1  # An instruction for this turn may also follow its request.
     request = frozenset(message.version for message in messages[start:asked])
     steps = [members[0] for members in pair(messages).exchanges if members[0] >= asked]
     for index in steps[-max(most, 1) :]:

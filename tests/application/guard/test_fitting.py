@@ -1,6 +1,7 @@
 """What the guard does before a call: budgeting, clipping and compacting."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 
@@ -350,3 +351,17 @@ def test_hooks_run_around_a_compaction_and_may_pin_or_call_the_guard(memory, ses
     assert [(c.summary, c.origin) for c in seen] == [(None, None), ("Earlier.", "summarizer")]
     assert seen[0].tokens > 8000 > seen[1].tokens
     assert (session.context()[1].text[:3], edits(memory)) == ("q0 ", ["compacted"])
+
+
+def test_a_summarizer_that_has_every_attribute_is_still_asked(memory, session):
+    session.append(*chat(60), user("Go on"))
+    ask(ContextGuard(8000, summarizer=Mock(return_value="Earlier.")), session, Scripted())
+    assert origins(memory) == ["summarizer"]
+
+
+def test_a_giant_turn_keeps_an_instruction_that_follows_its_request(memory, session):
+    session.append(user("Fix it all"), system("Ask first.", turn_only=True))
+    for n in range(40):
+        session.append(calls(f"c{n}"), result(f"c{n}", prose(150, n)))
+    ask(ContextGuard(4000), session, Scripted())
+    assert texts(session.context())[1:3] == ["Fix it all", "Ask first."]
