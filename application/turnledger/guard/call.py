@@ -78,7 +78,7 @@ class Call:
         else:
             fault = classify(error, self._budget.settings.overflow_patterns)
             name = type(error).__name__
-        reply = error.partial if isinstance(error, Failed) else partial
+        reply = error.partial if isinstance(error, Failed) else partial or self._attached(error)
         if isinstance(error, InvalidMessage):
             self.attempt.ended("invalid", reply, failure_of(fault, name))
         elif fault.kind == "overflow":
@@ -86,6 +86,13 @@ class Call:
         else:
             self.attempt.ended("failed", reply, failure_of(fault, name))
         return fault
+
+    def _attached(self, error: BaseException) -> Reply | None:
+        """OpenAI's `parse` raises when the output runs out, with the paid reply on the error."""
+        try:
+            return read_reply(self.format, getattr(error, "completion", None))
+        except InvalidMessage:
+            return None
 
     def _read(self, response: object) -> tuple[object, Reply]:
         try:

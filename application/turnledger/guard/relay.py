@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from turnledger.guard.call import Call, Failed, failure_of
-from turnledger_domain.errors import InvalidArgument, ReplyIncomplete
+from turnledger_domain.errors import InvalidArgument, InvalidMessage, ReplyIncomplete
+from turnledger_infrastructure.models.replies import Reply
 from turnledger_infrastructure.models.streams import assembler
 
 _RETRIED = ("overflow", "bytes", "field_length", "reasoning")
@@ -47,7 +48,11 @@ class Relay:
         return released
 
     def commit(self) -> None:
-        reply = self._assembler.reply()
+        try:
+            reply = self._assembler.reply()
+        except InvalidMessage as unreadable:
+            self._call.failed(unreadable)
+            raise
         if not self.has_finished:
             error = self._failure() if self.has_failed else _ended_early(list(reply.messages))
             self._call.failed(error, reply)
@@ -58,14 +63,21 @@ class Relay:
 
     def broke(self, error: BaseException) -> None:
         """Record that reading stopped: on an error, or because the reader left."""
-        reply = self._assembler.reply()
+        reply = self._so_far()
         if self.has_failed or isinstance(error, Exception):
             self._call.failed(self._failure() if self.has_failed else error, reply)
         else:
             self._call.attempt.ended("abandoned", reply)
 
+    def _so_far(self) -> Reply:
+        """A fragment that cannot be read must not hide the reason why the stream stopped."""
+        try:
+            return self._assembler.reply()
+        except InvalidMessage:
+            return Reply((), usage=self._assembler.usage)
+
     def _failure(self) -> Failed:
-        reply = replace(self._assembler.reply(), error=self._assembler.error)
+        reply = replace(self._so_far(), error=self._assembler.error)
         fault = self._call.fault_in(reply)
         assert fault is not None
         return Failed(fault, reply, list(reply.messages))

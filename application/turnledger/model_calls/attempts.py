@@ -1,5 +1,6 @@
 """Records one attempt: before it is sent, and when it has ended."""
 
+import json
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
@@ -18,7 +19,7 @@ from turnledger.model_calls.events import (
 )
 from turnledger.session import SessionHandle
 from turnledger_domain.errors import Conflict, InvalidMessage, LedgerError
-from turnledger_domain.events import Event
+from turnledger_domain.events import Event, Source
 from turnledger_domain.intake import admit
 from turnledger_domain.session.aggregate import Session
 from turnledger_infrastructure import formats
@@ -37,11 +38,12 @@ class Attempt:
 
     def __init__(self, session: SessionHandle, planned: ModelCalled) -> None:
         self._session, self._stream = session, session._stream
-        self._stream.commit(lambda state: self._begin(state, planned), exclusive=True)
+        self._stream.commit(lambda _: self._begin(planned), exclusive=True)
 
-    def _begin(self, state: Session, planned: ModelCalled) -> list[Event]:
+    def _begin(self, planned: ModelCalled) -> list[Event]:
+        # Reading a fold takes in any erasure, so the state is read after it.
+        last, state = self._session.state(LastCall).attempt, self._stream.state
         state.require_unarchived()
-        last = self._session.state(LastCall).attempt
         request = requests.build(state, planned.format, planned.params, planned.reasoning_from)
         self.context, self.number = request.context, last.number + 1
         events: list[Event] = []
@@ -55,6 +57,8 @@ class Attempt:
             else:
                 events.append(ParameterStored(name, value))
                 stored[name] = Stored(state.version + len(events), _fingerprint(value))
+        self._sent = Source.of(*state.live, *(parameter.version for parameter in stored.values()))
+        self._sent_from = state
         facts = {"number": self.number, "revision": formats.REVISION, "digest": request.digest}
         return [*events, replace(planned, params=inline, stored=stored, **facts)]
 
@@ -65,7 +69,8 @@ class Attempt:
 
         def decide(state: Session) -> list[Event]:
             # The ending goes first, so that the session's version is then the reply's.
-            return [ending, *state.append([admit(message) for message in reply.messages])]
+            appended = state.append([admit(message) for message in reply.messages])
+            return [self._traced(ending, state), *appended]
 
         try:
             self._stream.commit(decide, exclusive=True)
@@ -86,9 +91,16 @@ class Attempt:
 
     def _record(self, ending: ModelCallEnded) -> bool:
         with suppress(LedgerError):
-            self._stream.commit(lambda state: [] if state.is_archived else [ending])
+            self._stream.commit(lambda now: [] if now.is_archived else [self._traced(ending, now)])
             return True
         return False
+
+    def _traced(self, ending: ModelCallEnded, state: Session) -> ModelCallEnded:
+        if not (ending.reply or ending.dropped):
+            return ending
+        if state is not self._sent_from:  # An erasure during the call made the handle load again.
+            return replace(ending, reply=(), dropped=())
+        return replace(ending, made_from=(self._sent,))
 
     def _ending(
         self, outcome: Outcome, reply: Reply | None, failure: Failure | None
@@ -107,4 +119,5 @@ def is_unchanged(last: ModelCalled, name: str, value: object) -> bool:
 
 
 def _fingerprint(value: object) -> str:
-    return sha256(requests.canonical(value)).hexdigest()[:24]
+    # Not canonical: a model fills in a schema's properties in the order that they are written.
+    return sha256(json.dumps(value).encode()).hexdigest()[:24]

@@ -76,7 +76,8 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
 class ModelCallEnded(Event, frozen=True):
     """How an attempt ended. A reply that was appended follows in the same commit.
 
-    `reply` is one that was not appended, and `dropped` the calls that were cut off. With
+    `reply` is one that was not appended, and `dropped` the calls that were cut off. No transcript
+    shows those to whoever is erasing, so they go with anything that they were `made_from`. With
     `several_passes`, the server ran tools, and `usage` adds up each time that it read the request.
     """
 
@@ -93,6 +94,10 @@ class ModelCallEnded(Event, frozen=True):
     reply: tuple[Message, ...] = ()
     dropped: tuple[ToolCall, ...] = ()
     several_passes: bool = False
+    made_from: tuple[Source, ...] = ()
+
+    def sources(self) -> tuple[Source, ...]:
+        return self.made_from
 
 
 class UsageReported(Event, frozen=True):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from inspect import signature
-from typing import Any
+from typing import Any, get_origin
 
 import msgspec
 
@@ -98,11 +98,20 @@ def _is_model(value: object) -> bool:
     return hasattr(type(value), "model_dump")
 
 
+def _is_class(value: object) -> bool:
+    return isinstance(value, type) or get_origin(value) is not None
+
+
 def _copied(value: Any, depth: int = 0) -> Any:
     """An iterator becomes a list, to outlast a retry. An SDK's own kinds of object stay as is."""
     if isinstance(value, str):
         return clean_text(value)
-    if depth > MAX_DEPTH or isinstance(value, type | bytes | bytearray) or _is_model(value):
+    if (
+        depth > MAX_DEPTH
+        or isinstance(value, bytes | bytearray)
+        or _is_class(value)
+        or _is_model(value)
+    ):
         return value
     if type(value) is dict:
         return {_copied(key): _copied(item, depth + 1) for key, item in value.items()}
@@ -132,7 +141,7 @@ def _as_json(value: Any, depth: int) -> Any:
         return value.value
     if isinstance(value, str) or depth > MAX_DEPTH:
         return value
-    if isinstance(value, type):
+    if _is_class(value):
         return _schema(value)
     if _is_model(value):
         return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
@@ -149,10 +158,12 @@ def _schema(cls: Any) -> Any:
     try:
         if hasattr(cls, "model_json_schema"):
             return cls.model_json_schema()
-        if issubclass(cls, msgspec.Struct):
+        if get_origin(cls) is None and issubclass(cls, msgspec.Struct):
             return msgspec.json.schema(cls)
         from pydantic import TypeAdapter
 
         return TypeAdapter(cls).json_schema()
     except (TypeError, RuntimeError):
-        raise InvalidMessage(f"The class {cls.__name__} has no JSON schema.") from None
+        raise InvalidMessage(
+            f"The class {getattr(cls, '__name__', cls)} has no JSON schema."
+        ) from None

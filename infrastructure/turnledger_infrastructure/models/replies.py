@@ -75,7 +75,12 @@ def read_fragment(format: str, body: Json) -> Reply:
 
 
 def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> Reply:
-    parsed = parse(format, ending.said | {"model": body.get("model"), "usage": body.get("usage")})
+    said = ending.said | {"model": body.get("model")}
+    try:
+        parsed = parse(format, said | {"usage": body.get("usage")})
+    except InvalidMessage:
+        # Usage that cannot be read is no reason to lose the reply that it came with.
+        parsed = parse(format, said | {"usage": _in_whole_numbers(body)})
     last = _last_assistant(parsed)
     model, usage = parsed[last].model, parsed[last].usage
     # When the provider names the block that it stopped in, the ones before it are whole.
@@ -107,6 +112,14 @@ def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> R
         out_of_window=ending.reason == OUT_OF_WINDOW,
         error=ending.error,
     )
+
+
+def _in_whole_numbers(body: Json) -> Json | None:
+    """Some gateways work their counts out, and send fractions."""
+    counts = fields_at(body, "usage").items()
+    return {
+        key: round(n) for key, n in counts if type(n) in (int, float) and 0 <= n < 2**39
+    } or None
 
 
 def _last_assistant(messages: list[Message]) -> int:

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import openai
+import pydantic
 import pytest
 
 from support.conversation import FORMATS, assistant, calls, roles, system, texts, user
@@ -240,3 +242,31 @@ def test_a_cancelled_acall_is_recorded_as_abandoned(memory, session):
 
     asyncio.run(main())
     assert outcomes(memory) == ["abandoned"]
+
+
+@pytest.mark.parametrize(
+    ("usage", "read"),
+    [
+        ({"input_tokens": 12.25, "output_tokens": 3}, Usage(12, 3)),
+        ({"input_tokens": -1}, None),
+        ("unknown", None),
+    ],
+)
+def test_odd_usage_does_not_cost_the_reply(session, usage, read):
+    session.append(user("Hi"))
+    reply = {"content": [{"type": "text", "text": "Hello"}], "usage": usage}
+    guard.call(session, lambda **_: reply, format="anthropic")
+    assert (session.context()[-1].text, session.context()[-1].usage) == ("Hello", read)
+
+
+def test_a_reply_that_parse_refuses_as_cut_off_is_kept_with_its_usage(memory, session, server):
+    class Verdict(pydantic.BaseModel):
+        approved: bool
+
+    session.append(user("Judge"))
+    server.queue(Said('{"appr', stop="length", usage=Usage(20, 5)))
+    parse = server.client("openai-chat").chat.completions.parse
+    with pytest.raises(openai.LengthFinishReasonError):
+        guard.call(session, parse, format="openai-chat", model="m", response_format=Verdict)
+    (call,) = memory.calls("s")
+    assert (call.usage, texts(call.reply)) == (Usage(20, 5), ['{"appr'])

@@ -5,6 +5,7 @@ import hashlib
 import json
 import subprocess
 import sys
+from contextlib import suppress
 
 import anthropic
 import msgspec
@@ -17,6 +18,7 @@ from support.guarding import Scripted, ask, chat, image, outcomes, prose, replay
 from support.provider_server import Call, Said
 from support.strict_provider import StrictProvider
 from turnledger import (
+    Conflict,
     ContextGuard,
     Erased,
     InvalidArgument,
@@ -192,3 +194,43 @@ def test_the_cli_lists_calls_and_prints_a_request(on_disk, cli):
     assert cli("calls", "s").out.count("replied") == 2
     assert cli("show", "s", "--call", 3).status == 1
     assert cli("show", "s", "--call", 1, "--all").status == 2
+
+
+def test_a_generic_type_is_recorded_as_its_schema(memory, session):
+    session.append(user("Judge these"))
+    send = Scripted()
+    ask(guard, session, send, output_format=list[Verdict])
+    assert send.requests[0]["output_format"] == list[Verdict]
+    assert memory.request("s", 1)["output_format"]["type"] == "array"
+
+
+def test_a_change_in_the_order_of_a_schema_is_a_change(memory, session):
+    send = Scripted()
+    for properties in ({"why": {}, "verdict": {}}, {"verdict": {}, "why": {}}):
+        session.append(user("Judge"))
+        ask(guard, session, send, tools=[{"input_schema": {"properties": properties}}])
+    assert [str(r["tools"]) for r in replays(memory)] == [str(r["tools"]) for r in send.requests]
+
+
+@pytest.mark.parametrize("during", [False, True])
+@pytest.mark.parametrize("kept_as", ["reply", "dropped"])
+def test_text_kept_on_an_attempt_is_erased_with_what_the_model_had_read(ledger, kept_as, during):
+    session = ledger.create("s", history=[user("My card is SECRET")])
+
+    def erase():
+        ledger.erase(session_id="s", versions=[2])
+
+    def answer():
+        if during:
+            erase()
+        if kept_as == "dropped":
+            return Said("Paying.", [Call("c1", "pay", {"card": "SECRET"})], stop="max_tokens")
+        ledger.resume("s").append(user("Wait"))
+        return "Charging SECRET."
+
+    with suppress(Conflict):
+        ask(guard, session, Scripted(answer))
+    if not during:
+        assert "SECRET" in str(getattr(ledger.calls("s")[0], kept_as))
+        erase()
+    assert "SECRET" not in str(list(ledger.events())) and ledger.verify().ok

@@ -13,7 +13,7 @@ from support.guarding import OUTPUT, Scripted, ask, chat, edits, outcomes, repla
 from support.provider_errors import anthropic_error
 from support.provider_server import Call, Events, Said, reply_events
 from support.strict_provider import StrictProvider
-from turnledger import ContextGuard, InvalidArgument, ReplyIncomplete, Usage
+from turnledger import ContextGuard, InvalidArgument, InvalidMessage, ReplyIncomplete, Usage
 
 PAYING = Said("Paying now.", [Call("c1", "pay", {"amount": 1200})], usage=Usage(20, 9))
 
@@ -145,3 +145,19 @@ def test_a_send_that_gives_no_stream_is_named(guard, session):
     session.append(user("Hi"))
     with pytest.raises(InvalidArgument, match="returned dict, which is not a stream"):
         list(guard.stream(session, Scripted(), format="anthropic"))
+
+
+@pytest.mark.parametrize(("breaks", "outcome"), [(False, "invalid"), (True, "failed")])
+def test_an_unreadable_stream_still_ends_its_attempt(memory, guard, session, breaks, outcome):
+    def send(**_):
+        block = {"type": "tool_use", "id": 5, "name": "pay", "input": {}}
+        yield {"type": "content_block_start", "index": 0, "content_block": block}
+        yield {"type": "content_block_stop", "index": 0}
+        if breaks:
+            raise ConnectionError
+        yield {"type": "message_stop"}
+
+    session.append(user("Pay"))
+    with pytest.raises(ConnectionError if breaks else InvalidMessage):
+        list(guard.stream(session, send, format="anthropic"))
+    assert outcomes(memory) == [outcome]
