@@ -41,6 +41,7 @@ def summarise(
     A summarizer's own `window` attribute overrides the one given here.
     """
     window = _declared(summarizer, "window") or window
+    request = replace(request, window=window)
     if window:
         window -= min(_declared(summarizer, "thinking_tokens"), window // 4)
     left, summary = [request.messages], request.previous_summary

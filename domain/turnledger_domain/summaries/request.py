@@ -16,12 +16,14 @@ class SummaryRequest(msgspec.Struct, frozen=True):
     """The `messages` that will leave the context, and a `budget` in tokens for what replaces them.
 
     The new summary replaces `previous_summary` too, so carry forward what still matters in it.
+    `window` is the most that the summarizer's model is taken to hold, if that is known.
     """
 
     session_id: str
     messages: tuple[Message, ...]
     previous_summary: str | None
     budget: int
+    window: int | None = None
 
     @property
     def text(self) -> str:

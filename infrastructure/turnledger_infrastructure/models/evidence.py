@@ -64,7 +64,8 @@ class Evidence:
         self._read(error, 0)
         if isinstance(error, BaseException):
             self._classes.append(type(error).__name__)
-            if len(self._texts) == known:
+            # Pydantic's error, from an SDK's `parse`, quotes the model and not the provider.
+            if len(self._texts) == known and not hasattr(type(error), "error_count"):
                 with suppress(Exception):
                     self._read(str(error), 0)
 

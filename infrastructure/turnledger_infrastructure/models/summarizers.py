@@ -65,7 +65,8 @@ class _ModelSummarizer:
         words = max(request.budget // 2, 1)
         transcript = _CLOSING_TAG.sub("[", request.text)
         task = _TASK.format(transcript=transcript, words=words, tokens=request.budget)
-        return self._complete(_INSTRUCTIONS, task, request.budget, window=self.window)
+        window = self.window or request.window
+        return self._complete(_INSTRUCTIONS, task, request.budget, window=window)
 
 
 class OpenAISummarizer(_ModelSummarizer):

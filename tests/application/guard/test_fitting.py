@@ -365,3 +365,12 @@ def test_a_giant_turn_keeps_an_instruction_that_follows_its_request(memory, sess
         session.append(calls(f"c{n}"), result(f"c{n}", prose(150, n)))
     ask(ContextGuard(4000), session, Scripted())
     assert texts(session.context())[1:3] == ["Fix it all", "Ask first."]
+
+
+def test_a_summarizer_that_thinks_stays_within_the_guards_window(memory, session, server):
+    summaries = StrictProvider("openai-chat", 8000)
+    server.handler = summaries.handle
+    summarizer = OpenAISummarizer(server.client("openai-chat"), model="m", reasoning_effort="low")
+    session.append(*chat(40), user("Go on"))
+    ask(ContextGuard(8000, summarizer=summarizer), session, Scripted())
+    assert (set(summaries.outcomes), origins(memory)) == ({"ok"}, ["summarizer"])

@@ -2,6 +2,7 @@
 
 import anthropic
 import openai
+import pydantic
 import pytest
 
 from support.conversation import FORMATS, calls, result, system, texts, user
@@ -215,3 +216,14 @@ def test_thinking_made_under_other_tools_is_not_sent(session):
         ask(guard, session, provider, **params)
     assert provider.outcomes == ["ok"] * 4
     assert ["thinking" in str(request) for request in provider.requests] == [0, 0, 1, 0]
+
+
+def test_a_reply_that_fails_to_parse_is_no_overflow_whatever_it_says(memory, session, server):
+    session.append(*chat(12), user("Why did it fail?"))
+    server.queue("The prompt is too long.")
+    parse, params = server.client("anthropic").messages.parse, {"model": "m", "max_tokens": 50}
+    with pytest.raises(pydantic.ValidationError):
+        ContextGuard(ROOMY).call(
+            session, parse, format="anthropic", output_format=list[int], **params
+        )
+    assert (outcomes(memory), edits(memory)) == (["failed"], [])
