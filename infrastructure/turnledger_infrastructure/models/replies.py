@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from turnledger_domain.blocks import ToolCall
+from turnledger_domain.blocks import Opaque, ToolCall
 from turnledger_domain.errors import InvalidMessage
 from turnledger_domain.messages import Message, Usage
 from turnledger_domain.values import checked_choices, clean_text
@@ -35,6 +35,12 @@ class Reply(msgspec.Struct, frozen=True):
     cut_off: bool = False
     out_of_window: bool = False
     error: dict[str, Any] | None = None
+
+    @property
+    def ran_tools(self) -> bool:
+        """Whether the server ran tools of its own while it wrote this."""
+        blocks = (b for message in self.messages for b in message.content if isinstance(b, Opaque))
+        return any(str(b.value.get("type")).endswith(("_tool_use", "_call")) for b in blocks)
 
 
 def read_reply(format: str, value: object) -> Reply:
@@ -69,7 +75,12 @@ def read_fragment(format: str, body: Json) -> Reply:
 
 
 def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> Reply:
-    parsed = parse(format, ending.said | {"model": body.get("model"), "usage": body.get("usage")})
+    said = ending.said | {"model": body.get("model")}
+    try:
+        parsed = parse(format, said | {"usage": body.get("usage")})
+    except InvalidMessage:
+        # Usage that cannot be read is no reason to lose the reply that it came with.
+        parsed = parse(format, said | {"usage": _in_whole_numbers(body)})
     last = _last_assistant(parsed)
     model, usage = parsed[last].model, parsed[last].usage
     # When the provider names the block that it stopped in, the ones before it are whole.
@@ -101,6 +112,14 @@ def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> R
         out_of_window=ending.reason == OUT_OF_WINDOW,
         error=ending.error,
     )
+
+
+def _in_whole_numbers(body: Json) -> Json | None:
+    """Some gateways work their counts out, and send fractions."""
+    counts = fields_at(body, "usage").items()
+    return {
+        key: round(n) for key, n in counts if type(n) in (int, float) and 0 <= n < 2**39
+    } or None
 
 
 def _last_assistant(messages: list[Message]) -> int:
