@@ -123,6 +123,7 @@ def test_health_reports_without_catching_up(cli, durable_url):
         (0, None),
         (1, None),
         (1, None),
+        (1, None),
     ]
     assert [view["lag"] for view in cli("project", "--json", store=durable_url).json] == [0, 0, 0]
 

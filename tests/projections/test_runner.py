@@ -67,6 +67,7 @@ def test_a_query_reads_its_own_writes_unless_told_not_to(ledger):
         ("catalog", 1, 1),
         ("transcript", 0, 2),
         ("memory", 0, 2),
+        ("knowledge", 0, 2),
     ]
     assert len(ledger.sessions()) == 2
 
@@ -156,7 +157,7 @@ def test_a_failing_projection_holds_up_nothing_and_goes_on_once_fixed(url):
             with pytest.raises(ProjectionFailed, match="ValueError"):
                 attempt()
         *built_in, failed = ledger.views()
-        assert [view.lag for view in built_in] == [0, 0, 0]
+        assert [view.lag for view in built_in] == [0, 0, 0, 0]
         assert (failed.position, failed.error) == (500, "ValueError after position 500")
         projection.fail_at = None
         assert ledger.query(projection, projection.count, catch_up=False) == 801

@@ -11,10 +11,10 @@ from turnledger.guard.options import Option
 from turnledger.guard.settings import Compaction
 from turnledger.memory import bridging, carrying, handoff
 from turnledger.steps import Outside, Steps
-from turnledger.summarising import summarise
+from turnledger.summarising import AnySummarizer, summarise
 from turnledger_domain.errors import Conflict, InvalidArgument
 from turnledger_domain.session import compaction
-from turnledger_domain.summaries import FALLBACK_HEADING, plain_summary
+from turnledger_domain.summaries import FALLBACK_HEADING, SummaryRequest, plain_summary
 from turnledger_domain.tokens import shorten
 from turnledger_infrastructure.logs import log
 
@@ -22,7 +22,7 @@ from turnledger_infrastructure.logs import log
 class Compactor:
     def __init__(self, budget: Budget, caller: object) -> None:
         self._budget, self._settings, self._caller = budget, budget.settings, caller
-        self.tried = False
+        self.tried = self._summarizer_failed = False
 
     def compact(self, under: int, *, needed: bool, to_the_request: bool = False) -> Steps[bool]:
         """Try to bring the request `under` so many tokens. True if it shrank at all."""
@@ -61,27 +61,30 @@ class Compactor:
         count, summarizer = budget.meter.count, settings.summarizer
         if summarizer is None or summarizer is plain_summary:
             return shorten(plain_summary(request), option.longest, count), "plain"
-        window = budget.as_estimate(budget.window * 0.9)
+        if summary := (yield from self._ask(summarizer, request)):
+            return shorten(summary, option.longest, count), "summarizer"
+        if not needed:
+            return None
+        left = max(request.budget - count(FALLBACK_HEADING), 20)
+        excerpts = plain_summary(replace(request, budget=left))
+        return shorten(f"{FALLBACK_HEADING}\n{excerpts}", option.longest, count), "fallback"
+
+    def _ask(self, summarizer: AnySummarizer, request: SummaryRequest) -> Steps[str | None]:
+        """One that has failed is not waited for again during the same call."""
+        if self._summarizer_failed:
+            return None
+        budget, patterns = self._budget, self._settings.overflow_patterns
+        stream, window = budget.session._stream, budget.as_estimate(budget.window * 0.9)
         try:
-            summary = yield from summarise(
-                budget.session._stream,
-                summarizer,
-                request,
-                window,
-                count,
-                settings.overflow_patterns,
-            )
+            count = budget.meter.count
+            return (yield from summarise(stream, summarizer, request, window, count, patterns))
         except InvalidArgument:
             raise
         except Exception as error:
+            self._summarizer_failed = True
             detail = f"The summarizer failed with {type(error).__name__}."
             log.warning("summarizer_failed", session=request.session_id, detail=detail)
-            if not needed:
-                return None
-            left = max(request.budget - count(FALLBACK_HEADING), 20)
-            excerpts = plain_summary(replace(request, budget=left))
-            return shorten(f"{FALLBACK_HEADING}\n{excerpts}", option.longest, count), "fallback"
-        return shorten(summary, option.longest, count), "summarizer"
+            return None
 
     def _commit(self, option: Option, summary: str, origin: str, awaited_reply: bool) -> None:
         budget, plan = self._budget, option.plan
