@@ -125,7 +125,7 @@ def test_health_reports_without_catching_up(cli, durable_url):
         (1, None),
         (1, None),
     ]
-    assert [view["lag"] for view in cli("project", "--json", store=durable_url).json] == [0, 0, 0]
+    assert [view["lag"] for view in cli("project", "--json", store=durable_url).json] == [0] * 4
 
 
 def test_two_workers_keep_the_views_warm_and_no_reader_sees_them_half_built(durable_url):
