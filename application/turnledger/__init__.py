@@ -3,6 +3,7 @@
 from turnledger.asynchronous.handles import AsyncReplay, AsyncSessionHandle
 from turnledger.asynchronous.ledger import AsyncLedger
 from turnledger.asynchronous.work import AsyncWorkHandle
+from turnledger.context_sizes import ContextPoint
 from turnledger.copying import Copied
 from turnledger.diffs import Diff
 from turnledger.erasure.selection import ErasedPart, Erasure
@@ -26,6 +27,7 @@ from turnledger.replay import Replay
 from turnledger.search import Hit
 from turnledger.session import SessionHandle
 from turnledger.transcript import TranscriptEntry
+from turnledger.viewing import create_viewer
 from turnledger.work.aggregate import Work
 from turnledger.work.handle import WorkHandle
 from turnledger.work.listing import WorkInfo
@@ -91,6 +93,7 @@ __all__ = [
     "Conflict",
     "ContextGuard",
     "ContextOverflow",
+    "ContextPoint",
     "ContextSize",
     "Copied",
     "Delegation",
@@ -168,6 +171,7 @@ __all__ = [
     "WorkRuleBroken",
     "WorkTask",
     "WritebackMissing",
+    "create_viewer",
     "estimate_tokens",
     "plain_summary",
     "rebuild_order",

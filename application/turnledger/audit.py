@@ -9,7 +9,8 @@ from turnledger.paging import Page, number_in, one_more_than
 from turnledger.scope import Scope
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Cursor
-from turnledger_domain.values import checked_list, checked_time
+from turnledger_domain.streams import require_version
+from turnledger_domain.values import checked_count, checked_list, checked_time
 
 
 def events(
@@ -43,6 +44,12 @@ def events(
     if len(page) == len(found):
         return Page(page)
     return Page(page, str(page[-1].position if session_id is None else page[-1].version))
+
+
+def event(scope: Scope, session_id: str, version: int) -> Recorded:
+    stream, head = scope.find(session_id, even_erased=True)
+    require_version(stream, checked_count(version, "version", least=1), head.version)
+    return scope.parts.reader.at(stream, version)
 
 
 def _of_session(scope: Scope, session_id: str, after: int) -> Iterator[Recorded]:

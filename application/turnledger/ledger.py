@@ -27,7 +27,9 @@ from turnledger import (
     recovery,
     search,
     transcript,
+    viewing,
 )
+from turnledger.context_sizes import ContextPoint, sizes_between
 from turnledger.copying import Copied
 from turnledger.erasure import eraser, selection
 from turnledger.erasure.selection import UNSET, Erasure, Unset
@@ -37,8 +39,8 @@ from turnledger.markdown import to_markdown
 from turnledger.memory import briefing, notes, remembering
 from turnledger.memory.notes_folder import NotesReport
 from turnledger.memory.quotes import Briefing
-from turnledger.model_calls import replaying
-from turnledger.model_calls.listing import ModelCall, ModelCalls
+from turnledger.model_calls import replaying, stretches
+from turnledger.model_calls.listing import ModelCall
 from turnledger.moments import load_at
 from turnledger.paging import Page
 from turnledger.recovery import Recovery
@@ -179,9 +181,24 @@ class Ledger:
         """The session as it stood at a version or a time. A time with no zone is UTC."""
         return Replay(load_at(self._scope, id, version, at))
 
-    def calls(self, id: str) -> list[ModelCall]:
-        """Each attempt at a model call that the guard made, and what summarizers reported."""
-        return self.replay(id).state(ModelCalls).calls
+    def calls(
+        self, id: str, *, after: int | None = None, before: int | None = None
+    ) -> list[ModelCall]:
+        """Each attempt at a model call that the guard made, and what summarizers reported.
+
+        `after` and `before` are versions, and only that stretch of the history is read.
+        """
+        return stretches.calls(self._scope, id, after, before)
+
+    def call(self, id: str, number: int) -> ModelCall:
+        """One attempt, found without reading the whole history."""
+        return stretches.call(self._scope, id, number)
+
+    def context_sizes(
+        self, id: str, *, after: int | None = None, before: int | None = None
+    ) -> list[ContextPoint]:
+        """The live context's size at the first version between those, and at each change to it."""
+        return sizes_between(self._scope, id, after, before)
 
     def request(self, id: str, number: int) -> dict[str, Any]:
         """The JSON arguments that `send` received in that attempt, checked against its digest."""
@@ -217,6 +234,10 @@ class Ledger:
             limit=limit,
             cursor=cursor,
         )
+
+    def event(self, id: str, version: int) -> Recorded:
+        """The verified event at a version of a session's history, even one that a fork inherits."""
+        return audit.event(self._scope, id, version)
 
     def sessions(
         self,
@@ -254,19 +275,35 @@ class Ledger:
         id: str,
         *,
         version: int | None = None,
+        after: int | None = None,
+        before: int | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         catch_up: bool = True,
     ) -> Page[TranscriptEntry]:
-        """The whole history, or the history up to `version`, with what each edit replaced."""
+        """The whole history, or the history up to `version`, with what each edit replaced.
+
+        `after` and `before` are versions. With `before` alone, pages go back from there.
+        """
         return transcript.transcript(
-            self._scope, id, version=version, limit=limit, cursor=cursor, catch_up=catch_up
+            self._scope,
+            id,
+            version=version,
+            after=after,
+            before=before,
+            limit=limit,
+            cursor=cursor,
+            catch_up=catch_up,
         )
 
     def markdown(self, id: str) -> str:
         """The transcript as a document."""
         entries = self.transcript(id)
         return to_markdown(self.info(id), entries)
+
+    def html(self, id: str) -> str:
+        """The transcript as one self-contained page. It needs the `web` extra."""
+        return viewing.html(self, id)
 
     def search(
         self,

@@ -22,6 +22,13 @@ def one_more_than(limit: int | None) -> int | None:
     return None if limit is None else checked_count(limit, "limit", least=1) + 1
 
 
+def versions_between(after: int | None, before: int | None, last: int) -> range:
+    """Both bounds are left out, and either may lie beyond the history."""
+    first = 1 if after is None else checked_count(after, "after") + 1
+    stop = last + 1 if before is None else checked_count(before, "before")
+    return range(min(first, last + 1), min(stop, last + 1))
+
+
 def number_in(cursor: object) -> int:
     if not (isinstance(cursor, str) and cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
         raise InvalidArgument("That is not a cursor. Pass the `cursor` of the previous page.")

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from turnledger.paging import Page, number_in, one_more_than
+from turnledger.paging import Page, number_in, one_more_than, versions_between
 from turnledger.pointers import follow, rebuilding_once
 from turnledger.scope import Scope
 from turnledger_domain.events import Recorded
@@ -14,13 +14,15 @@ from turnledger_domain.runs import versions_in
 from turnledger_domain.session.events import Compacted, Retracted, Rewritten, message_of
 from turnledger_domain.streams import require_version
 from turnledger_domain.values import checked_count
+from turnledger_projections.transcript import Line
 
 
 class TranscriptEntry(msgspec.Struct, frozen=True):
     """A message, or an edit of the live context. A compaction's `message` is its summary.
 
     `replaced` lists the versions that an edit took out, and `replaced_by` is the edit that took
-    this message out. `note` is an edit's reason, or who wrote a summary.
+    this message out. `note` is an edit's reason, or who wrote a summary. `clipped_by` is the
+    latest clip of a message, which is whole here.
     """
 
     version: int
@@ -31,6 +33,7 @@ class TranscriptEntry(msgspec.Struct, frozen=True):
     replaced: tuple[int, ...] = ()
     replaced_by: int | None = None
     note: str = ""
+    clipped_by: int | None = None
 
 
 def transcript(
@@ -38,6 +41,8 @@ def transcript(
     session_id: str,
     *,
     version: int | None,
+    after: int | None,
+    before: int | None,
     limit: int | None,
     cursor: str | None,
     catch_up: bool,
@@ -45,35 +50,36 @@ def transcript(
     stream, head = scope.find(session_id)
     last = head.version if version is None else checked_count(version, "version", least=1)
     require_version(stream, last, head.version)
-    start, count = 1 if cursor is None else number_in(cursor), one_more_than(limit)
+    span, count = versions_between(after, before, last), one_more_than(limit)
+    backwards = before is not None and after is None
+    if cursor is not None and backwards:
+        span = range(span.start, min(span.stop, number_in(cursor) + 1))
+    elif cursor is not None:
+        span = range(max(span.start, number_in(cursor)), span.stop)
+    wanted = span[::-1] if backwards else span
     view, lineage = scope.parts.transcript, scope.lineage(stream, last)
 
     def read() -> Page[TranscriptEntry]:
         runner = scope.parts.runner
         lines = runner.query(
-            view, lambda db: view.page(db, lineage, start, count), catch_up=catch_up
+            view, lambda db: view.page(db, lineage, wanted, count), catch_up=catch_up
         )
-        page = lines[:limit]
+        page = sorted(lines[:limit])
         events = follow(scope, stream, {line.version: line.hash for line in page})
-        if len(lines) > len(page):
-            following = str(lines[len(page)].version)
-        else:
+        following = str(lines[len(page)].version) if len(lines) > len(page) else None
+        if backwards or not following:
             # The view stops at damage, and a history that was cut short must not look whole.
-            stops, following = runner.damaged(view), None
-            if any(stops.get(name, upto + 1) <= upto for name, upto in lineage):
+            stops, end = runner.damaged(view), span.stop - 1
+            if any(stops.get(name, upto + 1) <= min(upto, end) for name, upto in lineage):
                 raise scope.parts.reader.damage(stream)
-        entries = (
-            _entry(event, line.replaced_by) for event, line in zip(events, page, strict=True)
-        )
-        return Page(entries, following)
+        return Page(map(_entry, events, page), following)
 
     return rebuilding_once(scope, view, read)
 
 
-def _entry(event: Recorded, replaced_by: int | None) -> TranscriptEntry:
-    entry = TranscriptEntry(
-        event.version, "message", event.time, event.actor, message_of(event), (), replaced_by
-    )
+def _entry(event: Recorded, line: Line) -> TranscriptEntry:
+    entry = TranscriptEntry(event.version, "message", event.time, event.actor, message_of(event))
+    entry = msgspec.structs.replace(entry, replaced_by=line.replaced_by, clipped_by=line.clipped_by)
     match data := event.data:
         case Compacted():
             kind, note = "compaction", data.origin

@@ -1,4 +1,4 @@
-"""Which events make up each session's history, and which edit replaced which message.
+"""Which events make up each session's history, and what replaced or clipped each message.
 
 It holds no text. A page is read from the log and checked against the hashes kept here.
 """
@@ -10,7 +10,7 @@ from sqlalchemy import BigInteger, Column, Connection, LargeBinary, select
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.runs import Runs
-from turnledger_domain.session.events import Appended, Compacted, Retracted, Rewritten
+from turnledger_domain.session.events import Appended, Clipped, Compacted, Retracted, Rewritten
 from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import AnyText, insert, of_sessions, row_limit
 from turnledger_projections.projection import Projection
@@ -20,10 +20,12 @@ class Line(NamedTuple):
     version: int
     hash: bytes
     replaced_by: int | None
+    clipped_by: int | None
 
 
 class Transcript(Projection):
     name = "transcript"
+    version = 2
 
     def __init__(self) -> None:
         self._lines = self.table(
@@ -43,9 +45,16 @@ class Transcript(Projection):
             Column("by", BigInteger, nullable=False),
             sqlite_with_rowid=False,
         )
+        self._clipped = self.table(
+            "clipped",
+            Column("stream", AnyText, primary_key=True),
+            Column("version", BigInteger, primary_key=True),
+            Column("by", BigInteger, primary_key=True),
+            sqlite_with_rowid=False,
+        )
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
-        lines, replaced = [], []
+        lines, replaced, clipped = [], [], []
         for event in of_sessions(events):
             stream, data = event.stream.name, event.data
             if isinstance(data, Appended | Compacted | Rewritten | Retracted):
@@ -55,7 +64,10 @@ class Transcript(Projection):
                     {"stream": stream, "first": first, "last": last, "by": event.version}
                     for first, last in data.replaced
                 ]
+            if isinstance(data, Clipped):
+                clipped.append({"stream": stream, "version": data.version, "by": event.version})
         insert(connection, self._lines, lines)
+        insert(connection, self._clipped, clipped)
         insert(connection, self._replaced, replaced)
 
     def erase(self, connection: Connection, erased: Mapping[StreamId, Runs]) -> bool:
@@ -65,28 +77,44 @@ class Transcript(Projection):
         self,
         connection: Connection,
         lineage: Sequence[tuple[str, int]],
-        start: int,
+        versions: range,
         limit: int | None,
     ) -> list[Line]:
-        """`lineage` gives each stream of the history, oldest first, with its last version there."""
-        c, r = self._lines.c, self._replaced.c
+        """The first lines among `versions`, in its order, which may run backwards.
+
+        `lineage` gives each stream of the history, oldest first, with its last version there.
+        """
+        if not versions:
+            return []
+        c, backwards = self._lines.c, versions.step < 0
+        low, high = sorted((versions[0], versions[-1]))
         hashes: dict[int, bytes] = {}
-        for stream, last in lineage:
+        for stream, last in reversed(lineage) if backwards else lineage:
             query = select(c.version, c.hash).where(
-                c.stream == stream, c.version.between(start, last)
+                c.stream == stream, c.version.between(low, min(high, last))
             )
+            query = query.order_by(c.version.desc() if backwards else c.version)
             room = None if limit is None else limit - len(hashes)
-            hashes.update(
-                connection.execute(query.order_by(c.version).limit(row_limit(room))).all()
-            )
+            hashes.update(connection.execute(query.limit(row_limit(room))).all())
         if not hashes:
             return []
-        low, high = min(hashes), max(hashes)
+        replaced_by, clipped_by = self._edits(connection, lineage, min(hashes), max(hashes))
+        return [Line(v, hash, replaced_by.get(v), clipped_by.get(v)) for v, hash in hashes.items()]
+
+    def _edits(
+        self, connection: Connection, lineage: Sequence[tuple[str, int]], low: int, high: int
+    ) -> tuple[dict[int, int], dict[int, int]]:
+        r, c = self._replaced.c, self._clipped.c
         replaced_by: dict[int, int] = {}
+        clipped_by: dict[int, int] = {}
         for stream, last in lineage:
             edits = select(r.first, r.last, r.by).where(
                 r.stream == stream, r.last >= low, r.first <= high, r.by <= last
             )
             for first, end, by in connection.execute(edits):
                 replaced_by.update(dict.fromkeys(range(max(first, low), min(end, high) + 1), by))
-        return [Line(version, hash, replaced_by.get(version)) for version, hash in hashes.items()]
+            clips = select(c.version, c.by).where(
+                c.stream == stream, c.version.between(low, high), c.by <= last
+            )
+            clipped_by.update(connection.execute(clips.order_by(c.version, c.by)).all())
+        return replaced_by, clipped_by

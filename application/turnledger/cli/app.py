@@ -22,6 +22,7 @@ from turnledger.cli import (
     migrating,
     operating,
     remembering,
+    serving,
     work,
 )
 from turnledger.cli.options import DEFAULT_STORE, Target
@@ -43,6 +44,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "show": browsing.show,
         "status": browsing.status,
         "export": exporting.export,
+        "serve": serving.serve,
     },
     "Change a session": {
         "new": changing.new,

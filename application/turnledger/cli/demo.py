@@ -22,6 +22,7 @@ from turnledger import (
     SessionHandle,
     SessionHeld,
 )
+from turnledger.cli import demo_inquiry
 from turnledger.cli.options import DEFAULT_STORE, Target, open_ledger
 from turnledger.cli.output import counted, say
 
@@ -38,12 +39,16 @@ def demo(context: typer.Context) -> None:
     with TemporaryDirectory() as bank:
         _crash(target, id, Path(bank))
         session = _recover(ledger.acting_as("on-call"), id, Path(bank))
-    _compact_and_audit(ledger, session)
+    _compact(ledger, session)
+    _inquire(ledger, session)
+    _audit(ledger, session)
     _suggest(target, session)
 
 
 def _new_session(ledger: Ledger) -> str:
     for number in count(1):
+        if ledger.work(demo_inquiry.work_of(f"demo-{number}")).version:
+            continue  # That run's first session has been erased, and the rest of it remains.
         with suppress(SessionExists):
             return ledger.create(f"demo-{number}", user="demo-customer", labels=["demo"]).id
     raise AssertionError("count() has no end.")
@@ -87,7 +92,7 @@ def _recover(ledger: Ledger, id: str, bank: Path) -> SessionHandle:
     return session
 
 
-def _compact_and_audit(ledger: Ledger, session: SessionHandle) -> None:
+def _compact(ledger: Ledger, session: SessionHandle) -> None:
     _step("4. Compaction shrinks the context and deletes nothing")
     before = session.version
     live = len(session.context())
@@ -108,7 +113,21 @@ def _compact_and_audit(ledger: Ledger, session: SessionHandle) -> None:
     )
     _tell(f"Is {_DETAIL} in that context? {_mentions(past.context())}")
 
-    _step("7. The views rebuild from the log, and the log verifies")
+
+def _inquire(ledger: Ledger, session: SessionHandle) -> None:
+    _step("7. A second agent looks into the batch, with a scripted model behind the guard")
+    first, second = demo_inquiry.run(ledger, session.id)
+    calls, info = ledger.calls(first), ledger.info(first)
+    clips = counted(len(ledger.events(session_id=first, type="clipped")), "clip")
+    _tell(
+        f"{first} made {counted(len(calls), 'model call')} in a window of {calls[0].window:,} "
+        f"tokens, with {clips} and {counted(info.compactions, 'compaction')}.\n"
+        f"It recorded what it found, delegated a task, and handed off to {second}."
+    )
+
+
+def _audit(ledger: Ledger, session: SessionHandle) -> None:
+    _step("8. The views rebuild from the log, and the log verifies")
     listed = ledger.info(session.id)
     views = ", ".join(view.name for view in ledger.rebuild())
     _tell(f"Rebuilt {views}. Same answer as before? {_yes(ledger.info(session.id) == listed)}")
@@ -123,7 +142,6 @@ def _compact_and_audit(ledger: Ledger, session: SessionHandle) -> None:
 def _suggest(target: Target, session: SessionHandle) -> None:
     # Only a file's URL is shown. Any other may hold a password.
     shown = target.store if target.store.startswith(("sqlite:", "jsonl:")) else "URL"
-    _step(f"The session is in {'the store' if shown == 'URL' else shown}. Try:")
     program = "turnledger" if shutil.which("turnledger") or not _is_script() else sys.argv[0]
     start = [program]
     start += (
@@ -132,6 +150,9 @@ def _suggest(target: Target, session: SessionHandle) -> None:
         else ["--store", shown]
     )
     start += [] if target.tenant == "default" else ["--tenant", target.tenant]
+    _step("To see it all in a browser, with the web extra installed:")
+    _tell(shlex.join([*start, "serve"]))
+    _step(f"The sessions are in {'the store' if shown == 'URL' else shown}. Try:")
     before = str(session.version - 1)
     for command in (
         ["list"],

@@ -19,6 +19,9 @@ def export(
     record: Annotated[
         bool, typer.Option("--record", help="Events with their hashes, which `import` restores.")
     ] = False,
+    html: Annotated[
+        bool, typer.Option("--html", help="One self-contained page. It needs the web extra.")
+    ] = False,
     user: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The record of all that erasing them removes."),
@@ -26,16 +29,22 @@ def export(
     work: options.WorkName = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="A new file. .jsonl implies --record."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A new file. .jsonl implies --record, .html --html.",
+        ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a session's history as Markdown, or a session, a work or a user as a record."""
+    """Write a session's history as Markdown or HTML, or a session, work or user as a record."""
     record = record or id is None or bool(output and output.suffix == ".jsonl")
-    if [id, user, work].count(None) != 2 or (record and as_json):
+    html = html or bool(output and output.suffix == ".html" and not (record or as_json))
+    if [id, user, work].count(None) != 2 or record + html + as_json > 1:
         raise typer.BadParameter(
-            "give an ID, --user or --work, and at most one of --record and --json"
+            "give an ID, --user or --work, and at most one of --record, --html and --json"
         )
     ledger = options.open_ledger(context)
     id = id and options.full_id(ledger, id)
@@ -43,6 +52,8 @@ def export(
         out.note("Warning: That user has no sessions.")
     if record or id is None:
         chunks: Iterable[bytes] = ledger.export(session_id=id, user=user, work=work)
+    elif html:
+        chunks = [ledger.html(id).encode()]
     elif as_json:
         chunks = [out.to_json(list(map(out.entry_json, ledger.transcript(id)))).encode() + b"\n"]
     else:

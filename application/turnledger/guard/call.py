@@ -147,6 +147,8 @@ class Call:
             tokens=budget.tokens(),
             calibration=budget.calibration,
             compacted_for=self._fitter.compacted_for(),
+            window=budget.window,
+            threshold_tokens=None if budget.settings.compaction == "off" else budget.trigger,
         )
 
 

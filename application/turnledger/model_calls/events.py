@@ -32,9 +32,10 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
 class ModelCalled(Event, frozen=True):
     """A request is about to be sent. Its messages are the live context at this version.
 
-    Reasoning from before version `reasoning_from` was left out. The last four fields are what the
+    Reasoning from before version `reasoning_from` was left out. The next four fields are what the
     guard knew: the request's uncorrected `estimate` and corrected `tokens`, and the attempt that
     it last compacted for. With those, any process can go on from this event alone.
+    `window` and `threshold_tokens` are the limits that it kept to, for whoever audits the call.
     """
 
     event_type = "turnledger.model_called"
@@ -51,6 +52,8 @@ class ModelCalled(Event, frozen=True):
     tokens: int = 0
     calibration: Calibration = Calibration()
     compacted_for: int = 0
+    window: int | None = None
+    threshold_tokens: int | None = None
 
     def sources(self) -> tuple[Source, ...]:
         versions = [stored.version for stored in self.stored.values()]

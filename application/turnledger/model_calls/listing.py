@@ -26,7 +26,8 @@ class ModelCall(msgspec.Struct, frozen=True):
 
     `outcome` is `unknown` while the call is in flight, and for good if its process died. `versions`
     are the messages that it appended. `reply` is one that was not appended, and `dropped` the tool
-    calls that were cut off. `tokens` is what the guard expected the input to count.
+    calls that were cut off. `tokens` is what the guard expected the input to count, and
+    `threshold_tokens` the count past which it would compact, within `window`.
     """
 
     number: int | None
@@ -45,6 +46,8 @@ class ModelCall(msgspec.Struct, frozen=True):
     versions: tuple[int, ...] = ()
     reply: tuple[Message, ...] = ()
     dropped: tuple[ToolCall, ...] = ()
+    window: int | None = None
+    threshold_tokens: int | None = None
 
 
 class ModelCalls(Fold):
@@ -61,7 +64,7 @@ class ModelCalls(Fold):
             case ModelCalled():
                 self._places[data.number] = len(self.calls)
                 self.calls.append(_begun(data, event))
-            case ModelCallEnded():
+            case ModelCallEnded() if data.number in self._places:
                 self._replying = self._places[data.number]
                 self.calls[self._replying] = _ended(self.calls[self._replying], data, event.time)
             case UsageReported():
@@ -80,6 +83,7 @@ def _begun(attempt: ModelCalled, event: Recorded) -> ModelCall:
     if event.erased:
         return replace(call, outcome="erased")
     model = model if isinstance(model := attempt.params.get("model"), str) else None
+    call = replace(call, window=attempt.window, threshold_tokens=attempt.threshold_tokens)
     return replace(call, format=attempt.format, model=model, tokens=attempt.tokens)
 
 

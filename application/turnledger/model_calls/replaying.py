@@ -19,7 +19,7 @@ from turnledger_infrastructure.stores.base import Head
 def request(scope: Scope, session_id: str, number: int) -> dict[str, Any]:
     number, reader = checked_count(number, "An attempt's number", least=1), scope.parts.reader
     stream, head = scope.find(session_id)
-    event, attempt = _find(reader, stream, head, number)
+    event, attempt = find(reader, stream, head, number)
     name = f"Attempt {number} of session {stream.id}"
     erased = Erased(f"{name} cannot be replayed: what it sent has been erased, or part of it.")
     if attempt.revision > formats.REVISION:
@@ -46,9 +46,7 @@ def request(scope: Scope, session_id: str, number: int) -> dict[str, Any]:
     )
 
 
-def _find(
-    reader: Reader, stream: StreamId, head: Head, number: int
-) -> tuple[Recorded, ModelCalled]:
+def find(reader: Reader, stream: StreamId, head: Head, number: int) -> tuple[Recorded, ModelCalled]:
     """Numbers rise with versions, so halving finds one without reading the whole history."""
     low, high, passed = 1, head.version, 0
     while low <= high:

@@ -1,0 +1,111 @@
+"""What the demo's second agent is asked, what its model says and what its tools return."""
+
+import json
+import struct
+import zlib
+from base64 import b64encode
+from typing import Any
+
+from turnledger import Media, Message, OpenCall, Text, ToolResult, estimate_tokens
+
+TASKS = {"T1": "Find the cause", "T2": "Draft a letter to owners", "T3": "Send the letter"}
+TOOLS = [
+    {"name": name, "input_schema": {"type": "object"}}
+    for name in ("list_returns", "plot_returns", "read_log", "list_orders", "send_mail")
+]
+QUESTIONS = [
+    "Another tank has cracked. Is this bad luck, or a pattern?",
+    "What went wrong with that batch?",
+    "How many of those machines are with customers?",
+    "Should we recall every batch, to be safe?",
+    "Draft a short letter to the owners of batch KX-4471.",
+    "The letter is fine. Send it.",
+]
+SUMMARY = (
+    "**Goal:** find out why water tanks crack.\n\n"
+    "- Batch KX-4471 has a return rate of 9.2%, against under 1% for the others.\n"
+    "- Its mould ran 14 °C too cold on the night shift, which leaves the plastic brittle."
+)
+# Each reply has its reasoning, its text, and perhaps a tool with its arguments.
+_REPLIES: list[tuple[str, str, str, dict[str, Any]]] = [
+    ("One case proves little. Compare batches.", "", "list_returns", {"part": "tank"}),
+    ("", "One batch stands out. I'll plot it by week.", "plot_returns", {"batch": "KX-4471"}),
+    (
+        "",
+        "It is a pattern, and it is **one batch**.\n\n"
+        "| Batch | Sold | Cracked | Rate |\n|---|--:|--:|--:|\n| KX-4470 | 480 | 3 | 0.6% |\n"
+        "| **KX-4471** | 454 | 42 | **9.2%** |\n| KX-4472 | 466 | 4 | 0.9% |",
+        "",
+        {},
+    ),
+    ("The factory logs each moulding cycle.", "", "read_log", {"path": "mould-3/KX-4471.log"}),
+    ("", "`mould-3` ran at **66 °C**, not 80 °C, all night. That leaves plastic brittle.", "", {}),
+    ("", "", "list_orders", {"batch": "KX-4471", "returned": False}),
+    ("", "**412** are still with customers, and we have an address for each.", "", {}),
+    (
+        "A wider recall would triple the cost, and the other batches are sound.",
+        "No. I recommend recalling only KX-4471:\n\n1. The others fail at the usual rate.\n"
+        "2. Their moulds stayed within limits.\n3. New tanks are scarce until March.",
+        "",
+        {},
+    ),
+    ("", "> Your machine's water tank may crack. Choose a full refund, or a new tank.", "", {}),
+    ("", "Sending it to all 412 owners.", "send_mail", {"batch": "KX-4471", "letter": "recall"}),
+]
+_RESULTS = {
+    "list_returns": [f"return {7000 + n}: tank cracked, batch KX-4471" for n in range(42)],
+    "read_log": [f"cycle {n}: mould-3 at {66 + n % 3 / 10} C, target 80 C" for n in range(454)],
+    "list_orders": [f"orders {n}-{n + 7}: delivered, address on file" for n in range(1, 412, 8)],
+}
+
+
+class Model:
+    """Stands for `client.messages.create`."""
+
+    def __init__(self) -> None:
+        self._replies = enumerate(_REPLIES, 1)
+
+    def __call__(self, **request: Any) -> dict[str, Any]:
+        number, (thinking, text, tool, arguments) = next(self._replies)
+        blocks = [
+            (thinking, {"type": "thinking", "thinking": thinking, "signature": "scripted"}),
+            (text, {"type": "text", "text": text}),
+            (tool, {"type": "tool_use", "id": f"t{number}", "name": tool, "input": arguments}),
+        ]
+        content = [block for wanted, block in blocks if wanted]
+        return {
+            "role": "assistant",
+            "model": request["model"],
+            "content": content,
+            "stop_reason": "tool_use" if tool else "end_turn",
+            "usage": {"input_tokens": _count(request), "output_tokens": _count(content)},
+        }
+
+
+def result_of(call: OpenCall) -> Message:
+    if call.name in _RESULTS:
+        return Message.tool_result(call.id, "\n".join(_RESULTS[call.name]))
+    plot = Media("image", "image/png", b64encode(_bars([1, 1, 2, 4, 5, 7, 10, 12])).decode())
+    return Message("tool", (ToolResult(call.id, (Text("Cracked tanks, by week."), plot)),))
+
+
+def _count(value: object) -> int:
+    """Roughly as a provider would, which does not count an image's base64 as text."""
+    return estimate_tokens(json.dumps(value, ensure_ascii=False).replace("\\n", "\n")) * 9 // 10
+
+
+def _bars(values: list[int]) -> bytes:
+    """A bar chart, as a PNG with a palette of two colours."""
+    height = 8 * max(values) + 12
+    rows = (
+        b"\0" + b"".join(bytes(6) + bytes([8 * v >= y]) * 28 + bytes(6) for v in values)
+        for y in range(height, 0, -1)
+    )
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", 40 * len(values), height, 8, 3, 0, 0, 0),
+        b"PLTE" + bytes.fromhex("ffffff 5b7fe6"),
+        b"IDAT" + zlib.compress(b"".join(rows)),
+        b"IEND",
+    ]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

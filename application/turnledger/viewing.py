@@ -1,0 +1,28 @@
+"""The ways in to the viewer. Each imports the web stack only when it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from turnledger import Ledger
+
+
+def create_viewer(
+    ledger: Ledger, *, token: str | None = None, hosts: Iterable[str] | None = None
+) -> Callable[[Any, Any, Any], Awaitable[None]]:
+    """A read-only ASGI application that shows what `ledger` can see. It needs the `web` extra.
+
+    It answers only on loopback, unless visitors must give a `token`, or `hosts` names the hosts
+    of an application that does its own authentication. It never closes the ledger.
+    """
+    from turnledger.web.app import build
+
+    return build(ledger, token, hosts)
+
+
+def html(ledger: Ledger, id: str) -> str:
+    from turnledger.web.standalone import page
+
+    return page(ledger, id)

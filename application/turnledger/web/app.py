@@ -1,0 +1,67 @@
+"""The routes, and the page that each error gets."""
+
+from collections.abc import Callable, Iterable
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from turnledger import Erased, InvalidArgument, Ledger, LedgerError, SessionQuarantined
+from turnledger.web import session_pages, tenant_pages
+from turnledger.web.access import Gate
+from turnledger.web.rendering import asset
+from turnledger.web.visits import Visit
+
+_PAGES: dict[str, Callable[[Visit], Response]] = {
+    "/": tenant_pages.sessions,
+    "/search": tenant_pages.search,
+    "/knowledge": tenant_pages.knowledge,
+    "/works": tenant_pages.works,
+    "/works/{slug}": tenant_pages.work,
+    "/sessions/{slug}": session_pages.transcript,
+    "/sessions/{slug}/at": session_pages.moment,
+    "/sessions/{slug}/at/{version}": session_pages.moment,
+    "/sessions/{slug}/messages/{version}": session_pages.message,
+    "/sessions/{slug}/replaced/{version}": session_pages.replaced,
+    "/sessions/{slug}/calls": session_pages.calls,
+    "/sessions/{slug}/calls/{number}": session_pages.call,
+    "/sessions/{slug}/calls/{number}/json": session_pages.request_json,
+    "/sessions/{slug}/knowledge": session_pages.knowledge,
+    "/sessions/{slug}/integrity": session_pages.integrity,
+    "/sessions/{slug}/hold": session_pages.hold,
+    "/viewer.css": lambda _: Response(asset("viewer.css"), media_type="text/css"),
+    "/viewer.js": lambda _: Response(asset("viewer.js"), media_type="text/javascript"),
+}
+_ERRORS: dict[type[Exception], tuple[int, str]] = {
+    Erased: (410, "Erased"),
+    LookupError: (404, "Not found"),
+    SessionQuarantined: (409, "Quarantined"),
+    InvalidArgument: (400, "That cannot be shown"),
+    LedgerError: (500, "That could not be read"),
+}
+
+
+def build(ledger: Ledger, token: str | None, hosts: Iterable[str] | None) -> ASGIApp:
+    if not isinstance(ledger, Ledger):
+        raise InvalidArgument("The viewer takes a Ledger, which it reads in worker threads.")
+
+    def route(path: str, page: Callable[[Visit], Response]) -> Route:
+        return Route(path, lambda request: page(Visit(ledger, request)))
+
+    def explain(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            code, heading = error.status_code, error.detail.capitalize()
+            text = "The viewer has no such page." if code == 404 else "The viewer only reads."
+        else:
+            code, heading = next(said for kind, said in _ERRORS.items() if isinstance(error, kind))
+            text = str(error)
+        return Visit(ledger, request).show("error", code=code, heading=heading, text=text)
+
+    routes = [route(path, page) for path, page in _PAGES.items()]
+    app = Starlette(
+        routes=routes, exception_handlers={LedgerError: explain, HTTPException: explain}
+    )
+    return Gate(app, token, hosts)

@@ -1,0 +1,34 @@
+"""Listens on an address, and runs the viewer there."""
+
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from turnledger import InvalidArgument
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        # An access log would hold what people searched for.
+        config = uvicorn.Config(
+            app, access_log=False, log_level="warning", server_header=False, ws="none"
+        )
+        super().__init__(config)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Bound before the server starts, so that a taken port is one clear message."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InvalidArgument(
+            f"The viewer cannot listen on {host}, port {port}: {error.strerror}. "
+            "Choose another --host or --port."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"

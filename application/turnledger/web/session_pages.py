@@ -1,0 +1,155 @@
+"""The pages of one session."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+
+from starlette.responses import RedirectResponse, Response
+
+from turnledger import (
+    Erased,
+    InvalidArgument,
+    NewerFormat,
+    ReplayMismatch,
+    SessionErased,
+    SessionQuarantined,
+    TranscriptEntry,
+)
+from turnledger.web import rows
+from turnledger.web.markup import as_json
+from turnledger.web.subject import Subject
+from turnledger.web.tenant_pages import paged
+from turnledger.web.visits import Visit
+
+
+def _of_session(page: Callable[[Visit, Subject], Response]) -> Callable[[Visit], Response]:
+    @wraps(page)
+    def answer(visit: Visit) -> Response:
+        try:
+            subject = Subject(visit.ledger, visit.id)
+        except SessionErased:
+            return _erased(visit)
+        try:
+            return page(visit, subject)
+        except SessionQuarantined:
+            if subject.report:
+                raise
+        # Damage that nobody had noticed. What comes before it can still be shown.
+        return page(visit, Subject(visit.ledger, visit.id, verify=True))
+
+    return answer
+
+
+def _erased(visit: Visit) -> Response:
+    report, erasure = visit.ledger.verify(session_id=visit.id), None
+    with suppress(SessionQuarantined):
+        erasure = visit.ledger.event(visit.id, report.events)
+    return visit.show("erased", code=410, id=visit.id, report=report, erasure=erasure)
+
+
+@_of_session
+def transcript(visit: Visit, subject: Subject) -> Response:
+    around = visit.number("around")
+    window = rows.window(subject, visit.number("after"), visit.number("before"), around)
+    return visit.show("transcript", subject=subject, window=window, around=around)
+
+
+@_of_session
+def moment(visit: Visit, subject: Subject) -> Response:
+    ledger, id, version = visit.ledger, subject.id, visit.number("version")
+    if version is None or "version" not in visit.request.path_params:
+        # The latest moment moves on, so it is given an address that will not.
+        return RedirectResponse(visit.links.moment(id, version or subject.last or 1), 303)
+    now = ledger.replay(id, version=version)
+    live = now.context()
+    end = max(len(live) - (visit.number("skip") or 0), 0)
+    start = max(end - rows.PAGE, 0)
+    change = ledger.diff(ledger.replay(id, version=version - 1), now) if version > 1 else None
+    return visit.show_part_or(
+        "moment",
+        "moment",
+        subject=subject,
+        now=now,
+        event=ledger.event(id, version),
+        change=change,
+        added={message.version for message in change.added} if change else set(),
+        rows=rows.of_messages(live[start:end]),
+        live=len(live),
+        earlier=len(live) - start if start else None,
+    )
+
+
+@_of_session
+def message(visit: Visit, subject: Subject) -> Response:
+    return visit.show("message", subject=subject, rows=rows.of_entries([_entry(visit, subject)]))
+
+
+@_of_session
+def replaced(visit: Visit, subject: Subject) -> Response:
+    edit = _entry(visit, subject)
+    done = visit.number("after") or 0
+    left = sorted(version for version in edit.replaced if version > done)
+    page = visit.ledger.transcript(
+        subject.id,
+        version=edit.version,
+        after=left[0] - 1 if left else edit.version,
+        limit=rows.PAGE,
+    )
+    return visit.show_part_or(
+        "replaced",
+        "replaced",
+        subject=subject,
+        edit=edit,
+        rows=rows.of_entries([entry for entry in page if entry.replaced_by == edit.version]),
+        later=page[-1].version if page and page[-1].version < left[-1] else None,
+    )
+
+
+def _entry(visit: Visit, subject: Subject) -> TranscriptEntry:
+    version = visit.number("version") or 0
+    for entry in visit.ledger.transcript(
+        subject.id, version=subject.last, after=max(version - 1, 0), before=version + 1
+    ):
+        return entry
+    raise InvalidArgument(f"Session {subject.id} has no message or edit at version {version}.")
+
+
+@_of_session
+def calls(visit: Visit, subject: Subject) -> Response:
+    chart = subject.chart(visit.number("before"), whole=bool(visit.text("whole")))
+    return visit.show_part_or("calls", "chart", subject=subject, chart=chart)
+
+
+@_of_session
+def call(visit: Visit, subject: Subject) -> Response:
+    number, request, refusal = visit.number("number") or 0, None, None
+    attempt = visit.ledger.call(subject.id, number)
+    try:
+        request = visit.ledger.request(subject.id, number)
+    except (Erased, NewerFormat, ReplayMismatch) as error:
+        refusal = str(error)
+    return visit.show("call", subject=subject, call=attempt, request=request, refusal=refusal)
+
+
+def request_json(visit: Visit) -> Response:
+    request = visit.ledger.request(visit.id, visit.number("number") or 0)
+    return Response(as_json(request), media_type="application/json")
+
+
+@_of_session
+def knowledge(visit: Visit, subject: Subject) -> Response:
+    known = visit.ledger.knowledge(user=subject.info.user, superseded=True)
+    entries = paged(visit, [entry for entry in known if entry.session_id == subject.id])
+    note = visit.ledger.replay(subject.id, version=subject.last).note() if subject.last else None
+    return visit.show("session_knowledge", subject=subject, entries=entries, note=note)
+
+
+@_of_session
+def integrity(visit: Visit, subject: Subject) -> Response:
+    subject = subject if subject.report else Subject(visit.ledger, subject.id, verify=True)
+    return visit.show_part_or("integrity", "verdict", subject=subject)
+
+
+@_of_session
+def hold(visit: Visit, subject: Subject) -> Response:
+    return visit.show_part_or("hold", "hold", subject=subject)

@@ -1,0 +1,108 @@
+// Everything here improves on a link or a form that works without it.
+
+async function fetchPart(url) {
+  const address = new URL(url, location.href);
+  address.searchParams.set("part", "1");
+  const response = await fetch(address);
+  if (!response.ok) throw new Error(`${response.status}`);
+  const template = document.createElement("template");
+  template.innerHTML = await response.text();
+  return template.content;
+}
+
+async function fill(panel) {
+  if (panel.ariaBusy) return;
+  panel.ariaBusy = "true";
+  try {
+    panel.replaceChildren(await fetchPart(panel.firstElementChild.href));
+    markChart();
+  } catch {
+    // The link stays, and its page says what went wrong.
+  }
+  delete panel.dataset.panel;
+  panel.ariaBusy = null;
+}
+
+function fillShown(root) {
+  for (const panel of root.querySelectorAll("[data-panel=now]")) {
+    if (!panel.closest("details:not([open])")) fill(panel);
+  }
+}
+
+document.addEventListener("toggle", (event) => fillShown(event.target), true);
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("[data-panel] > a");
+  if (link && !isModified(event)) {
+    event.preventDefault();
+    fill(link.parentElement);
+  }
+});
+
+const travel = document.querySelector("form.travel");
+const slider = travel?.querySelector("[type=range]");
+let shown = Number(slider?.value);
+let loading = false;
+
+function isModified(event) {
+  return event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
+}
+
+function markChart() {
+  const chart = document.querySelector(".chart");
+  if (!chart || !slider) return;
+  const { first, last } = chart.dataset;
+  const share = (slider.value - first) / Math.max(last - first, 1);
+  const line = chart.querySelector(".now");
+  line.setAttribute("x1", `${share * 100}%`);
+  line.setAttribute("x2", `${share * 100}%`);
+  line.setAttribute("visibility", share < 0 || share > 1 ? "hidden" : "visible");
+}
+
+function addressOf(version) {
+  return `${travel.action}/${Math.min(Math.max(version, 1), slider.max)}`;
+}
+
+// One request at a time, and then the latest that is wanted, so that a drag cannot pile them up.
+async function goTo(version) {
+  slider.value = version;
+  travel.elements.version.value = slider.value;
+  markChart();
+  if (loading) return;
+  loading = true;
+  const moment = document.getElementById("moment");
+  while (shown !== slider.valueAsNumber) {
+    shown = slider.valueAsNumber;
+    try {
+      moment.replaceChildren(await fetchPart(addressOf(shown)));
+    } catch {
+      location.assign(addressOf(shown));
+      break;
+    }
+  }
+  loading = false;
+  travel.querySelector("[rel=prev]").href = addressOf(shown - 1);
+  travel.querySelector("[rel=next]").href = addressOf(shown + 1);
+  travel.querySelector("[role=status]").textContent = moment.querySelector("h2").textContent;
+  history.replaceState(null, "", addressOf(shown));
+}
+
+if (travel) {
+  for (const control of travel.querySelectorAll("[hidden]")) control.hidden = false;
+  slider.addEventListener("input", () => goTo(slider.value));
+  travel.addEventListener("click", (event) => {
+    const step = { prev: -1, next: 1 }[event.target.rel];
+    if (step && !isModified(event)) {
+      event.preventDefault();
+      goTo(slider.valueAsNumber + step);
+    }
+  });
+  document.addEventListener("keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (step && !isModified(event) && !event.target.closest("input, select, pre, table")) {
+      event.preventDefault();
+      goTo(slider.valueAsNumber + step);
+    }
+  });
+  markChart();
+}
+fillShown(document);

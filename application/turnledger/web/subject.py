@@ -1,0 +1,65 @@
+"""The session that a page is about. Each fact is read only if the page shows it."""
+
+from functools import cached_property
+
+from turnledger import Ledger, OpenCall, Problem, Report
+from turnledger.web import lineage
+from turnledger.web.chart import Chart
+
+_SHORT = 500
+_QUICK = 20_000
+_CHARTED = 2000
+
+
+class Subject:
+    """A `short` session is read whole for each page. A longer one's panels are fetched apart."""
+
+    def __init__(self, ledger: Ledger, id: str, *, verify: bool = False) -> None:
+        self.ledger, self.id, self.info = ledger, id, ledger.info(id)
+        self.short = self.info.version <= _SHORT
+        self.report: Report | None = None
+        if verify or self.short or self.info.status == "damaged":
+            self.report = ledger.verify(session_id=id)
+
+    @property
+    def problem(self) -> Problem | None:
+        return self.report.problems[0] if self.report and self.report.problems else None
+
+    @property
+    def status(self) -> str:
+        return "damaged" if self.problem else self.info.status
+
+    @property
+    def last(self) -> int:
+        """The last version that can be shown."""
+        return max((self.problem.version or 0) - 1, 0) if self.problem else self.info.version
+
+    @property
+    def verifies_quickly(self) -> bool:
+        return self.info.version <= _QUICK
+
+    @property
+    def charts_quickly(self) -> bool:
+        """A chart starts by reading a live context, and compactions keep those small."""
+        return self.info.messages <= _QUICK / 4 * (self.info.compactions + 1)
+
+    @cached_property
+    def open_calls(self) -> list[OpenCall]:
+        return self.ledger.replay(self.id).open_calls
+
+    @cached_property
+    def relatives(self) -> list[lineage.Relatives]:
+        return lineage.relatives(self.ledger, self.info)
+
+    def chart(self, before: int | None = None, *, whole: bool = False) -> Chart | None:
+        """The whole history, or the stretch of it that ends just `before` a version."""
+        before = min(before or self.last + 1, self.last + 1)
+        after = 0 if whole else max(before - 1 - _CHARTED, 0)
+        if not (sizes := self.ledger.context_sizes(self.id, after=after, before=before)):
+            return None
+        calls = self.ledger.calls(self.id, after=after, before=before)
+        return Chart(range(after + 1, before), sizes, calls)
+
+    def chart_end(self, version: int) -> int:
+        """Where the stretch that holds a version ends, counting stretches back from the last."""
+        return self.last + 1 - (self.last - version) // _CHARTED * _CHARTED
