@@ -20,8 +20,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.core
+bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/viewer.py
 
 recall: $(VENV)/.dev
 	$(BIN)/python benchmarks/recall.py

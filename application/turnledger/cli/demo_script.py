@@ -54,7 +54,7 @@ _REPLIES: list[tuple[str, str, str, dict[str, Any]]] = [
 ]
 _RESULTS = {
     "list_returns": [f"return {7000 + n}: tank cracked, batch KX-4471" for n in range(42)],
-    "read_log": [f"cycle {n}: mould-3 at {66 + n % 3 / 10} C, target 80 C" for n in range(454)],
+    "read_log": [f"cycle {n}: mould-3 at {66 + n % 3 / 10} C, target 80 C" for n in range(160)],
     "list_orders": [f"orders {n}-{n + 7}: delivered, address on file" for n in range(1, 412, 8)],
 }
 

@@ -1,6 +1,7 @@
 """The serve command."""
 
 import os
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -31,6 +32,6 @@ def serve(
         )
     ledger = options.open_ledger(context)
     viewer = create_viewer(ledger, token=token)
-    with server.listen(host, port) as listener:
+    with server.listen(host, port) as listener, suppress(KeyboardInterrupt):
         out.note(f"Showing tenant {ledger.tenant} at {server.url_of(listener)}  (Ctrl+C stops it)")
         server.Server(viewer).run([listener])

@@ -66,8 +66,8 @@ class Gate:
             why = "The viewer does not answer at this host. Give it a token, or name its hosts."
             return PlainTextResponse(why, 403)
         # The page that asks for the token needs the stylesheet and the script, which hold no data.
-        root = request.scope.get("root_path", "")
-        if not self._pass or request.scope["path"].removeprefix(root) in _PUBLIC:
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        if not self._pass or (request.method == "GET" and path in _PUBLIC):
             return None
         if request.method == "POST":
             return await self._sign_in(request)

@@ -71,7 +71,7 @@ class Chart:
 
 def _ticks(highest: int) -> list[int]:
     """Round numbers from 0 to a little above the highest."""
-    least = max(highest * 1.05 / 4, 1)
+    least = max(highest * 1.05 / 5, 1)
     unit = 10 ** floor(log10(least))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least)
     return [step * n for n in range(max(ceil(highest * 1.05 / step), 1) + 1)]

@@ -9,7 +9,7 @@ _HANDOFF_FROM = "turnledger.handoff_from"
 _HANDOFF_TO = "turnledger.handoff_to"
 _WORK = "turnledger.work"
 _TASK = "turnledger.task"
-_SUBAGENT_OF = "turnledger.subagent_of"
+_PARENT = "parent"  # An import ties a sub-agent to the session that started it.
 _MOST = 12
 
 
@@ -55,14 +55,14 @@ def relatives(ledger: Ledger, info: SessionInfo) -> list[Relatives]:
     groups = [
         Relatives("Forked from", parent),
         labelled("Handed off from", _HANDOFF_FROM),
-        labelled("Sub-agent of", _SUBAGENT_OF),
+        labelled("Child of", _PARENT),
         handed_to,
         Relatives(
             "Forks",
             [Relative(fork.id, fork, f"at version {fork.forked_at}") for fork in forks],
             {"parent": info.id} if forks.cursor else None,
         ),
-        pointing_here("Sub-agents", _SUBAGENT_OF),
+        pointing_here("Children", _PARENT),
         Relatives(
             "Delegates of its work",
             [one(id, detail) for id, detail in delegated[:_MOST]],

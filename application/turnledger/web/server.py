@@ -12,7 +12,12 @@ class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         # An access log would hold what people searched for.
         config = uvicorn.Config(
-            app, access_log=False, log_level="warning", server_header=False, ws="none"
+            app,
+            access_log=False,
+            log_config=None,
+            log_level="warning",
+            server_header=False,
+            ws="none",
         )
         super().__init__(config)
 
@@ -21,12 +26,15 @@ def listen(host: str, port: int) -> socket.socket:
     """Bound before the server starts, so that a taken port is one clear message."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise InvalidArgument(
             f"The viewer cannot listen on {host}, port {port}: {error.strerror}. "
             "Choose another --host or --port."
         ) from None
+    # asyncio does this only for sockets of its own, and without it a small answer waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def url_of(listener: socket.socket) -> str:

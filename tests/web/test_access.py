@@ -1,0 +1,67 @@
+import pytest
+
+from support.viewer import TOKEN, visitor
+from turnledger import AsyncLedger, InvalidArgument, create_viewer
+
+ELSEWHERE = "https://audit.example"
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        *((host, 200) for host in ("localhost:8470", "LOCALHOST", "127.0.0.1:1", "[::1]:8470")),
+        *((host, 403) for host in ("audit.example", "localhost.example", "127.0.0.1.example", "")),
+        ("localhost:80@audit.example", 403),
+    ],
+)
+def test_without_a_token_only_a_loopback_host_is_answered(client, host, status):
+    assert client.get("/", headers={"Host": host}).status_code == status
+
+
+def test_a_loopback_header_does_not_open_another_address(memory):
+    assert visitor(memory, ELSEWHERE).get("/", headers={"Host": "localhost"}).status_code == 403
+
+
+def test_named_hosts_are_the_only_ones_answered(memory):
+    client = visitor(memory, ELSEWHERE, hosts=["Audit.example"])
+    assert client.get("/").status_code == 200
+    assert client.get("/", headers={"Host": "localhost"}).status_code == 403
+
+
+def test_nothing_stored_is_shown_without_the_token(demo):
+    client = visitor(demo, ELSEWHERE, token=TOKEN)
+    wrong = [{}, {"Authorization": "Bearer x"}, {"Cookie": b"turnledger_viewer=\xe9"}]
+    for url in ("/", f"/?token={TOKEN}", "/sessions/demo-inquiry/calls/1/json", "/nowhere"):
+        for headers in wrong:
+            page = client.get(url, headers=headers)
+            assert page.status_code == 401 and "demo" not in page.text
+    for form in ({}, {"token": "é"}, {"token": TOKEN, "more": "x" * 5000}):
+        assert client.post("/", data=form).status_code == 401
+    assert client.get("/", headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 200
+
+
+def test_signing_in_leaves_a_cookie_that_is_not_the_token(memory):
+    client = visitor(memory, ELSEWHERE, token=TOKEN)
+    answer = client.post("/search?q=x", data={"token": TOKEN}, follow_redirects=False)
+    cookie = answer.headers["set-cookie"]
+    assert answer.headers["location"] == "?q=x"
+    assert TOKEN not in cookie and "HttpOnly" in cookie and "Secure" in cookie
+    assert client.get("/").status_code == 200
+
+
+@pytest.mark.parametrize("token", ["", "short"])
+def test_a_weak_token_is_refused(memory, token):
+    with pytest.raises(InvalidArgument, match="16 characters"):
+        create_viewer(memory, token=token)
+
+
+def test_the_viewer_needs_a_sync_ledger():
+    with pytest.raises(InvalidArgument, match="takes a Ledger"):
+        create_viewer(AsyncLedger("memory://"))
+
+
+def test_every_answer_has_the_content_policy_and_is_not_cached(client):
+    for answer in (client.get("/"), client.get("/x"), client.get("/", headers={"Host": "x"})):
+        policy = answer.headers["content-security-policy"]
+        assert policy.startswith("default-src 'none'") and "unsafe" not in policy
+        assert answer.headers["cache-control"] == "no-store"

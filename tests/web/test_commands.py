@@ -1,0 +1,76 @@
+import re
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+
+from support.viewer import TOKEN
+from turnledger.cli import demo_inquiry
+from turnledger.web import server
+
+
+def test_serve_answers_on_loopback_logs_no_request_and_stops_quietly(on_disk, url, monkeypatch):
+    on_disk.create("chat-42")
+    monkeypatch.setenv("TURNLEDGER_VIEWER_TOKEN", TOKEN)
+    command = [sys.executable, "-m", "turnledger", "--store", url, "serve", "--port", "0"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as serving:
+        try:
+            port = re.search(r"http://127\.0\.0\.1:(\d+)/ ", serving.stdout.readline())[1]
+            with closing(HTTPConnection("127.0.0.1", int(port))) as connection:
+                connection.request("GET", "/", headers={"Authorization": f"Bearer {TOKEN}"})
+                assert b"chat-42" in connection.getresponse().read()
+        finally:
+            serving.send_signal(signal.SIGINT)
+        assert (serving.stdout.read(), serving.wait()) == ("", 0)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "audit.example"])
+def test_serve_refuses_any_other_address_without_a_token(cli, on_disk, monkeypatch, host):
+    monkeypatch.delenv("TURNLEDGER_VIEWER_TOKEN", raising=False)
+    monkeypatch.setattr(server, "listen", lambda *where: pytest.fail("It would have listened."))
+    ran = cli("serve", "--host", host)
+    assert (ran.status, "TURNLEDGER_VIEWER_TOKEN" in ran.err) == (1, True)
+
+
+def test_serve_creates_no_store(cli, path):
+    assert cli("serve").status == 1 and not path.exists()
+
+
+def test_a_taken_port_is_one_message(cli, on_disk):
+    with server.listen("127.0.0.1", 0) as taken:
+        ran = cli("serve", "--port", taken.getsockname()[1])
+    assert (ran.status, "Choose another" in ran.err) == (1, True)
+
+
+def test_an_exported_page_is_whole_and_refers_only_to_itself(cli, on_disk):
+    demo_inquiry.run(on_disk, "demo")
+    page = cli("export", "demo-inq", "--html").out
+    assert cli("export", "demo-inq", "-o", "page.html").status == 0
+    assert Path("page.html").read_text("utf-8") == page == on_disk.html("demo-inquiry")
+    targets = set(re.findall(r'(?:href|src)="(?!data:)([^"]*)"', page))
+    assert targets and targets <= {f"#{id}" for id in re.findall(r' id="([^"]*)"', page)}
+    assert "<script" not in page and "cycle 159" in page
+    assert cli("export", "demo-inq", "--html", "--json").status == 2
+
+
+def test_the_web_stack_is_imported_only_on_use_and_named_if_missing(on_disk, url):
+    program = """if True:
+        import sys
+        from turnledger.cli import main
+        assert not {"starlette", "jinja2", "uvicorn", "turnledger.web"} & set(sys.modules)
+        sys.modules["starlette"] = None
+        main()
+    """
+    command = [sys.executable, "-c", program, "--store", url, "serve"]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.stderr == "The viewer needs starlette. Install it:  pip install 'turnledger[web]'\n"
