@@ -15,6 +15,7 @@ from turnledger.cli import (
     auditing,
     browsing,
     changing,
+    chat,
     demo,
     erasing,
     exporting,
@@ -35,7 +36,7 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Get started": {"demo": demo.demo, "import": importing.import_files},
+    "Get started": {"demo": demo.demo, "chat": chat.chat, "import": importing.import_files},
     "Find and read": {
         "list": browsing.list_sessions,
         "search": browsing.search,
