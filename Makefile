@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test faults lint bench clean
+.PHONY: demo test test-live faults lint bench clean
 
 demo: $(VENV)/.core
 	@$(BIN)/turnledger demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto
+
+test-live: $(VENV)/.dev
+	$(BIN)/pytest -q -s tests/live
 
 faults: $(VENV)/.dev
 	TURNLEDGER_TEST_FAULTS=full $(BIN)/pytest -q -n auto --dist worksteal --show-capture=no \
