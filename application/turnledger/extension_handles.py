@@ -71,6 +71,14 @@ class SessionFold(Generic[F]):
         return self._stream.commit(decide, key=key, fingerprint=_EXECUTED)
 
 
+def following(stream: Stream[Session], fold: type[F]) -> SessionFold[F]:
+    """A handle keeps each fold that it has used."""
+    if not isinstance(fold, type) or fold not in stream.folds:
+        stream.folds[fold] = SessionFold(stream, fold)
+    kept: SessionFold[F] = stream.folds[fold]
+    return kept
+
+
 class AggregateHandle(Generic[A]):
     """One of a team's own aggregates. Nothing is written until its first command."""
 

@@ -34,6 +34,9 @@ from turnledger.erasure.selection import UNSET, Erasure, Unset
 from turnledger.extension_handles import AggregateHandle
 from turnledger.health import Health
 from turnledger.markdown import to_markdown
+from turnledger.memory import briefing, notes, remembering
+from turnledger.memory.notes_folder import NotesReport
+from turnledger.memory.quotes import Briefing
 from turnledger.model_calls import replaying
 from turnledger.model_calls.listing import ModelCall, ModelCalls
 from turnledger.moments import load_at
@@ -52,7 +55,9 @@ from turnledger.work.listing import WorkInfo, works
 from turnledger_domain.errors import InvalidArgument, SessionExists, SessionNotFound
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
+from turnledger_domain.knowledge import Knowledge
 from turnledger_domain.messages import Message
+from turnledger_domain.ports import Embedder
 from turnledger_domain.values import Labels, checked_id, checked_labels
 from turnledger_infrastructure.record.exports import is_export
 from turnledger_infrastructure.stores.base import Store
@@ -70,7 +75,7 @@ class Ledger:
     `url` names a store, or is a `Store`, which the ledger will close. Views go beside the log
     unless `views` names a database. With `create=False`, a missing store is `StoreNotFound`.
     `events` and `projections` are a team's own. Queries first bring their view up to date unless
-    `catch_up` is false.
+    `catch_up` is false. An `embedder` makes search go by meaning as well as by words.
     """
 
     def __init__(
@@ -83,10 +88,19 @@ class Ledger:
         events: Iterable[type[Event]] = (),
         projections: Iterable[Projection] = (),
         clock: Callable[[], datetime] | None = None,
+        embedder: Embedder | None = None,
+        search_tool_output: bool = False,
     ) -> None:
         tenant = checked_id(tenant, "tenant")
         parts = Parts(
-            url, views=views, create=create, events=events, projections=projections, clock=clock
+            url,
+            views=views,
+            create=create,
+            events=events,
+            projections=projections,
+            clock=clock,
+            embedder=embedder,
+            search_tool_output=search_tool_output,
         )
         self._scope = Scope(parts, tenant)
         eraser.finish_on_open(self._scope)
@@ -265,11 +279,13 @@ class Ledger:
         since: datetime | str | None = None,
         until: datetime | str | None = None,
         limit: int = 10,
+        neighbours: int = 0,
         catch_up: bool = True,
     ) -> list[Hit]:
-        """Find what users and assistants said, and the calls made, live or compacted.
+        """Find what users and assistants said, the calls made and recorded facts.
 
         Any string is a valid query. Its words need not all match, and the best hits come first.
+        Each hit brings up to `neighbours` messages from either side of it.
         """
         return search.search(
             self._scope,
@@ -281,8 +297,47 @@ class Ledger:
             since=since,
             until=until,
             limit=limit,
+            neighbours=neighbours,
             catch_up=catch_up,
         )
+
+    def knowledge(
+        self,
+        *,
+        user: str | None = None,
+        kind: str | Iterable[str] | None = None,
+        area: str | None = None,
+        key: str | None = None,
+        superseded: bool = False,
+    ) -> list[Knowledge]:
+        """What a user's sessions recorded, with what is shared, consolidated and oldest first."""
+        return remembering.knowledge(
+            self._scope, user=user, kind=kind, area=area, key=key, superseded=superseded
+        )
+
+    def briefing(
+        self,
+        *,
+        user: str | None = None,
+        routine: str | None = None,
+        query: str | None = None,
+        budget: int = 1000,
+        labels: Labels | None = None,
+        work: str | None = None,
+    ) -> Briefing:
+        """What a new session should know, within `budget` tokens. It is empty if nothing applies.
+
+        A `routine` is the sessions with that value for the label `routine`.
+        """
+        return briefing.briefing(
+            self, user=user, routine=routine, labels=labels, query=query, work=work, budget=budget
+        )
+
+    def notes(
+        self, folder: str | PathLike[str], *, user: str | None = None, force: bool = False
+    ) -> NotesReport:
+        """Write the Markdown tree. Only with `force` does a page that a person edited give way."""
+        return notes.write(self, folder, user, force)
 
     def import_file(
         self, path: str | PathLike[str], *, user: str | None = None

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import msgspec
 
+from turnledger_domain.erasure import Target
 from turnledger_domain.events import Recorded
 from turnledger_domain.streams import StreamId
 
@@ -52,11 +53,25 @@ class Feed(Protocol):
     def erasures(self) -> int:
         """A number that changes whenever an erasure begins or finishes."""
 
+    def targets_since(self, mark: int) -> list[Target] | None:
+        """Of each erasure under way at that count or begun since. None if they cannot be read."""
+
     def cursor_at(self, position: int) -> Cursor | None:
         """None if the log has no event there."""
 
     def read(self, after: int, limit: int) -> Batch | None:
         """None at the end of the log."""
+
+
+class Embedder(Protocol):
+    """Turns texts into vectors that lie close together when the texts mean much the same."""
+
+    @property
+    def name(self) -> str:
+        """Vectors are kept under it, so it must change when the model does."""
+
+    def embed(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        """One vector for each text, all of one size. Several threads may call it at once."""
 
 
 class Logger(Protocol):

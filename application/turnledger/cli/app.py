@@ -22,6 +22,7 @@ from turnledger.cli import (
     importing,
     migrating,
     operating,
+    remembering,
     work,
 )
 from turnledger.cli.options import DEFAULT_STORE, Target
@@ -51,6 +52,14 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "compact": changing.compact,
         "fork": changing.fork,
         "archive": changing.archive,
+    },
+    "Keep what matters": {
+        "remember": remembering.remember,
+        "knowledge": remembering.knowledge,
+        "brief": remembering.brief,
+        "handoff": remembering.handoff,
+        "end": remembering.end,
+        "notes": remembering.notes,
     },
     "Audit": {
         "events": auditing.events,
@@ -97,11 +106,23 @@ def choose_store(
         str | None,
         typer.Option(metavar="NAME", envvar="TURNLEDGER_ACTOR", help="Who new events will name."),
     ] = None,
+    embedder: Annotated[
+        str | None,
+        typer.Option(
+            metavar="minilm|FOLDER", envvar="TURNLEDGER_EMBEDDER", help="Search by meaning too."
+        ),
+    ] = None,
+    search_tool_output: Annotated[
+        bool,
+        typer.Option(
+            "--search-tool-output", envvar="TURNLEDGER_SEARCH_TOOL_OUTPUT", help="Index it too."
+        ),
+    ] = False,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
     ] = False,
 ) -> None:
-    context.obj = Target(store, tenant, views, actor)
+    context.obj = Target(store, tenant, views, actor, embedder, search_tool_output)
 
 
 class _Warnings(logging.Handler):

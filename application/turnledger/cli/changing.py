@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from turnledger import InvalidMessage, Message, SessionHandle
+from turnledger import InvalidMessage, Message
 from turnledger.cli import options
-from turnledger.cli.options import Id, full_id, labels_from, open_ledger, text_from
+from turnledger.cli.options import Id, full_id, labels_from, open_ledger, open_session, text_from
 from turnledger.cli.output import counted, note, say
 
 NewId = Annotated[str | None, typer.Argument(metavar="[NEW_ID]", help="Random if left out.")]
@@ -20,11 +20,6 @@ class Speaker(StrEnum):
     assistant = "assistant"
     system = "system"
     context = "context"
-
-
-def _session(context: typer.Context, id: str) -> SessionHandle:
-    ledger = open_ledger(context)
-    return ledger.session(full_id(ledger, id))
 
 
 def new(
@@ -56,7 +51,7 @@ def append(
     """Add a message, and print the session's version."""
     if role and format is not None:
         raise typer.BadParameter("with --format, the JSON gives the roles, so leave out --role")
-    text, session = text_from(text), _session(context, id)
+    text, session = text_from(text), open_session(context, id)
     if format is not None:
         receipt = session.append(*Message.parse(format, _json(text)), key=key)
     elif role is Speaker.context:
@@ -91,7 +86,7 @@ def resolve(
     """Record how an open tool call ended."""
     if unknown == (result is not None) or (unknown and error):
         raise typer.BadParameter("give either --unknown or --result TEXT")
-    session, text = _session(context, id), None if result is None else text_from(result)
+    session, text = open_session(context, id), None if result is None else text_from(result)
     calls = [(c.key, c.id) for c in session.open_calls] if call is None else [(call, call)]
     for key, name in calls:
         version = session.version
@@ -115,7 +110,7 @@ def compact(
     ] = None,
 ) -> None:
     """Replace older turns with a summary. The history keeps them."""
-    session, text = _session(context, id), None if summary is None else text_from(summary)
+    session, text = open_session(context, id), None if summary is None else text_from(summary)
     before = len(session.context())
     receipt = session.compact(None if text is None else lambda _: text, keep_turns=keep_turns)
     if receipt is None:
@@ -148,6 +143,6 @@ def archive(
     reason: Annotated[str, typer.Option(help="Recorded with the event.")] = "",
 ) -> None:
     """Close a session for good. It still reads, replays and forks."""
-    session = _session(context, id)
+    session = open_session(context, id)
     session.archive(reason=reason)
     note(f"Session {session.id} is archived.")

@@ -2,12 +2,14 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
-from turnledger import InvalidArgument, Ledger, Replay
+from turnledger import InvalidArgument, Ledger, MiniLM, Replay, SessionHandle
+from turnledger.extend import Projection
 
 DEFAULT_STORE = "sqlite:///.turnledger/ledger.db"
 
@@ -29,12 +31,26 @@ class Target:
     tenant: str
     views: str | None
     actor: str | None
+    embedder: str | None = None
+    search_tool_output: bool = False
+
+    def open(self, *, create: bool, projections: Iterable[Projection] = ()) -> Ledger:
+        folder = None if self.embedder == "minilm" else self.embedder
+        return Ledger(
+            self.store,
+            tenant=self.tenant,
+            views=self.views,
+            create=create,
+            projections=projections,
+            embedder=MiniLM(folder=folder) if self.embedder else None,
+            search_tool_output=self.search_tool_output,
+        )
 
 
 def open_ledger(context: typer.Context, *, create: bool = False) -> Ledger:
     """Only a command that starts a session may create the store."""
     target: Target = context.obj
-    ledger = Ledger(target.store, tenant=target.tenant, views=target.views, create=create)
+    ledger = target.open(create=create)
     context.call_on_close(ledger.close)
     return ledger if target.actor is None else ledger.acting_as(target.actor)
 
@@ -48,6 +64,11 @@ def full_id(ledger: Ledger, typed: str) -> str:
         listed = ", ".join(matches[:5]) + (" and more" if len(matches) > 5 else "")
         raise InvalidArgument(f"{typed} could be {listed}. Type more of the id.")
     return matches[0] if matches else typed
+
+
+def open_session(context: typer.Context, typed: str) -> SessionHandle:
+    ledger = open_ledger(context)
+    return ledger.session(full_id(ledger, typed))
 
 
 def replay_at(ledger: Ledger, id: str, moment: str | None) -> Replay:

@@ -17,6 +17,7 @@ from turnledger.session import SessionHandle
 from turnledger.steps import drive
 from turnledger.summarising import AnySummarizer
 from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.extractions import Extractor
 from turnledger_domain.tokens import TokenCounter, estimate_tokens
 from turnledger_domain.values import checked_list
 from turnledger_infrastructure.formats import require_format
@@ -37,6 +38,7 @@ class ContextGuard:
         window: int,
         *,
         summarizer: AnySummarizer | None = None,
+        extractor: Extractor | None = None,
         compaction: Mode = "summarize",
         threshold: float = 0.8,
         keep_turns: int = 4,
@@ -56,6 +58,7 @@ class ContextGuard:
         self._settings = Settings(
             window=window,
             summarizer=summarizer,
+            extractor=extractor,
             compaction=compaction,
             threshold=threshold,
             keep_turns=keep_turns,

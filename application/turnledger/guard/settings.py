@@ -9,6 +9,7 @@ import msgspec
 
 from turnledger.summarising import AnySummarizer
 from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.extractions import Extractor
 from turnledger_domain.summaries import SummaryRequest
 from turnledger_domain.tokens import TokenCounter
 from turnledger_domain.values import checked_choices, checked_count, checked_id
@@ -38,6 +39,7 @@ Hook: TypeAlias = Callable[[Compaction], object]
 class Settings:
     window: int
     summarizer: AnySummarizer | None
+    extractor: Extractor | None
     compaction: Mode
     threshold: float
     keep_turns: int
@@ -67,7 +69,8 @@ class Settings:
             raise InvalidArgument(
                 f"threshold is a share of the window, such as 0.8, not {self.threshold!r}."
             )
-        for name in ("summarizer", "count_tokens", "before_compaction", "after_compaction"):
+        hooks = ("before_compaction", "after_compaction")
+        for name in ("summarizer", "extractor", "count_tokens", *hooks):
             value = getattr(self, name)
             if not callable(value) and (value is not None or name == "count_tokens"):
                 raise InvalidArgument(f"{name} must be a function, not {type(value).__name__}.")

@@ -45,6 +45,14 @@ def delegate(
     return ledger.session(id)
 
 
+def bridge_children(ledger: Ledger, work: Work, task: str) -> None:
+    """A finished task is a moment to bridge. The task is done whatever becomes of that."""
+    for given in work.delegations:
+        if given.task == task:
+            with suppress(turnledger.LedgerError):
+                ledger.session(given.session_id).bridge(trigger="task")
+
+
 def _record(work: Work, task: str, agent: str) -> list[Event]:
     first = _first_id(work, task, agent)
     if first in work._delegations:
@@ -77,6 +85,9 @@ def _latest(ledger: Ledger, id: str, user: str | None) -> str:
 
 
 def _successor(ledger: Ledger, id: str, user: str | None) -> str | None:
+    old = ledger.session(id) if ledger.exists(id) else None
+    if old and not old.parent and ties.HANDOFF_TO in old.labels:
+        return old.handoff().id  # This finishes a handoff that a crash cut short.
     # A fork of the successor inherits its label, and an earlier fork is only an experiment.
     heirs = [s for s in ledger.sessions(labels={ties.HANDOFF_FROM: id}, limit=None) if not s.parent]
     if not heirs and ledger.exists(id):

@@ -123,7 +123,9 @@ class WorkHandle:
         self, task: str | WorkTask, *, evidence: str = "", key: str | None = None
     ) -> Receipt:
         """It is refused without `evidence`: what shows that the task is done."""
-        return self._run(tasks.complete, id_of(task), evidence, key=key)
+        receipt = self._run(tasks.complete, id_of(task), evidence, key=key)
+        delegation.bridge_children(self._ledger, self.state, id_of(task))
+        return receipt
 
     def block(self, task: str | WorkTask, *, reason: str) -> Receipt:
         """Set a task aside, with any claim on it, until `unblock`."""

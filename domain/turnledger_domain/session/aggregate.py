@@ -74,9 +74,9 @@ class Session(SessionState):
         self.require_unarchived()
         return appending.append(self, messages, lenient=True)
 
-    def inject(self, text: str) -> list[Event]:
+    def inject(self, text: str, made_from: tuple[Source, ...] = ()) -> list[Event]:
         self.require_unarchived()
-        return [ev.Injected(text)]
+        return [ev.Injected(text, made_from)]
 
     def start_call(self, call: str, now: datetime, lease: float, again: bool) -> list[Event]:
         self.require_unarchived()
@@ -154,8 +154,9 @@ class Session(SessionState):
 
     def require_unarchived(self) -> None:
         if self.is_archived:
+            why = f" ({self.archived_because[:300]})" if self.archived_because else ""
             raise SessionArchived(
-                f"Session {self.id} is archived and takes no more commands. "
+                f"Session {self.id} is archived{why} and takes no more commands. "
                 "Read it with ledger.session(), or fork it to carry on."
             )
 

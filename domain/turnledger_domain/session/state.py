@@ -64,6 +64,7 @@ class SessionState(Aggregate):
         self.injected: list[int] = []
         self.unknown: list[Slot] = []
         self.is_archived = False
+        self.archived_because = ""
 
     def apply(self, event: Recorded) -> None:
         self.version = event.version
@@ -190,6 +191,7 @@ class SessionState(Aggregate):
                 self.pinned.discard(data.version)
             case ev.Archived() | ev.Forked():
                 self.is_archived = isinstance(data, ev.Archived)
+                self.archived_because = data.reason if isinstance(data, ev.Archived) else ""
             case ev.Compacted(point=point) | ev.Rewritten(point=point):
                 self._settle(point)
             case ev.Retracted(point=ev.ResumePoint() as point):
@@ -250,6 +252,10 @@ class SessionState(Aggregate):
     @property
     def metadata_versions(self) -> list[int]:
         return list(self._set_by.values())
+
+    def set_at(self, label: str) -> int:
+        """The version of the event that gave a label its value."""
+        return self._set_by.get(("label", label)) or self._set_by["opening",]
 
     def key_of(self, ref: CallRef) -> str:
         # An event's hash covers a random salt, so no other call in any log shares this.

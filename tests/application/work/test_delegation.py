@@ -6,16 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from support.conversation import calls, texts, user
+from support.conversation import calls, texts, turns, user
 from support.work import do, planned, refused
 from turnledger import AsyncLedger, Ledger, WorkRuleBroken
 from turnledger.testing.workers import PATIENCE_SECONDS, Worker
-
-
-def hand_off(ledger, session):
-    session.archive()
-    labels = session.labels | {"turnledger.handoff_from": session.id}
-    return ledger.create(user=session.user, labels=labels)
 
 
 def test_a_child_is_tied_to_its_work_task_agent_and_user(ledger):
@@ -62,9 +56,9 @@ def test_asking_again_gives_the_live_successor_of_a_child_that_handed_off(ledger
     work = planned(ledger, user="alice")
     first = work.delegate("T1", agent="explore")
     ledger.create(user="bob", labels={"turnledger.handoff_from": first.id})
-    second = hand_off(ledger, first)
+    second = first.handoff()
     second.fork()
-    third = hand_off(ledger, second)
+    third = second.handoff()
     ledger.erase(session_id=first.id)
     assert work.delegate("T1", agent="explore").id == third.id
     assert work.delegate("T1", agent="explore").id == third.id
@@ -147,3 +141,43 @@ def test_a_work_is_driven_with_await():
             assert len([line async for line in ledger.export(work="w")]) == 1 + work.version
 
     asyncio.run(scenario())
+
+
+def test_asking_again_finishes_a_handoff_that_a_crash_cut_short(in_memory, monkeypatch):
+    work = planned(in_memory)
+    child = work.delegate("T1", agent="explore")
+    with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
+        crash.setattr("turnledger.memory.handoff._opening", lambda *_: 1 / 0)
+        child.handoff("next")
+    assert work.delegate("T1", agent="explore").id == "next"
+
+
+def test_completing_a_task_bridges_the_session_that_did_it(in_memory):
+    work = planned(in_memory)
+    child = work.delegate("T1", agent="explore")
+    child.append(*turns(1))
+    work.start("T1")
+    work.complete("T1", evidence="Looked.")
+    assert [snapshot.trigger for snapshot in in_memory.replay(child.id).snapshots()] == ["task"]
+
+
+def test_compactions_handoffs_briefings_and_notes_carry_the_work_until_it_is_erased(
+    ledger, tmp_path
+):
+    work = planned(ledger, user="alice")
+    child = work.delegate("T1", agent="explore")
+    tied, stranger = (
+        ledger.create(user=user, work="w", history=turns(3)) for user in ("alice", "eve")
+    )
+    for session in (tied, stranger):
+        session.compact(lambda _: "Nonsense.", keep_turns=1)
+    brief, successor = work.brief(), tied.handoff()
+    assert child.id in brief and stranger.context()[0].text == "Nonsense."
+    carriers = [tied.context()[0].text, successor.injected[0]]
+    carriers += [ledger.briefing(user="alice"), ledger.briefing(user="alice", work="w")]
+    assert all(brief in text for text in carriers)
+    assert "plans/w.md" in ledger.notes(tmp_path / "notes").written
+
+    ledger.erase(work="w")
+    assert "Goal: " not in str(list(ledger.events()))
+    assert ledger.notes(tmp_path / "notes").removed == ["plans/w.md"]

@@ -11,8 +11,10 @@ _UNSPACED = (
 )
 _TOKEN = re.compile(f"([{_UNSPACED}]+)|([^\\W{_UNSPACED}]+)")
 _HUMP = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_CODE = re.compile(r"\w\w[_/\\.]\w|\w[_/\\]\w|[a-z][A-Z]")
 _LONGEST_TERM = 64
 _MOST_QUERY_TERMS = 128
+_COUNTED_CHARACTERS = 500
 _STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
@@ -42,6 +44,11 @@ def index_terms(text: str) -> str:
     return " ".join(words + extras).casefold()
 
 
+def word_count(text: str) -> int:
+    """Rough, and only of the start of the text. Two unspaced characters make a word."""
+    return sum(len(run) // 2 or 1 for run, _ in _TOKEN.findall(text[:_COUNTED_CHARACTERS]))
+
+
 def query_phrases(query: str) -> list[str]:
     """Any of these may match. A path or identifier also counts whole, so exact hits lead."""
     terms: list[str] = []
@@ -59,6 +66,16 @@ def query_phrases(query: str) -> list[str]:
     telling = [term for term in terms if term.casefold() not in _STOP_WORDS]
     phrases = dict.fromkeys(phrase.casefold() for phrase in (telling or terms) + wholes)
     return list(phrases)[:_MOST_QUERY_TERMS]
+
+
+def identifier_phrases(query: str) -> set[str]:
+    """The phrases that stand for a whole identifier or path of the query."""
+    found = set()
+    for chunk in filter(_CODE.search, unicodedata.normalize("NFKC", query).split()):
+        words = [_parts(word) for _, word in _TOKEN.findall(chunk)]
+        parts = [part for word in words for part in word]
+        found.add("".join(parts)[:_LONGEST_TERM] if len(words) == 1 else " ".join(parts))
+    return {phrase.casefold() for phrase in found}
 
 
 def snippet(text: str, query: str, width: int = 160) -> str:

@@ -1,0 +1,134 @@
+"""What a new session, or the next run of a routine, should be told."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from turnledger.memory import carrying, remembering
+from turnledger.memory.composing import Line, compose, lines
+from turnledger.memory.quotes import Briefing, Quote
+from turnledger.memory.recollection import Recollection, recollect
+from turnledger.moments import load_at
+from turnledger.scope import Scope
+from turnledger.search import Hit
+from turnledger.stream import Stream
+from turnledger_domain.errors import SessionNotFound, SessionQuarantined
+from turnledger_domain.knowledge import Entry
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.tokens import estimate_tokens
+from turnledger_domain.values import Labels, checked_count, checked_id, checked_labels
+
+if TYPE_CHECKING:
+    from turnledger.ledger import Ledger
+
+ROUTINE = "routine"
+
+_OPENING = "[From earlier sessions. Some of it may be out of date.]"
+_RUNS_LOOKED_AT = 10
+_FACTS, _MESSAGES = 20, 5
+_LEAST_RELEVANCE = 0.3
+
+
+def briefing(
+    ledger: "Ledger",
+    *,
+    user: str | None,
+    routine: str | None,
+    labels: Labels | None,
+    query: str | None,
+    work: str | None,
+    budget: int,
+) -> Briefing:
+    budget, labels = checked_count(budget, "budget"), checked_labels(labels)
+    labels |= {} if routine is None else {ROUTINE: checked_id(routine, "routine")}
+    scope = ledger._scope
+    user, possible = scope.user_filter(user)
+    if not possible:
+        return Briefing("")
+    sources = _Sources(ledger, user, labels)
+    ranked = [] if work is None else _work(scope, work, user, budget)
+    relevant = [] if query is None else list(sources.matching(query))
+    ranked += [line for line in relevant if line.heading != "Said earlier"]
+    if labels or (query is None and work is None):
+        ranked += sources.last_run(0 if work else budget // 2)
+        quoted = {line.quote for line in relevant}
+        decisions, others = carrying.knowledge_lines(sources.knowledge())
+        ranked += [line for line in (*decisions, *others) if line.quote not in quoted]
+    ranked += [line for line in relevant if line.heading == "Said earlier"]
+    return compose(_OPENING, ranked, budget, estimate_tokens)
+
+
+def _work(scope: Scope, name: str, user: str | None, budget: int) -> list[Line]:
+    name = checked_id(name, "work's name")
+    return carrying.work_lines(scope, name, user, budget * 2 // 3, estimate_tokens)
+
+
+class _Sources:
+    """With no user named, nobody's private sessions are drawn on unless a label selects them."""
+
+    def __init__(self, ledger: "Ledger", user: str | None, labels: Mapping[str, str]) -> None:
+        self._ledger, self._scope, self._user, self._labels = ledger, ledger._scope, user, labels
+        latest = ledger.sessions(user=user, labels=labels, limit=None if labels else 100)
+        self._sessions = dict.fromkeys(s.id for s in latest if labels or s.user == user)
+        entries = remembering.entries(self._scope, user, everyone=user is None and bool(labels))
+        self._live = [entry for entry in entries if not entry.superseded_by]
+
+    def knowledge(self) -> list[Entry]:
+        return [entry for entry in self._live if not self._labels or self._is_selected(entry)]
+
+    def matching(self, query: str) -> Iterator[Line]:
+        """A query reaches past the labels for knowledge, since a fact may matter to any task."""
+        mine = (e for e in self._live if self._is_selected(e) or _is_for(e, self._user))
+        at = {(r.stream.id, r.version): entry for entry in mine for r in entry.records}
+        facts = self._search(query, ["fact"], None, _FACTS)
+        for order, entry in enumerate(filter(None, (at.get(_place(hit)) for hit in facts))):
+            heading = "Decisions" if entry.data.kind == "decision" else "Known"
+            yield Line(heading, carrying.described(entry), order - _FACTS)
+        said = self._search(query, ["user", "assistant"], self._labels, _MESSAGES)
+        for order, hit in enumerate(said):
+            if self._labels or self._ledger.info(hit.session_id).user == self._user:
+                text = f"{hit.time:%Y-%m-%d}, {hit.role} in {hit.session_id}: {hit.snippet}"
+                place = self._scope.stream(hit.session_id), hit.version
+                yield Line("Said earlier", Quote(text, (place,)), order)
+
+    def last_run(self, work_budget: int) -> list[Line]:
+        """The latest note. The session that is being briefed may already exist, and has none."""
+        runs = list(self._runs())
+        noted = next((known for _, known in runs if known.checkpoints), None)
+        known = noted or next((known for _, known in runs if known.requests), None)
+        found = carrying.tied_work(runs[0][0], work_budget, estimate_tokens) if runs else []
+        if known is None:
+            return found
+        return [
+            *found,
+            *lines("Notes for this time", known.section("notes")),
+            *carrying.state_lines(known),
+            *lines("Load first", known.section("load")),
+            *lines("Work done", known.section("completed")[-5:]),
+            *([] if noted else lines("The user's requests", known.requests[-3:])),
+        ]
+
+    def _runs(self) -> Iterator[tuple[Stream[Session], Recollection]]:
+        for id in list(self._sessions)[:_RUNS_LOOKED_AT]:
+            try:
+                stream = load_at(self._scope, id, None)
+                known = recollect(stream)
+            except (SessionNotFound, SessionQuarantined):
+                continue
+            yield stream, known
+            if known.checkpoints:
+                return
+
+    def _is_selected(self, entry: Entry) -> bool:
+        return bool(self._labels) and any(r.stream.id in self._sessions for r in entry.records)
+
+    def _search(self, query: str, roles: list[str], labels: Labels | None, limit: int) -> list[Hit]:
+        hits = self._ledger.search(query, user=self._user, labels=labels, role=roles, limit=limit)
+        return [hit for hit in hits if hit.score >= hits[0].score * _LEAST_RELEVANCE]
+
+
+def _is_for(entry: Entry, user: str | None) -> bool:
+    return entry.data.shared or entry.data.user == user
+
+
+def _place(hit: Hit) -> tuple[str, int]:
+    return hit.session_id, hit.version

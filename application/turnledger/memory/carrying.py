@@ -1,0 +1,110 @@
+"""What code, not a summarizer, carries over a compaction or into another session."""
+
+from collections.abc import Iterable, Sequence
+
+from turnledger.extension_handles import AggregateHandle
+from turnledger.memory import remembering
+from turnledger.memory.composing import Line, compose, lines
+from turnledger.memory.quotes import Quote, as_places
+from turnledger.memory.recollection import Recollection, recollect
+from turnledger.scope import Scope
+from turnledger.stream import Stream
+from turnledger_domain.errors import AggregateNotFound, SessionQuarantined
+from turnledger_domain.knowledge import Entry
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.session.compaction import Carried
+from turnledger_domain.tokens import TokenCounter, estimate_tokens
+from turnledger_infrastructure.logs import log
+
+LEAST_BUDGET = 400
+
+_OPENING = "[The following comes from the session's record, word for word.]"
+
+
+def carried(stream: Stream[Session], budget: int, count: TokenCounter = estimate_tokens) -> Carried:
+    """For a compaction. The requests and the work done are the summary's job."""
+    known = recollect(stream)
+    decisions, others = knowledge_lines(standing_knowledge(stream, known))
+    ranked = [
+        *lines("Pinned", known.pins, essential=True),
+        *tied_work(stream, budget * 2 // 3, count),
+        *decisions,
+        *state_lines(known),
+        *others,
+    ]
+    text = compose(_OPENING, ranked, budget, count)
+    return Carried(str(text), text.sources)
+
+
+def standing_knowledge(stream: Stream[Session], known: Recollection) -> list[Entry]:
+    """What the session and those before it recorded, or what has superseded that since."""
+    ids = {record.data.id for record in known.knowledge}
+    standing: dict[Entry, None] = {}
+    for entry in remembering.reachable(stream, known.knowledge) if ids else ():
+        if not ids.isdisjoint(entry.ids):
+            while entry.superseded_by:
+                entry = entry.superseded_by
+            standing[entry] = None
+    return list(standing)
+
+
+def knowledge_lines(entries: Sequence[Entry]) -> tuple[list[Line], list[Line]]:
+    """Lines for the decisions and for the rest. What a person or an agent recorded comes first."""
+    decisions: list[Line] = []
+    others: list[Line] = []
+    for order, entry in enumerate(entries):
+        is_decision = entry.data.kind == "decision"
+        line = Line("Decisions" if is_decision else "Known", described(entry), order)
+        (decisions if is_decision else others).append(line)
+
+    def weight(line: Line) -> tuple[bool, int, int]:
+        entry = entries[line.order].knowledge()
+        return entry.extracted, -entry.count, -line.order
+
+    return sorted(decisions, key=weight), sorted(others, key=weight)
+
+
+def described(entry: Entry) -> Quote:
+    said = entry.knowledge()
+    remarks = [
+        said.path if said.path and said.path not in said.text else None,
+        said.why and f"why: {said.why}",
+        "extracted by a model" if said.extracted else None,
+        f"another entry disagrees on {said.key}" if said.conflicts else None,
+    ]
+    text = said.text if said.kind == "decision" else f"{said.kind.capitalize()}: {said.text}"
+    text += f" ({'; '.join(filter(None, remarks))})" if any(remarks) else ""
+    return Quote(text, tuple((record.stream, record.version) for record in entry.quoted))
+
+
+def state_lines(known: Recollection) -> Iterable[Line]:
+    yield from lines("Goal", known.section("goal"))
+    yield from lines("Current state", known.section("state"))
+    yield from lines("Pending", known.section("in_progress"))
+    yield from lines("Blockers", known.section("blockers"))
+
+
+def tied_work(stream: Stream[Session], budget: int, count: TokenCounter) -> list[Line]:
+    from turnledger.work.ties import WORK
+
+    name = stream.state.labels.get(WORK)
+    return work_lines(stream.scope, name, stream.state.user, budget, count) if name else []
+
+
+def work_lines(
+    scope: Scope, name: str, user: str | None, budget: int, count: TokenCounter
+) -> list[Line]:
+    """Anyone can set a session's label, so another user's work is not carried."""
+    # Work is built on turnledger.extend, which is built on the session handle that uses this.
+    from turnledger.work.aggregate import Work
+    from turnledger.work.brief import brief
+
+    try:
+        work = AggregateHandle(scope, Work, name).state
+    except (AggregateNotFound, SessionQuarantined) as error:
+        log.warning("work_unreadable", detail=str(error))
+        return []
+    text, sources = brief(work, budget, count) if work.user in (None, user) else ("", ())
+    return (
+        [Line("Shared work", Quote(text, tuple(as_places(sources))), fitted=True)] if text else []
+    )
