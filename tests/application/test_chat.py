@@ -355,7 +355,7 @@ def test_what_is_missing_is_named_before_anything_is_written(talk, monkeypatch, 
     # With no SDK, nothing can be sent even where the base URL is left out.
     monkeypatch.setitem(sys.modules, sdk, None)
     key = f"{sdk.upper()}_API_KEY"
-    assert f'pip install ".[{sdk}]"' in talk(format=format).err
+    assert f"pip install 'turnledger[{sdk}]'" in talk(format=format).err
     assert f"Set {key}" in talk(format=format, base_url="").err
     assert "The base URL must" in talk(format=format, base_url="127.0.0.1:80").err
     monkeypatch.setenv(key, "sk-se\ncret")

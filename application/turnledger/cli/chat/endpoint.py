@@ -69,7 +69,7 @@ def connect(format: str, base_url: str | None) -> Endpoint:
         sdk = import_module(name)
     except ImportError:
         raise InvalidArgument(
-            f'The format {format} needs the {name} SDK. Install it:  pip install ".[{name}]"'
+            f"{format} needs the {name} SDK. Install it:  pip install 'turnledger[{name}]'"
         ) from None
     if name == "openai":
         return Endpoint(dialect, sdk.OpenAI(base_url=base_url, **credential))
