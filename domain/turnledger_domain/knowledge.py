@@ -104,6 +104,10 @@ class Entry:
         """There are several only if two writers recorded it at the same moment."""
         return {record.data.id for record in self.records}
 
+    @property
+    def extracted(self) -> bool:
+        return all(record.data.extracted for record in self.records)
+
     def _latest(self, detail: str) -> Record:
         given = (record for record in reversed(self.records) if getattr(record.data, detail))
         return next(given, self.records[0])
@@ -130,7 +134,7 @@ class Entry:
             version=first.version,
             time=first.time,
             cites=data.cites,
-            extracted=all(record.data.extracted for record in self.records),
+            extracted=self.extracted,
             count=len(self.records),
             last_time=self.records[-1].time,
             superseded_by=self.superseded_by.id if self.superseded_by else None,

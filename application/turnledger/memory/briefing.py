@@ -1,6 +1,8 @@
 """What a new session, or the next run of a routine, should be told."""
 
+import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from turnledger.memory import carrying, remembering
@@ -25,7 +27,9 @@ ROUTINE = "routine"
 _OPENING = "[From earlier sessions. Some of it may be out of date.]"
 _RUNS_LOOKED_AT = 10
 _FACTS, _MESSAGES = 20, 5
+_MESSAGES_LOOKED_AT = 30
 _LEAST_RELEVANCE = 0.3
+_ALIKE = 0.8
 
 
 def briefing(
@@ -81,14 +85,22 @@ class _Sources:
         at = {(r.stream.id, r.version): entry for entry in mine for r in entry.records}
         facts = self._search(query, ["fact"], None, _FACTS)
         for order, entry in enumerate(filter(None, (at.get(_place(hit)) for hit in facts))):
-            heading = "Decisions" if entry.data.kind == "decision" else "Known"
-            yield Line(heading, carrying.described(entry), order - _FACTS)
-        said = self._search(query, ["user", "assistant"], self._labels, _MESSAGES)
-        for order, hit in enumerate(said):
-            if self._labels or self._ledger.info(hit.session_id).user == self._user:
-                text = f"{hit.time:%Y-%m-%d}, {hit.role} in {hit.session_id}: {hit.snippet}"
-                place = self._scope.stream(hit.session_id), hit.version
-                yield Line("Said earlier", Quote(text, (place,)), order)
+            yield Line(carrying.heading_of(entry), carrying.described(entry), order - _FACTS)
+        for order, hit in enumerate(islice(self._said(query), _MESSAGES)):
+            text = f"{hit.time:%Y-%m-%d}, {hit.role} in {hit.session_id}: {hit.snippet}"
+            place = self._scope.stream(hit.session_id), hit.version
+            yield Line("Said earlier", Quote(text, (place,)), order)
+
+    def _said(self, query: str) -> Iterator[Hit]:
+        """Agents retry calls and handoffs copy turns, so the best hits are often alike."""
+        seen: list[set[str]] = []
+        for hit in self._search(query, ["user", "assistant"], self._labels, _MESSAGES_LOOKED_AT):
+            words = set(re.findall(r"\w+", hit.snippet.lower()))
+            if any(len(words & other) >= _ALIKE * len(words | other) for other in seen):
+                continue
+            if self._labels or self._user or self._ledger.info(hit.session_id).user is None:
+                seen.append(words)
+                yield hit
 
     def last_run(self, work_budget: int) -> list[Line]:
         """The latest note. The session that is being briefed may already exist, and has none."""
@@ -98,13 +110,14 @@ class _Sources:
         found = carrying.tied_work(runs[0][0], work_budget, estimate_tokens) if runs else []
         if known is None:
             return found
+        asked = [] if noted else [*known.requests[:1], *known.requests[1:][-2:]]
         return [
             *found,
             *lines("Notes for this time", known.section("notes")),
             *carrying.state_lines(known),
-            *lines("Load first", known.section("load")),
+            *lines("Load first", known.section("load"), latest_first=False),
             *lines("Work done", known.section("completed")[-5:]),
-            *([] if noted else lines("The user's requests", known.requests[-3:])),
+            *lines("Asked last time", asked, latest_first=False),
         ]
 
     def _runs(self) -> Iterator[tuple[Stream[Session], Recollection]]:

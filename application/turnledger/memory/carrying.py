@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from turnledger.extension_handles import AggregateHandle
 from turnledger.memory import remembering
-from turnledger.memory.composing import Line, compose, lines
+from turnledger.memory.composing import Heading, Line, compose, lines, pinned
 from turnledger.memory.quotes import Quote, as_places
 from turnledger.memory.recollection import Recollection, recollect
 from turnledger.scope import Scope
@@ -18,50 +18,62 @@ from turnledger_infrastructure.logs import log
 
 LEAST_BUDGET = 400
 
+_FOUNDING_DECISIONS = 3
 _OPENING = "[The following comes from the session's record, word for word.]"
 
 
 def carried(stream: Stream[Session], budget: int, count: TokenCounter = estimate_tokens) -> Carried:
     """For a compaction. The requests and the work done are the summary's job."""
     known = recollect(stream)
-    decisions, others = knowledge_lines(standing_knowledge(stream, known))
+    decisions, others = standing_lines(stream, known)
     ranked = [
-        *lines("Pinned", known.pins, essential=True),
+        *pinned(known.pins),
         *tied_work(stream, budget * 2 // 3, count),
-        *decisions,
+        *decisions[:1],
         *state_lines(known),
+        *decisions[1:],
         *others,
     ]
     text = compose(_OPENING, ranked, budget, count)
     return Carried(str(text), text.sources)
 
 
-def standing_knowledge(stream: Stream[Session], known: Recollection) -> list[Entry]:
-    """What the session and those before it recorded, or what has superseded that since."""
-    ids = {record.data.id for record in known.knowledge}
+def standing_lines(stream: Stream[Session], known: Recollection) -> tuple[list[Line], list[Line]]:
+    """The first decisions lead, since later ones build on them and a summary loses them first."""
+    entries = _standing(stream, known)
+    decisions, others = knowledge_lines(entries)
+    stated = (line for line in decisions if not entries[line.order].extracted)
+    founding = sorted(stated, key=lambda line: line.order)[:_FOUNDING_DECISIONS]
+    later = [line for line in decisions if line not in founding]
+    return [*(line._replace(claim="first") for line in founding[:1]), *founding[1:], *later], others
+
+
+def _standing(stream: Stream[Session], known: Recollection) -> list[Entry]:
+    """What the session and those before it recorded, in order, or what has superseded that."""
+    reachable = remembering.reachable(stream, known.knowledge) if known.knowledge else []
+    by_id = {id: entry for entry in reachable for id in entry.ids}
     standing: dict[Entry, None] = {}
-    for entry in remembering.reachable(stream, known.knowledge) if ids else ():
-        if not ids.isdisjoint(entry.ids):
-            while entry.superseded_by:
-                entry = entry.superseded_by
-            standing[entry] = None
+    for entry in filter(None, (by_id.get(record.data.id) for record in known.knowledge)):
+        while entry.superseded_by:
+            entry = entry.superseded_by
+        standing[entry] = None
     return list(standing)
 
 
 def knowledge_lines(entries: Sequence[Entry]) -> tuple[list[Line], list[Line]]:
     """Lines for the decisions and for the rest. What a person or an agent recorded comes first."""
-    decisions: list[Line] = []
-    others: list[Line] = []
-    for order, entry in enumerate(entries):
-        is_decision = entry.data.kind == "decision"
-        line = Line("Decisions" if is_decision else "Known", described(entry), order)
-        (decisions if is_decision else others).append(line)
 
-    def weight(line: Line) -> tuple[bool, int, int]:
-        entry = entries[line.order].knowledge()
-        return entry.extracted, -entry.count, -line.order
+    def weight(order: int) -> tuple[bool, int, int]:
+        return entries[order].extracted, -len(entries[order].records), -order
 
-    return sorted(decisions, key=weight), sorted(others, key=weight)
+    ranked = sorted(range(len(entries)), key=weight)
+    found = [Line(heading_of(entries[at]), described(entries[at]), at) for at in ranked]
+    decisions = [line for line in found if line.heading == "Decisions"]
+    return decisions, [line for line in found if line.heading != "Decisions"]
+
+
+def heading_of(entry: Entry) -> Heading:
+    return "Decisions" if entry.records[0].data.kind == "decision" else "Known"
 
 
 def described(entry: Entry) -> Quote:
@@ -80,8 +92,8 @@ def described(entry: Entry) -> Quote:
 def state_lines(known: Recollection) -> Iterable[Line]:
     yield from lines("Goal", known.section("goal"))
     yield from lines("Current state", known.section("state"))
-    yield from lines("Pending", known.section("in_progress"))
-    yield from lines("Blockers", known.section("blockers"))
+    yield from lines("Pending", known.section("in_progress"), latest_first=False)
+    yield from lines("Blockers", known.section("blockers"), latest_first=False)
 
 
 def tied_work(stream: Stream[Session], budget: int, count: TokenCounter) -> list[Line]:
@@ -105,6 +117,5 @@ def work_lines(
         log.warning("work_unreadable", detail=str(error))
         return []
     text, sources = brief(work, budget, count) if work.user in (None, user) else ("", ())
-    return (
-        [Line("Shared work", Quote(text, tuple(as_places(sources))), fitted=True)] if text else []
-    )
+    quote = Quote(text, tuple(as_places(sources)))
+    return [Line("Shared work", quote, claim="first")] if text else []

@@ -1,79 +1,158 @@
 """Fits quotes under headings into a budget. What is quoted is word for word, or visibly cut."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from turnledger.memory.quotes import Briefing, Quote, as_sources
-from turnledger_domain.tokens import TokenCounter, shorten
+from turnledger_domain.tokens import TokenCounter, fair_shares, shorten
 
+Heading: TypeAlias = Literal[
+    "Pinned",
+    "Goal",
+    "The user's requests",
+    "Asked last time",
+    "Decisions",
+    "Known",
+    "Summary",
+    "Work done",
+    "Current state",
+    "Last reply",
+    "Pending",
+    "Blockers",
+    "Calls that may have run",
+    "Shared work",
+    "Key files",
+    "Notes for this time",
+    "Load first",
+    "Said earlier",
+]
+"""In the order in which they are shown."""
+
+_WEIGHTS: dict[Heading, int] = {"Decisions": 4, "The user's requests": 4, "Summary": 2, "Known": 2}
+_PROSE = ("Summary", "Last reply", "Shared work")
 _SHORTEST_EXCERPT = 40
-_SHARE_OF_ONE = 3
-_HEADINGS = (
-    *("Pinned", "Goal", "The user's requests", "Decisions", "Known", "Summary", "Work done"),
-    *("Current state", "Pending", "Blockers", "Calls that may have run", "Shared work"),
-    *("Key files", "Notes for this time", "Load first", "Said earlier"),
-)
+_PARTIAL = " (some left out)"
 
 
 class Line(NamedTuple):
-    """`order` places it under its heading. An `essential` one is kept whole, beyond any budget.
+    """`order` places it under its heading, and `claim` says how it gets its room.
 
-    A `fitted` one has been cut to size by its maker, and is not cut again.
+    A `pinned` line is kept whole, beyond any budget. A `first` one is served before the rest, if it
+    fits whole. The headings then share what is left, so that none crowds out another.
     """
 
-    heading: str
+    heading: Heading
     quote: Quote
     order: int = 0
-    essential: bool = False
-    fitted: bool = False
+    claim: Literal["pinned", "first", "shared"] = "shared"
 
 
-def lines(heading: str, quotes: Sequence[Quote], *, essential: bool = False) -> list[Line]:
-    """The last matters most, so it comes first here. They are shown in their own order."""
-    return [Line(heading, q, order, essential) for order, q in reversed(list(enumerate(quotes)))]
+def lines(heading: Heading, quotes: Sequence[Quote], *, latest_first: bool = True) -> list[Line]:
+    """By importance. They are shown in their own order."""
+    listed = [Line(heading, quote, order) for order, quote in enumerate(quotes)]
+    return listed[::-1] if latest_first else listed
+
+
+def pinned(quotes: Sequence[Quote]) -> list[Line]:
+    return [Line("Pinned", quote, order, "pinned") for order, quote in enumerate(quotes)]
 
 
 def compose(
     opening: str, by_importance: Iterable[Line], budget: int, count: TokenCounter
 ) -> Briefing:
     given = list(by_importance)
-    essential = [line for line in given if line.essential]
-    budget += count(_render("", essential))
-    chosen = _choose(opening, given, budget, count)
+    pins = [line for line in given if line.claim == "pinned"]
+    rest = [line for line in given if line.claim != "pinned"]
+    budget += count(_render("", pins, pins))
+    chosen = _Room(rest, budget - count(_render(opening, pins, pins)), count).fill()
     # Counts of parts need not add up to the count of the whole.
-    while len(chosen) > len(essential) and count(_render(opening, chosen)) > budget:
+    while chosen and count(_render(opening, pins + chosen, given)) > budget:
         chosen.pop()
-    if not chosen:
+    if not (chosen := pins + chosen):
         return Briefing("")
     places = (place for line in chosen for place in line.quote.places)
-    return Briefing(_render(opening, chosen), as_sources(places))
+    return Briefing(_render(opening, chosen, given), as_sources(places))
 
 
-def _choose(opening: str, given: list[Line], budget: int, count: TokenCounter) -> list[Line]:
-    chosen = [line for line in given if line.essential]
-    left = budget - count(_render(opening, chosen))
-    costs = [(line, count(f"- {line.quote.text}\n")) for line in given if not line.essential]
-    crowded = sum(cost for _, cost in costs) > left
-    most = max(left // _SHARE_OF_ONE, _SHORTEST_EXCERPT) if crowded else left
-    headings = {line.heading for line in chosen}
-    for line, cost in costs:
-        heading = 0 if line.heading in headings else count(f"\n## {line.heading}\n")
-        room = left - heading if line.fitted else min(left - heading, most)
-        if cost > room >= _SHORTEST_EXCERPT and not line.fitted:
-            excerpt = shorten(line.quote.text, room - 3, count)
-            line, cost = line._replace(quote=Quote(excerpt, line.quote.places)), room
-        if cost <= room:
-            chosen.append(line)
-            headings.add(line.heading)
-            left -= heading + cost
-    return chosen
+class _Room:
+    """Grants tokens to lines, which it knows by their index."""
+
+    def __init__(self, given: Sequence[Line], tokens: int, count: TokenCounter) -> None:
+        self._given, self._left, self._count = given, tokens, count
+        self._costs = [count(f"{_shown(line)}\n") for line in given]
+        self._granted: dict[int, int] = {}
+        self._opened: set[Heading] = set()
+
+    def fill(self) -> list[Line]:
+        """What fits, in the order in which it got its room."""
+        waiting = defaultdict[Heading, list[int]](list)
+        for index, line in enumerate(self._given):
+            if line.claim == "first" and self._need(index) <= self._left:
+                self._grant(index, self._left)
+            else:
+                waiting[line.heading].append(index)
+        needs = [self._need(first) + self._cost(more) for first, *more in waiting.values()]
+        shares = fair_shares(needs, self._left, [_WEIGHTS.get(name, 1) for name in waiting])
+        for indexes, share in zip(waiting.values(), shares, strict=True):
+            self._spend(share, indexes)
+        for index in range(len(self._given)):
+            self._grant(index, self._left)
+        return [self._cut(index, tokens) for index, tokens in self._granted.items()]
+
+    def _spend(self, share: int, indexes: Sequence[int]) -> None:
+        """One long line leaves half of the share to those after it, if they need that much."""
+        later = self._cost(indexes)
+        for index in indexes:
+            later -= self._costs[index]
+            most = max(share // 2, share - later, min(share, 2 * _SHORTEST_EXCERPT))
+            share -= self._grant(index, most)
+
+    def _grant(self, index: int, most: int) -> int:
+        """Give a line up to `most` tokens more, if it then fits or makes an excerpt."""
+        line, cost, had = self._given[index], self._costs[index], self._granted.get(index, 0)
+        title = self._need(index) - cost
+        tokens = min(cost, had + most - title)
+        # A work's brief has been fitted by its maker, and a cut could halve an id.
+        if tokens < cost and (tokens < _SHORTEST_EXCERPT or line.heading == "Shared work"):
+            return 0
+        self._granted[index] = tokens
+        self._opened.add(line.heading)
+        self._left -= title + tokens - had
+        return title + tokens - had
+
+    def _need(self, index: int) -> int:
+        heading = self._given[index].heading
+        remark = "" if heading in _PROSE else _PARTIAL
+        title = 0 if heading in self._opened else self._count(f"\n## {heading}{remark}\n")
+        return title + self._costs[index]
+
+    def _cost(self, indexes: Iterable[int]) -> int:
+        return sum(self._costs[index] for index in indexes)
+
+    def _cut(self, index: int, tokens: int) -> Line:
+        line, cost = self._given[index], self._costs[index]
+        if tokens == cost:
+            return line
+        text = shorten(line.quote.text, tokens - cost + self._count(line.quote.text), self._count)
+        return line._replace(quote=line.quote._replace(text=text))
 
 
-def _render(opening: str, chosen: Sequence[Line]) -> str:
+def _render(opening: str, chosen: Sequence[Line], given: Sequence[Line]) -> str:
     parts = [opening] if opening else []
-    for heading in _HEADINGS:
-        under = sorted((line for line in chosen if line.heading == heading), key=lambda x: x.order)
-        bullet = "" if heading in ("Summary", "Shared work") else "- "
-        if under:
-            parts.append("\n".join([f"## {heading}", *(bullet + x.quote.text for x in under)]))
+    for heading in get_args(Heading):
+        if under := sorted((x for x in chosen if x.heading == heading), key=lambda x: x.order):
+            is_partial = len(under) < sum(line.heading == heading for line in given)
+            title = f"## {heading}{_PARTIAL if is_partial else ''}"
+            parts.append("\n".join([title, *map(_shown, under)]))
     return "\n\n".join(parts)
+
+
+def _shown(line: Line) -> str:
+    """A fence keeps the headings and lists of a quote from passing for ours, and changes none."""
+    text, bullet = line.quote.text, "" if line.heading in _PROSE else "- "
+    if line.heading == "Shared work" or not re.search(r"[\r\n]|^\s*(#|```)", text):
+        return bullet + text
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"

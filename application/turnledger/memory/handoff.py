@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from turnledger import opening
 from turnledger.memory import carrying
-from turnledger.memory.composing import Line, compose, lines
+from turnledger.memory.composing import Line, compose, lines, pinned
 from turnledger.memory.events import Continued
 from turnledger.memory.quotes import Briefing, Quote, as_sources
 from turnledger.memory.recollection import Recollection, as_pin, recollect
@@ -87,8 +87,8 @@ def _opening(old: Stream[Session], empty: Session, terms: Terms) -> list[Event]:
     state, known, draft = old.state, recollect(old), Draft(empty)
     live = list(state.live.values())
     staying = [m for m in live if m.version not in terms.moved and not m.erased]
-    pinned = [m for m in staying if m.version in state.pinned and m.role != "system"]
-    pins = [Quote(as_pin(m), ((old.id, m.version),)) for m in pinned]
+    held = [m for m in staying if m.version in state.pinned and m.role != "system"]
+    pins = [Quote(as_pin(m), ((old.id, m.version),)) for m in held]
     pins = [*known.pins, *pins] if terms.pins else []
     labels = {name: value for name, value in state.labels.items() if name != HANDOFF_TO}
     draft.events += [
@@ -129,22 +129,24 @@ def _unbound(block: Block) -> Block:
 def _briefing(
     old: Stream[Session], known: Recollection, pins: list[Quote], terms: Terms
 ) -> Briefing:
-    pinned = {place for pin in pins for place in pin.places}
+    quoted = {place for pin in pins for place in pin.places}
     moved = {old.state.live[version].text for version in terms.moved}
-    asked = [q for q in known.requests if q.places[0] not in pinned and q.text not in moved]
+    asked = [q for q in known.requests if q.places[0] not in quoted and q.text not in moved]
     requests = lines("The user's requests", asked)
-    decisions, others = carrying.knowledge_lines(carrying.standing_knowledge(old, known))
+    decisions, others = carrying.standing_lines(old, known)
+    work_budget = max(terms.budget // 3, min(terms.budget // 2, carrying.LEAST_BUDGET))
     ranked = [
-        *lines("Pinned", pins, essential=True),
+        *pinned(pins),
+        *carrying.tied_work(old, work_budget, terms.count),
+        *decisions[:1],
         *_unknown_calls(old),
-        *carrying.tied_work(old, terms.budget // 3, terms.count),
-        *decisions,
         *requests[-1:],
         *carrying.state_lines(known),
         *_summary(old, terms),
         *requests[:-1][:_LATEST_REQUESTS],
+        *decisions[1:],
         *lines("Notes for this time", known.section("notes")),
-        *lines("Load first", known.section("load")),
+        *lines("Load first", known.section("load"), latest_first=False),
         *_last_reply(old, known, terms),
         *requests[:-1][_LATEST_REQUESTS:],
         *others,
@@ -159,7 +161,7 @@ def _summary(old: Stream[Session], terms: Terms) -> list[Line]:
     live = old.state.live
     if terms.summary and not any(live[version].erased for version in terms.covered):
         places = tuple((old.id, version) for version in terms.covered)
-        return [Line("Summary", Quote(terms.summary, places), fitted=True)]
+        return [Line("Summary", Quote(terms.summary, places), claim="first")]
     summaries = (m for m in live.values() if m.role == "summary" and not m.erased)
     return lines(
         "Summary", [Quote(compaction.written(m), ((old.id, m.version),)) for m in summaries]
@@ -177,5 +179,5 @@ def _last_reply(old: Stream[Session], known: Recollection, terms: Terms) -> list
     replies = [m for m in old.state.live.values() if m.role == "assistant" and m.text.strip()]
     if known.section("state") or terms.moved or not replies or replies[-1].erased:
         return []
-    last = Quote(f"Last reply: {replies[-1].text}", ((old.id, replies[-1].version),))
-    return [Line("Current state", last)]
+    last = Quote(replies[-1].text, ((old.id, replies[-1].version),))
+    return [Line("Last reply", last)]
