@@ -9,6 +9,7 @@ from turnledger import compacting, opening, rewriting
 from turnledger.extension_handles import Command, following
 from turnledger.idempotency import Receipt, fingerprint
 from turnledger.memory import bridging, checkpoints, handoff, remembering
+from turnledger.memory.handoff_briefing import Terms
 from turnledger.memory.quotes import Briefing, still_quotable
 from turnledger.replay import Replay
 from turnledger.steps import drive
@@ -241,7 +242,7 @@ class SessionHandle(Replay):
         Pinned messages are quoted whole, beyond `budget`, unless `pins` is false. Handing off
         again gives the same session.
         """
-        terms = handoff.Terms(checked_count(budget, "budget", least=20), bool(pins))
+        terms = Terms(checked_count(budget, "budget", least=20), bool(pins))
         with self._holding():
             return SessionHandle(handoff.hand_off(self._stream, id, terms))
 

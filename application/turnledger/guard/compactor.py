@@ -10,6 +10,7 @@ from turnledger.guard.budget import Budget
 from turnledger.guard.options import Option
 from turnledger.guard.settings import Compaction
 from turnledger.memory import bridging, carrying, handoff
+from turnledger.memory.handoff_briefing import Terms
 from turnledger.steps import Outside, Steps
 from turnledger.summarising import AnySummarizer, summarise
 from turnledger_domain.errors import Conflict, InvalidArgument
@@ -96,7 +97,7 @@ class Compactor:
             # A briefing is delivered with a user message, so one has to move.
             if any(stream.state.live[version].role == "user" for version in moved):
                 room = option.beside + count(summary)
-                terms = handoff.Terms(room, True, summary, plan.covered, moved, count)
+                terms = Terms(room, True, summary, plan.covered, moved, count)
                 budget.session._stream = handoff.hand_off(stream, None, terms)
                 budget.reasoning_from = 0
                 return

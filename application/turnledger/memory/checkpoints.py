@@ -1,8 +1,8 @@
 """Session notes: what a checkpoint changes, and where the checkpoints so far leave things."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -13,6 +13,7 @@ from turnledger_domain.values import checked_list, checked_text
 
 _TEXTS = ("goal", "state", "notes")
 _LISTS = ("in_progress", "blockers", "load")
+_LOG_LINES_KEPT = 40
 
 
 class Note(msgspec.Struct, frozen=True):
@@ -28,20 +29,39 @@ class Note(msgspec.Struct, frozen=True):
     log: tuple[tuple[datetime, str], ...] = ()
 
 
-def sections_of(checkpoints: Iterable[Recorded]) -> dict[str, list[Quote]]:
-    sections: dict[str, list[Quote]] = {name: [] for name in (*_TEXTS, "completed", *_LISTS)}
+Sections: TypeAlias = dict[str, list[Quote]]
+
+
+def sections_of(checkpoints: Iterable[Recorded]) -> Sections:
+    sections: Sections = {name: [] for name in (*_TEXTS, "completed", *_LISTS)}
     for event in checkpoints:
-        if not isinstance(data := event.data, Checkpointed):
-            continue
-        sections["completed"] += [quote(text, event) for text in data.completed]
-        sections["in_progress"] = [
-            q for q in sections["in_progress"] if q.text not in data.completed
-        ]
-        for name in (*_TEXTS, *_LISTS):
-            if (value := getattr(data, name)) is not None:
-                texts = [value] if name in _TEXTS else value
-                sections[name] = [quote(text, event) for text in texts if text]
+        update(sections, event)
     return sections
+
+
+def update(sections: Sections, event: Recorded) -> None:
+    if not isinstance(data := event.data, Checkpointed):
+        return
+    sections["completed"] += [quote(text, event) for text in data.completed]
+    sections["in_progress"] = [q for q in sections["in_progress"] if q.text not in data.completed]
+    for name in (*_TEXTS, *_LISTS):
+        if (value := getattr(data, name)) is not None:
+            texts = [value] if name in _TEXTS else value
+            sections[name] = [quote(text, event) for text in texts if text]
+
+
+def still_needed(checkpoints: Sequence[Recorded]) -> Iterator[Recorded]:
+    """Those that give the same note, but for the older lines of its log.
+
+    The last one to empty a field is among them, or an earlier one would bring its value back.
+    """
+    unset = {*_TEXTS, *_LISTS}
+    for age, event in enumerate(reversed(checkpoints)):
+        if isinstance(data := event.data, Checkpointed):
+            sets = {name for name in unset if getattr(data, name) is not None}
+            unset -= sets
+            if sets or data.completed or age < _LOG_LINES_KEPT:
+                yield event
 
 
 def note_of(checkpoints: Sequence[Recorded]) -> Note:
@@ -81,8 +101,9 @@ def checkpoint(note: Note, fields: Mapping[str, Any]) -> list[Event]:
         for name in (*_TEXTS, *_LISTS)
         if name in fields and fields[name] != getattr(note, name)
     }
-    # A task that was taken up again can be completed again.
-    done = set(note.completed) - set(note.in_progress)
+    # A task that was taken up again can be completed again, unless it is said to be under way.
+    reopened = set(note.in_progress) - set(fields.get("in_progress", ()))
+    done = set(note.completed) - reopened
     completed = tuple(text for text in fields.get("completed", ()) if text not in done)
     log = fields.get("log") or None
     repeats = log is None or (note.log and note.log[-1][1] == log)

@@ -6,6 +6,7 @@ from turnledger_domain.events import Event, Source
 from turnledger_domain.knowledge import Remembered
 
 Trigger: TypeAlias = Literal["request", "task", "topic", "compaction", "end"]
+Passage: TypeAlias = Literal["summary", "call", "reply"]
 
 
 class Checkpointed(Event, frozen=True):
@@ -54,12 +55,28 @@ class Continued(Event, frozen=True):
     """What this session takes over in a handoff. It points at earlier sessions and copies no text.
 
     `kept` has their checkpoints, knowledge, requests and file calls, and `pinned` their pins.
+    `briefing` is a version of this session. `wrote_back` passes the gate at its end.
     """
 
     event_type = "turnledger.continued"
 
     kept: tuple[Source, ...] = ()
     pinned: tuple[Source, ...] = ()
+    briefing: int = 0
+    wrote_back: bool = False
 
 
-EVENTS = (Checkpointed, Remembered, Bridged, Extracted, Continued)
+class TakenOver(Event, frozen=True):
+    """The predecessor's summary, its last reply, or a call whose outcome it never learned."""
+
+    event_type = "turnledger.taken_over"
+
+    kind: Passage
+    text: str
+    made_from: tuple[Source, ...]
+
+    def sources(self) -> tuple[Source, ...]:
+        return self.made_from
+
+
+EVENTS = (Checkpointed, Remembered, Bridged, Extracted, Continued, TakenOver)

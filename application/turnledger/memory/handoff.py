@@ -5,51 +5,42 @@ wins, and after a crash between the two writes, handing off again starts that sa
 """
 
 import secrets
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from turnledger import opening
-from turnledger.memory import carrying
-from turnledger.memory.composing import Line, compose, lines, pinned
+from turnledger.extension_handles import following
 from turnledger.memory.events import Continued
-from turnledger.memory.quotes import Briefing, Quote, as_sources
-from turnledger.memory.recollection import Recollection, as_pin, recollect
+from turnledger.memory.handoff_briefing import Terms, brief
+from turnledger.memory.notebook import Notebook
+from turnledger.memory.quotes import Quote, as_sources
+from turnledger.memory.recollection import as_pin, recollect
+from turnledger.scope import Scope
 from turnledger.stream import Stream
 from turnledger_domain.blocks import Block, Reasoning
-from turnledger_domain.errors import SessionExists
+from turnledger_domain.errors import SessionArchived, SessionExists, SessionNotFound
 from turnledger_domain.events import Event, Source
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
-from turnledger_domain.session import appending, compaction, cuts
+from turnledger_domain.session import appending, cuts
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.draft import Draft
-from turnledger_domain.session.events import Appended, Created, Injected, Pinned
-from turnledger_domain.tokens import TokenCounter, estimate_tokens
+from turnledger_domain.session.events import Appended, Created, Injected, Labelled, Pinned, Retitled
 from turnledger_domain.values import checked_id
 
 HANDOFF_FROM = "turnledger.handoff_from"
 HANDOFF_TO = "turnledger.handoff_to"
 
-_LATEST_REQUESTS = 3
-
-
-class Terms(NamedTuple):
-    """`summary` stands for the `covered` versions. The `moved` ones go on in the new session."""
-
-    budget: int
-    pins: bool = True
-    summary: str = ""
-    covered: frozenset[int] = frozenset()
-    moved: frozenset[int] = frozenset()
-    count: TokenCounter = estimate_tokens
+# Their values are ids that no erasure removes, so erasing a predecessor need not untie a session.
+_TIES = ("turnledger.work", "turnledger.task")
 
 
 def hand_off(old: Stream[Session], id: str | None, terms: Terms) -> Stream[Session]:
     scope = old.scope
-    if id is not None and checked_id(id, "session id") != successor(old) and scope.exists(id):
+    if id is not None and _is_taken(scope, checked_id(id, "session id"), old.id.id):
         raise SessionExists(f"Session {id} already exists. Use another id for the handoff.")
     wanted = id or secrets.token_hex(10)
 
@@ -60,17 +51,32 @@ def hand_off(old: Stream[Session], id: str | None, terms: Terms) -> Stream[Sessi
 
     old.commit(close, exclusive=True)
     assert old.head is not None
+    chosen = successor(old)
+    if id and chosen and id != chosen and not _is_taken(scope, chosen, old.id.id):
+        raise SessionArchived(
+            f"Session {old.id.id} was already handed off to {chosen}. Leave out the id to get that "
+            "session, and fork it if you need a second."
+        )
     # A session that was archived earlier takes no label, so the id follows from its last event.
-    id = id or successor(old) or sha256(old.head.hash).hexdigest()[:20]
+    id = id or chosen or sha256(old.head.hash).hexdigest()[:20]
     # Made before anything is read, so that it notices an erasure of what it is about to quote.
     new = Stream(scope, scope.stream(id), Session, None)
     old.heed_erasures()
     if not scope.last_version(new.id) and new.start(_opening(old, new.state, terms)):
         return new
-    found = opening.load(scope, id)
-    if found.state.labels.get(HANDOFF_FROM) != old.id.id:
+    if _is_taken(scope, id, old.id.id):
         raise SessionExists(f"Session {id} already exists. Hand off again, with another id.")
-    return found
+    return opening.load(scope, id)
+
+
+def _is_taken(scope: Scope, id: str, predecessor: str) -> bool:
+    """By a session that does not carry on from this one, even one that is hidden from the user."""
+    if not scope.last_version(scope.stream(id)):
+        return False
+    try:
+        return opening.load(scope, id).state.labels.get(HANDOFF_FROM) != predecessor
+    except SessionNotFound:
+        return True
 
 
 def successor(stream: Stream[Session]) -> str | None:
@@ -90,20 +96,40 @@ def _opening(old: Stream[Session], empty: Session, terms: Terms) -> list[Event]:
     held = [m for m in staying if m.version in state.pinned and m.role != "system"]
     pins = [Quote(as_pin(m), ((old.id, m.version),)) for m in held]
     pins = [*known.pins, *pins] if terms.pins else []
-    labels = {name: value for name, value in state.labels.items() if name != HANDOFF_TO}
-    draft.events += [
-        Created(state.user, state.title, labels | {HANDOFF_FROM: old.id.id}),
-        Continued(as_sources(known.places()), as_sources(p for pin in pins for p in pin.places)),
-    ]
+    notebook = following(old, Notebook).state()
+    draft.events += _metadata(old)
     instructions = {m.text: m for m in live if cuts.is_standing(m) and not m.erased}
     _copy(old, draft, [m for m in instructions.values() if m.version not in terms.moved])
-    briefing = _briefing(old, known, pins, terms)
-    draft.events.append(Injected(str(briefing), briefing.sources))
+    briefing, taken_over = brief(old, known, pins, terms)
+    continued = Continued(
+        kept=as_sources(known.places()),
+        pinned=as_sources(place for pin in pins for place in pin.places),
+        briefing=draft.next_version,
+        # When the guard moves the turns, its caller is still in what it takes for one session.
+        wrote_back=bool(terms.moved) and old.id in notebook.wrote_back,
+    )
+    draft.events += [Injected(str(briefing), briefing.sources), continued, *taken_over]
     _copy(old, draft, [m for m in live if m.version in terms.moved])
     for version in state.injected:
-        source = Source.of(version, stream=old.id)
-        draft.events.append(Injected(state.known[version].text, (source,)))
+        if version != notebook.continued.briefing:
+            source = Source.of(version, stream=old.id)
+            draft.events.append(Injected(state.known[version].text, (source,)))
     return draft.events
+
+
+def _metadata(old: Stream[Session]) -> Iterator[Event]:
+    """The title and the labels name the events that set them, so that erasure follows."""
+    state = old.state
+    ties = {name: state.labels[name] for name in _TIES if name in state.labels}
+    yield Created(state.user, None, ties | {HANDOFF_FROM: old.id.id})
+    if state.title is not None:
+        yield Retitled(state.title, Source.of(state.titled_at, stream=old.id))
+    by_version = defaultdict[int, dict[str, str]](dict)
+    for name, value in state.labels.items():
+        if name not in (*_TIES, HANDOFF_FROM, HANDOFF_TO):
+            by_version[state.set_at(name)][name] = value
+    for version, labels in by_version.items():
+        yield Labelled(labels, made_from=Source.of(version, stream=old.id))
 
 
 def _copy(old: Stream[Session], draft: Draft, messages: Sequence[Message]) -> None:
@@ -124,60 +150,3 @@ def _copy(old: Stream[Session], draft: Draft, messages: Sequence[Message]) -> No
 
 def _unbound(block: Block) -> Block:
     return Reasoning(block.text) if isinstance(block, Reasoning) else block
-
-
-def _briefing(
-    old: Stream[Session], known: Recollection, pins: list[Quote], terms: Terms
-) -> Briefing:
-    quoted = {place for pin in pins for place in pin.places}
-    moved = {old.state.live[version].text for version in terms.moved}
-    asked = [q for q in known.requests if q.places[0] not in quoted and q.text not in moved]
-    requests = lines("The user's requests", asked)
-    decisions, others = carrying.standing_lines(old, known)
-    work_budget = max(terms.budget // 3, min(terms.budget // 2, carrying.LEAST_BUDGET))
-    ranked = [
-        *pinned(pins),
-        *carrying.tied_work(old, work_budget, terms.count),
-        *decisions[:1],
-        *_unknown_calls(old),
-        *requests[-1:],
-        *carrying.state_lines(known),
-        *_summary(old, terms),
-        *requests[:-1][:_LATEST_REQUESTS],
-        *decisions[1:],
-        *lines("Notes for this time", known.section("notes")),
-        *lines("Load first", known.section("load"), latest_first=False),
-        *_last_reply(old, known, terms),
-        *requests[:-1][_LATEST_REQUESTS:],
-        *others,
-        *lines("Work done", known.section("completed")),
-        *lines("Key files", known.key_files()),
-    ]
-    lead = f"[This session carries on from session {old.id.id}, where the whole history is kept.]"
-    return compose(lead, ranked, terms.budget, terms.count) or Briefing(lead)
-
-
-def _summary(old: Stream[Session], terms: Terms) -> list[Line]:
-    live = old.state.live
-    if terms.summary and not any(live[version].erased for version in terms.covered):
-        places = tuple((old.id, version) for version in terms.covered)
-        return [Line("Summary", Quote(terms.summary, places), claim="first")]
-    summaries = (m for m in live.values() if m.role == "summary" and not m.erased)
-    return lines(
-        "Summary", [Quote(compaction.written(m), ((old.id, m.version),)) for m in summaries]
-    )
-
-
-def _unknown_calls(old: Stream[Session]) -> list[Line]:
-    calls = (old.state.describe(slot.ref) for slot in old.state.unknown)
-    quotes = [Quote(f"{call.name}({call.arguments})", ((old.id, call.version),)) for call in calls]
-    return lines("Calls that may have run", quotes)
-
-
-def _last_reply(old: Stream[Session], known: Recollection, terms: Terms) -> list[Line]:
-    """With no checkpoint to say how things stand, the last reply is the best sign of it."""
-    replies = [m for m in old.state.live.values() if m.role == "assistant" and m.text.strip()]
-    if known.section("state") or terms.moved or not replies or replies[-1].erased:
-        return []
-    last = Quote(replies[-1].text, ((old.id, replies[-1].version),))
-    return [Line("Last reply", last)]

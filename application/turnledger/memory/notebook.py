@@ -2,7 +2,15 @@
 
 from typing import NamedTuple
 
-from turnledger.memory.events import EVENTS, Bridged, Checkpointed, Continued, Extracted, Trigger
+from turnledger.memory.events import (
+    EVENTS,
+    Bridged,
+    Checkpointed,
+    Continued,
+    Extracted,
+    TakenOver,
+    Trigger,
+)
 from turnledger.memory.quotes import Place, Quote, quote
 from turnledger.memory.touched_files import Touch, touched_by
 from turnledger_domain.events import Recorded
@@ -13,7 +21,7 @@ from turnledger_domain.messages import Message
 from turnledger_domain.session import events as ev
 from turnledger_domain.streams import StreamId
 
-FIRST_REQUESTS, LAST_REQUESTS = 3, 50
+FIRST_REQUESTS, LAST_REQUESTS = 3, 200
 
 
 class File(NamedTuple):
@@ -39,6 +47,7 @@ class Notebook(Fold):
         self.requests: list[Quote] = []
         self.files: dict[str, File] = {}
         self.continued = Continued()
+        self.taken_over: list[Recorded] = []
         self.wrote_back: set[StreamId] = set()
         self.extracted_until = 0
         self.has_news = False
@@ -70,6 +79,9 @@ class Notebook(Fold):
                 self.extracted.append(event)
             case Continued():
                 self.continued = data
+                self.wrote_back.update([event.stream] if data.wrote_back else [])
+            case TakenOver():
+                self.taken_over.append(event)
             case Bridged():
                 self.extracted_until = max(self.extracted_until, data.extracted_until)
         self.has_news |= isinstance(data, ev.Appended | Checkpointed | Remembered | Extracted)

@@ -5,13 +5,14 @@ from datetime import datetime
 
 import msgspec
 
-from turnledger.memory.checkpoints import log_line, sections_of
+from turnledger.memory.checkpoints import log_line, sections_of, update
 from turnledger.memory.events import Checkpointed, Extracted, Trigger
 from turnledger.memory.notebook import Notebook
 from turnledger.memory.quotes import Place, Quote
 from turnledger.memory.touched_files import Touch
 from turnledger_domain.events import Recorded
 from turnledger_domain.knowledge import Remembered
+from turnledger_domain.session.events import Appended
 
 _DECIDED = ("decision", "fact", "lesson", "feedback")
 _MADE = ("artifact", "changed")
@@ -51,11 +52,18 @@ class Snapshots(Notebook):
         super().__init__()
         self.taken: list[Snapshot] = []
         self._items: list[SnapshotItem] = []
+        self._sections = sections_of(())
+        self._times: dict[int, datetime] = {}
 
     def take(self, event: Recorded) -> None:
+        # A turn that a handoff moved here is in the snapshots of the session where it happened.
+        if isinstance(data := event.data, Appended) and data.made_from and data.made_from.stream:
+            return
         super().take(event)
-        match data := event.data:
+        match data:
             case Checkpointed():
+                update(self._sections, event)
+                self._times[event.version] = event.time
                 if data.log or not data.completed:
                     self._add("log", log_line(data), event)
                 for text in data.completed:
@@ -86,8 +94,6 @@ class Snapshots(Notebook):
         self.taken.append(snapshot)
 
     def _open(self) -> Iterator[SnapshotItem]:
-        times = {event.version: event.time for event in self.checkpoints}
-        sections = sections_of(self.checkpoints)
         for kind, name in (("in_progress", "in_progress"), ("blocker", "blockers")):
-            for text, ((_, version),) in sections[name]:
-                yield SnapshotItem(kind, text, version, times[version])
+            for text, ((_, version),) in self._sections[name]:
+                yield SnapshotItem(kind, text, version, self._times[version])

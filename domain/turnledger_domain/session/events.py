@@ -223,20 +223,28 @@ class Pinned(Event, frozen=True):
 
 
 class Retitled(Event, frozen=True):
-    """The session was given a title."""
+    """The session was given a title, perhaps the one that another had at `made_from`."""
 
     event_type = "retitled"
 
     title: str
+    made_from: Source | None = None
+
+    def sources(self) -> tuple[Source, ...]:
+        return (self.made_from,) if self.made_from else ()
 
 
 class Labelled(Event, frozen=True):
-    """Labels were set or removed."""
+    """Labels were set or removed. `made_from` is where another session got them."""
 
     event_type = "labelled"
 
     labels: dict[str, str] = {}
     removed: tuple[str, ...] = ()
+    made_from: Source | None = None
+
+    def sources(self) -> tuple[Source, ...]:
+        return (self.made_from,) if self.made_from else ()
 
 
 class Archived(Event, frozen=True):

@@ -253,6 +253,10 @@ class SessionState(Aggregate):
     def metadata_versions(self) -> list[int]:
         return list(self._set_by.values())
 
+    @property
+    def titled_at(self) -> int:
+        return self._set_by.get(("title",)) or self._set_by["opening",]
+
     def set_at(self, label: str) -> int:
         """The version of the event that gave a label its value."""
         return self._set_by.get(("label", label)) or self._set_by["opening",]

@@ -210,3 +210,9 @@ def test_a_session_ends_only_with_knowledge_of_its_own_or_a_reason(ledger):
     with pytest.raises(SessionHeld) as raised:
         held.end(no_writeback="Stuck")
     assert raised.value.session is held
+
+
+def test_repeating_a_checkpoint_that_lists_a_task_twice_writes_nothing(on_disk):
+    session = on_disk.create()
+    same = {"completed": ["Schema"], "in_progress": ["Schema", "Rows"]}
+    assert session.checkpoint(**same).version == session.checkpoint(**same).version

@@ -292,3 +292,79 @@ def test_a_briefing_does_not_repeat_what_was_said_many_times(on_disk):
     on_disk.create(user="alice", history=said)
     briefing = on_disk.briefing(user="alice", query="refund")
     assert briefing.count("order 17") == briefing.count("taxed") == 1
+
+
+def test_handoffs_in_a_row_give_one_briefing_that_has_lost_nothing():
+    session = Ledger("memory://").create(history=[*turns(2), user("Pay"), calls("c", name="pay")])
+    session.resolve("c")
+    session.append(assistant("It may have gone through"))
+    session.compact(nonsense, keep_turns=1)
+    session.inject("Held")
+    first = session.handoff()
+    [briefing, held] = first.handoff().handoff().injected
+    assert briefing.partition("\n")[2] == first.injected[0].partition("\n")[2]
+    assert all(part in briefing for part in ("Purple", "pay(", "gone through")) and held == "Held"
+
+
+def test_a_long_note_is_the_same_after_a_handoff():
+    session = Ledger("memory://").create()
+    pending = [f"Task {number}." for number in range(50)]
+    session.checkpoint(goal="Ship", in_progress=["Done early", *pending], blockers=["No key"])
+    session.checkpoint(completed=["Done early"])
+    session.checkpoint(blockers=[])
+    for number in range(45):
+        session.checkpoint(completed=[f"Step {number}"])
+    successor = session.handoff().handoff()
+    assert successor.note() == session.note()
+    assert all(task in successor.injected[0] for task in pending)
+
+
+def test_a_request_that_is_made_again_is_the_latest():
+    again = [user("Run the tests"), user("Fix it"), user("Run the tests"), user("q0")]
+    briefing = Ledger("memory://").create(history=[*turns(3), *again]).handoff().injected[0]
+    assert "- q0\n- q1\n- q2\n- Fix it\n- Run the tests\n" in briefing
+
+
+def test_erasure_follows_a_title_and_labels_through_handoffs_and_leaves_the_tie(ledger):
+    session = ledger.create("s", user="alice", title="Zebra", labels={"pet": "zebra"}, work="w")
+    session.label({"team": "core"})
+    session.append(calls("c", name="zebra"))
+    session.resolve("c")
+    middle = session.handoff("middle")
+    last = middle.handoff()
+    ledger.erase(session_id="s", versions=[1, 3])
+    ties = {"turnledger.work": "w", "turnledger.handoff_from": "middle"}
+    assert (last.user, last.title, last.labels) == ("alice", None, ties | {"team": "core"})
+    assert "zebra" not in str([event.data for event in ledger.events()]).lower()
+
+
+def test_an_open_handle_forgets_what_is_erased_from_a_predecessor():
+    ledger = Ledger("memory://")
+    session = ledger.create("s")
+    session.checkpoint(state="Secret")
+    successor = session.handoff(budget=20)
+    assert successor.note().state == "Secret"
+    ledger.erase(session_id="s")
+    assert successor.note().state == ""
+
+
+def test_a_session_has_one_successor_and_cannot_take_another_users_id():
+    ledger = Ledger("memory://")
+    ledger.create("bobs", user="bob")
+    session = ledger.for_user("alice").create()
+    with pytest.raises(SessionExists):
+        session.handoff("bobs")
+    assert session.handoff("next").id == session.handoff("next").id
+    with pytest.raises(SessionArchived, match="already handed off to next"):
+        session.handoff("other")
+
+
+def test_the_guards_handoff_keeps_the_writeback_and_logs_no_turn_twice():
+    ledger, provider = Ledger("memory://"), StrictProvider(FORMATS[0])
+    session = ledger.create("s", history=[user(prose(1500)), assistant("Read."), user("Go on")])
+    session.remember("Worth keeping")
+    ask(ContextGuard(2000, compaction="handoff"), session, provider)
+    session.end()
+    snapshots = [*ledger.session("s").snapshots(), *session.snapshots()]
+    said = [item.text for snapshot in snapshots for item in snapshot.happened]
+    assert session.id != "s" and said.count("Go on") == 1
