@@ -164,17 +164,17 @@ def consolidate(records: Iterable[Record]) -> list[Entry]:
 
 
 def _flag_conflicts(live: Iterable[Entry]) -> None:
-    keyed = defaultdict[str, list[tuple[Entry, Remembered]]](list)
+    keyed = defaultdict[str, list[tuple[Entry, Remembered, str]]](list)
     for entry in live:
-        if (data := entry.data).key:
-            keyed[data.key].append((entry, data))
+        if (data := entry._latest("key").data).key:
+            keyed[data.key].append((entry, data, _normal(data.text)))
     for rivals in keyed.values():
-        for entry, ours in rivals:
+        for entry, ours, our_text in rivals:
             entry.conflicts = [
                 other
-                for other, theirs in rivals
-                if (ours.shared or theirs.shared or ours.user == theirs.user)
-                and _normal(ours.text) != _normal(theirs.text)
+                for other, theirs, their_text in rivals
+                if our_text != their_text
+                and (ours.shared or theirs.shared or ours.user == theirs.user)
             ]
 
 

@@ -1,17 +1,21 @@
 """Every record of knowledge, by who may read it. They are consolidated when they are read."""
 
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
 
 import msgspec
 from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Connection,
     Index,
     LargeBinary,
     or_,
     select,
+    true,
+    union,
 )
 
 from turnledger_domain.events import Recorded
@@ -27,6 +31,7 @@ _decoder = msgspec.json.Decoder(Record)
 
 class KnowledgeView(Projection):
     name = "knowledge"
+    version = 2
     events = (Remembered,)
 
     def __init__(self) -> None:
@@ -38,9 +43,14 @@ class KnowledgeView(Projection):
             Column("shared", Boolean, nullable=False),
             Column("stream", AnyText, nullable=False),
             Column("version", BigInteger, nullable=False),
+            Column("identity", LargeBinary, nullable=False),
+            Column("key", LargeBinary),
+            Column("supersedes", Boolean, nullable=False),
             Column("record", LargeBinary, nullable=False),
-            Index(None, "tenant", "user"),
-            Index(None, "tenant", "shared"),
+            Index(None, "tenant", "user", "supersedes"),
+            Index(None, "tenant", "shared", "supersedes"),
+            Index(None, "identity"),
+            Index(None, "key"),
             Index(None, "stream"),
         )
 
@@ -53,6 +63,9 @@ class KnowledgeView(Projection):
                 "shared": data.shared,
                 "stream": event.stream.name,
                 "version": event.version,
+                "identity": _digest(event.tenant, data.identity),
+                "key": _digest(event.tenant, data.key) if data.key else None,
+                "supersedes": bool(data.supersedes),
                 "record": msgspec.json.encode(
                     Record(event.stream, event.version, event.time, data)
                 ),
@@ -81,10 +94,35 @@ class KnowledgeView(Projection):
     ) -> list[Record]:
         """Those of one user, or of sessions that have none, with the shared ones."""
         c = self._records.c
-        query = select(c.record).where(c.tenant == tenant).order_by(c.position)
-        if not everyone:
-            query = query.where(or_(c.user == user, c.shared))
+        readable = true() if everyone else or_(c.user == user, c.shared)
+        return self._read(connection, (c.tenant == tenant) & readable)
+
+    def around(self, connection: Connection, tenant: str, new: Remembered) -> list[Record]:
+        """Enough to consolidate one more: its repeats, its rivals, and all that supersede."""
+        c = self._records.c
+        same = c.identity == _digest(tenant, new.identity)
+        # A repeat need not give the key again.
+        keys = {*connection.scalars(select(c.key).where(same).distinct())} - {None}
+        keys |= {_digest(tenant, new.key)} if new.key else set()
+        rivals = select(c.identity).where(c.key.in_(keys))
+        superseding = (c.tenant == tenant) & (c.supersedes == true())
+        wanted = (
+            same,
+            c.identity.in_(rivals) & or_(c.user == new.user, c.shared),
+            superseding & (c.user == new.user),
+            superseding & (c.shared == true()),
+        )
+        positions = union(*(select(c.position).where(each).correlate(None) for each in wanted))
+        return self._read(connection, c.position.in_(positions))
+
+    def _read(self, connection: Connection, where: ColumnElement[bool]) -> list[Record]:
+        c = self._records.c
+        rows = connection.scalars(select(c.record).where(where).order_by(c.position))
         try:
-            return list(map(_decoder.decode, connection.scalars(query)))
+            return list(map(_decoder.decode, rows))
         except (ValueError, TypeError):
             raise BadRows("The knowledge view has a row that cannot be read. Rebuild it.") from None
+
+
+def _digest(tenant: str, value: object) -> bytes:
+    return sha256(msgspec.json.encode([tenant, value])).digest()[:16]

@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import get_args
 
 from msgspec.structs import replace
@@ -69,7 +70,7 @@ def remember(
 
     def decide(session: Session) -> list[Event]:
         session.require_unarchived()
-        known[:] = entries(stream.scope, session.user) if old_ids else reachable(stream, [])
+        known[:] = entries(stream.scope, session.user) if old_ids else _around(stream, new)
         replaced = (id for old in old_ids for id in _to_supersede(known, old, new).ids)
         linked = replace(new, supersedes=tuple(sorted(replaced)), cites=_cited(stream, versions))
         written[:] = identified([linked], session.user, known)
@@ -124,8 +125,21 @@ def entries(scope: Scope, user: str | None, *, everyone: bool = False) -> list[E
 
 def reachable(stream: Stream[Session], instead: Iterable[Record]) -> list[Entry]:
     """All that the session's user knows, or `instead`: a failing view must fail no commit."""
+    return _or_else(stream, partial(entries, stream.scope, stream.state.user), instead)
+
+
+def _around(stream: Stream[Session], new: Remembered) -> list[Entry]:
+    """Only what bears on a new record, so that recording does not slow as knowledge grows."""
+    parts, owned = stream.scope.parts, replace(new, user=stream.state.user)
+    read = partial(parts.knowledge.around, tenant=stream.scope.tenant, new=owned)
+    return _or_else(stream, lambda: consolidate(parts.runner.query(parts.knowledge, read)), [])
+
+
+def _or_else(
+    stream: Stream[Session], read: Callable[[], list[Entry]], instead: Iterable[Record]
+) -> list[Entry]:
     try:
-        return entries(stream.scope, stream.state.user)
+        return read()
     except (ProjectionFailed, StoreError) as error:
         log.warning("knowledge_unavailable", session=stream.id.id, detail=str(error))
         return consolidate(instead)

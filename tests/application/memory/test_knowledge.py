@@ -1,5 +1,7 @@
 """Recording knowledge, consolidating it, and who can find it."""
 
+import random
+
 import pytest
 
 from support.conversation import calls, sql, turns, user
@@ -148,3 +150,19 @@ def test_the_cli_remembers_lists_briefs_hands_off_and_ends(on_disk, cli):
     assert cli("handoff", "s", "next").out == cli("handoff", "s").out == "next\n"
     assert cli("end", "next", "--no-writeback", "Nothing happened").status == 0
     assert cli("remember", "next", "x", "--kind", "rumour").status == 1
+
+
+def test_remember_returns_the_entry_as_the_whole_of_the_users_knowledge_has_it(ledger, clock):
+    sessions, chance = [ledger.create(user=name) for name in ("a", "b", None)], random.Random(1)
+    for _ in range(60):
+        clock.advance(1)
+        session, text, shared = (
+            chance.choice(sessions),
+            chance.choice("vwxyz"),
+            chance.random() < 0.3,
+        )
+        readable = [e for e in ledger.knowledge() if e.user == session.user and e.shared == shared]
+        replaced = [entry for entry in readable if entry.text != text][: chance.random() < 0.2]
+        key = chance.choice([None, None, "k", "l"])
+        entry = session.remember(text, key=key, shared=shared, supersedes=replaced)
+        assert session.user is None or entry in ledger.knowledge(user=session.user)
