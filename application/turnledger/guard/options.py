@@ -54,6 +54,7 @@ def _options(budget: Budget, under: int, to_the_request: bool) -> Iterator[Optio
     wanted = settings.summary_tokens or budget.as_estimate(usual)
     beside = max(wanted, min(carrying.LEAST_BUDGET, budget.window // 5))
     carried = count(carrying.carried(budget.session._stream, beside, count).text)
+    pins = carrying.pins_taken_over(budget.session._stream, count)
     *shallower, deepest = cuts.ever_deeper(state, settings.keep_turns)
     for cut in [deepest] if to_the_request else shallower:
         if not (plan := compaction.plan(state, cut, 0)):
@@ -63,7 +64,7 @@ def _options(budget: Budget, under: int, to_the_request: bool) -> Iterator[Optio
         if settings.compaction == "handoff":
             # A briefing also quotes the user's requests, and names the work done and the files.
             more = max(min(wanted, freed // 3), 0)
-            freed, beside = freed - more, carried + more
+            freed, beside = freed - more, carried - pins + more
         allowed = max(min(wanted, freed // 2), 20)
         longest = min(2 * allowed, freed - 1)
         if longest >= _SMALLEST_SUMMARY:

@@ -38,6 +38,11 @@ def carried(stream: Stream[Session], budget: int, count: TokenCounter = estimate
     return Carried(str(text), text.sources)
 
 
+def pins_taken_over(stream: Stream[Session], count: TokenCounter) -> int:
+    """The tokens that are carried beyond any budget."""
+    return sum(count(pin.text) for pin in recollect(stream).pins)
+
+
 def standing_lines(stream: Stream[Session], known: Recollection) -> tuple[list[Line], list[Line]]:
     """The first decisions lead, since later ones build on them and a summary loses them first."""
     entries = _standing(stream, known)

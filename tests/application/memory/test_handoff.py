@@ -368,3 +368,19 @@ def test_the_guards_handoff_keeps_the_writeback_and_logs_no_turn_twice():
     snapshots = [*ledger.session("s").snapshots(), *session.snapshots()]
     said = [item.text for snapshot in snapshots for item in snapshot.happened]
     assert session.id != "s" and said.count("Go on") == 1
+
+
+def test_the_guards_handoff_counts_a_large_pin_once():
+    session, sizes = Ledger("memory://").create(history=[user(prose(900))]), []
+    session.pin(2)
+    guard = ContextGuard(
+        4000,
+        summarizer=nonsense,
+        compaction="handoff",
+        after_compaction=lambda _: sizes.append(estimate_tokens(session.context()[0].text)),
+    )
+    provider = StrictProvider(FORMATS[0], 4000)
+    for number in range(60):
+        session.append(user(prose(100, number + 1)))
+        ask(guard, session, provider)
+    assert len(sizes) > 2 and max(sizes) < estimate_tokens(prose(900)) + 600
