@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+import turnledger
 from turnledger.extend import Event, checked_id, estimate_tokens
 from turnledger.work import delegation
 from turnledger.work.aggregate import Work
@@ -17,7 +18,7 @@ from turnledger.work.rules.guards import checked_ids, id_of
 from turnledger.work.values import DraftEntry, WorkTask
 
 if TYPE_CHECKING:
-    from turnledger import Ledger, Receipt, SessionHandle
+    from turnledger import Briefing, Ledger, Receipt, SessionHandle
 
 
 class WorkHandle:
@@ -60,10 +61,10 @@ class WorkHandle:
         self.refresh()
         return list(self.state.ready)
 
-    def brief(self, *, budget: int = 1000) -> str:
+    def brief(self, *, budget: int = 1000) -> Briefing:
         """What an agent needs to carry on, within an estimated `budget` of tokens."""
         self.refresh()
-        return brief(self.state, budget, estimate_tokens)[0]
+        return turnledger.Briefing(*brief(self.state, budget, estimate_tokens))
 
     def pages(self) -> dict[str, str]:
         """The draft, the plan and the notepads as Markdown, by relative path."""

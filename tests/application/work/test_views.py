@@ -185,3 +185,11 @@ def test_the_terminal_is_sent_stored_text_as_text(cli, on_disk):
     name = saying(on_disk, FORGERY).name
     for printed in (cli("work", "list").out, cli("work", "show", name).out):
         assert ("[bold]" in printed, "\x1b" in printed, "\n#" in printed) == (True, False, False)
+
+
+def test_an_injected_brief_is_erased_with_its_work(on_disk):
+    work, session = on_disk.work("w"), on_disk.create()
+    work.plan("Find the zebra", tasks={"T1": "Look"})
+    session.inject(work.brief())
+    on_disk.erase(work="w")
+    assert "zebra" not in str([event.data for event in on_disk.events()])
