@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from turnledger.markdown import markdown_line as line
@@ -17,7 +19,7 @@ from turnledger_projections.catalog_entry import SessionInfo
 
 Blocks: TypeAlias = Iterable[str]
 
-_LOGGED_AS = {"request": "The user said", "log": "Log", "in_progress": "In progress"}
+_LOGGED_AS = {"request": "The user said", "in_progress": "In progress"}
 _SECTIONS = {
     "sessions": "Sessions",
     "daily": "Daily logs",
@@ -97,16 +99,22 @@ def _by_day(sessions: Iterable[SessionNotes]) -> dict[str, list[tuple[SessionInf
 
 def _day(day: str, items: Iterable[tuple[SessionInfo, SnapshotItem]]) -> Iterator[str]:
     yield f"# {day}"
-    current = None
-    for info, item in items:
-        if info is not current:
-            current = info
-            yield f"## {line(info.title or info.id)} ({_who(info.id, info.user)})"
-        label = _LOGGED_AS.get(item.kind, item.kind.capitalize())
-        lead = f"{item.time:%H:%M} UTC, version {item.version}. {label}:"
-        yield from (
-            (lead, quote(item.text)) if item.kind == "request" else [f"{lead} {line(item.text)}"]
-        )
+    for info, found in groupby(items, key=itemgetter(0)):
+        yield f"## {line(info.title or info.id)}"
+        yield f"In {_who(info.id, info.user)}. Times are UTC, and versions are in brackets."
+        for said, run in groupby((item for _, item in found), key=lambda i: i.kind == "request"):
+            if said:
+                yield from (f"{_lead(item)}\n\n{quote(item.text)}" for item in run)
+            else:
+                # Between two requests, an agent reads and changes the same files many times.
+                latest = {(item.kind, item.text): item for item in run}.values()
+                ordered = sorted(latest, key=lambda item: item.version)
+                yield "\n".join(f"- {_lead(item)} {line(item.text)}" for item in ordered)
+
+
+def _lead(item: SnapshotItem) -> str:
+    label = _LOGGED_AS.get(item.kind, item.kind.capitalize())
+    return f"{item.time:%H:%M} ({item.version}) {label}:"
 
 
 def _area(area: str, entries: Sequence[Knowledge], by_id: Mapping[str, Knowledge]) -> Iterator[str]:

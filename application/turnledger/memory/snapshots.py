@@ -1,7 +1,7 @@
 """The bridge's first layer: each stretch of a session, as items that point into the log."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 
 import msgspec
 
@@ -21,7 +21,7 @@ _MADE = ("artifact", "changed")
 class SnapshotItem(msgspec.Struct, frozen=True):
     """`kind` is request, log, completed, read, changed, in_progress, blocker, or that of knowledge.
 
-    `version` is the event in which to find it whole.
+    `version` is the event in which to find it whole. `time` is a message's `sent_at`, if any.
     """
 
     kind: str
@@ -76,10 +76,10 @@ class Snapshots(Notebook):
 
     def _touch(self, touch: Touch, places: tuple[Place, ...], event: Recorded) -> None:
         kind = "changed" if touch.changed else "read"
-        self._items.append(SnapshotItem(kind, touch.path, places[0][1], event.time))
+        self._items.append(SnapshotItem(kind, touch.path, places[0][1], _time_of(event)))
 
     def _add(self, kind: str, text: str, event: Recorded) -> None:
-        self._items.append(SnapshotItem(kind, text, event.version, event.time))
+        self._items.append(SnapshotItem(kind, text, event.version, _time_of(event)))
 
     def _bridge(self, trigger: Trigger, event: Recorded) -> None:
         items, self._items = self._items, []
@@ -97,3 +97,9 @@ class Snapshots(Notebook):
         for kind, name in (("in_progress", "in_progress"), ("blocker", "blockers")):
             for text, ((_, version),) in self._sections[name]:
                 yield SnapshotItem(kind, text, version, self._times[version])
+
+
+def _time_of(event: Recorded) -> datetime:
+    """An imported conversation belongs to the days on which it took place."""
+    sent_at = event.data.message.sent_at if isinstance(event.data, Appended) else None
+    return sent_at.astimezone(UTC) if sent_at else event.time

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from datetime import UTC, datetime
 
 import pytest
 from markdown_it import MarkdownIt
@@ -145,3 +146,23 @@ def test_a_damaged_session_is_named_and_left_out(on_disk, folder, path, cli):
     ran = cli("notes", folder)
     assert ran.status == 4 and "chat-42 is damaged" in ran.err
     assert sorted(tree(folder)) == ["index.md", "sessions/2026-03-01-untitled-sound.md"]
+
+
+def test_the_daily_log_goes_by_when_things_were_said_and_lists_a_file_once(on_disk, folder):
+    edit = assistant(tool_calls=[ToolCall("c", "edit", '{"path":"/a.py"}')]), result("c")
+    said = user("Long ago", sent_at=datetime(2020, 1, 2, tzinfo=UTC))
+    on_disk.create(history=[said, *edit, *edit]).archive()
+    on_disk.notes(folder)
+    assert "> Long ago" in (folder / "daily/2020-01-02.md").read_text()
+    assert (folder / "daily/2026-03-01.md").read_text().count("/a.py") == 1
+
+
+def test_a_page_that_a_killed_run_left_half_written_is_removed(on_disk, folder, monkeypatch):
+    busy(on_disk)
+    with monkeypatch.context() as killed, pytest.raises(ZeroDivisionError):
+        killed.setattr("pathlib.Path.replace", lambda *_: 1 / 0)
+        killed.setattr("pathlib.Path.unlink", lambda *_, **__: None)
+        on_disk.notes(folder)
+    assert tree(folder)
+    on_disk.erase(user="alice")
+    assert on_disk.notes(folder).ok and list(tree(folder)) == ["index.md"]
