@@ -1,7 +1,7 @@
 """The bridge's second layer: each item in its home, as Markdown that stored text cannot reshape."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from turnledger.markdown import markdown_line as line
 from turnledger.markdown import markdown_quote as quote
 from turnledger.memory.checkpoints import Note
+from turnledger.memory.handoff import HANDOFF_FROM, HANDOFF_TO
 from turnledger.memory.page_names import PageNames
 from turnledger.memory.snapshots import Snapshot, SnapshotItem
 from turnledger.printable import one_line
@@ -69,6 +70,10 @@ def _note(session: SessionNotes) -> Iterator[str]:
     info, note = session.info, session.note
     yield f"# {line(info.title or info.id)}"
     yield f"The note of {_who(info.id, info.user)}, which is {info.status}."
+    if earlier := info.labels.get(HANDOFF_FROM):
+        yield f"It carries on from session {line(earlier)}."
+    if info.status == "archived" and (later := info.labels.get(HANDOFF_TO)):
+        yield f"It was handed off to session {line(later)}."
     sections = {
         "Goal": note.goal,
         "Current state": note.state,
@@ -164,9 +169,13 @@ def _index(texts: Mapping[str, str], knowledge: Iterable[Knowledge]) -> Iterator
         yield f"Live entries are in conflict on these keys: {', '.join(map(line, keys))}"
     for folder, heading in _SECTIONS.items():
         if paths := sorted(path for path in texts if path.partition("/")[0] == folder):
-            titles = (texts[path].partition("\n")[0].removeprefix("# ") for path in paths)
+            titles = [texts[path].partition("\n")[0].removeprefix("# ") for path in paths]
+            uses = Counter(titles)
             yield f"## {heading}"
-            yield "\n".join(f"- [{t}]({path})" for t, path in zip(titles, paths, strict=True))
+            yield "\n".join(
+                f"- [{title}]({path})" + (f": {line(path)}" if uses[title] > 1 else "")
+                for title, path in zip(titles, paths, strict=True)
+            )
 
 
 def _item(text: str) -> str:

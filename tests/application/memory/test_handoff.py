@@ -380,7 +380,7 @@ def test_the_guards_handoff_counts_a_large_pin_once():
         after_compaction=lambda _: sizes.append(estimate_tokens(session.context()[0].text)),
     )
     provider = StrictProvider(FORMATS[0], 4000)
-    for number in range(60):
-        session.append(user(prose(100, number + 1)))
+    for number in range(24):
+        session.append(user(prose(250, number + 1)))
         ask(guard, session, provider)
     assert len(sizes) > 2 and max(sizes) < estimate_tokens(prose(900)) + 600

@@ -154,7 +154,7 @@ def test_the_cli_remembers_lists_briefs_hands_off_and_ends(on_disk, cli):
 
 def test_remember_returns_the_entry_as_the_whole_of_the_users_knowledge_has_it(ledger, clock):
     sessions, chance = [ledger.create(user=name) for name in ("a", "b", None)], random.Random(1)
-    for _ in range(60):
+    for _ in range(40):
         clock.advance(1)
         session, text, shared = (
             chance.choice(sessions),

@@ -166,3 +166,13 @@ def test_a_page_that_a_killed_run_left_half_written_is_removed(on_disk, folder, 
     assert tree(folder)
     on_disk.erase(user="alice")
     assert on_disk.notes(folder).ok and list(tree(folder)) == ["index.md"]
+
+
+def test_the_notes_of_a_handoff_name_each_other_and_the_index_tells_them_apart(on_disk, folder):
+    session = on_disk.create("old", title="Job")
+    session.checkpoint(state="Going")
+    session.handoff("new")
+    on_disk.notes(folder)
+    assert "to session new" in (folder / "sessions/2026-03-01-job-old.md").read_text()
+    assert "from session old" in (folder / "sessions/2026-03-01-job-new.md").read_text()
+    assert "): sessions/2026-03-01-job-new.md" in (folder / "index.md").read_text()
