@@ -104,6 +104,10 @@ class Entry:
         """There are several only if two writers recorded it at the same moment."""
         return {record.data.id for record in self.records}
 
+    @property
+    def extracted(self) -> bool:
+        return all(record.data.extracted for record in self.records)
+
     def _latest(self, detail: str) -> Record:
         given = (record for record in reversed(self.records) if getattr(record.data, detail))
         return next(given, self.records[0])
@@ -130,7 +134,7 @@ class Entry:
             version=first.version,
             time=first.time,
             cites=data.cites,
-            extracted=all(record.data.extracted for record in self.records),
+            extracted=self.extracted,
             count=len(self.records),
             last_time=self.records[-1].time,
             superseded_by=self.superseded_by.id if self.superseded_by else None,
@@ -160,17 +164,17 @@ def consolidate(records: Iterable[Record]) -> list[Entry]:
 
 
 def _flag_conflicts(live: Iterable[Entry]) -> None:
-    keyed = defaultdict[str, list[tuple[Entry, Remembered]]](list)
+    keyed = defaultdict[str, list[tuple[Entry, Remembered, str]]](list)
     for entry in live:
-        if (data := entry.data).key:
-            keyed[data.key].append((entry, data))
+        if (data := entry._latest("key").data).key:
+            keyed[data.key].append((entry, data, _normal(data.text)))
     for rivals in keyed.values():
-        for entry, ours in rivals:
+        for entry, ours, our_text in rivals:
             entry.conflicts = [
                 other
-                for other, theirs in rivals
-                if (ours.shared or theirs.shared or ours.user == theirs.user)
-                and _normal(ours.text) != _normal(theirs.text)
+                for other, theirs, their_text in rivals
+                if our_text != their_text
+                and (ours.shared or theirs.shared or ours.user == theirs.user)
             ]
 
 
