@@ -9,6 +9,7 @@ from support.conversation import calls, sql, turns, user
 from support.guarding import Scripted, too_long
 from support.viewer import links, versions, visitor, words
 from turnledger import ContextGuard, SessionQuarantined, create_viewer
+from turnledger.web import markup
 from turnledger_infrastructure.record.mapper import RecordMapper
 
 
@@ -110,12 +111,20 @@ def test_a_chart_of_a_long_session_goes_by_stretches_or_is_thinned(memory, clien
 
 
 def test_what_is_not_plain_speech_is_marked(demo, client):
-    demo.erase(session_id="demo-inquiry", versions=[42])
+    demo.erase(session_id="demo-inquiry", versions=[demo.transcript("demo-inquiry")[-1].version])
     said = words(client.get("/sessions/demo-inquiry"))
     for mark in ("Injected context", "Clipped at v", "Compaction", "Reasoning", "Erased"):
         assert mark in said
-    for fact in ("Threshold 2,800", "Verified", "Archived", "Handed off to demo-mailing", "T2"):
+    for fact in ("Threshold 2,800", "Verified", "Archived", "Handed off to Send the recall", "T2"):
         assert fact in said
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [('{"n":1.10,"code":"a\\nb"}', "n: 1.10\ncode:\n  a\n  b"), ("{cut", "{cut"), ("[1]", "[1]")],
+)
+def test_a_tools_arguments_are_laid_out_without_changing_a_value(given, shown):
+    assert markup.arguments(given) == shown
 
 
 def test_a_long_message_is_cut_short_and_whole_one_link_away(memory, client):
@@ -139,7 +148,10 @@ def test_a_held_session_gives_the_command_that_resolves_it(memory, id, command):
 
 @pytest.mark.parametrize(("count", "bad"), [(3, 1), (3, 4), (300, 590)])
 def test_a_quarantined_session_shows_only_what_precedes_the_damage(on_disk, path, count, bad):
-    on_disk.create("s").append(*turns(count))
+    session = on_disk.create("s")
+    session.append(*turns(count))
+    session.compact(keep_turns=0)
+    session.retitle("Later")
     on_disk.project()
     sql(path, "UPDATE turnledger_events SET body = x'7b7d' WHERE version = ?", bad)
     client = visitor(on_disk)
@@ -148,7 +160,8 @@ def test_a_quarantined_session_shows_only_what_precedes_the_damage(on_disk, path
     assert versions(page)[-1:] == ([bad - 1] if bad > 2 else [])
     for tab in ("calls", "knowledge", "integrity"):
         assert f"Damaged at version {bad}" in words(client.get(f"/sessions/s/{tab}"))
-    assert client.get(f"/sessions/s/at/{bad}").status_code == 409
+    for version in (bad, session.version):
+        assert client.get(f"/sessions/s/at/{version}").status_code == 409
     assert client.get("/sessions/s/at").status_code == (200 if bad > 1 else 409)
     with pytest.raises(SessionQuarantined):
         on_disk.html("s")
@@ -177,13 +190,13 @@ def test_a_failed_attempt_is_shown_and_an_erased_request_is_not(memory, client):
 
 
 def test_relatives_link_both_ways(memory, client):
-    session = memory.create("s")
+    session = memory.create("s", title="s")
     session.append(*turns(1))
     session.fork("fork")
     memory.create("child", labels={"parent": "s"})
     session.handoff("next")
     for other, relation in (("fork", "Forked from"), ("next", "off from"), ("child", "Child of")):
-        assert links(client.get("/sessions/s"), other) == [f"/sessions/{other}"]
+        assert f"/sessions/{other}" in links(client.get("/sessions/s"))
         assert f"{relation} s " in words(client.get(f"/sessions/{other}"))
 
 

@@ -1,6 +1,7 @@
 """What the demo's second agent is asked, what its model says and what its tools return."""
 
 import json
+import re
 import struct
 import zlib
 from base64 import b64encode
@@ -55,7 +56,7 @@ _REPLIES: list[tuple[str, str, str, dict[str, Any]]] = [
 _RESULTS = {
     "list_returns": [f"return {7000 + n}: tank cracked, batch KX-4471" for n in range(42)],
     "read_log": [f"cycle {n}: mould-3 at {66 + n % 3 / 10} C, target 80 C" for n in range(160)],
-    "list_orders": [f"orders {n}-{n + 7}: delivered, address on file" for n in range(1, 412, 8)],
+    "list_orders": [f"orders {n}-{n + 5}: delivered, address on file" for n in range(1, 412, 6)],
 }
 
 
@@ -91,7 +92,8 @@ def result_of(call: OpenCall) -> Message:
 
 def _count(value: object) -> int:
     """Roughly as a provider would, which does not count an image's base64 as text."""
-    return estimate_tokens(json.dumps(value, ensure_ascii=False).replace("\\n", "\n")) * 9 // 10
+    text = re.sub(r'"data": "[^"]*"', "", json.dumps(value, ensure_ascii=False))
+    return estimate_tokens(text.replace("\\n", "\n")) * 9 // 10
 
 
 def _bars(values: list[int]) -> bytes:

@@ -5,8 +5,10 @@ import re
 from base64 import b64decode
 from collections.abc import Sequence
 from contextlib import suppress
+from textwrap import indent
 from typing import Any
 
+import msgspec
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
@@ -72,6 +74,20 @@ def image_source(media: Media) -> str | None:
 
 def as_json(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def arguments(text: str) -> str:
+    """A tool's arguments, one to a line and with their line breaks. Odd ones stay as they are."""
+    with suppress(ValueError, RecursionError):
+        lines = []
+        for name, raw in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
+            value = msgspec.json.decode(raw)
+            if isinstance(value, str) and "\n" in value:
+                lines.append(f"{name}:\n{indent(value, '  ')}")
+            else:
+                lines.append(f"{name}: {msgspec.json.format(bytes(raw)).decode()}")
+        return "\n".join(lines) or text
+    return text
 
 
 def marked(text: str, query: str) -> Markup:

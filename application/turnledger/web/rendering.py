@@ -42,6 +42,10 @@ def _when(time: datetime | None, format: str = "%Y-%m-%d %H:%M") -> Markup:
     return tag.format(utc.isoformat(), f"{utc:%Y-%m-%d %H:%M:%S} UTC", utc.strftime(format))
 
 
+def _day(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d}"
+
+
 def _number(count: int | None) -> str:
     return "" if count is None else f"{count:,}"
 
@@ -68,8 +72,10 @@ _templates = Environment(
 )
 _templates.globals |= {"command": _command, "asset": asset}
 _templates.filters |= {
+    "arguments": markup.arguments,
     "as_json": markup.as_json,
     "counted": _counted,
+    "day": _day,
     "described": describe_event,
     "digest": lambda text: b64encode(sha256(text.encode()).digest()).decode(),
     "image_source": markup.image_source,

@@ -60,6 +60,7 @@ def moment(visit: Visit, subject: Subject) -> Response:
     if version is None or "version" not in visit.request.path_params:
         # The latest moment moves on, so it is given an address that will not.
         return RedirectResponse(visit.links.moment(id, version or subject.last or 1), 303)
+    subject.require_sound(version)
     now = ledger.replay(id, version=version)
     live = now.context()
     end = max(len(live) - (visit.number("skip") or 0), 0)
@@ -106,7 +107,7 @@ def replaced(visit: Visit, subject: Subject) -> Response:
 
 
 def _entry(visit: Visit, subject: Subject) -> TranscriptEntry:
-    version = visit.number("version") or 0
+    subject.require_sound(version := visit.number("version") or 0)
     for entry in visit.ledger.transcript(
         subject.id, version=subject.last, after=max(version - 1, 0), before=version + 1
     ):
@@ -124,6 +125,7 @@ def calls(visit: Visit, subject: Subject) -> Response:
 def call(visit: Visit, subject: Subject) -> Response:
     number, request, refusal = visit.number("number") or 0, None, None
     attempt = visit.ledger.call(subject.id, number)
+    subject.require_sound(attempt.version)
     try:
         request = visit.ledger.request(subject.id, number)
     except (Erased, NewerFormat, ReplayMismatch) as error:

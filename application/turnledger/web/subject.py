@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from turnledger import Ledger, OpenCall, Problem, Report
+from turnledger import Ledger, OpenCall, Problem, Report, SessionQuarantined
 from turnledger.web import lineage
 from turnledger.web.chart import Chart
 
@@ -33,6 +33,16 @@ class Subject:
     def last(self) -> int:
         """The last version that can be shown."""
         return max((self.problem.version or 0) - 1, 0) if self.problem else self.info.version
+
+    def require_sound(self, version: int) -> None:
+        """A moment that follows a later compaction would replay, though its history is broken."""
+        if (problem := self.problem) and version > self.last:
+            raise SessionQuarantined(
+                f"{problem} Only what comes before it is shown.",
+                session_id=self.id,
+                version=self.last + 1,
+                reason=problem.reason,
+            )
 
     @property
     def verifies_quickly(self) -> bool:
