@@ -171,7 +171,7 @@ def test_an_export_survives_being_saved_on_windows(ledger, other, encoding):
 @pytest.mark.parametrize(
     ("harm", "cause"),
     [
-        (lambda lines: [line.replace(b"q0", b"q9") for line in lines], "version 4"),
+        (lambda lines: [line.replace(b'"q0"', b'"q9"') for line in lines], "version 4"),
         (lambda lines: lines[:-1], "version 8"),
         (lambda lines: lines[:3] + lines[2:], "line 4: The event is there twice"),
         (lambda lines: [*lines[:-1], lines[-1][:-9]], "line 9"),
