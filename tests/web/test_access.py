@@ -28,8 +28,9 @@ def test_named_hosts_are_the_only_ones_answered(memory):
     assert client.get("/", headers={"Host": "localhost"}).status_code == 403
 
 
-def test_nothing_stored_is_shown_without_the_token(demo):
-    client = visitor(demo, ELSEWHERE, token=TOKEN)
+def test_nothing_stored_is_shown_without_the_token(memory):
+    memory.create("demo-inquiry")
+    client = visitor(memory, ELSEWHERE, token=TOKEN)
     wrong = [{}, {"Authorization": "Bearer x"}, {"Cookie": b"turnledger_viewer=\xe9"}]
     for url in ("/", f"/?token={TOKEN}", "/sessions/demo-inquiry/calls/1/json", "/nowhere"):
         for headers in wrong:

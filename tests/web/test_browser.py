@@ -54,17 +54,16 @@ def site():
             yield site
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def page(browser, site):
     with browser.new_context(base_url=site.url) as context:
-        page, complaints = context.new_page(), []
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on("console", lambda said: "Security" in said.text and complaints.append(said.text))
-        yield page
-        assert complaints == []
+        yield context.new_page()
 
 
 def test_a_reader_goes_from_the_list_through_search_and_time_to_a_request(page, site):
+    complaints = []
+    page.on("pageerror", lambda error: complaints.append(error))
+    page.on("console", lambda said: complaints.append(said.text))
     page.goto("/audit")
     expect(page.get_by_role("row", name="tanks cracking")).to_contain_text("archived")
     page.get_by_role("searchbox").fill("brittle night")
@@ -93,6 +92,7 @@ def test_a_reader_goes_from_the_list_through_search_and_time_to_a_request(page, 
     expect(page.locator(".figures")).to_contain_text(f"{usage.input_tokens:,}")
     shown = page.locator(".request").evaluate("request => JSON.parse(request.textContent)")
     assert shown == site.ledger.request("demo-inquiry", 5)
+    assert complaints == []
 
 
 def hostile_session(ledger, id, bait):
@@ -140,21 +140,19 @@ def test_hostile_text_does_nothing_even_without_the_content_policy(browser, site
     assert site.baited == []
 
 
-def test_the_content_policy_stops_markup_that_got_through(browser, site, tmp_path):
+def test_the_content_policy_stops_markup_that_got_through(page, site, tmp_path):
     exported = tmp_path / "demo.html"
     exported.write_text(site.ledger.html("demo-inquiry"), "utf-8")
     slip_in = """bait => new Promise(done => {
         document.body.insertAdjacentHTML("beforeend", `<img src="${bait}" onerror="ran=1">`);
         document.body.lastChild.addEventListener("error", done);
     })"""
-    with browser.new_context() as context:
-        page = context.new_page()
-        for url in (f"{site.url}audit/sessions/demo-inquiry", exported.as_uri()):
-            page.goto(url)
-            expect(page.locator(".columns")).to_have_css("display", "grid")
-            assert page.locator("article img").evaluate("image => image.naturalWidth") > 0
-            page.evaluate(slip_in, f"{site.url}bait")
-            assert page.evaluate("window.ran") is None
+    for url in ("/audit/sessions/demo-inquiry", exported.as_uri()):
+        page.goto(url)
+        expect(page.locator(".columns")).to_have_css("display", "grid")
+        assert page.locator("article img").evaluate("image => image.naturalWidth") > 0
+        page.evaluate(slip_in, f"{site.url}bait")
+        assert page.evaluate("window.ran") is None
     assert site.baited == []
 
 

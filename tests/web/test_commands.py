@@ -12,11 +12,18 @@ from support.viewer import TOKEN
 from turnledger.cli import demo_inquiry
 from turnledger.web import server
 
+STARTS_LIGHT = """
+import sys
+from turnledger.cli import main
+assert not {"starlette", "jinja2", "uvicorn", "turnledger.web"} & set(sys.modules)
+main()
+"""
 
-def test_serve_answers_on_loopback_logs_no_request_and_stops_quietly(on_disk, url, monkeypatch):
+
+def test_serve_alone_loads_the_web_stack_and_it_logs_no_request(on_disk, url, monkeypatch):
     on_disk.create("chat-42")
     monkeypatch.setenv("TURNLEDGER_VIEWER_TOKEN", TOKEN)
-    command = [sys.executable, "-m", "turnledger", "--store", url, "serve", "--port", "0"]
+    command = [sys.executable, "-c", STARTS_LIGHT, "--store", url, "serve", "--port", "0"]
     with subprocess.Popen(
         command,
         stdout=subprocess.PIPE,
@@ -63,14 +70,10 @@ def test_an_exported_page_is_whole_and_refers_only_to_itself(cli, on_disk):
     assert cli("export", "demo-inq", "--html", "--json").status == 2
 
 
-def test_the_web_stack_is_imported_only_on_use_and_named_if_missing(on_disk, url):
-    program = """if True:
-        import sys
-        from turnledger.cli import main
-        assert not {"starlette", "jinja2", "uvicorn", "turnledger.web"} & set(sys.modules)
-        sys.modules["starlette"] = None
-        main()
-    """
-    command = [sys.executable, "-c", program, "--store", url, "serve"]
-    ran = subprocess.run(command, capture_output=True, text=True)
-    assert ran.stderr == "The viewer needs starlette. Install it:  pip install 'turnledger[web]'\n"
+def test_a_missing_extra_is_answered_with_its_install_command(cli, on_disk, monkeypatch):
+    on_disk.create("s")
+    monkeypatch.setitem(sys.modules, "starlette", None)
+    for name in [name for name in sys.modules if name.startswith("turnledger.web")]:
+        monkeypatch.delitem(sys.modules, name)
+    for ran in (cli("serve"), cli("export", "s", "--html")):
+        assert ran.err == "The viewer needs starlette. Install it:  pip install 'turnledger[web]'\n"

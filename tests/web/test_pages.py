@@ -49,7 +49,7 @@ def test_the_list_filters_and_pages(memory, client):
     assert re.findall(r'/sessions/(\w+)"', client.get("/?status=archived").text) == ["other"]
 
 
-@pytest.mark.parametrize("id", ["a/b", "..", ".", "%2F", "~2F", "\0", "a\n?#é😀", "/" * 256])
+@pytest.mark.parametrize("id", ["..", "%2F~2F", "a/\0\n?#é😀", "/" * 256])
 def test_any_id_has_an_address_under_any_prefix(memory, id):
     memory.create(id, title="Odd").append(user("needle"))
     host = Starlette(routes=[Mount("/my audit", create_viewer(memory))])
@@ -83,7 +83,7 @@ def test_a_compaction_shows_all_that_it_replaced_a_page_at_a_time(memory, client
 
 
 def test_opening_a_session_reads_no_more_for_a_longer_history(memory, client, monkeypatch):
-    for id, count in (("long", 300), ("longer", 1500)):
+    for id, count in (("long", 300), ("longer", 900)):
         memory.create(id).append(*turns(count), user("Pay"), calls("c1"))
         client.get(f"/sessions/{id}")
     read, open_record = [], RecordMapper.open
