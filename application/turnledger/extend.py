@@ -7,10 +7,12 @@ write them, and their `point`, `exchange`, `tally` and `stale` fields are the co
 from typing import TYPE_CHECKING
 
 from turnledger.asynchronous.handles import AsyncAggregateHandle
+from turnledger.batches import Batch
 from turnledger.extension_handles import AggregateHandle
 from turnledger.markdown import markdown_line, markdown_quote
 from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
+from turnledger_domain.originals import original_of, with_original
 from turnledger_domain.session.events import (
     Appended,
     ApprovalRequested,
@@ -53,6 +55,7 @@ __all__ = [
     "ApprovalRequested",
     "Archived",
     "AsyncAggregateHandle",
+    "Batch",
     "CallDecided",
     "CallStarted",
     "Clipped",
@@ -88,7 +91,9 @@ __all__ = [
     "markdown_line",
     "markdown_quote",
     "message_of",
+    "original_of",
     "split_record",
+    "with_original",
 ]
 
 

@@ -66,7 +66,7 @@ class SessionFold(Generic[F]):
     def execute(self, command: Command[F], key: str | None) -> Receipt:
         def decide(session: Session) -> list[Event]:
             session.require_unarchived()
-            return _own_events(command(self.state()))
+            return own_events(command(self.state()))
 
         return self._stream.commit(decide, key=key, fingerprint=_EXECUTED)
 
@@ -119,7 +119,7 @@ class AggregateHandle(Generic[A]):
 
         def decide(state: A) -> list[Event]:
             self._admit(stream)
-            events = _own_events(command(state))
+            events = own_events(command(state))
             opens = events and not stream.version
             return [Owned(self._user), *events] if opens and self._user else events
 
@@ -151,7 +151,7 @@ class AggregateHandle(Generic[A]):
             self._stream, self._admitted = stream, True
 
 
-def _own_events(returned: Iterable[Event]) -> list[Event]:
+def own_events(returned: Iterable[Event]) -> list[Event]:
     if not isinstance(returned, Iterable):
         raise InvalidArgument(f"A command returns a list of events, not {type(returned).__name__}.")
     events = list(returned)

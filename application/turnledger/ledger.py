@@ -180,7 +180,7 @@ class Ledger:
         return Replay(load_at(self._scope, id, version, at))
 
     def calls(self, id: str) -> list[ModelCall]:
-        """Each attempt at a model call that the guard made, and what summarizers reported."""
+        """Each attempt at a model call that was recorded, and what summarizers reported."""
         return self.replay(id).state(ModelCalls).calls
 
     def request(self, id: str, number: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Literal, TypeVar
 
 from turnledger import compacting, opening, rewriting
+from turnledger.batches import Batch
 from turnledger.extension_handles import Command, following
 from turnledger.idempotency import Receipt, fingerprint
 from turnledger.memory import bridging, checkpoints, handoff, remembering
@@ -251,6 +252,21 @@ class SessionHandle(Replay):
         A repeated `key` returns the first receipt and writes nothing.
         """
         return following(self._stream, fold).execute(command, key)
+
+    def commit(self, build: Callable[[Batch], object]) -> Receipt:
+        """Write all the steps that `build` takes on a `Batch`, or none. It may be run again.
+
+        Like `append`, it raises `Conflict` if another writer has moved the conversation on.
+        """
+
+        def decide(session: Session) -> list[Event]:
+            session.require_unarchived()
+            build(batch := Batch(self._stream))
+            # Reading a fold takes in any erasure, and the steps before that rest on erased text.
+            fresh = self._stream.state
+            return batch._draft.events if fresh is session else decide(fresh)
+
+        return self._commit(decide, exclusive=True)
 
     def _add(
         self,

@@ -85,6 +85,7 @@ class AsyncSessionHandle(AsyncReplay):
     resolve = awaited(SessionHandle.resolve)
     rewrite = awaited(SessionHandle.rewrite)
     retract = awaited(SessionHandle.retract)
+    commit = awaited(SessionHandle.commit)
     pin = awaited(SessionHandle.pin)
     unpin = awaited(SessionHandle.unpin)
     retitle = awaited(SessionHandle.retitle)

@@ -7,9 +7,9 @@ import msgspec
 
 from turnledger.guard.meter import Meter, Size
 from turnledger.guard.settings import Settings
-from turnledger.model_calls.attempts import is_unchanged
 from turnledger.model_calls.events import LastCall, ModelCalled
 from turnledger.model_calls.parameters import Parameters
+from turnledger.model_calls.storing import is_unchanged
 from turnledger.session import SessionHandle
 from turnledger_domain.errors import ContextOverflow
 from turnledger_domain.session.aggregate import Session

@@ -1,21 +1,17 @@
 """Records one attempt: before it is sent, and when it has ended."""
 
-import json
 from contextlib import suppress
-from hashlib import sha256
 from typing import Any
 
 from msgspec.structs import replace
 
-from turnledger.model_calls import requests
+from turnledger.model_calls import requests, storing
 from turnledger.model_calls.events import (
     Failure,
     LastCall,
     ModelCalled,
     ModelCallEnded,
     Outcome,
-    ParameterStored,
-    Stored,
 )
 from turnledger.session import SessionHandle
 from turnledger_domain.errors import Conflict, InvalidMessage, LedgerError
@@ -25,9 +21,6 @@ from turnledger_domain.session.aggregate import Session
 from turnledger_infrastructure import formats
 from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.models.replies import Reply
-
-_ALWAYS_APART = ("tools", "system", "instructions")
-_LARGEST_INLINE = 256
 
 
 class Attempt:
@@ -46,17 +39,7 @@ class Attempt:
         state.require_unarchived()
         request = requests.build(state, planned.format, planned.params, planned.reasoning_from)
         self.context, self.number = request.context, last.number + 1
-        events: list[Event] = []
-        inline, stored = {}, {}
-        for name, value in planned.params.items():
-            if name not in _ALWAYS_APART and len(requests.canonical(value)) <= _LARGEST_INLINE:
-                inline[name] = value
-                continue
-            if is_unchanged(last, name, value):
-                stored[name] = last.stored[name]
-            else:
-                events.append(ParameterStored(name, value))
-                stored[name] = Stored(state.version + len(events), _fingerprint(value))
+        events, inline, stored = storing.split(last, planned.params, state.version)
         self._sent = Source.of(*state.live, *(parameter.version for parameter in stored.values()))
         self._sent_from = state
         facts = {"number": self.number, "revision": formats.REVISION, "digest": request.digest}
@@ -110,14 +93,3 @@ class Attempt:
         facts = reply.usage, reply.model, reply.id, reply.stop_reason
         ending = ModelCallEnded(self.number, outcome, *facts, failure, dropped=reply.dropped)
         return replace(ending, several_passes=reply.ran_tools)
-
-
-def is_unchanged(last: ModelCalled, name: str, value: object) -> bool:
-    """Whether a parameter that is stored apart is as it was in that attempt."""
-    stored = last.stored.get(name)
-    return stored.fingerprint == _fingerprint(value) if stored else False
-
-
-def _fingerprint(value: object) -> str:
-    # Not canonical: a model fills in a schema's properties in the order that they are written.
-    return sha256(json.dumps(value).encode()).hexdigest()[:24]

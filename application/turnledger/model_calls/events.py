@@ -9,6 +9,7 @@ from turnledger_domain.blocks import ToolCall
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message, Usage
+from turnledger_domain.runs import Runs
 
 Outcome: TypeAlias = Literal[
     "replied", "cut_off", "empty", "overflow", "failed", "invalid", "conflict", "abandoned"
@@ -22,6 +23,10 @@ class ParameterStored(Event, frozen=True):
 
     name: str
     value: Any
+    made_from: tuple[Source, ...] = ()
+
+    def sources(self) -> tuple[Source, ...]:
+        return self.made_from
 
 
 class Stored(msgspec.Struct, frozen=True, array_like=True):
@@ -32,9 +37,11 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
 class ModelCalled(Event, frozen=True):
     """A request is about to be sent. Its messages are the live context at this version.
 
-    Reasoning from before version `reasoning_from` was left out. The last four fields are what the
-    guard knew: the request's uncorrected `estimate` and corrected `tokens`, and the attempt that
-    it last compacted for. With those, any process can go on from this event alone.
+    Reasoning from before version `reasoning_from` was left out. The four fields after it are
+    what the guard knew: the request's uncorrected `estimate` and corrected `tokens`, and the
+    attempt that it last compacted for. With those, any process can go on from this event alone.
+
+    If the host made the call itself, `sent` says what it sent in place of the live context.
     """
 
     event_type = "turnledger.model_called"
@@ -51,6 +58,7 @@ class ModelCalled(Event, frozen=True):
     tokens: int = 0
     calibration: Calibration = Calibration()
     compacted_for: int = 0
+    sent: dict[str, Runs] = {}
 
     def sources(self) -> tuple[Source, ...]:
         versions = [stored.version for stored in self.stored.values()]
@@ -131,7 +139,7 @@ class LastCall(Fold):
     def calibration(self, format: str, model: object) -> Calibration:
         """What the provider has reported so far. Another model counts in its own way."""
         attempt, ending = self.attempt, self.ending
-        if (attempt.format, attempt.params.get("model")) != (format, model):
+        if attempt.sent or (attempt.format, attempt.params.get("model")) != (format, model):
             return Calibration()
         counted = None
         if ending and ending.failure:

@@ -80,7 +80,8 @@ def _begun(attempt: ModelCalled, event: Recorded) -> ModelCall:
     if event.erased:
         return replace(call, outcome="erased")
     model = model if isinstance(model := attempt.params.get("model"), str) else None
-    return replace(call, format=attempt.format, model=model, tokens=attempt.tokens)
+    tokens = None if attempt.sent else attempt.tokens
+    return replace(call, format=attempt.format, model=model, tokens=tokens)
 
 
 def _ended(call: ModelCall, ending: ModelCallEnded, time: datetime) -> ModelCall:

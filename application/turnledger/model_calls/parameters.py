@@ -71,6 +71,12 @@ class Parameters:
         return asked | self._transport
 
 
+def recordable(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A host's own request as JSON, without what only says how to reach the provider."""
+    asked = ((n, v) for n, v in given.items() if n not in _TRANSPORT and not _is_omitted(v))
+    return {name: _recorded(name, value) for name, value in asked}
+
+
 def _refuse_other_context(params: Mapping[str, Any]) -> None:
     extra = params.get("extra_body")
     for fields in (params, extra if isinstance(extra, dict) else {}):

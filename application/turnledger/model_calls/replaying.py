@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from turnledger.model_calls import requests
+from turnledger.model_calls import hosted, requests
 from turnledger.model_calls.events import ModelCalled, ParameterStored
 from turnledger.scope import Scope
 from turnledger.stream import Stream
@@ -34,7 +34,10 @@ def request(scope: Scope, session_id: str, number: int) -> dict[str, Any]:
 
     moment = Head(event.version, event.hash)
     state = Stream(scope, stream, Session, moment).state
-    built = requests.build(state, attempt.format, params, attempt.reasoning_from)
+    if attempt.sent:
+        built = hosted.build(state, attempt, params)
+    else:
+        built = requests.build(state, attempt.format, params, attempt.reasoning_from)
     if built.digest == attempt.digest:
         return built.arguments
     carried, since, _ = reader.load(stream, moment)

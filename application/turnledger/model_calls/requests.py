@@ -43,10 +43,14 @@ def build(
     elif system:
         _lead_openai(context, system)
     arguments = context | others
+    return Request(context, arguments, digest(session, arguments))
+
+
+def digest(session: SessionState, arguments: Mapping[str, Any]) -> str:
     # With the salts in it, the digest cannot be used to test guesses at an erased message.
-    digest = sha256(b"".join(session.salts[version] for version in session.live))
-    digest.update(canonical(arguments))
-    return Request(context, arguments, b64encode(digest.digest()).decode())
+    hash = sha256(b"".join(session.salts[version] for version in session.live))
+    hash.update(canonical(arguments))
+    return b64encode(hash.digest()).decode()
 
 
 def canonical(value: object) -> bytes:

@@ -139,9 +139,11 @@ class SessionState(Aggregate):
                 )
 
     def _progress(self, call: CallRef, event: Recorded) -> Progress:
-        progress = self.progress.setdefault(call, Progress())
-        progress.versions.append(event.version)
-        return progress
+        # A draft shares these with the real state, so none is changed in place.
+        earlier = self.progress.get(call) or Progress()
+        versions = [*earlier.versions, event.version]
+        self.progress[call] = msgspec.structs.replace(earlier, versions=versions)
+        return self.progress[call]
 
     def _add(self, data: ev.Appended, message: Message) -> None:
         self.tally.add(message)

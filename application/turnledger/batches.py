@@ -1,0 +1,149 @@
+"""Several commands and a team's own events, as one commit."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from turnledger import rewriting
+from turnledger.extension_handles import following, own_events
+from turnledger.model_calls import hosted
+from turnledger.model_calls.events import Failure, LastCall, ModelCalled, ModelCallEnded
+from turnledger.stream import Stream
+from turnledger_domain.calls import OpenCall
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.events import Event
+from turnledger_domain.folds import Fold
+from turnledger_domain.intake import admit
+from turnledger_domain.messages import Message, Usage
+from turnledger_domain.session import appending, editing, tool_calls
+from turnledger_domain.session.draft import Draft
+from turnledger_domain.session.events import Appended, Compacted, Retitled
+from turnledger_domain.session.state import SessionState
+from turnledger_domain.values import checked_count, checked_id, checked_list, checked_text
+
+F = TypeVar("F", bound=Fold)
+
+
+class Batch:
+    """What `session.commit` hands to its function. Each step sees the steps before it.
+
+    Steps that share a name with a session's command do what it does. Calls go by id.
+    """
+
+    def __init__(self, stream: Stream[Any]) -> None:
+        self._stream, self._base = stream, stream.state
+        self._draft = Draft(stream.state)
+        self._attempt: ModelCalled | None = None
+
+    @property
+    def version(self) -> int:
+        """That of the last event so far."""
+        return self._draft.next_version - 1
+
+    @property
+    def open_calls(self) -> list[OpenCall]:
+        """A call that this batch makes has no usable `key` until it is committed."""
+        return self._session.open_calls
+
+    def context(self) -> list[Message]:
+        return list(self._session.live.values())
+
+    def state(self, fold: type[F]) -> F:
+        """A team's own state as it stood before this batch."""
+        return following(self._stream, fold).state()
+
+    def record(self, *events: Event) -> None:
+        """Add a team's own events."""
+        own = own_events(events)
+        self._stream.scope.parts.registry.register(map(type, own))
+        self._draft.events += own
+
+    def append(self, *messages: Message) -> list[int]:
+        """Returns the version of each message."""
+        return self._add(messages, lenient=False)
+
+    def adopt(self, messages: Iterable[Message]) -> list[int]:
+        """Returns the version of each message."""
+        return self._add(checked_list(messages), lenient=True)
+
+    def retract(self, versions: Iterable[int], *, reason: str = "") -> None:
+        chosen = {checked_count(version, "version", least=1) for version in checked_list(versions)}
+        self._draft.events += editing.retract(self._session, chosen, checked_text(reason, "reason"))
+
+    def arrange(self, messages: Iterable[int | Message], *, reason: str = "") -> list[int]:
+        """A `rewrite` that may cut an exchange. A number keeps the live message with that version.
+
+        Returns the versions of the live context.
+        """
+        wanted = [
+            item if isinstance(item, int) else rewriting.wanted(self._stream, [item])[0]
+            for item in checked_list(messages)
+        ]
+        reason = checked_text(reason, "reason")
+        self._draft.events += editing.rewrite(self._session, wanted, reason, lenient=True)
+        return list(self._session.live)
+
+    def start_call(self, call: str, *, lease: float = 60, again: bool = False) -> None:
+        now = self._stream.scope.now()
+        self._draft.events += tool_calls.start(self._session, call, now, lease, again)
+
+    def request_approval(self, call: str, *, reason: str = "") -> None:
+        reason = checked_text(reason, "reason")
+        self._draft.events += tool_calls.request_approval(self._session, call, reason)
+
+    def decide(self, call: str, *, approved: bool, reason: str = "") -> None:
+        if not isinstance(approved, bool):
+            raise InvalidArgument(f"approved must be True or False, not {approved!r}.")
+        reason = checked_text(reason, "reason")
+        self._draft.events += tool_calls.decide(self._session, call, approved, reason)
+
+    def retitle(self, title: str) -> None:
+        if (title := checked_text(title, "title")) != self._session.title:
+            self._draft.events.append(Retitled(title))
+
+    def begin_model_call(self, format: str, request: Mapping[str, Any]) -> int:
+        """Record a request that the host is about to send, and return the attempt's number.
+
+        Its conversation is a list under `input` or `messages`, and is stored as references to the
+        live context where that matches: to its rendering if `format` is a provider's, and otherwise
+        to each message's `original_of`. A list of `Message`s is rendered first.
+        """
+        last = self._last_attempt()
+        events = hosted.begin(self._session, last, checked_id(format, "format"), request)
+        assert isinstance(events[-1], ModelCalled)
+        self._attempt = events[-1]
+        self._draft.events += events
+        return self._attempt.number
+
+    def end_model_call(
+        self,
+        number: int,
+        *,
+        outcome: Literal["replied", "cut_off", "empty", "failed", "abandoned"] = "replied",
+        usage: Usage | None = None,
+        model: str | None = None,
+        response_id: str | None = None,
+        stop_reason: str | None = None,
+        failure: Failure | None = None,
+    ) -> None:
+        """Record how an attempt ended. The messages that follow in this batch are its reply."""
+        if checked_count(number, "An attempt's number", least=1) > self._last_attempt().number:
+            raise InvalidArgument(f"There is no attempt {number}. Begin it before ending it.")
+        facts = usage, model, response_id, stop_reason, failure
+        self._draft.events.append(ModelCallEnded(number, outcome, *facts))
+
+    @property
+    def _session(self) -> SessionState:
+        return self._draft.state() if self._draft.events else self._base
+
+    def _last_attempt(self) -> ModelCalled:
+        return self._attempt or self.state(LastCall).attempt
+
+    def _add(self, messages: Iterable[Message], *, lenient: bool) -> list[int]:
+        admitted, first = [admit(message) for message in messages], self.version + 1
+        events = appending.append(self._session, admitted, lenient=lenient)
+        self._draft.events += events
+        return [
+            version
+            for version, event in enumerate(events, first)
+            if isinstance(event, Compacted) or (isinstance(event, Appended) and not event.delivers)
+        ]

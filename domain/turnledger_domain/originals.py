@@ -1,0 +1,92 @@
+"""Keeps a host's own JSON on the message that was made from it, without a second copy of the text.
+
+The message's `shape` holds the JSON with a hole wherever the message has the same thing. A hole is
+its place in the JSON and the place in `content` to fill it from. With a third entry, the filling is
+parsed as JSON (`json`), or follows what was left in place (`tail`), such as a data URL's prefix.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import msgspec
+
+from turnledger_domain.blocks import Block, ToolResult
+from turnledger_domain.messages import Message
+from turnledger_domain.values import clean_json
+
+_Place: TypeAlias = list[str | int]
+_KEY = "original"
+_FIELDS = ("text", "arguments", "data", "url", "signature", "encrypted", "value")
+
+
+def with_original(message: Message, value: object) -> Message:
+    """The message, carrying the JSON value that it was made from. The two are erased together."""
+    holes: list[list[Any]] = []
+    frame = _hollowed(clean_json(value), [], list(_fillings(message.content, [])), holes)
+    return msgspec.structs.replace(message, shape={**(message.shape or {}), _KEY: [frame, *holes]})
+
+
+def original_of(message: Message) -> Any:
+    """A fresh copy of what `with_original` kept. None if it kept nothing that still applies."""
+    if message.clipped or not (kept := (message.shape or {}).get(_KEY)):
+        return None
+    try:
+        root = [clean_json(kept[0])]
+        for place, source, *how in kept[1:]:
+            *parents, last = [0, *list(place)]
+            holder, filling = _at(root, parents), clean_json(_at(message.content, source))
+            if how:
+                is_json = how == ["json"]
+                filling = msgspec.json.decode(filling) if is_json else holder[last] + filling
+            holder[last] = filling
+    except (LookupError, AttributeError, TypeError, ValueError, msgspec.DecodeError):
+        return None  # A rewrite gave the message other blocks.
+    return root[0]
+
+
+def _fillings(blocks: Sequence[Block], place: _Place) -> Iterator[tuple[Any, list[Any]]]:
+    for index, block in enumerate(blocks):
+        if isinstance(block, ToolResult):
+            yield from _fillings(block.content, [*place, index, "content"])
+        for name in _FIELDS:
+            if name in block.__struct_fields__ and (value := clean_json(getattr(block, name))):
+                yield value, [[*place, index, name]]
+                if isinstance(value, str) and value[0] in "[{":
+                    with suppress(msgspec.DecodeError, RecursionError):
+                        yield msgspec.json.decode(value), [[*place, index, name], "json"]
+        for name, value in (block.extra or {}).items():
+            if value and isinstance(value, list | dict):
+                yield value, [[*place, index, "extra", name]]
+
+
+def _hollowed(
+    value: Any, place: _Place, fillings: list[tuple[Any, list[Any]]], holes: list[list[Any]]
+) -> Any:
+    if not value or not isinstance(value, str | list | dict):
+        return value
+    for filling, source in fillings:
+        # Equality alone would take 1 for True, and lose the order of keys.
+        if filling == value and msgspec.json.encode(filling) == msgspec.json.encode(value):
+            holes.append([place, *source])
+            return None
+        is_data = isinstance(filling, str) and source[-1][-1] == "data"
+        if is_data and isinstance(value, str) and value.endswith(filling):
+            holes.append([place, *source, "tail"])
+            return value.removesuffix(filling)
+    if isinstance(value, dict):
+        return {key: _hollowed(item, [*place, key], fillings, holes) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_hollowed(item, [*place, n], fillings, holes) for n, item in enumerate(value)]
+    return value
+
+
+def _at(value: Any, place: _Place) -> Any:
+    for step in place:
+        if isinstance(value, msgspec.Struct):
+            if step not in value.__struct_fields__:
+                raise KeyError(step)
+            value = getattr(value, str(step))
+        else:
+            value = value[step]
+    return value
