@@ -81,7 +81,7 @@ def _hollowed(
     return value
 
 
-def _at(value: Any, place: _Place) -> Any:
+def _at(value: Any, place: Sequence[str | int]) -> Any:
     for step in place:
         if isinstance(value, msgspec.Struct):
             if step not in value.__struct_fields__:
