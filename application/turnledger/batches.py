@@ -16,9 +16,16 @@ from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message, Usage
 from turnledger_domain.session import appending, editing, tool_calls
 from turnledger_domain.session.draft import Draft
-from turnledger_domain.session.events import Appended, Compacted, Retitled
+from turnledger_domain.session.events import Appended, Compacted, Labelled, Retitled
 from turnledger_domain.session.state import SessionState
-from turnledger_domain.values import checked_count, checked_id, checked_list, checked_text
+from turnledger_domain.values import (
+    Labels,
+    checked_count,
+    checked_id,
+    checked_labels,
+    checked_list,
+    checked_text,
+)
 
 F = TypeVar("F", bound=Fold)
 
@@ -86,6 +93,13 @@ class Batch:
         now = self._stream.scope.now()
         self._draft.events += tool_calls.start(self._session, call, now, lease, again)
 
+    def renew_lease(self, call: str, *, lease: float = 60) -> None:
+        self._draft.events += tool_calls.renew(self._session, call, self._stream.scope.now(), lease)
+
+    def pause_call(self, call: str, *, reason: str = "") -> None:
+        """`request_approval` for a call in any state, when the tool itself has stopped to ask."""
+        self._draft.events += tool_calls.pause(self._session, call, checked_text(reason, "reason"))
+
     def request_approval(self, call: str, *, reason: str = "") -> None:
         reason = checked_text(reason, "reason")
         self._draft.events += tool_calls.request_approval(self._session, call, reason)
@@ -99,6 +113,11 @@ class Batch:
     def retitle(self, title: str) -> None:
         if (title := checked_text(title, "title")) != self._session.title:
             self._draft.events.append(Retitled(title))
+
+    def label(self, labels: Labels) -> None:
+        known = self._session.labels
+        if changed := {n: v for n, v in checked_labels(labels).items() if known.get(n) != v}:
+            self._draft.events.append(Labelled(changed))
 
     def begin_model_call(self, format: str, request: Mapping[str, Any]) -> int:
         """Record a request that the host is about to send, and return the attempt's number.

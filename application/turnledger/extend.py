@@ -7,6 +7,7 @@ write them, and their `point`, `exchange`, `tally` and `stale` fields are the co
 from typing import TYPE_CHECKING
 
 from turnledger.asynchronous.handles import AsyncAggregateHandle
+from turnledger.asynchronous.threads import in_thread
 from turnledger.batches import Batch
 from turnledger.extension_handles import AggregateHandle
 from turnledger.markdown import markdown_line, markdown_quote
@@ -87,6 +88,7 @@ __all__ = [
     "checked_id",
     "checked_text",
     "estimate_tokens",
+    "in_thread",
     "join_record",
     "markdown_line",
     "markdown_quote",

@@ -343,6 +343,10 @@ class Ledger:
         self, path: str | PathLike[str], *, user: str | None = None
     ) -> list[importing.Imported]:
         """Store each conversation of a file or an export, once."""
+        from turnledger.integrations.openai_agents import database  # It is built on this class.
+
+        if database.is_database(Path(path)):
+            return database.import_database(self, Path(path), user)
         restore = exporting.restore if is_export(Path(path)) else importing.import_file
         return restore(self._scope, Path(path), user)
 

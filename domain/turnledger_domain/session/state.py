@@ -129,7 +129,9 @@ class SessionState(Aggregate):
             case ev.LeaseRenewed():
                 self._progress(data.call, event).lease_until = data.lease_until
             case ev.ApprovalRequested():
-                self._progress(data.call, event).asked = True
+                # A tool that stops to ask is no longer running, and needs a new decision.
+                versions = self._progress(data.call, event).versions
+                self.progress[data.call] = Progress(asked=True, versions=versions)
             case ev.CallDecided():
                 self._progress(data.call, event).approved = data.approved
             case UnknownEvent() if is_core(event.type):

@@ -1,0 +1,80 @@
+"""An adapter's hold on one session, for hosts that have no versions and expect no conflicts."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from threading import RLock
+from typing import TypeVar
+
+from turnledger import (
+    CallConflict,
+    Conflict,
+    InvalidArgument,
+    Ledger,
+    SessionErased,
+    SessionHandle,
+    SessionNotFound,
+    Unsupported,
+)
+from turnledger.extend import Batch, checked_id
+
+R = TypeVar("R")
+
+
+def require_extra(module: str, extra: str) -> None:
+    try:
+        import_module(module)
+    except ImportError:
+        raise Unsupported(
+            f"This adapter needs {module}. Install it:  pip install 'turnledger[{extra}]'"
+        ) from None
+
+
+def checked_ledger(ledger: object) -> Ledger:
+    if not isinstance(ledger, Ledger):
+        raise InvalidArgument(
+            f"An adapter takes a Ledger, not {type(ledger).__name__}. It runs it in threads itself."
+        )
+    return ledger
+
+
+class Link:
+    """It keeps its handle, so that each use reads only what is new. Its methods block."""
+
+    def __init__(self, ledger: Ledger, id: str) -> None:
+        self.ledger, self.id = checked_ledger(ledger), checked_id(id, "session id")
+        self._handle: SessionHandle | None = None
+        self._lock = RLock()
+
+    @contextmanager
+    def current(self) -> Iterator[SessionHandle | None]:
+        """The session as it stands, for this thread alone. Reading never creates one."""
+        with self._lock:
+            if self._handle:
+                try:
+                    self._handle.refresh()
+                except SessionErased:  # The id is free, and may belong to a new session by now.
+                    self._handle = None
+            try:
+                self._handle = self._handle or self.ledger.session(self.id)
+            except SessionNotFound:
+                pass
+            yield self._handle
+
+    def write(self, build: Callable[[SessionHandle, Batch], R], *, user: str | None = None) -> R:
+        """Commit on top of whatever other writers have. A missing session is made for `user`."""
+        while True:
+            with self.current() as found:
+                self._handle = found or self.ledger.session(self.id, create=True, user=user)
+                try:
+                    return _committed(self._handle, build)
+                except CallConflict:
+                    raise
+                except (Conflict, SessionErased):
+                    continue
+
+
+def _committed(session: SessionHandle, build: Callable[[SessionHandle, Batch], R]) -> R:
+    results: list[R] = []
+    session.commit(lambda batch: results.append(build(session, batch)))
+    return results[-1]

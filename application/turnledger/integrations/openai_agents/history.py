@@ -1,0 +1,126 @@
+"""The live context as the host sees it.
+
+The SDK stores a response only once its tools have run. The hooks record it before that, and it is
+then *ahead* of the host: in the ledger, but not among the host's items until it is added or answered.
+"""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+import msgspec
+from msgspec.structs import replace
+
+from turnledger import Message, SessionHandle, estimate_tokens
+from turnledger.extend import Batch, Event, Fold, Recorded, original_of
+from turnledger.integrations._steps import settle
+from turnledger.integrations.openai_agents.items import Item, to_items
+
+_MARK = "ahead"
+_TOKENS_PER_ITEM = 4
+
+
+class AheadOfHost(Event, frozen=True):
+    """All the live messages that the hooks have recorded and the host has not added."""
+
+    event_type = "turnledger.openai_agents.ahead_of_host"
+    permanent = ("versions",)
+
+    versions: tuple[int, ...]
+
+
+class Ahead(Fold):
+    events = (AheadOfHost,)
+    starts_at = AheadOfHost
+    versions: frozenset[int] = frozenset()
+
+    def apply(self, event: Recorded) -> None:
+        if isinstance(event.data, AheadOfHost):
+            self.versions = frozenset(event.data.versions)
+
+
+def record_ahead(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> None:
+    earlier = _ahead(session, batch.context())
+    marked = [replace(m, shape={**(m.shape or {}), _MARK: True}) for m in messages]
+    batch.record(AheadOfHost((*sorted(earlier), *batch.adopt(marked))))
+
+
+def add(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> None:
+    """Add the host's messages. One that is there already, ahead of the host, is not repeated."""
+    live = batch.context()
+    ahead = _ahead(session, live)
+    # Only the latest response can be what the host is adding: ids come round again in later turns.
+    latest = takewhile(lambda m: m.version in ahead or m.role == "tool", reversed(live))
+    pending = [(m.version, original_of(m)) for m in latest if m.version in ahead][::-1]
+    wanted = [_claim(pending, message) for message in messages]
+    claimed = [item for item in wanted if isinstance(item, int)]
+    if not claimed:
+        batch.adopt(messages)
+        return
+    first = min(claimed)
+    if wanted[: len(claimed)] == sorted(claimed):
+        batch.adopt(messages[len(claimed) :])
+    else:
+        before = [m.version for m in live if m.version < first]
+        after = [m.version for m in live if m.version > first and m.version not in claimed]
+        settle(batch, [*before, *after, *wanted], "The host stored this response in another way.")
+    batch.record(AheadOfHost(tuple(sorted(ahead.difference(claimed)))))
+
+
+def visible(session: SessionHandle) -> list[Message]:
+    live = session.context()
+    if not (ahead := _ahead(session, live)):
+        return live
+    shown, answered = [], False
+    for message in reversed(live):
+        if message.version not in ahead:
+            # A result that a person recorded is no use to the model without its call.
+            result = message.result
+            answered = result is not None and result.outcome != "late" and not message.misfit
+        if answered or message.version not in ahead:
+            shown.append(message)
+    return shown[::-1]
+
+
+def _claim(pending: list[tuple[int, Item]], message: Message) -> int | Message:
+    item = original_of(message) if pending else None
+    for index, (version, recorded) in enumerate(pending):
+        if recorded == item:
+            del pending[index]
+            return version
+    return message
+
+
+def _ahead(session: SessionHandle, live: Sequence[Message]) -> frozenset[int]:
+    # Without the mark, a session that has never had hooks would be searched to its start.
+    marked = [message.version for message in live if message.shape and _MARK in message.shape]
+    return session.state(Ahead).versions.intersection(marked) if marked else frozenset()
+
+
+class Items:
+    """Each message's items are worked out once, and kept as JSON so that callers get copies."""
+
+    def __init__(self) -> None:
+        self._encoded: dict[int, tuple[Message, bytes]] = {}
+        self._tokens: dict[int, int] = {}
+
+    def of(self, messages: Sequence[Message]) -> list[Item]:
+        kept, encoded = self._encoded, {}
+        for message in messages:
+            known = kept.get(message.version)
+            if known is None or known[0] is not message:
+                known = message, msgspec.json.encode(to_items(message))[1:-1]
+            encoded[message.version] = known
+        self._encoded = encoded
+        joined = b",".join(json for _, json in encoded.values() if json)
+        items: list[Item] = msgspec.json.decode(b"[%b]" % joined)
+        return items
+
+    def tokens(self, messages: Sequence[Message]) -> int:
+        known = self._tokens
+        self._tokens = {m.version: known.get(m.version) or _tokens(m) for m in messages}
+        return sum(self._tokens.values())
+
+
+def _tokens(message: Message) -> int:
+    said = [message.text, *(call.name + call.arguments for call in message.tool_calls)]
+    return _TOKENS_PER_ITEM + sum(map(estimate_tokens, said))
