@@ -29,9 +29,11 @@ from turnledger_domain.session.events import (
     Labelled,
     LeaseRenewed,
     Pinned,
+    Placed,
     Retitled,
     Retracted,
     Rewritten,
+    WaitEnded,
     message_of,
 )
 from turnledger_domain.streams import StreamId
@@ -72,6 +74,7 @@ __all__ = [
     "LeaseRenewed",
     "Owned",
     "Pinned",
+    "Placed",
     "PostgresStore",
     "Projection",
     "Recorded",
@@ -85,6 +88,7 @@ __all__ = [
     "Store",
     "StreamId",
     "UnknownEvent",
+    "WaitEnded",
     "checked_id",
     "checked_text",
     "estimate_tokens",
