@@ -77,34 +77,25 @@ class Batch:
         chosen = {checked_count(version, "version", least=1) for version in checked_list(versions)}
         self._draft.events += editing.retract(self._session, chosen, checked_text(reason, "reason"))
 
-    def arrange(self, messages: Iterable[int | Message], *, reason: str = "") -> list[int]:
-        """A `rewrite` that may cut an exchange. A number keeps the live message with that version.
-
-        Returns the versions of the live context.
-        """
-        wanted = [
-            item if isinstance(item, int) else rewriting.wanted(self._stream, [item])[0]
-            for item in checked_list(messages)
-        ]
-        reason = checked_text(reason, "reason")
-        self._draft.events += editing.rewrite(self._session, wanted, reason, lenient=True)
-        return list(self._session.live)
-
-    def stage(self, message: Message, *, edit_of: int | None = None) -> int:
+    def stage(self, message: Message, *, edit_of: int | Message | None = None) -> int:
         """Add a message to the history but not to the live context, and return its version.
 
-        Erasing the message that it is an `edit_of` erases it too.
+        Erasing the message that it is an `edit_of` erases it too. That may be another session's.
         """
         if (admitted := admit(message)).role == "summary":
             raise InvalidMessage(appending.NO_SUMMARIES)
-        source = None if edit_of is None else Source.of(self._checked(edit_of))
+        if isinstance(edit_of, Message):
+            (origin,) = rewriting.wanted(self._stream, [edit_of])
+            source = Source.of(origin) if isinstance(origin, int) else origin.made_from
+        else:
+            source = None if edit_of is None else Source.of(self._checked(edit_of))
         self._draft.events.append(Appended(admitted, staged=True, made_from=source))
         return self.version
 
     def place(self, versions: Iterable[int], *, reason: str = "") -> None:
         """Make these messages the live context, wherever in the history they are. None is copied.
 
-        Like `arrange`, it may cut an exchange.
+        Unlike a rewrite, it may cut an exchange.
         """
         live = [self._checked(version) for version in checked_list(versions)]
         session = self._draft.state()

@@ -73,12 +73,22 @@ def test_a_batch_conflicts_with_a_message_that_its_handle_has_not_seen():
         session.commit(lambda batch: batch.record(Marked([])))
 
 
-def test_arranging_may_cut_an_exchange():
+def test_placing_may_cut_an_exchange():
     ledger = Ledger("memory://")
     session = ledger.create("s", history=[CALL, Message.tool_result("c1", "ok")])
-    session.commit(lambda batch: batch.arrange([Message.user("before"), 2]))
+    session.commit(lambda batch: batch.place([batch.stage(Message.user("before")), 2]))
     loaded = ledger.session("s")
     assert ([m.version for m in loaded.context()], loaded.status) == ([4, 2], "held")
+
+
+def test_a_started_tool_may_stop_to_ask_and_then_needs_a_new_decision():
+    ledger = Ledger("memory://")
+    session = ledger.create("s", history=[CALL])
+    session.decide("c1", approved=True)
+    session.start_call("c1")
+    session.commit(lambda batch: batch.pause_call("c1"))
+    assert (ledger.info("s").status, ledger.session("s").open_calls[0].state) == ("waiting",) * 2
+    session.decide("c1", approved=False)
 
 
 @pytest.mark.parametrize("format", ["anthropic", "openai-chat", "openai-responses"])
@@ -118,6 +128,18 @@ def test_input_that_is_not_in_the_context_replays_and_is_erased_with_it():
     assert "4111" not in str([event.data for event in ledger.events(session_id="s")])
     with pytest.raises(Erased):
         ledger.request("s", 1)
+
+
+def test_a_call_in_the_same_commit_as_its_input_replays_and_leaves_no_digest_of_erased_text():
+    def build(batch):
+        batch.append(Message.user("pin 1234"))
+        batch.begin_model_call("anthropic", {"messages": batch.context()})
+
+    ledger = Ledger("memory://")
+    ledger.create("s").commit(build)
+    assert ledger.request("s", 1) == ledger.session("s").render("anthropic")
+    ledger.erase(session_id="s", versions=[2])
+    assert ledger.events(type="turnledger.model_called")[0].erased
 
 
 def test_only_an_attempt_that_began_can_end():

@@ -1,7 +1,7 @@
 """An adapter's hold on one session, for hosts that have no versions and expect no conflicts."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from threading import RLock
 from typing import TypeVar
@@ -14,7 +14,6 @@ from turnledger import (
     SessionErased,
     SessionHandle,
     SessionNotFound,
-    Unsupported,
 )
 from turnledger.extend import Batch, checked_id
 
@@ -25,7 +24,7 @@ def require_extra(module: str, extra: str) -> None:
     try:
         import_module(module)
     except ImportError:
-        raise Unsupported(
+        raise ImportError(
             f"This adapter needs {module}. Install it:  pip install 'turnledger[{extra}]'"
         ) from None
 
@@ -55,10 +54,8 @@ class Link:
                     self._handle.refresh()
                 except SessionErased:  # The id is free, and may belong to a new session by now.
                     self._handle = None
-            try:
+            with suppress(SessionNotFound):
                 self._handle = self._handle or self.ledger.session(self.id)
-            except SessionNotFound:
-                pass
             yield self._handle
 
     def write(self, build: Callable[[SessionHandle, Batch], R], *, user: str | None = None) -> R:

@@ -7,15 +7,12 @@ from turnledger.extend import Batch
 
 
 def settle(batch: Batch, wanted: Sequence[int | Message], reason: str) -> list[int]:
-    """Make `wanted` the live context, and return its versions. A number keeps a live message."""
-    kept = [item for item in wanted if isinstance(item, int)]
-    added = [item for item in wanted[len(kept) :] if isinstance(item, Message) and not item.version]
-    live, staying = [message.version for message in batch.context()], set(kept)
-    # Arranging lists the whole context, so it is left for a new order, or a copy of a message.
-    if len(kept) + len(added) < len(wanted) or kept != [v for v in live if v in staying]:
-        return batch.arrange(wanted, reason=reason)
-    batch.retract(set(live) - staying, reason=reason)
-    return kept + batch.adopt(added)
+    """Make `wanted` the live context, and return its versions. A number is a stored message."""
+    end = max((n for n, item in enumerate(wanted, 1) if isinstance(item, int)), default=0)
+    placed = [item if isinstance(item, int) else batch.stage(item) for item in wanted[:end]]
+    if placed != [message.version for message in batch.context()]:
+        batch.place(placed, reason=reason)
+    return placed + batch.adopt(item for item in wanted[end:] if isinstance(item, Message))
 
 
 def start(batch: Batch, call: OpenCall, lease: float) -> None:

@@ -9,7 +9,7 @@ from turnledger_domain.blocks import ToolCall
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message, Usage
-from turnledger_domain.runs import Runs
+from turnledger_domain.runs import Runs, versions_in
 
 Outcome: TypeAlias = Literal[
     "replied", "cut_off", "empty", "overflow", "failed", "invalid", "conflict", "abandoned"
@@ -42,6 +42,7 @@ class ModelCalled(Event, frozen=True):
     attempt that it last compacted for. With those, any process can go on from this event alone.
 
     If the host made the call itself, `sent` says what it sent in place of the live context.
+    Messages from the same commit had no salt yet to put in the digest, so it is erased with them.
     """
 
     event_type = "turnledger.model_called"
@@ -59,9 +60,11 @@ class ModelCalled(Event, frozen=True):
     calibration: Calibration = Calibration()
     compacted_for: int = 0
     sent: dict[str, Runs] = {}
+    unsalted: Runs = ()
 
     def sources(self) -> tuple[Source, ...]:
         versions = [stored.version for stored in self.stored.values()]
+        versions += versions_in(self.unsalted)
         return (Source.of(*versions),) if versions else ()
 
 

@@ -16,7 +16,7 @@ from turnledger_domain.events import Event, Source
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
 from turnledger_domain.originals import original_of
-from turnledger_domain.runs import to_runs, versions_in
+from turnledger_domain.runs import Runs, to_runs
 from turnledger_domain.session.state import SessionState
 from turnledger_infrastructure import formats
 
@@ -31,27 +31,30 @@ def begin(
     pool = _context(session, format)
     size = len(pool)
     sent = to_runs(_places(params.pop(key), pool))
-    digest = requests.digest(session, params | {key: [pool[n] for n in versions_in(sent)]})
+    unsalted = to_runs(version for version in session.live if not session.salts[version])
+    digest = requests.digest(session, params | {key: _taken(pool, sent)}, unsalted)
     apart = {_OTHERS: pool[size:]} if pool[size:] else {}
     stored, inline, references = storing.split(last, params | apart, session.version, apart)
     # What else was sent is often the context, trimmed or reworded.
     made_from = (Source(((min(session.live), max(session.live)),)),) if session.live else ()
     events = [_traced(event, made_from) for event in stored]
     attempt = ModelCalled(last.number + 1, format, formats.REVISION, digest, inline, references)
-    return [*events, replace(attempt, sent={key: sent})]
+    return [*events, replace(attempt, sent={key: sent}, unsalted=unsalted)]
 
 
 def build(
     session: SessionState, attempt: ModelCalled, params: Mapping[str, Any]
 ) -> requests.Request:
     pool = _context(session, attempt.format) + params.get(_OTHERS, [])
-    # An erasure shortens the pool, which the digest then shows.
-    context = {
-        key: [item for first, last in runs for item in pool[first : last + 1]]
-        for key, runs in attempt.sent.items()
-    }
+    context = {key: _taken(pool, runs) for key, runs in attempt.sent.items()}
     arguments = {name: value for name, value in params.items() if name != _OTHERS} | context
-    return requests.Request(context, arguments, requests.digest(session, arguments))
+    digest = requests.digest(session, arguments, attempt.unsalted)
+    return requests.Request(context, arguments, digest)
+
+
+def _taken(pool: list[Any], runs: Runs) -> list[Any]:
+    # An erasure shortens the pool, which the digest then shows.
+    return [item for first, last in runs for item in pool[first : last + 1]]
 
 
 def _conversation(format: str, request: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:

@@ -65,7 +65,7 @@ def _find(
             low, passed = middle + 1, found[1].number if found else passed
     raise InvalidArgument(
         f"Session {stream.id} has no attempt {number}. "
-        + (f"Its attempts are 1 to {passed}." if passed else "The guard has recorded none in it.")
+        + (f"Its attempts are 1 to {passed}." if passed else "None has been recorded in it.")
     )
 
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from turnledger_domain.blocks import Reasoning
 from turnledger_domain.messages import Message
+from turnledger_domain.runs import Runs, versions_in
 from turnledger_domain.session.live_context import stale_now
 from turnledger_domain.session.state import SessionState
 from turnledger_domain.values import clean_json
@@ -46,9 +47,10 @@ def build(
     return Request(context, arguments, digest(session, arguments))
 
 
-def digest(session: SessionState, arguments: Mapping[str, Any]) -> str:
+def digest(session: SessionState, arguments: Mapping[str, Any], unsalted: Runs = ()) -> str:
     # With the salts in it, the digest cannot be used to test guesses at an erased message.
-    hash = sha256(b"".join(session.salts[version] for version in session.live))
+    fresh = set(versions_in(unsalted))
+    hash = sha256(b"".join(session.salts[v] for v in session.live if v not in fresh))
     hash.update(canonical(arguments))
     return b64encode(hash.digest()).decode()
 

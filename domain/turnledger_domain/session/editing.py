@@ -25,11 +25,9 @@ class Edited(msgspec.Struct, frozen=True):
     made_from: Source | None = None
 
 
-def rewrite(
-    session: SessionState, wanted: Sequence[int | Edited], reason: str, *, lenient: bool = False
-) -> list[Event]:
+def rewrite(session: SessionState, wanted: Sequence[int | Edited], reason: str) -> list[Event]:
     """A number in `wanted` keeps the live message with that version."""
-    if session.exchange.open and not lenient:
+    if session.exchange.open:
         raise appending.held(session)
     draft, live = Draft(session), []
     for item in wanted:
@@ -39,7 +37,7 @@ def rewrite(
             continue
         if item.message.role == "summary":
             raise InvalidMessage(appending.NO_SUMMARIES)
-        if not lenient and (error := appending.check_call_ids(item.message, taken=set())):
+        if error := appending.check_call_ids(item.message, taken=set()):
             raise error
         live.append(draft.next_version)
         draft.events.append(Appended(item.message, staged=True, made_from=item.made_from))
@@ -50,7 +48,7 @@ def rewrite(
     staged = draft.state()
     before = _breaks(list(session.live.values()))
     for broken, cause in _breaks([staged.known[version] for version in live]).items():
-        if broken not in before and not lenient:
+        if broken not in before:
             raise InvalidMessage(cause)
     point = staged.resume_point(live, exchange_after(staged, live), made_stale(staged, live))
     return [*draft.events, Rewritten(to_runs(sorted(set(session.live) - set(live))), point, reason)]

@@ -227,7 +227,7 @@ async def test_the_log_grows_by_the_same_amount_each_turn():
     for n in range(10, 22):
         steps = (
             [thought(f"rs_{n}"), call("lookup", f"c{n}")],
-            [assistant_message("ok", item_id=n * "m")],
+            reply(n * "m"),
         )
         await run(agent(*steps), "again", session)
         sizes.append(sum(map(len, ledger.export(session_id="s"))))

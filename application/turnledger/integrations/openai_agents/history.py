@@ -1,7 +1,7 @@
 """The live context as the host sees it.
 
 The SDK stores a response only once its tools have run. The hooks record it before that, and it is
-then *ahead* of the host: in the ledger, but not among the host's items until it is added or answered.
+then *ahead* of the host: in the ledger, but not among its items until it is added or answered.
 """
 
 from collections.abc import Sequence

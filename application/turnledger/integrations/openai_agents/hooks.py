@@ -1,50 +1,35 @@
 """Records what the SDK never tells a session: each model call, and each tool before it runs."""
 
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from agents import (
     Agent,
-    ApplyPatchTool,
-    ComputerTool,
-    LocalShellTool,
     ModelResponse,
     RunContextWrapper,
     RunHooks,
-    ShellTool,
     Tool,
 )
-from agents.tool_context import ToolContext
-from msgspec.structs import replace
 
-from turnledger import Message, OpenCall, SessionHandle, Usage
+from turnledger import Message, SessionHandle, Usage
 from turnledger.extend import Batch, in_thread
 from turnledger.integrations import _steps
 from turnledger.integrations._link import Link
 from turnledger.integrations.openai_agents import history
-from turnledger.integrations.openai_agents.items import FORMAT, Item, to_message
+from turnledger.integrations.openai_agents.items import FORMAT, Item, to_items, to_message
+from turnledger.integrations.openai_agents.responses import Intent, Response, as_stored, messages_of
 
-_LOCAL_TOOLS = {
-    ShellTool: "shell",
-    LocalShellTool: "local_shell",
-    ComputerTool: "computer",
-    ApplyPatchTool: "apply_patch",
-}
 _CONCURRENT_RUNS = 16
-
-
-class _Response(NamedTuple):
-    items: list[Item]
-    usage: Usage
-    model: str | None
 
 
 class LedgerHooks(RunHooks[Any]):
     def __init__(self, link: Link, user: str | None, lease: float) -> None:
         self._link, self._user, self._lease = link, user, lease
         self._attempts: WeakKeyDictionary[RunContextWrapper[Any], int] = WeakKeyDictionary()
-        self._unstored: deque[_Response] = deque(maxlen=_CONCURRENT_RUNS)
+        self._postponed: WeakKeyDictionary[RunContextWrapper[Any], Item] = WeakKeyDictionary()
+        self.input_is_due = False
+        self._unstored: deque[Response] = deque(maxlen=_CONCURRENT_RUNS)
 
     async def on_llm_start(
         self,
@@ -54,18 +39,25 @@ class LedgerHooks(RunHooks[Any]):
         input_items: list[Item],
     ) -> None:
         request: dict[str, Any] = {"instructions": system_prompt, "input": list(input_items)}
-        self._attempts[context] = await in_thread(
-            lambda: self._link.write(
-                lambda _, batch: batch.begin_model_call(FORMAT, request), user=self._user
-            )
-        )
+
+        def begin() -> None:
+            # A streamed run stores its input just after this hook, and before it calls the model.
+            # Recorded now, that input would be a copy that erasing the message does not reach.
+            if self.input_is_due and input_items and input_items[-1:] != self._last_item():
+                self._postponed[context] = request
+            else:
+                self._begin(context, request)
+
+        await in_thread(begin)
 
     async def on_llm_end(
         self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse
     ) -> None:
         # The response waits here, not in the log: a guardrail may yet keep it out of the session.
-        reply = _Response(response.to_input_items(), _usage(response), _model(agent))
+        reply = Response(response.to_input_items(), _usage(response), _model(agent))
         self._unstored.appendleft(reply)
+        if request := self._postponed.pop(context, None):
+            await in_thread(lambda: self._begin(context, request))
         if (number := self._attempts.pop(context, None)) is None:
             return
 
@@ -83,7 +75,7 @@ class LedgerHooks(RunHooks[Any]):
     async def on_tool_start(
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool
     ) -> None:
-        intent = _Intent(context, tool)
+        intent = Intent(context, tool)
         responses = list(self._unstored)
 
         def start(session: SessionHandle, batch: Batch) -> None:
@@ -94,61 +86,30 @@ class LedgerHooks(RunHooks[Any]):
 
         await in_thread(lambda: self._link.write(start, user=self._user))
 
-    def _stored(self, items: list[Item]) -> tuple[list[Message], bool]:
+    def input_was_stored(self) -> None:
+        self.input_is_due = False
+        for context in list(self._postponed):
+            if request := self._postponed.pop(context, None):
+                self._begin(context, request)
+
+    def _begin(self, context: RunContextWrapper[Any], request: Item) -> None:
+        self._attempts[context] = self._link.write(
+            lambda _, batch: batch.begin_model_call(FORMAT, request), user=self._user
+        )
+
+    def _last_item(self) -> list[Item]:
+        with self._link.current() as session:
+            live = session.context() if session else []
+        return to_items(live[-1])[-1:] if live else []
+
+    def read(self, items: list[Item]) -> tuple[list[Message], bool]:
         """The host's items as messages, and whether they are a response that the hooks saw."""
         for response in list(self._unstored):
-            if response.items and items and _as_stored(response.items[0], False) == items[0]:
+            if response.items and items and as_stored(response.items[0], False) == items[0]:
                 if response in self._unstored:
                     self._unstored.remove(response)
-                return _messages(response._replace(items=items)), True
+                return messages_of(response._replace(items=items)), True
         return [to_message(item) for item in items], False
-
-
-class _Intent:
-    """A tool that is about to run. For its built-in tools the SDK does not say which call it is."""
-
-    def __init__(self, context: RunContextWrapper[Any], tool: Tool) -> None:
-        self._context = context if isinstance(context, ToolContext) else None
-        self._name = next((n for cls, n in _LOCAL_TOOLS.items() if isinstance(tool, cls)), None)
-
-    def among(self, calls: list[OpenCall]) -> OpenCall | None:
-        calls = _steps.first_of_each_id(calls)
-        if self._context:
-            return next((call for call in calls if call.id == self._context.tool_call_id), None)
-        named = sorted((c for c in calls if c.name == self._name), key=lambda c: bool(c.started_at))
-        return named[0] if named else None
-
-    def response(self, responses: list[_Response]) -> list[Message]:
-        config = self._context and self._context.run_config
-        omit_ids = bool(config and config.reasoning_item_id_policy == "omit")
-        for response in responses:
-            if any(map(self._is_call, response.items)):
-                items = [_as_stored(item, omit_ids) for item in response.items]
-                return _messages(response._replace(items=items))
-        # A run that was resumed in another process has only the call itself.
-        if self._context and self._context.tool_call:
-            call = self._context.tool_call.model_dump(exclude_unset=True, by_alias=True)
-            return [to_message(_as_stored(call, omit_ids))]
-        return []
-
-    def _is_call(self, item: Item) -> bool:
-        if self._context:
-            return bool(item.get("call_id") == self._context.tool_call_id)
-        return bool(item.get("type") == f"{self._name}_call")
-
-
-def _as_stored(item: Item, omit_ids: bool) -> Item:
-    """As the runner will spell it when it adds it."""
-    left_out = {"status"} if item.get("status") is None else set()
-    if omit_ids and item.get("type") == "reasoning":
-        left_out.add("id")
-    return {key: value for key, value in item.items() if key not in left_out}
-
-
-def _messages(response: _Response) -> list[Message]:
-    # On a later item, usage would read as the start of a new response, and cut off its reasoning.
-    first, *others = map(to_message, response.items)
-    return [replace(first, usage=response.usage, model=response.model), *others]
 
 
 def _usage(response: ModelResponse) -> Usage:

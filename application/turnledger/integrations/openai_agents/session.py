@@ -62,16 +62,15 @@ class LedgerSession:
         """They record each model call, and commit each tool call before the tool runs."""
         return self._hooks
 
-    # The runner passes `wrapper` only if all four methods take it. It tells a run from other callers.
+    # The runner passes `wrapper` only if all four methods take it. Other callers pass none.
     async def get_items(
         self, limit: int | None = None, *, wrapper: RunContextWrapper[Any] | None = None
     ) -> list[TResponseInputItem]:
         """The newest `limit` items, oldest first."""
-        if (
-            wrapper is not None and limit is None
-        ):  # The last turn may have ended on a tool's result.
+        if wrapper is not None and limit is None:  # The last turn may have ended on a tool.
             await self._compact_if_large()
         limit = resolve_session_limit(limit, self.session_settings)
+        self._hooks.input_is_due = True
 
         def read() -> list[Item]:
             with self._link.current() as session:
@@ -88,7 +87,7 @@ class LedgerSession:
             return
 
         def write() -> bool:
-            messages, is_response = self._hooks._stored(given)
+            messages, is_response = self._hooks.read(given)
 
             def add(session: SessionHandle, batch: Batch) -> None:
                 history.add(session, batch, messages)
@@ -96,6 +95,7 @@ class LedgerSession:
                     _await_approval(batch, given)
 
             self._link.write(add, user=self._user)
+            self._hooks.input_was_stored()
             return messages[-1].role == "assistant"
 
         if await in_thread(write):

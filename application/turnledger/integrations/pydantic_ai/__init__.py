@@ -1,0 +1,10 @@
+"""A conversation store and a capability for Pydantic AI."""
+
+from turnledger.integrations._link import require_extra
+
+require_extra("pydantic_ai.conversation_store", "pydantic-ai")
+
+from turnledger.integrations.pydantic_ai.capability import LedgerCapability  # noqa: E402
+from turnledger.integrations.pydantic_ai.store import LedgerConversationStore  # noqa: E402
+
+__all__ = ["LedgerCapability", "LedgerConversationStore"]

@@ -1,0 +1,107 @@
+"""What a conversation keeps beside its messages. Its shape outlives erasure, and no text does."""
+
+from typing import Any, NamedTuple
+
+from turnledger.extend import Event, Fold, Forked, Recorded, Source
+
+
+class EntryStored(Event, frozen=True):
+    """One of Pydantic AI's messages: an envelope, and the ledger's messages at `versions`."""
+
+    event_type = "turnledger.pydantic_ai.entry_stored"
+    permanent = ("id", "parent_id", "kind", "versions")
+
+    id: str
+    parent_id: str | None
+    kind: str
+    versions: tuple[int, ...]
+    envelope: dict[str, Any] = {}
+
+    def sources(self) -> tuple[Source, ...]:
+        return (Source.of(*self.versions),) if self.versions else ()
+
+
+class Saved(Event, frozen=True):
+    """The record. `others` has the fields that no event names."""
+
+    event_type = "turnledger.pydantic_ai.saved"
+    permanent = ("revision", "head_id", "branches", "updated_at")
+
+    revision: str
+    head_id: str | None
+    branches: tuple[str, ...]
+    updated_at: str
+    others: dict[str, Any] = {}
+
+
+class CallsDeferred(Event, frozen=True):
+    """The requests that the last save paused on. They repeat the calls made at `versions`."""
+
+    event_type = "turnledger.pydantic_ai.calls_deferred"
+
+    requests: dict[str, Any]
+    versions: tuple[int, ...]
+
+    def sources(self) -> tuple[Source, ...]:
+        return (Source.of(*self.versions),) if self.versions else ()
+
+
+class Described(Event, frozen=True):
+    event_type = "turnledger.pydantic_ai.described"
+
+    title: str | None = None
+    metadata: dict[str, Any] | None = None
+
+
+class DeletionBegun(Event, frozen=True):
+    """The conversation is gone for the host. Its session is erased once no fork needs it."""
+
+    event_type = "turnledger.pydantic_ai.deletion_begun"
+
+
+class Entry(NamedTuple):
+    stored: EntryStored
+    event: Recorded
+
+
+class Tree(Fold):
+    """A conversation's entries and record. An erasure starts a new one, so it can hold caches."""
+
+    events = (EntryStored, Saved, CallsDeferred, Described, DeletionBegun, Forked)
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.owned: set[int] = set()
+        self.encoded: dict[str, bytes] = {}
+        self.keys: dict[int, bytes] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        self.saved: Saved | None = None
+        self.deferred: CallsDeferred | None = None
+        self.described = Described()
+        self.is_deleted = False
+
+    def apply(self, event: Recorded) -> None:
+        match data := event.data:
+            case EntryStored():
+                self.entries[data.id] = Entry(data, event)
+                self.owned.update(data.versions)
+            case Saved():
+                self.saved, self.deferred = data, None
+            case CallsDeferred():
+                self.deferred = data
+            case Forked():
+                self._begin()
+            case _ if event.type == Described.event_type:
+                self.described = data if isinstance(data, Described) else Described()
+            case _ if event.type == DeletionBegun.event_type:
+                self.saved, self.is_deleted = None, True
+
+    def line(self, head_id: str | None, limit: int | None = None) -> list[EntryStored]:
+        """The entries that lead to one, oldest first."""
+        found: list[EntryStored] = []
+        while head_id is not None and (limit is None or len(found) < limit):
+            found.append(self.entries[head_id].stored)
+            head_id = found[-1].parent_id
+        return found[::-1]

@@ -1,0 +1,128 @@
+"""Pieces as ledger messages, and any ledger message as a piece."""
+
+import json
+from collections.abc import Iterator, Reversible
+from typing import Any, Literal
+
+from turnledger import Block, Media, Message, Opaque, Reasoning, Text, ToolCall, ToolResult, Usage
+from turnledger.extend import original_of, with_original
+from turnledger.integrations._wording import told
+from turnledger.integrations.pydantic_ai.pieces import Json, grouped, is_file, split
+
+FORMAT = "pydantic-ai"
+
+_MEDIA: dict[str, Literal["image", "audio"]] = {"image": "image", "audio": "audio"}
+_OUTCOMES: dict[str, Literal["unknown", "denied"]] = {"interrupted": "unknown", "denied": "denied"}
+_NO_TIME = "1970-01-01T00:00:00Z"
+
+
+def to_message(envelope: Json, piece: Json) -> Message:
+    return with_original(_part(piece) if "part_kind" in piece else _reply(envelope, piece), piece)
+
+
+def to_piece(message: Message, context: Reversible[Message]) -> Json:
+    """What the host stored, or else the nearest thing, which is the same each time."""
+    piece: Json | None = original_of(message)
+    if piece is not None and message.origin == FORMAT:
+        return piece
+    if message.role == "assistant":
+        piece = {"kind": "response", "parts": list(_reply_parts(message))}
+    elif (result := message.result) and result.outcome != "late":
+        calls = (call for earlier in reversed(context) for call in earlier.tool_calls)
+        piece = {
+            "part_kind": "tool-return",
+            "tool_name": next((call.name for call in calls if call.id == result.call_id), "erased"),
+            "tool_call_id": result.call_id,
+            "content": result.text,
+            "outcome": _outcome(result),
+        }
+    else:
+        kind = "system-prompt" if message.role == "system" else "user-prompt"
+        piece = {"part_kind": kind, "content": told(message)}
+    return split(grouped([piece | {"timestamp": _NO_TIME}])[0])[1][0]
+
+
+def usage_of(counts: Json) -> Usage:
+    read, written = counts.get("cache_read_tokens", 0), counts.get("cache_write_tokens", 0)
+    uncached = max(counts.get("input_tokens", 0) - read - written, 0)
+    return Usage(uncached, counts.get("output_tokens", 0), read, written)
+
+
+def _part(part: Json) -> Message:
+    kind, content = part["part_kind"], part.get("content")
+    if kind in ("user-prompt", "system-prompt"):
+        role: Literal["user", "system"] = "user" if kind == "user-prompt" else "system"
+        return Message(role, tuple(_said(content)), origin=FORMAT)
+    if part.get("tool_name") and part.get("tool_call_id"):
+        outcome = part.get("outcome", "failed")
+        answer = part["tool_call_id"], tuple(_returned(content)), outcome != "success"
+        return Message("tool", (ToolResult(*answer, _OUTCOMES.get(outcome)),), origin=FORMAT)
+    if kind == "speech":
+        return Message("user", (_opaque(part),), origin=FORMAT)
+    # Feedback for a retry, and what capabilities add, come from the host and open no turn.
+    return Message("context", (_opaque(part),), origin=FORMAT)
+
+
+def _reply(envelope: Json, piece: Json) -> Message:
+    blocks, usage = tuple(map(_block, piece["parts"])), usage_of(envelope.get("usage", {}))
+    return Message("assistant", blocks, None, None, envelope.get("model_name"), usage, FORMAT)
+
+
+def _block(part: Json) -> Block:
+    kind, content = part["part_kind"], part.get("content")
+    if kind == "text":
+        return Text(part["content"])
+    if kind == "thinking":
+        return Reasoning(part["content"], part.get("signature"))
+    if "args" in part and not kind.startswith("builtin"):
+        arguments = "{}" if part["args"] is None else _text(part["args"])
+        return ToolCall(part["tool_call_id"], part["tool_name"], arguments)
+    return _file(part["content"]) if is_file(content) else _opaque(part)
+
+
+def _said(content: Any) -> Iterator[Text | Media | Opaque]:
+    for item in [content] if isinstance(content, str) else content:
+        if isinstance(item, str):
+            yield Text(item)
+        elif is_file(item):
+            yield _file(item)
+        elif isinstance(item.get("url"), str):
+            kind = _MEDIA.get(str(item.get("kind")).removesuffix("-url"), "document")
+            yield Media(kind, item.get("media_type"), url=item["url"])
+        else:
+            yield Text(text) if isinstance(text := item.get("content"), str) else Opaque(item)
+
+
+def _returned(content: Any) -> Iterator[Text | Media]:
+    has_files = isinstance(content, list) and any(map(is_file, content))
+    for item in content if has_files else [] if content is None else [content]:
+        yield _file(item) if is_file(item) else Text(_text(item))
+
+
+def _file(item: Json) -> Media:
+    kind = _MEDIA.get(item["media_type"].partition("/")[0], "document")
+    return Media(kind, item["media_type"], item["data"])
+
+
+def _opaque(part: Json) -> Opaque:
+    text = part.get("content") or part.get("transcript")
+    return Opaque(part, text if isinstance(text, str) else "")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _reply_parts(message: Message) -> Iterator[Json]:
+    if message.text:
+        yield {"part_kind": "text", "content": message.text}
+    for call in message.tool_calls:
+        made = {"tool_name": call.name, "args": call.arguments, "tool_call_id": call.id}
+        yield {"part_kind": "tool-call", **made}
+
+
+def _outcome(result: ToolResult) -> str:
+    named = (theirs for theirs, ours in _OUTCOMES.items() if ours == result.outcome)
+    return next(named, "failed" if result.is_error else "success")

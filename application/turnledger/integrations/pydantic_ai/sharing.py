@@ -1,0 +1,97 @@
+"""Forks share their parent's messages, and take over those that they need when it is deleted."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from turnledger import InvalidMessage, Ledger, Message, SessionExists, SessionHandle
+from turnledger.extend import Batch
+from turnledger.integrations._link import Link
+from turnledger.integrations.pydantic_ai import saving
+from turnledger.integrations.pydantic_ai.events import EntryStored
+from turnledger.integrations.pydantic_ai.reading import View
+
+
+class Loan(NamedTuple):
+    """A history that a conversation is to share, as the conversation that has it stores it."""
+
+    lender: str
+    user: str | None
+    line: list[EntryStored]
+    messages: dict[int, Message]
+
+
+def lend(view: View, head_id: str) -> Loan:
+    line = view.tree.line(head_id)
+    messages = {version: view.message(version) for entry in line for version in entry.versions}
+    return Loan(view.session.id, view.session.user, line, messages)
+
+
+def fork(lender: SessionHandle, id: str, loan: Loan) -> None:
+    """No session forks inside a tool exchange, so it goes back to before one."""
+    for version in sorted(loan.messages, reverse=True):
+        with suppress(InvalidMessage):
+            with suppress(SessionExists):
+                lender.fork(id, version=version, title="")
+            return
+
+
+def borrow(view: View, batch: Batch, loan: Loan) -> list[int]:
+    """Take in the entries, copying the messages that were not inherited. Returns their versions."""
+    session, at = view.session, {}
+    # Another owner's copy stands alone, so that erasing one of them leaves the other whole.
+    is_tied = session.user == loan.user
+    for version, message in loan.messages.items():
+        if version <= (session.forked_at or 0) and view.message(version) == message:
+            at[version] = version
+        else:
+            is_edit = is_tied and not message.erased
+            at[version] = batch.stage(message, edit_of=message if is_edit else None)
+    for entry in loan.line:
+        own = replace(entry, versions=tuple(at[version] for version in entry.versions))
+        if entry.id not in view.tree.entries or view.tree.entries[entry.id].stored != own:
+            batch.record(own)
+    if is_tied:
+        # Its own id as the value makes the label its own, and so safe from a parent's erasure.
+        batch.label({_sharing(loan.line[0].id): session.id})
+    return list(at.values())
+
+
+def release(ledger: Ledger, id: str, roots: Sequence[str], link_to: Callable[[str], Link]) -> None:
+    """Give every other conversation its own copy of what erasing this one would take from it."""
+    found = (ledger.sessions(labels=[_sharing(root)], limit=None) for root in roots)
+    if not (sharers := {info.id for page in found for info in page} - {id}):
+        return
+    reach = {part.id: part.versions for part in ledger.erase(session_id=id, dry_run=True).parts}
+
+    def is_lost(message: Message) -> bool:
+        runs = reach.get(message.session_id, ())
+        return not message.erased and any(first <= message.version <= last for first, last in runs)
+
+    for sharer in sorted(sharers):
+        with (link := link_to(sharer)).current() as session:
+            if session and session.status != "archived":
+                link.write(lambda session, batch: _take_over(View(session), batch, id, is_lost))
+
+
+def _take_over(view: View, batch: Batch, parent: str, is_lost: Callable[[Message], bool]) -> None:
+    if (saved := view.tree.saved) is None:
+        return
+    reached = {e.id: e for tip in (saved.head_id, *saved.branches) for e in view.tree.line(tip)}
+    moved: dict[int, int] = {}
+    for entry in reached.values():
+        for message in filter(is_lost, map(view.message, entry.versions)):
+            moved[message.version] = batch.stage(message)
+        versions = tuple(moved.get(version, version) for version in entry.versions)
+        if versions != entry.versions or view.tree.entries[entry.id].event.session_id == parent:
+            batch.record(replace(entry, versions=versions))
+    batch.place([moved.get(v, v) for v in view.live], reason="Its parent was deleted.")
+    record = view.record()
+    if moved and record and record.deferred_tool_requests:
+        saving.write_record(view, batch, record)
+
+
+def _sharing(root_entry_id: str) -> str:
+    return f"{saving.LABEL}-shares-{root_entry_id}"[:256]

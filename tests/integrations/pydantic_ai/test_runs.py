@@ -1,0 +1,242 @@
+import asyncio
+
+import pytest
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    DeferredToolRequests,
+    ModelHTTPError,
+    ModelRetry,
+    RunContext,
+)
+from pydantic_ai import messages as m
+from pydantic_ai.capabilities import ProcessHistory
+from pydantic_ai.conversation import Conversation
+from pydantic_ai.conversation_store import ConversationConflict
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.test import TestModel as MadeUpModel
+
+from support.adapters import awaiting, bytes_on_disk, die, in_another_process, times_stored
+from turnledger import Ledger, SessionHeld
+from turnledger.integrations.pydantic_ai import LedgerCapability, LedgerConversationStore
+
+
+def lookup(order: int):
+    return {"status": f"order-{order}-is-late"}
+
+
+def call(name, order=17, id="c1"):
+    return m.ToolCallPart(name, {"order": order}, id)
+
+
+class Support:
+    """An agent whose model gives these replies, and notes what it was sent."""
+
+    def __init__(self, ledger, *replies, tools=(lookup,), capabilities=(), **options):
+        self.store, self.sent, replies = LedgerConversationStore(ledger), [], iter(replies)
+
+        def model(messages, info):
+            self.sent.append([part for message in messages for part in message.parts])
+            if isinstance(reply := next(replies), Exception):
+                raise reply
+            return m.ModelResponse([m.TextPart(reply)] if isinstance(reply, str) else reply)
+
+        self.agent = Agent(
+            FunctionModel(model),
+            instructions="Be kind.",
+            tools=tools,
+            capabilities=[LedgerCapability(self.store), *capabilities],
+            **{"output_type": [str, DeferredToolRequests], **options},
+        )
+
+    async def turn(self, prompt, scope="alice", **options):
+        loaded = await self.store.load("s", scope=scope) or Conversation(conversation_id="s")
+        result = await self.agent.run(prompt, conversation=loaded, **options)
+        await self.store.save(result, scope=scope)
+        return result
+
+
+def parts_of(request):
+    parts = [part for piece in request["input"] for part in piece.get("parts", [piece])]
+    return [(part["part_kind"], part.get("content")) for part in parts]
+
+
+def said(parts):
+    return [(part.part_kind, getattr(part, "content", None)) for part in parts]
+
+
+@awaiting
+async def test_turns_with_tools_and_a_restart_are_stored_once_and_replay(database_url, cli):
+    sent = []
+    for n in (1, 2):
+        with Ledger(database_url) as ledger:
+            calls = [call("lookup", n), call("lookup", n + 10, "c2")]
+            support = Support(ledger, calls, f"answer-{n}")
+            result = await support.turn(f"question-{n}", model_settings={"temperature": 0.5})
+            sent += support.sent
+
+    with Ledger(database_url) as ledger:
+        loaded = await LedgerConversationStore(ledger).load("s")
+        assert (loaded.messages, loaded.usage) == (result.all_messages(), result.usage)
+        assert [parts_of(ledger.request("s", n)) for n in (1, 2, 3, 4)] == list(map(said, sent))
+        assert [call.outcome for call in ledger.calls("s")] == ["replied"] * 4
+        for text in ("question-1", "order-1-is-late", '{"order":11}', "answer-2"):
+            assert times_stored(ledger, text) == 1
+        info = ledger.info("s")
+        assert (info.status, info.user, info.messages) == ("active", "alice", 10)
+        assert info.tokens == result.usage.total_tokens and not ledger.events(type="erased")
+        assert ledger.search("answer", user="alice")
+        assert len(ledger.resume("s").render("anthropic")["messages"]) == 8
+    shown = cli("show", "s", "--call", 4, store=database_url).json
+    assert (shown["instructions"], shown["temperature"]) == ("Be kind.", 0.5)
+    assert [tool["name"] for tool in shown["tools"]] == ["lookup"]
+
+
+def killed_in_refund(url, *, earlier_turns):
+    def refund(order: int):
+        die()
+
+    async def scenario():
+        replies = ["Hello."] * earlier_turns + [[call("refund")]]
+        support = Support(Ledger(url), *replies, tools=[refund])
+        for prompt in ["Hi"] * earlier_turns + ["Refund 17"]:
+            await support.turn(prompt)
+
+    in_another_process(scenario)
+
+
+@pytest.mark.parametrize("earlier_turns", [0, 1])
+def test_a_run_killed_in_a_tool_is_held_and_the_model_is_told_the_resolution(
+    database_url, earlier_turns
+):
+    killed_in_refund(database_url, earlier_turns=earlier_turns)
+    with Ledger(database_url) as ledger:
+        with pytest.raises(SessionHeld, match="refund") as held:
+            ledger.resume("s")
+        assert [(c.name, c.state) for c in held.value.open_calls] == [("refund", "started")]
+        held.value.session.resolve("c1")
+        support = Support(ledger, "Checking.")
+        assert asyncio.run(support.store.load("s", scope="bob")) is None
+
+        result = asyncio.run(support.turn("Well?"))
+
+        *_, prompt, made, unknown, _ = support.sent[0]
+        assert (prompt.content, made.tool_name, unknown.tool_name) == ("Refund 17", *["refund"] * 2)
+        assert "unknown" in unknown.content
+        assert ledger.info("s").messages == 5 + 2 * earlier_turns
+        assert asyncio.run(support.store.load("s")).messages == result.all_messages()
+
+
+def test_a_host_may_carry_on_past_a_hold_and_the_call_is_not_forgotten(url):
+    killed_in_refund(url, earlier_turns=1)
+    with Ledger(url) as ledger:
+        asyncio.run((support := Support(ledger, "Hello again.", "Good.")).turn("Well?"))
+        session = ledger.resume("s")
+        assert [m.text for m in session.context()] == ["Hi", "Hello.", "Well?", "Hello again."]
+        (unknown,) = session.unknown_calls
+
+        session.resolve(unknown, result="refunded")
+        asyncio.run(support.turn("And now?"))
+        assert "refunded" in support.sent[1][-2].content
+
+
+def test_deleting_a_conversation_that_was_never_saved_erases_its_run(url):
+    killed_in_refund(url, earlier_turns=0)
+    with Ledger(url) as ledger:
+        for scope, exists in (("bob", True), ("alice", False)):
+            asyncio.run(LedgerConversationStore(ledger).delete("s", scope=scope))
+            assert ledger.exists("s") == exists
+
+
+@pytest.mark.parametrize("approved", [True, False])
+@awaiting
+async def test_a_call_awaiting_approval_shows_as_waiting(approved):
+    def refund(ctx: RunContext, order: int):
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        statuses.append(ledger.session("s").open_calls[0].state)
+
+    ledger, statuses = Ledger("memory://"), []
+    calls = [call("lookup"), call("refund", id="c2")]
+    paused = await Support(ledger, calls, tools=[lookup, refund]).turn("Refund 17")
+    assert ledger.info("s").status == "waiting"
+
+    support = Support(ledger, "Settled.", tools=[lookup, refund])
+    assert (await support.store.load("s")).deferred_tool_requests == paused.output
+    results = paused.output.build_results(approvals={"c2": approved})
+    await support.turn(None, deferred_tool_results=results)
+
+    assert (ledger.info("s").status, ledger.info("s").messages) == ("active", 5)
+    assert statuses == ["started"] * approved
+
+
+@awaiting
+async def test_retries_output_tools_and_trimmed_histories_store_each_message_once():
+    def lookup(order: int):
+        raise ModelRetry("no-such-order")
+
+    ledger = Ledger("memory://")
+    final = [m.ToolCallPart("final_result", {"response": 7}, "c9")]
+    trim = ProcessHistory(lambda messages: messages[-3:])
+    replies = [[call("lookup")], "not a number", final] * 3
+    support = Support(ledger, *replies, tools=[lookup], capabilities=[trim], output_type=int)
+    for n in range(3):
+        await support.turn(f"question-{n}")
+
+    session = ledger.resume("s")
+    assert session.history() == session.context() and not session.unknown_calls
+    assert times_stored(ledger, "no-such-order") == 3
+    assert parts_of(ledger.request("s", 9))[-2:] == said(support.sent[8])[-2:]
+
+
+@awaiting
+async def test_a_streamed_run_is_recorded():
+    store = LedgerConversationStore(ledger := Ledger("memory://"))
+    agent = Agent(MadeUpModel(), tools=[lookup], capabilities=[LedgerCapability(store)])
+    async with agent.run_stream("Hi", conversation=Conversation(conversation_id="s")) as stream:
+        await stream.get_output()
+    await store.save(Conversation(messages=stream.all_messages(), conversation_id="s"))
+    assert [call.outcome for call in ledger.calls("s")] == ["replied"] * 2
+    assert (ledger.info("s").messages, len(ledger.events(type="call_started"))) == (4, 1)
+
+
+@awaiting
+async def test_a_failed_call_is_listed_and_its_unsaved_prompt_gives_way():
+    support = Support(ledger := Ledger("memory://"), ModelHTTPError(429, "m"), "Hello.")
+    with pytest.raises(ModelHTTPError):
+        await support.turn("Hi")
+    await support.turn("Hi")
+    failed, replied = ledger.calls("s")
+    assert (failed.failure.kind, replied.outcome) == ("rate_limit", "replied")
+    assert [message.text for message in ledger.resume("s").context()] == ["Hi", "Hello."]
+
+
+@awaiting
+async def test_a_run_cannot_write_into_another_scopes_conversation():
+    await (support := Support(ledger := Ledger("memory://"), "Hello.")).turn("Hi")
+    version = ledger.session("s").version
+    with pytest.raises(ConversationConflict):
+        await support.turn("Let me in", scope="bob")
+    assert ledger.session("s").version == version
+
+
+@awaiting
+async def test_a_scope_first_named_at_the_save_owns_the_whole_run(on_disk, path):
+    support = Support(on_disk, [call("lookup")], "Late.")
+    new = Conversation(conversation_id="s")
+    await support.store.save(await support.agent.run("4111-1111", conversation=new), scope="alice")
+    assert (on_disk.info("s").user, on_disk.info("s").messages) == ("alice", 4)
+    assert parts_of(on_disk.request("s", 2)) == said(support.sent[1])
+
+    on_disk.erase(user="alice")
+    assert b"4111-1111" not in bytes_on_disk(path)
+
+
+@awaiting
+async def test_the_log_grows_by_the_same_amount_each_turn():
+    ledger, sizes = Ledger("memory://"), []
+    support = Support(ledger, *[[call("lookup")], "Late."] * 10)
+    for _ in range(10):
+        await support.turn("again")
+        sizes.append(sum(map(len, ledger.export(session_id="s"))))
+    assert sizes[-1] - sizes[-2] < 1.05 * (sizes[2] - sizes[1])
