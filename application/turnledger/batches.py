@@ -9,15 +9,16 @@ from turnledger.model_calls import hosted
 from turnledger.model_calls.events import Failure, LastCall, ModelCalled, ModelCallEnded
 from turnledger.stream import Stream
 from turnledger_domain.calls import OpenCall
-from turnledger_domain.errors import InvalidArgument
-from turnledger_domain.events import Event
+from turnledger_domain.errors import InvalidArgument, InvalidMessage
+from turnledger_domain.events import Event, Source
 from turnledger_domain.folds import Fold
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message, Usage
 from turnledger_domain.session import appending, editing, tool_calls
 from turnledger_domain.session.draft import Draft
-from turnledger_domain.session.events import Appended, Compacted, Retitled
+from turnledger_domain.session.events import Appended, Compacted, Retitled, message_of
 from turnledger_domain.session.state import SessionState
+from turnledger_domain.streams import require_version
 from turnledger_domain.values import checked_count, checked_id, checked_list, checked_text
 
 F = TypeVar("F", bound=Fold)
@@ -82,6 +83,33 @@ class Batch:
         self._draft.events += editing.rewrite(self._session, wanted, reason, lenient=True)
         return list(self._session.live)
 
+    def stage(self, message: Message, *, edit_of: int | None = None) -> int:
+        """Add a message to the history but not to the live context, and return its version.
+
+        Erasing the message that it is an `edit_of` erases it too.
+        """
+        if (admitted := admit(message)).role == "summary":
+            raise InvalidMessage(appending.NO_SUMMARIES)
+        source = None if edit_of is None else Source.of(self._checked(edit_of))
+        self._draft.events.append(Appended(admitted, staged=True, made_from=source))
+        return self.version
+
+    def place(self, versions: Iterable[int], *, reason: str = "") -> None:
+        """Make these messages the live context, wherever in the history they are. None is copied.
+
+        Like `arrange`, it may cut an exchange.
+        """
+        live = [self._checked(version) for version in checked_list(versions)]
+        session = self._draft.state()
+        absent = [version for version in live if version not in session.known]
+        stored = [version for version in absent if version <= self._base.version]
+        session._restore([event for event in self._stream.recall(stored) if message_of(event)])
+        for version in live:
+            # An injection is known as a message too, but is none until it is delivered.
+            if version not in session.known or session.known[version].version != version:
+                raise InvalidArgument(f"Version {version} is not a message that can be placed.")
+        self._draft.events += editing.place(session, live, checked_text(reason, "reason"))
+
     def start_call(self, call: str, *, lease: float = 60, again: bool = False) -> None:
         now = self._stream.scope.now()
         self._draft.events += tool_calls.start(self._session, call, now, lease, again)
@@ -89,6 +117,10 @@ class Batch:
     def request_approval(self, call: str, *, reason: str = "") -> None:
         reason = checked_text(reason, "reason")
         self._draft.events += tool_calls.request_approval(self._session, call, reason)
+
+    def end_wait(self, call: str) -> None:
+        """Say that a waiting call may now run, when only the host knows what was decided."""
+        self._draft.events += tool_calls.end_wait(self._session, call)
 
     def decide(self, call: str, *, approved: bool, reason: str = "") -> None:
         if not isinstance(approved, bool):
@@ -134,6 +166,10 @@ class Batch:
     @property
     def _session(self) -> SessionState:
         return self._draft.state() if self._draft.events else self._base
+
+    def _checked(self, version: int) -> int:
+        require_version(self._stream.id, checked_count(version, "version", least=1), self.version)
+        return version
 
     def _last_attempt(self) -> ModelCalled:
         return self._attempt or self.state(LastCall).attempt

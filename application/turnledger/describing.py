@@ -66,6 +66,9 @@ def describe_event(event: Recorded) -> str:
             return f"{message.role}: {' '.join(said)}"
         case ev.Compacted() | ev.Rewritten() | ev.Retracted():
             return f"replaced {describe_runs(data.replaced) or 'nothing'}"
+        case ev.Placed():
+            replaced = describe_runs(data.replaced) or "nothing"
+            return f"{describe_runs(data.placed)}, replacing {replaced}"
         case ev.Clipped():
             return f"version {data.version}"
         case ModelCalled():
@@ -83,6 +86,8 @@ def describe_event(event: Recorded) -> str:
             return f"{_call(data.call)}, leased until {data.lease_until:%H:%M:%S}"
         case ev.ApprovalRequested():
             return f"{_call(data.call)} {data.reason}"
+        case ev.WaitEnded():
+            return _call(data.call)
         case ev.CallDecided():
             return f"{_call(data.call)} {'approved' if data.approved else 'denied'} {data.reason}"
     fields = data.fields if isinstance(data, UnknownEvent) else msgspec.to_builtins(data)

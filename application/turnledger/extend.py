@@ -28,9 +28,11 @@ from turnledger_domain.session.events import (
     Labelled,
     LeaseRenewed,
     Pinned,
+    Placed,
     Retitled,
     Retracted,
     Rewritten,
+    WaitEnded,
     message_of,
 )
 from turnledger_domain.streams import StreamId
@@ -71,6 +73,7 @@ __all__ = [
     "LeaseRenewed",
     "Owned",
     "Pinned",
+    "Placed",
     "PostgresStore",
     "Projection",
     "Recorded",
@@ -84,6 +87,7 @@ __all__ = [
     "Store",
     "StreamId",
     "UnknownEvent",
+    "WaitEnded",
     "checked_id",
     "checked_text",
     "estimate_tokens",

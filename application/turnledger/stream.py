@@ -130,6 +130,12 @@ class Stream(Generic[A]):
         self._catch_erasure_race(opening, recorded)
         return Head(recorded[-1].version, recorded[-1].hash)
 
+    def recall(self, versions: Iterable[int]) -> list[Recorded]:
+        """Read events that a resume point left behind, so that a later one can carry them."""
+        events = [self.scope.parts.reader.at(self.id, version) for version in versions]
+        self._hashes.update((event.version, event.hash) for event in events)
+        return events
+
     def _missed_an_erasure(self) -> bool:
         """One in any stream counts, since a command may quote another stream."""
         seen = self.erasures
@@ -181,6 +187,8 @@ class Stream(Generic[A]):
         last = None
         try:
             for event in events:
+                if lacking := self.state._lacks(event.data):
+                    self.state._restore(self.recall(lacking))
                 self.state._offer(event)
                 self._keys.add(event)
                 self.recent.append(event)

@@ -11,7 +11,7 @@ from turnledger.scope import Scope
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import versions_in
-from turnledger_domain.session.events import Compacted, Retracted, Rewritten, message_of
+from turnledger_domain.session.events import Compacted, Placed, Retracted, Rewritten, message_of
 from turnledger_domain.streams import require_version
 from turnledger_domain.values import checked_count
 
@@ -77,7 +77,7 @@ def _entry(event: Recorded, replaced_by: int | None) -> TranscriptEntry:
     match data := event.data:
         case Compacted():
             kind, note = "compaction", data.origin
-        case Rewritten():
+        case Rewritten() | Placed():
             kind, note = "rewrite", data.reason
         case Retracted():
             kind, note = "retraction", data.reason

@@ -56,6 +56,10 @@ class Aggregate(Fold):
         """Take the events that a resume point carries. The resume point itself is applied next."""
         raise NotImplementedError
 
+    def _lacks(self, event: Event | None) -> Sequence[int]:
+        """The earlier events that must be restored before this one is applied."""
+        return ()
+
     def _moved_by(self, event: Recorded) -> bool:
         """Whether a writer that has not seen this event is now out of date."""
         return False

@@ -92,7 +92,7 @@ def overwrite(file, offset):
         lambda views: sql(views, "DROP TABLE turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "DELETE FROM turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "UPDATE turnledger_view_catalog_v1_sessions SET entry = x'00'"),
-        lambda views: sql(views, "UPDATE turnledger_view_transcript_v1_lines SET hash = x'00'"),
+        lambda views: sql(views, "UPDATE turnledger_view_transcript_v2_lines SET hash = x'00'"),
         lambda views: sql(
             views, "UPDATE turnledger_view_memory_v2_passages SET version = version + 1"
         ),

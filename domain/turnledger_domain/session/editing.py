@@ -13,7 +13,7 @@ from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs
 from turnledger_domain.session import appending
 from turnledger_domain.session.draft import Draft
-from turnledger_domain.session.events import Appended, Clipped, Retracted, Rewritten
+from turnledger_domain.session.events import Appended, Clipped, Placed, Retracted, Rewritten
 from turnledger_domain.session.live_context import exchange_after, made_stale, with_reasoning
 from turnledger_domain.session.state import SessionState
 
@@ -91,6 +91,19 @@ def retract(session: SessionState, versions: Collection[int], reason: str) -> li
     # A resume point is as large as what stays, so it pays only when as much goes.
     point = session.resume_point(live, exchange, stale) if len(removed) >= len(live) else None
     return [Retracted(to_runs(sorted(removed)), exchange, to_runs(stale), point, reason)]
+
+
+def place(session: SessionState, live: Sequence[int], reason: str) -> list[Event]:
+    """Unlike a rewrite, this is only as large as what follows the first change of order."""
+    if len(set(live)) < len(live):
+        raise InvalidMessage("The live context cannot hold the same message twice.")
+    removed, in_order = session.live.keys() - set(live), 0
+    for version in session.live:
+        in_order += in_order < len(live) and version == live[in_order]
+    if in_order == len(live):
+        return retract(session, removed, reason)
+    exchange, stale = exchange_after(session, live), to_runs(made_stale(session, live))
+    return [Placed(to_runs(live[in_order:]), exchange, to_runs(sorted(removed)), stale, reason)]
 
 
 def clip(session: SessionState, shortened: Mapping[int, tuple[Block, ...]]) -> list[Event]:

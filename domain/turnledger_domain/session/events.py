@@ -82,7 +82,7 @@ class Forked(Event, frozen=True):
 
 
 class Appended(Event, frozen=True):
-    """One message. A `staged` one belongs to a rewrite, which gives it its place.
+    """One message. A `staged` one is not live until a rewrite or a placement gives it a place.
 
     `delivers` is the injection that it carries out, `corrects` the call whose unknown outcome it
     settles, and `made_from` the message that it is an edit of.
@@ -212,6 +212,22 @@ class Retracted(Event, frozen=True):
         return self.point.carries if self.point else None
 
 
+class Placed(Event, frozen=True):
+    """The `replaced` messages left the live context, and the `placed` ones now end it.
+
+    Those may come from anywhere in the history, the live context included, and are not copied.
+    """
+
+    event_type = "placed"
+    permanent = ("placed", "replaced", "exchange", "stale")
+
+    placed: Runs
+    exchange: Exchange
+    replaced: Runs = ()
+    stale: Runs = ()
+    reason: str = ""
+
+
 class Pinned(Event, frozen=True):
     """Compaction keeps this message word for word, or with `pinned` false, no longer does."""
 
@@ -281,6 +297,15 @@ class ApprovalRequested(Event, frozen=True):
     reason: str = ""
 
 
+class WaitEnded(Event, frozen=True):
+    """The call waits no longer, and may run. What a person chose is known to the host alone."""
+
+    event_type = "wait_ended"
+    permanent = ("call",)
+
+    call: CallRef
+
+
 class CallDecided(Event, frozen=True):
     """A person chose. A denial is followed, in the same commit, by the result that says so."""
 
@@ -318,6 +343,7 @@ CORE_EVENTS: tuple[type[Event], ...] = (
     Clipped,
     Rewritten,
     Retracted,
+    Placed,
     Pinned,
     Retitled,
     Labelled,
@@ -325,6 +351,7 @@ CORE_EVENTS: tuple[type[Event], ...] = (
     CallStarted,
     LeaseRenewed,
     ApprovalRequested,
+    WaitEnded,
     CallDecided,
     ContentErased,
 )
@@ -349,9 +376,9 @@ def advance_exchange(exchange: Exchange, event: Recorded) -> Exchange:
             exchange.add(message, event.version)
         case ApprovalRequested(call=call):
             exchange.set_waiting(call, True)
-        case CallDecided(call=call):
+        case CallDecided(call=call) | WaitEnded(call=call):
             exchange.set_waiting(call, False)
-        case Forked(exchange=after) | Retracted(exchange=after):
+        case Forked(exchange=after) | Retracted(exchange=after) | Placed(exchange=after):
             return after.copy()
         case Compacted(point=point) | Rewritten(point=point):
             return point.exchange.copy()

@@ -7,7 +7,7 @@ import msgspec
 
 from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import NewerFormat
-from turnledger_domain.events import Recorded, UnknownEvent, is_core
+from turnledger_domain.events import Event, Recorded, UnknownEvent, is_core
 from turnledger_domain.exchange import CallRef, Exchange, Slot
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.messages import Message
@@ -82,8 +82,13 @@ class SessionState(Aggregate):
         for event in carried:
             self._remember(event)
 
+    def _lacks(self, event: Event | None) -> Sequence[int]:
+        if type(event) is not ev.Placed:
+            return ()
+        return [version for version in versions_in(event.placed) if version not in self.known]
+
     def _moved_by(self, event: Recorded) -> bool:
-        edit = ev.Compacted | ev.Clipped | ev.Rewritten | ev.Retracted
+        edit = ev.Compacted | ev.Clipped | ev.Rewritten | ev.Retracted | ev.Placed
         return isinstance(event.data, ev.Appended | edit)
 
     def _remember_message(self, event: Recorded) -> Message:
@@ -130,6 +135,8 @@ class SessionState(Aggregate):
                 self._progress(data.call, event).lease_until = data.lease_until
             case ev.ApprovalRequested():
                 self._progress(data.call, event).asked = True
+            case ev.WaitEnded():
+                self._progress(data.call, event).asked = False
             case ev.CallDecided():
                 self._progress(data.call, event).approved = data.approved
             case UnknownEvent() if is_core(event.type):
@@ -178,7 +185,7 @@ class SessionState(Aggregate):
         ]
 
     def _advance(self, event: Recorded) -> None:
-        if isinstance(event.data, ev.Retracted):
+        if isinstance(event.data, ev.Retracted | ev.Placed):
             self.unknown = self._still_unknown(event.data.exchange)
         self.exchange = ev.advance_exchange(self.exchange, event)
         match data := event.data:
@@ -198,11 +205,14 @@ class SessionState(Aggregate):
                 self._settle(point)
             case ev.Retracted(point=ev.ResumePoint() as point):
                 self._settle(point)
-            case ev.Retracted():
+            case ev.Retracted() | ev.Placed():
                 for version in versions_in(data.replaced):
                     del self.live[version]
                     self.pinned.discard(version)
                     self.stale.discard(version)
+                for version in versions_in(data.placed if isinstance(data, ev.Placed) else ()):
+                    self.live.pop(version, None)
+                    self.live[version] = self.known[version]
                 self.stale.update(versions_in(data.stale))
 
     def _settle(self, point: ev.ResumePoint) -> None:

@@ -70,6 +70,11 @@ def request_approval(session: SessionState, call: str, reason: str) -> list[Even
     return [ev.ApprovalRequested(ref, reason)]
 
 
+def end_wait(session: SessionState, call: str) -> list[Event]:
+    slot = _open(session, call)
+    return [ev.WaitEnded(slot.ref)] if slot.waiting else []
+
+
 def decide(session: SessionState, call: str, approved: bool, reason: str) -> list[Event]:
     earlier = (session.progress.get(find(session, call)) or Progress()).approved
     if earlier is approved:

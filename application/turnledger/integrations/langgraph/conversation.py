@@ -1,0 +1,131 @@
+"""Keeps the session's live context, and its waiting calls, in step with the graph."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from langchain_core.messages import RemoveMessage
+from langgraph.checkpoint.serde.types import TASKS
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Overwrite
+
+from turnledger import Message, SessionHandle
+from turnledger.extend import Batch
+from turnledger.integrations.langgraph.content import ORIGIN
+from turnledger.integrations.langgraph.events import Checkpointed, Wrote
+from turnledger.integrations.langgraph.intake import Intake
+from turnledger.integrations.langgraph.messages import is_message
+from turnledger.integrations.langgraph.references import Referrer
+from turnledger.integrations.langgraph.thread import ROOT, Thread
+
+_REASON = "The graph's state changed."
+
+
+class Update(NamedTuple):
+    removed: tuple[str, ...]
+    said: list[int]
+
+
+def read_update(value: Any, intake: Intake, referrer: Referrer) -> Update:
+    """What a value that is written to the conversation's channel does to it."""
+    removed = []
+    if isinstance(value, Overwrite):
+        removed, value = [REMOVE_ALL_MESSAGES], value.value
+    items = value if isinstance(value, list) else [value]
+    for item in items:
+        referrer.expect(item)
+    removed += [item.id for item in items if isinstance(item, RemoveMessage) and item.id]
+    return Update(tuple(removed), intake.take(filter(is_message, items)))
+
+
+def updated(versions: Sequence[int], update: Update, intake: Intake) -> list[int]:
+    """As `add_messages` would have it. The next checkpoint corrects any other reducer's result."""
+    by_id: dict[str | int, int] = {}
+    if REMOVE_ALL_MESSAGES not in update.removed:
+        by_id = {intake.id_of(version) or version: version for version in versions}
+    for id in update.removed:
+        by_id.pop(id, None)
+    by_id.update((intake.id_of(version) or version, version) for version in update.said)
+    return list(by_id.values())
+
+
+def with_writes(versions: list[int], writes: Sequence[Wrote], intake: Intake) -> list[int]:
+    for wrote in writes:
+        if wrote.removed or wrote.said.ranges or wrote.said.number:
+            update = Update(wrote.removed, intake.thread.versions(wrote.said))
+            versions = updated(versions, update, intake)
+    return versions
+
+
+def leads(
+    thread: Thread, checkpoint: Checkpointed, known: Collection[int], live: list[int]
+) -> bool:
+    """Whether the live context is to follow this checkpoint, whose step has the `known` messages.
+
+    A subgraph leads while it carries the conversation on. One that has a history of its own, runs
+    beside one that leads, or was started by a tool, does not.
+    """
+    if checkpoint.id < thread.latest.get(checkpoint.namespace, ""):
+        return False
+    if checkpoint.namespace == ROOT:
+        return True
+    root = thread.last_step(ROOT).checkpoint
+    if root is None or (checkpoint.metadata.get("parents") or {}).get(ROOT) != root.id:
+        return False
+    outer = thread.versions(root.conversation)
+    return set(live) <= set(known) and not (outer and thread.messages[outer[-1]].tool_calls)
+
+
+def own_context(batch: Batch) -> list[int]:
+    """Leaves out what the graph has not seen, such as a result that an operator recorded."""
+    return [m.version for m in batch.context() if m.origin == ORIGIN or m.erased]
+
+
+def store(session: SessionHandle, batch: Batch, intake: Intake, wanted: list[int] | None) -> None:
+    """Add the new messages, and make `wanted` the live context unless it is None."""
+    new, live = intake.new, [message.version for message in batch.context()]
+    if wanted == [*live, *new] and not intake.edits and _adopts_as_given(session, new.values()):
+        batch.adopt(new.values())
+        return
+    for version, message in new.items():
+        batch.stage(message, edit_of=intake.edits.get(version))
+    if wanted is not None and wanted != live and (wanted or own_context(batch)):
+        batch.place(dict.fromkeys(wanted).keys(), reason=_REASON)
+
+
+def _adopts_as_given(session: SessionHandle, messages: Collection[Message]) -> bool:
+    """`adopt` delivers injections, and turns a result that follows "unknown" into a correction."""
+    if any(message.role == "user" for message in messages) and session.injected:
+        return False
+    answered = {message.result.call_id for message in messages if message.result}
+    return not answered or answered.isdisjoint(call.id for call in session.unknown_calls)
+
+
+def mark_waiting(batch: Batch, checkpoint: Checkpointed, waiting: Mapping[str, str]) -> None:
+    """`waiting` has the path of each of the checkpoint's tasks that is interrupted."""
+    calls = batch.open_calls
+    ids = {call.id for call in calls}
+    asked = set[str]()
+    for path in waiting.values():
+        asked |= ids.intersection(_strings(_sent(checkpoint, path))) or ids
+    for call in calls:
+        if call.id in asked and call.state == "requested":
+            batch.request_approval(call.id, reason="The graph is interrupted.")
+        elif call.id not in asked and call.state == "waiting":
+            batch.end_wait(call.id)
+
+
+def _sent(checkpoint: Checkpointed, path: str) -> Any:
+    """The `Send` that started a task. Agents that run each call as a task name the call in it."""
+    sends = checkpoint.values.get(TASKS)
+    match path.split(", "):
+        case ["~__pregel_push", index, *_] if index.isdecimal() and isinstance(sends, list):
+            return sends[int(index) : int(index) + 1]
+    return None
+
+
+def _strings(packed: Any) -> Iterator[str]:
+    if isinstance(packed, str):
+        yield packed
+    elif isinstance(packed, list | dict):
+        for item in packed.values() if isinstance(packed, dict) else packed:
+            yield from _strings(item)

@@ -1,0 +1,62 @@
+"""Erases a thread, but not the history that a fork of its session inherits."""
+
+from turnledger import Ledger, SessionHandle, SessionNotFound
+from turnledger.extend import Batch, Forked
+from turnledger.integrations.langgraph.events import Deleted
+from turnledger.integrations.langgraph.thread import Thread
+
+_REASON = "The thread was deleted."
+
+
+def delete(ledger: Ledger, id: str) -> None:
+    if not ledger.exists(id):
+        return
+    if _forked_at(ledger, id):
+        ledger.session(id).commit(_start_afresh)
+        _sweep(ledger, ledger.session(id))
+    else:
+        _erase_whole(ledger, id)
+
+
+def _start_afresh(batch: Batch) -> None:
+    batch.retract([message.version for message in batch.context()], reason=_REASON)
+    batch.record(Deleted())
+
+
+def _erase_whole(ledger: Ledger, id: str) -> None:
+    parent = ledger.info(id).parent
+    ledger.erase(session_id=id, reason=_REASON)
+    try:
+        if parent:
+            _sweep(ledger, ledger.session(parent))
+    except SessionNotFound:
+        pass
+
+
+def _sweep(ledger: Ledger, session: SessionHandle) -> None:
+    """Erase what a deleted thread has left that no fork reaches."""
+    thread = session.state(Thread)
+    if not thread.deleted_at:
+        return
+    forks = _forked_at(ledger, session.id)
+    if not (forks or thread.steps or thread.messages):
+        _erase_whole(ledger, session.id)
+        return
+    reached = [version for version in forks if version < thread.deleted_at]
+    first = max([session.forked_at or 1, *reached]) + 1
+    if unreached := range(first, thread.deleted_at):
+        ledger.erase(session_id=session.id, versions=unreached, reason=_REASON)
+
+
+def _forked_at(ledger: Ledger, id: str) -> list[int]:
+    """An earlier session with this id may have had forks too."""
+    forks = ledger.sessions(parent=id, limit=None)
+    if not forks:
+        return []
+    generation = ledger.events(session_id=id, limit=1)[0].stream.generation
+    openings = (ledger.events(session_id=fork.id, limit=1)[0] for fork in forks)
+    return [
+        opening.version - 1
+        for opening in openings
+        if isinstance(opening.data, Forked) and opening.data.generation == generation
+    ]

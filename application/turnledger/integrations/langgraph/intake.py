@@ -1,0 +1,122 @@
+"""Finds the version of each message in a commit, and collects those that are new."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from turnledger import Message
+from turnledger.extend import checked_text, original_of
+from turnledger.integrations.langgraph.content import ledger_message
+from turnledger.integrations.langgraph.events import Listed, Span
+from turnledger.integrations.langgraph.messages import describe, restore
+from turnledger.integrations.langgraph.packing import equal
+from turnledger.integrations.langgraph.thread import Thread
+
+_MOST_RANGES = 8
+
+
+class Intake:
+    """The `new` messages will follow version `after`. `edits` maps some to what they replace."""
+
+    def __init__(self, thread: Thread, after: int, serde: SerializerProtocol) -> None:
+        self.thread, self.serde, self._after = thread, serde, after
+        self.new: dict[int, Message] = {}
+        self.edits: dict[int, int] = {}
+        self.ids: dict[int, str] = {}
+        self.lists: list[Listed] = []
+        self._by_id: dict[str, list[int]] = {}
+        self._by_text: dict[str, list[int]] = {}
+        self._by_call: dict[str, tuple[int, int]] = {}
+        self._nameless: set[int] = set()
+
+    def take(self, messages: Iterable[BaseMessage]) -> list[int]:
+        versions, taken = [], set[int]()
+        for message in messages:
+            versions.append(self._familiar(message) or self._find(message, taken))
+            taken.add(versions[-1])
+        return versions
+
+    def message(self, version: int) -> Message:
+        return self.new.get(version) or self.thread.messages[version]
+
+    def id_of(self, version: int) -> str | None:
+        return self.ids.get(version) or self.thread.id_of(version)
+
+    def saying(self, text: str) -> list[int]:
+        return self.thread.by_text.get(text, []) + self._by_text.get(text, [])
+
+    def call(self, id: str) -> tuple[int, int] | None:
+        return self._by_call.get(id) or self.thread.by_call.get(id)
+
+    def span(self, versions: Sequence[int]) -> Span:
+        span = Span(self._ranges(versions))
+        if len(span.ranges) <= _MOST_RANGES:
+            return span
+        if number := self.thread.list_from.get(versions[0]):
+            start = self.thread.versions(Span((), number))
+            if start == versions[: len(start)]:
+                span = Span(self._ranges(versions[len(start) :]), number)
+        if len(span.ranges) <= _MOST_RANGES:
+            return span
+        if Listed(span) not in self.lists:
+            self.lists.append(Listed(span))
+        return Span((), len(self.thread.lists) + self.lists.index(Listed(span)) + 1)
+
+    def _ranges(self, versions: Sequence[int]) -> tuple[tuple[int, int], ...]:
+        order, previous = self.thread.order, -2
+        ranges: list[tuple[int, int]] = []
+        for version in versions:
+            rank = bisect_left(order, version) + max(version - self._after - 1, 0)
+            ranges.append((ranges.pop()[0] if rank == previous + 1 else version, version))
+            previous = rank
+        return tuple(ranges)
+
+    def _familiar(self, message: BaseMessage) -> int | None:
+        """Nodes change messages in place, so having seen the object before proves nothing."""
+        thread = self.thread
+        for version in reversed(thread.by_id.get(message.id or "", ())):
+            if version not in thread.examples:
+                thread.examples[version] = restore(thread.messages[version], message.id, self.serde)
+            if equal(thread.examples[version], message):
+                return version
+        return None
+
+    def _find(self, message: BaseMessage, taken: set[int]) -> int:
+        id = None if message.id is None else checked_text(str(message.id), "message id")
+        described = describe(message, self.serde)
+        namesakes = [] if id is None else self.thread.by_id.get(id, []) + self._by_id.get(id, [])
+        if same := self._same(described, namesakes):
+            return same
+        # A run that was under way still holds the text, and must not bring it back.
+        if erased := [version for version in namesakes if self.message(version).erased]:
+            return erased[-1]
+        made = ledger_message(message, described, is_edit=bool(namesakes))
+        unnamed = [
+            version
+            for version in self.saying(made.text)
+            if self.id_of(version) is None and version not in taken
+            if id is None or version not in self._nameless
+        ]
+        version = self._same(described, unnamed) or self._add(made, namesakes)
+        if id is None:
+            self._nameless.add(version)
+        else:
+            self.ids[version] = id
+            self._by_id.setdefault(id, []).append(version)
+        return version
+
+    def _same(self, described: list[Any], versions: Iterable[int]) -> int | None:
+        return next((v for v in versions if original_of(self.message(v)) == described), None)
+
+    def _add(self, message: Message, namesakes: list[int]) -> int:
+        version = self._after + len(self.new) + 1
+        self.new[version] = message
+        if namesakes:
+            self.edits[version] = namesakes[-1]
+        self._by_text.setdefault(message.text, []).append(version)
+        for index, call in enumerate(message.tool_calls):
+            self._by_call[call.id] = (version, index)
+        return version

@@ -1,0 +1,135 @@
+"""A checkpoint, or a task's writes, as one commit with the messages that it brings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langgraph.checkpoint.base import WRITES_IDX_MAP
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.constants import START
+from msgspec.structs import replace
+
+from turnledger import SessionHandle
+from turnledger.extend import Batch
+from turnledger.integrations.langgraph import conversation
+from turnledger.integrations.langgraph.conversation import Update, updated, with_writes
+from turnledger.integrations.langgraph.events import Checkpointed, Wrote
+from turnledger.integrations.langgraph.intake import Intake
+from turnledger.integrations.langgraph.messages import is_message
+from turnledger.integrations.langgraph.packing import Packer
+from turnledger.integrations.langgraph.references import Referrer
+from turnledger.integrations.langgraph.thread import ROOT, Step, Thread, still_waiting
+
+
+class Recording:
+    """`channel` is the one that holds the conversation."""
+
+    def __init__(
+        self, session: SessionHandle, batch: Batch, channel: str, serde: SerializerProtocol
+    ) -> None:
+        self._session, self._batch, self._channel = session, batch, channel
+        self._thread = batch.state(Thread)
+        self._intake = Intake(self._thread, batch.version, serde)
+        self._referrer, self._plain = Referrer(self._intake), Packer(serde)
+
+    def checkpoint(
+        self,
+        namespace: str,
+        parent_id: str | None,
+        checkpoint: Mapping[str, Any],
+        metadata: Mapping[str, Any],
+        changed: Mapping[str, object],
+    ) -> None:
+        thread, intake, values = self._thread, self._intake, checkpoint["channel_values"]
+        parent, step = thread.step(namespace, parent_id), thread.step(namespace, checkpoint["id"])
+        held = self._held(checkpoint, parent)
+        said = updated(held, self._input(values[START]), intake) if START in values else held
+        kept = self._kept(checkpoint, parent, changed)
+        frame = {k: v for k, v in checkpoint.items() if k not in ("id", "channel_values")}
+        event = Checkpointed(
+            checkpoint["id"],
+            self._plain.pack(frame),
+            self._plain.pack(dict(metadata)),
+            namespace,
+            parent_id,
+            {name: self._referrer.pack(v) for name, v in values.items() if name not in kept},
+            kept,
+            intake.span(said),
+            intake.ids,
+        )
+        if step.checkpoint and replace(step.checkpoint, ids={}) == event:
+            return
+        wanted = with_writes(said, step.updates, intake)
+        leads = conversation.leads(thread, event, wanted, conversation.own_context(self._batch))
+        self._store(wanted if leads else None, event)
+        if leads and namespace == ROOT:
+            conversation.mark_waiting(self._batch, event, step.waiting)
+
+    def writes(
+        self, namespace: str, id: str, task: str, path: str, writes: Sequence[tuple[str, Any]]
+    ) -> None:
+        thread, intake, batch = self._thread, self._intake, self._batch
+        step = thread.step(namespace, id)
+        indexed = [(WRITES_IDX_MAP.get(name, n), name, v) for n, (name, v) in enumerate(writes)]
+        fresh = [write for write in indexed if write[0] < 0 or (task, write[0]) not in step.writes]
+        if not fresh:
+            return
+        updates = [self._update(value) for _, name, value in fresh if name == self._channel]
+        update = Update(
+            tuple(id for each in updates for id in each.removed),
+            [version for each in updates for version in each.said],
+        )
+        packed = [(index, name, self._referrer.pack(value)) for index, name, value in fresh]
+        wrote = Wrote(id, task, [write for write in packed if write[0] >= 0], namespace, path)
+        wrote = replace(wrote, removed=update.removed, said=intake.span(update.said))
+        events = [replace(wrote, ids=intake.ids)] if wrote.writes or intake.ids else []
+        live = conversation.own_context(batch)
+        # An interrupt or an error often rewords the message at hand, and is erased with it.
+        if special := [write for write in packed if write[0] < 0]:
+            at_hand = {*live[-1:], *(call.version for call in batch.open_calls)}
+            events += [Wrote(id, task, special, namespace, path, may_quote=tuple(at_hand))]
+
+        if not (checkpoint := step.checkpoint):
+            self._store(None, *events)
+            return
+        known = with_writes(thread.versions(checkpoint.conversation), step.updates, intake)
+        leads = conversation.leads(thread, checkpoint, known, live)
+        self._store(updated(live, update, intake) if leads else None, *events)
+        if leads and namespace == ROOT:
+            conversation.mark_waiting(batch, checkpoint, still_waiting(step.waiting, events[-1]))
+
+    def _store(self, wanted: list[int] | None, *events: Checkpointed | Wrote) -> None:
+        conversation.store(self._session, self._batch, self._intake, wanted)
+        self._batch.record(*self._intake.lists, *events)
+
+    def _update(self, value: Any) -> Update:
+        return conversation.read_update(value, self._intake, self._referrer)
+
+    def _input(self, value: Any) -> Update:
+        if isinstance(value, Mapping):
+            return self._update(value.get(self._channel))
+        return self._update(getattr(value, self._channel, None))
+
+    def _held(self, checkpoint: Mapping[str, Any], parent: Step) -> list[int]:
+        """A `DeltaChannel` has no value but for a snapshot now and then: its writes are all."""
+        value = checkpoint["channel_values"].get(self._channel)
+        if value is None and parent.checkpoint and self._channel in checkpoint["channel_versions"]:
+            before = self._thread.versions(parent.checkpoint.conversation)
+            in_order = sorted(parent.updates, key=lambda wrote: (wrote.path, wrote.task))
+            return with_writes(before, in_order, self._intake)
+        value = getattr(value, "value", value)
+        return self._intake.take(filter(is_message, value if isinstance(value, list) else ()))
+
+    def _kept(
+        self, checkpoint: Mapping[str, Any], parent: Step, changed: Mapping[str, object]
+    ) -> dict[str, int]:
+        """The conversation is always restated, so that erasing old events leaves it whole."""
+        if not (earlier := parent.checkpoint):
+            return {}
+        holders = earlier.kept | dict.fromkeys(earlier.values, parent.version)
+        now, before = checkpoint["channel_versions"], earlier.frame.get("channel_versions", {})
+        return {
+            name: holders[name]
+            for name, value in checkpoint["channel_values"].items()
+            if name in holders and name in now and now[name] == before.get(name)
+            if name not in changed and name != self._channel and value is not None
+        }

@@ -1,0 +1,90 @@
+"""Packs values with references in place of messages and their text, and follows them again."""
+
+import json
+from contextlib import suppress
+from enum import Enum
+from typing import Any
+
+import msgspec
+from langchain_core.messages import convert_to_messages
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from turnledger.integrations.langgraph.events import Span
+from turnledger.integrations.langgraph.intake import Intake
+from turnledger.integrations.langgraph.messages import is_message, restore
+from turnledger.integrations.langgraph.packing import Packer, Unpacker
+from turnledger.integrations.langgraph.thread import Thread
+
+# Shorter text may match by chance, and a route such as "FINISH" must outlive an erasure.
+_SHORTEST_QUOTE = 12
+
+
+class Referrer(Packer):
+    def __init__(self, intake: Intake) -> None:
+        super().__init__(intake.serde)
+        self._intake = intake
+        self._expected: set[str] = set()
+
+    def expect(self, item: object) -> None:
+        """Store the message that a reducer will make of a pair or a dict, so as to refer to it."""
+        if isinstance(item, dict | tuple):
+            with suppress(ValueError, TypeError, KeyError, NotImplementedError):
+                [message] = convert_to_messages([item])
+                if is_message(message) and isinstance(text := message.content, str) and text:
+                    self._expected.add(text)
+                    if not self._intake.saying(text):
+                        self._intake.take([message])
+
+    def pack(self, value: Any, depth: int = 0) -> Any:
+        if reference := self._reference(value):
+            self.references += 1
+            return reference
+        packed = super().pack(value, depth)
+        if isinstance(packed, dict) and "args" in packed and (call := self._call(value)):
+            self.references += 1
+            return packed | {"args": {"$arguments": call}}
+        return packed
+
+    def other(self, value: Any, depth: int) -> Any:
+        return self.opened(value, depth)
+
+    def _reference(self, value: Any) -> Any:
+        intake = self._intake
+        if is_message(value):
+            return {"$message": intake.take([value])[0]}
+        if type(value) in (list, tuple) and value and all(map(is_message, value)):
+            return {"$messages": msgspec.to_builtins(intake.span(intake.take(value)))}
+        if isinstance(value, str) and not isinstance(value, Enum):
+            is_quote = len(value) >= _SHORTEST_QUOTE or value in self._expected
+            if is_quote and (versions := intake.saying(value)):
+                return {"$text": versions[-1]}
+        return None
+
+    def _call(self, value: dict[str, Any]) -> list[int] | None:
+        """A tool call on its way to a tool node."""
+        if not isinstance(id := value.get("id"), str) or not (call := self._intake.call(id)):
+            return None
+        arguments = self._intake.message(call[0]).tool_calls[call[1]].arguments
+        return list(call) if repr(json.loads(arguments)) == repr(value["args"]) else None
+
+
+class Follower(Unpacker):
+    """Reads the values of the event at version `at`."""
+
+    def __init__(self, thread: Thread, at: int, serde: SerializerProtocol) -> None:
+        super().__init__(serde)
+        self._thread, self._at = thread, at
+
+    def tagged(self, tag: str, body: Any) -> Any:
+        thread = self._thread
+        match tag:
+            case "$message":
+                return restore(thread.messages[body], thread.id_of(body, at=self._at), self.serde)
+            case "$messages":
+                versions = thread.versions(msgspec.convert(body, Span))
+                return [self.tagged("$message", version) for version in versions]
+            case "$text":
+                return thread.messages[body].text
+            case "$arguments":
+                return json.loads(thread.messages[body[0]].tool_calls[body[1]].arguments)
+        return super().tagged(tag, body)
