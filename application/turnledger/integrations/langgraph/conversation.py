@@ -14,7 +14,6 @@ from turnledger.integrations.langgraph.content import ORIGIN
 from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.intake import Intake
 from turnledger.integrations.langgraph.messages import is_message
-from turnledger.integrations.langgraph.references import Referrer
 from turnledger.integrations.langgraph.thread import ROOT, Thread
 
 _REASON = "The graph's state changed."
@@ -25,16 +24,16 @@ class Update(NamedTuple):
     said: list[int]
 
 
-def read_update(value: Any, intake: Intake, referrer: Referrer) -> Update:
+def read_update(value: Any, intake: Intake, before: Sequence[int]) -> Update:
     """What a value that is written to the conversation's channel does to it."""
     removed = []
     if isinstance(value, Overwrite):
         removed, value = [REMOVE_ALL_MESSAGES], value.value
     items = value if isinstance(value, list) else [value]
-    for item in items:
-        referrer.expect(item)
     removed += [item.id for item in items if isinstance(item, RemoveMessage) and item.id]
-    return Update(tuple(removed), intake.take(filter(is_message, items)))
+    # A lone pair or dict is said anew, even if it was said before. A list may restate the history.
+    anew = len(items) == 1 and not is_message(items[0]) and not removed
+    return Update(tuple(removed), intake.take(items, apart_from=before if anew else ()))
 
 
 def updated(versions: Sequence[int], update: Update, intake: Intake) -> list[int]:

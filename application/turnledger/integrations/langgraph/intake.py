@@ -11,15 +11,17 @@ from turnledger import Message
 from turnledger.extend import checked_text, original_of
 from turnledger.integrations.langgraph.content import ledger_message
 from turnledger.integrations.langgraph.events import Listed, Span
-from turnledger.integrations.langgraph.messages import describe, restore
-from turnledger.integrations.langgraph.packing import equal
+from turnledger.integrations.langgraph.messages import describe, is_message, meant_by, restore, same
 from turnledger.integrations.langgraph.thread import Thread
 
 _MOST_RANGES = 8
 
 
 class Intake:
-    """The `new` messages will follow version `after`. `edits` maps some to what they replace."""
+    """The `new` messages will follow version `after`. `edits` maps some to what they replace.
+
+    `spelled` has the text of messages that came as pairs or dicts.
+    """
 
     def __init__(self, thread: Thread, after: int, serde: SerializerProtocol) -> None:
         self.thread, self.serde, self._after = thread, serde, after
@@ -27,15 +29,21 @@ class Intake:
         self.edits: dict[int, int] = {}
         self.ids: dict[int, str] = {}
         self.lists: list[Listed] = []
+        self.spelled: set[str] = set()
         self._by_id: dict[str, list[int]] = {}
         self._by_text: dict[str, list[int]] = {}
         self._by_call: dict[str, tuple[int, int]] = {}
         self._nameless: set[int] = set()
 
-    def take(self, messages: Iterable[BaseMessage]) -> list[int]:
-        versions, taken = [], set[int]()
-        for message in messages:
-            versions.append(self._familiar(message) or self._find(message, taken))
+    def take(self, items: Iterable[Any], *, apart_from: Iterable[int] = ()) -> list[int]:
+        """What is no message is left out. One with no id goes by its content, and may repeat."""
+        versions, taken = [], set(apart_from)
+        for item in items:
+            if not (message := item if is_message(item) else meant_by(item)):
+                continue
+            if message is not item and isinstance(message.content, str) and message.content:
+                self.spelled.add(message.content)
+            versions.append(self._familiar(message) or self._find(message, taken, message is item))
             taken.add(versions[-1])
         return versions
 
@@ -80,32 +88,33 @@ class Intake:
         for version in reversed(thread.by_id.get(message.id or "", ())):
             if version not in thread.examples:
                 thread.examples[version] = restore(thread.messages[version], message.id, self.serde)
-            if equal(thread.examples[version], message):
+            if same(thread.examples[version], message):
                 return version
         return None
 
-    def _find(self, message: BaseMessage, taken: set[int]) -> int:
+    def _find(self, message: BaseMessage, taken: set[int], exact: bool) -> int:
+        """A pair or a dict refers only to text, so it need not be `exact` in having no id."""
         id = None if message.id is None else checked_text(str(message.id), "message id")
         described = describe(message, self.serde)
         namesakes = [] if id is None else self.thread.by_id.get(id, []) + self._by_id.get(id, [])
-        if same := self._same(described, namesakes):
-            return same
+        if version := self._same(described, namesakes):
+            return version
         # A run that was under way still holds the text, and must not bring it back.
         if erased := [version for version in namesakes if self.message(version).erased]:
             return erased[-1]
         made = ledger_message(message, described, is_edit=bool(namesakes))
-        unnamed = [
+        alike = [
             version
             for version in self.saying(made.text)
-            if self.id_of(version) is None and version not in taken
+            if version not in taken and (self.id_of(version) is None or (id is None and not exact))
             if id is None or version not in self._nameless
         ]
-        version = self._same(described, unnamed) or self._add(made, namesakes)
-        if id is None:
-            self._nameless.add(version)
-        else:
+        version = self._same(described, alike) or self._add(made, namesakes)
+        if id is not None:
             self.ids[version] = id
             self._by_id.setdefault(id, []).append(version)
+        elif exact:
+            self._nameless.add(version)
         return version
 
     def _same(self, described: list[Any], versions: Iterable[int]) -> int | None:

@@ -1,6 +1,6 @@
 """A LangChain message as JSON without its id, and back. `content` makes the ledger's message."""
 
-import copy
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -34,6 +34,21 @@ def is_message(value: object) -> bool:
     return isinstance(value, BaseMessage) and not isinstance(value, lc.RemoveMessage)
 
 
+def meant_by(item: object) -> BaseMessage | None:
+    """The message that a reducer would make of a pair or a dict."""
+    if isinstance(item, dict | tuple):
+        with suppress(ValueError, TypeError, KeyError, NotImplementedError):
+            return next(filter(is_message, lc.convert_to_messages([item])), None)
+    return None
+
+
+def same(one: BaseMessage, other: BaseMessage) -> bool:
+    """LangChain's own `==` overlooks some ids, and is many times slower."""
+    return type(one) is type(other) and equal(
+        (vars(one), one.model_extra), (vars(other), other.model_extra)
+    )
+
+
 def describe(message: BaseMessage, serde: SerializerProtocol) -> list[Any]:
     """Its kind, its fields, and for a subclass a blank one, which the serializer may load."""
     cls, packer = type(message), Packer(serde)
@@ -53,7 +68,10 @@ def restore(stored: Message, id: str | None, serde: SerializerProtocol) -> BaseM
         return _stand_in(stored, id)
     kind, fields, *subclass = Unpacker(serde).unpack(original_of(stored))
     cls: Any = next((type(blank) for blank in subclass if is_message(blank)), _CLASSES[kind])
-    defaults = {name: copy.copy(value) for name, value in _defaults(cls).items()}
+    defaults = {
+        name: value.copy() if isinstance(value, dict | list) else value
+        for name, value in _defaults(cls).items()
+    }
     # Validators would bring back calls that a node had removed.
     message: BaseMessage = cls.model_construct(**defaults | fields | {"id": id})
     return message

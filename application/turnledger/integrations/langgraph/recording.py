@@ -11,10 +11,9 @@ from msgspec.structs import replace
 from turnledger import SessionHandle
 from turnledger.extend import Batch
 from turnledger.integrations.langgraph import conversation
-from turnledger.integrations.langgraph.conversation import Update, updated, with_writes
+from turnledger.integrations.langgraph.conversation import Update, read_update, updated, with_writes
 from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.intake import Intake
-from turnledger.integrations.langgraph.messages import is_message
 from turnledger.integrations.langgraph.packing import Packer
 from turnledger.integrations.langgraph.references import Referrer
 from turnledger.integrations.langgraph.thread import ROOT, Step, Thread, still_waiting
@@ -42,7 +41,7 @@ class Recording:
         thread, intake, values = self._thread, self._intake, checkpoint["channel_values"]
         parent, step = thread.step(namespace, parent_id), thread.step(namespace, checkpoint["id"])
         held = self._held(checkpoint, parent)
-        said = updated(held, self._input(values[START]), intake) if START in values else held
+        said = updated(held, self._input(values[START], held), intake) if START in values else held
         kept = self._kept(checkpoint, parent, changed)
         frame = {k: v for k, v in checkpoint.items() if k not in ("id", "channel_values")}
         event = Checkpointed(
@@ -73,7 +72,8 @@ class Recording:
         fresh = [write for write in indexed if write[0] < 0 or (task, write[0]) not in step.writes]
         if not fresh:
             return
-        updates = [self._update(value) for _, name, value in fresh if name == self._channel]
+        before = self._before(step, namespace)
+        updates = [read_update(v, intake, before) for _, name, v in fresh if name == self._channel]
         update = Update(
             tuple(id for each in updates for id in each.removed),
             [version for each in updates for version in each.said],
@@ -101,13 +101,17 @@ class Recording:
         conversation.store(self._session, self._batch, self._intake, wanted)
         self._batch.record(*self._intake.lists, *events)
 
-    def _update(self, value: Any) -> Update:
-        return conversation.read_update(value, self._intake, self._referrer)
-
-    def _input(self, value: Any) -> Update:
+    def _input(self, value: Any, before: list[int]) -> Update:
         if isinstance(value, Mapping):
-            return self._update(value.get(self._channel))
-        return self._update(getattr(value, self._channel, None))
+            return read_update(value.get(self._channel), self._intake, before)
+        return read_update(getattr(value, self._channel, None), self._intake, before)
+
+    def _before(self, step: Step, namespace: str) -> list[int]:
+        """The conversation that a step's writes add to. Those of the first repeat the input."""
+        checkpoint = step.checkpoint or self._thread.last_step(namespace).checkpoint
+        if checkpoint and START in checkpoint.values:
+            checkpoint = self._thread.step(namespace, checkpoint.parent).checkpoint
+        return self._thread.versions(checkpoint.conversation) if checkpoint else []
 
     def _held(self, checkpoint: Mapping[str, Any], parent: Step) -> list[int]:
         """A `DeltaChannel` has no value but for a snapshot now and then: its writes are all."""
@@ -117,7 +121,7 @@ class Recording:
             in_order = sorted(parent.updates, key=lambda wrote: (wrote.path, wrote.task))
             return with_writes(before, in_order, self._intake)
         value = getattr(value, "value", value)
-        return self._intake.take(filter(is_message, value if isinstance(value, list) else ()))
+        return self._intake.take(value if isinstance(value, list) else ())
 
     def _kept(
         self, checkpoint: Mapping[str, Any], parent: Step, changed: Mapping[str, object]

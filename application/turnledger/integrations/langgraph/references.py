@@ -1,12 +1,10 @@
 """Packs values with references in place of messages and their text, and follows them again."""
 
 import json
-from contextlib import suppress
 from enum import Enum
 from typing import Any
 
 import msgspec
-from langchain_core.messages import convert_to_messages
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from turnledger.integrations.langgraph.events import Span
@@ -23,17 +21,6 @@ class Referrer(Packer):
     def __init__(self, intake: Intake) -> None:
         super().__init__(intake.serde)
         self._intake = intake
-        self._expected: set[str] = set()
-
-    def expect(self, item: object) -> None:
-        """Store the message that a reducer will make of a pair or a dict, so as to refer to it."""
-        if isinstance(item, dict | tuple):
-            with suppress(ValueError, TypeError, KeyError, NotImplementedError):
-                [message] = convert_to_messages([item])
-                if is_message(message) and isinstance(text := message.content, str) and text:
-                    self._expected.add(text)
-                    if not self._intake.saying(text):
-                        self._intake.take([message])
 
     def pack(self, value: Any, depth: int = 0) -> Any:
         if reference := self._reference(value):
@@ -55,7 +42,7 @@ class Referrer(Packer):
         if type(value) in (list, tuple) and value and all(map(is_message, value)):
             return {"$messages": msgspec.to_builtins(intake.span(intake.take(value)))}
         if isinstance(value, str) and not isinstance(value, Enum):
-            is_quote = len(value) >= _SHORTEST_QUOTE or value in self._expected
+            is_quote = len(value) >= _SHORTEST_QUOTE or value in intake.spelled
             if is_quote and (versions := intake.saying(value)):
                 return {"$text": versions[-1]}
         return None

@@ -104,10 +104,13 @@ class Thread(Fold):
     def _add(self, message: Message) -> None:
         self.messages[message.version] = message
         self.order.append(message.version)
-        if not message.erased:
-            self.by_text[message.text].append(message.version)
-            for index, call in enumerate(message.tool_calls):
-                self.by_call[call.id] = (message.version, index)
+        if message.erased:
+            # Its own id may have gone with it, and a reducer would make up another on each run.
+            self._name({message.version: f"erased-{message.version}"}, 0)
+            return
+        self.by_text[message.text].append(message.version)
+        for index, call in enumerate(message.tool_calls):
+            self.by_call[call.id] = (message.version, index)
 
     def _name(self, ids: dict[int, str], at: int) -> None:
         for version, id in ids.items():

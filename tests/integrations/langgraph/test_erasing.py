@@ -1,0 +1,129 @@
+import re
+from base64 import b64decode
+from typing import Annotated, TypedDict
+
+import pytest
+from langchain_core.messages import HumanMessage
+from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.graph import add_messages
+from langgraph.types import Command
+
+from support.graphs import CONFIG, a_task_for_each_call, agent, chain, model, say, texts
+from turnledger import Ledger
+from turnledger.integrations.langgraph import LedgerSaver
+
+SECRET = "My card is 4111 1111"
+FORK = {"configurable": {"thread_id": "fork"}}
+
+
+class Copying(TypedDict):
+    messages: Annotated[list, add_messages]
+    question: str
+
+
+class Wrapped(TypedDict):
+    messages: Annotated[list, lambda old, new: add_messages(old, new)]
+
+
+def holds(ledger, text):
+    """Whether any event has the text, even inside a serialized value."""
+    log = repr([event.data for event in ledger.events()])
+    blobs = map(b64decode, re.findall(r"'msgpack', '([^']*)'", log))
+    return text in log or any(text.encode() in blob for blob in blobs)
+
+
+def erase(ledger, index):
+    ledger.erase(session_id="t", versions=[ledger.session("t").history()[index].version])
+
+
+def copying(saver):
+    return chain(saver, lambda s: {"question": s["messages"][0].text}, model, state=Copying)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [agent, copying, lambda s: chain(s, agent()), lambda s: agent(s, state=Wrapped)],
+    ids=["agent", "copied to a channel", "subgraph", "own reducer"],
+)
+def test_an_erased_message_is_in_no_checkpoint_or_write_and_the_thread_goes_on(
+    ledger, saver, build
+):
+    graph = build(saver)
+    secret, _ = say(graph, SECRET)
+    checkpoints = len(list(saver.list(CONFIG)))
+    erase(ledger, 0)
+    assert not holds(ledger, "4111")
+    assert len(list(saver.list(CONFIG))) == checkpoints
+    said = say(graph, "Go on")
+    assert said[0] == HumanMessage("[erased]", id=secret.id)
+    assert texts(said) == texts(ledger.resume("t").history())
+    assert ledger.verify().ok
+
+
+def test_an_erased_call_leaves_its_arguments_in_no_task_or_interrupt(ledger, saver):
+    graph = agent(saver, route=a_task_for_each_call)
+    say(graph, "cancel 54321")
+    graph.invoke(Command(resume="yes"), CONFIG)
+    assert holds(ledger, "May I cancel 12345 lecnac")
+    erase(ledger, 1)
+    assert not holds(ledger, "lecnac")
+    said = say(graph, "Go on")
+    assert said[1].tool_calls[0]["id"] == said[2].tool_call_id
+    assert len(list(graph.get_state_history(CONFIG))) == 8
+
+
+def test_a_run_that_is_under_way_does_not_bring_an_erased_message_back(ledger, saver):
+    say(chain(saver, lambda state: erase(ledger, 0), model), SECRET)
+    assert not holds(ledger, "4111")
+    assert texts(ledger.session("t").context()) == ["[erased]", "Reply 1"]
+
+
+def test_erasing_a_message_erases_its_edits(ledger, saver):
+    graph = agent(saver)
+    secret, _ = say(graph, SECRET)
+    graph.update_state(CONFIG, {"messages": [HumanMessage(f"{SECRET}!", id=secret.id)]})
+    erase(ledger, 0)
+    assert not holds(ledger, "4111")
+    assert texts(say(graph, "Go on"))[:2] == ["[erased]", "Reply 1"]
+
+
+def test_a_thread_outlives_the_erasure_of_its_older_events(clock):
+    ledger = Ledger("memory://", clock=clock)
+    graph = agent(LedgerSaver(ledger))
+    say(graph, SECRET)
+    clock.advance(60)
+    say(graph, "Newer")
+    ledger.erase(before=clock.now)
+    expected = ["[erased]", "[erased]", "Newer", "Reply 3", "Go on", "Reply 5"]
+    assert texts(say(graph, "Go on")) == texts(ledger.session("t").history()) == expected
+
+
+def test_deleting_a_thread_erases_it_and_frees_its_id_for_every_saver(ledger, saver):
+    other = agent(LedgerSaver(ledger))
+    say(other, SECRET)
+    saver.delete_thread("t")
+    assert not (holds(ledger, "4111") or ledger.exists("t") or ledger.search("card"))
+    saver.put(CONFIG, empty_checkpoint(), {}, {})
+    assert len(list(other.checkpointer.list(CONFIG))) == 1
+    assert ledger.verify().ok
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_deleting_a_thread_spares_what_a_fork_inherits_until_that_goes_too(ledger, saver, reused):
+    graph = agent(saver)
+    shared = say(graph, "Shared words")
+    ledger.session("t").fork("fork")
+    say(graph, SECRET)
+    saver.delete_thread("t")
+    assert not holds(ledger, "4111")
+    assert saver.get(CONFIG) is None
+    assert say(graph, "Go on", FORK)[:2] == shared
+    if reused:
+        say(graph, SECRET)
+        saver.delete_thread("t")
+        assert not holds(ledger, "4111")
+        assert texts(say(graph, "Afresh")) == ["Afresh", "Reply 1"]
+    saver.delete_thread("fork")
+    assert not holds(ledger, "Shared words")
+    assert ledger.exists("t") == holds(ledger, "Afresh") == reused
+    assert ledger.verify().ok

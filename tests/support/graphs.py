@@ -1,0 +1,78 @@
+"""LangGraph graphs with a scripted model. As a program, it is killed in a tool."""
+
+import os
+import signal
+import sys
+
+from langchain_core.messages import AIMessage
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.types import Send, interrupt
+
+from turnledger import Ledger
+from turnledger.integrations.langgraph import LedgerSaver
+
+CONFIG = {"configurable": {"thread_id": "t"}}
+
+
+def lookup(order: str) -> str:
+    """Find an order."""
+    return "found"
+
+
+def refund(order: str) -> str:
+    """Refund an order."""
+    if os.environ.get("DIE_IN_REFUND"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "refunded"
+
+
+def cancel(order: str) -> str:
+    """Cancel an order, if a person agrees."""
+    answer = interrupt(f"May I cancel {order}?")
+    if answer == "fail":
+        raise KeyboardInterrupt
+    return f"the answer was {answer}"
+
+
+def model(state):
+    """Calls each tool that the user names, with the user's words as its argument."""
+    last = state["messages"][-1]
+    named = [word for word in last.text.split() if word in ("lookup", "refund", "cancel")]
+    if last.type != "human" or not named:
+        return {"messages": [AIMessage(f"Reply {len(state['messages'])}")]}
+    calls = [{"name": name, "args": {"order": last.text[::-1]}, "id": name} for name in named]
+    return {"messages": [AIMessage("", tool_calls=calls)]}
+
+
+def a_task_for_each_call(state):
+    """As LangChain's own agents route, with the whole state in each `Send`."""
+    context = {"__type": "tool_call_with_context", "state": state}
+    calls = state["messages"][-1].tool_calls
+    return [Send("tools", context | {"tool_call": call}) for call in calls] or END
+
+
+def agent(saver=None, *, route=tools_condition, state=MessagesState, **options):
+    builder = StateGraph(state).add_node("model", model)
+    builder.add_node("tools", ToolNode([lookup, refund, cancel]))
+    builder.add_edge(START, "model").add_conditional_edges("model", route)
+    return builder.add_edge("tools", "model").compile(checkpointer=saver, **options)
+
+
+def chain(saver, *nodes, state=MessagesState):
+    builder = StateGraph(state).add_sequence([(f"n{n}", node) for n, node in enumerate(nodes)])
+    return builder.add_edge(START, "n0").compile(checkpointer=saver)
+
+
+def say(graph, text, config=CONFIG, durability="sync"):
+    return graph.invoke({"messages": [("user", text)]}, config, durability=durability)["messages"]
+
+
+def texts(messages):
+    return [str(message.text) for message in messages]
+
+
+if __name__ == "__main__":
+    graph = agent(LedgerSaver(Ledger(sys.argv[1])))
+    say(graph, "lookup 17")
+    say(graph, "refund 17")
