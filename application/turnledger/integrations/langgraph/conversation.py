@@ -67,11 +67,14 @@ def leads(
         return False
     if checkpoint.namespace == ROOT:
         return True
-    root = thread.last_step(ROOT).checkpoint
-    if root is None or (checkpoint.metadata.get("parents") or {}).get(ROOT) != root.id:
-        return False
-    outer = thread.versions(root.conversation)
-    return set(live) <= set(known) and not (outer and thread.messages[outer[-1]].tool_calls)
+    parents = checkpoint.metadata.get("parents") or {}
+    for namespace in {ROOT, *parents}:
+        parent = thread.last_step(namespace).checkpoint
+        if parent is None or parent.id != parents.get(namespace):
+            return False
+        if any(thread.messages[v].tool_calls for v in thread.versions(parent.conversation)[-1:]):
+            return False
+    return set(live) <= set(known)
 
 
 def own_context(batch: Batch) -> list[int]:
