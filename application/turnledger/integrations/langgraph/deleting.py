@@ -1,6 +1,6 @@
 """Erases a thread, but not the history that a fork of its session inherits."""
 
-from turnledger import Ledger, SessionHandle, SessionNotFound
+from turnledger import Ledger, SessionHandle
 from turnledger.extend import Batch, Forked
 from turnledger.integrations.langgraph.events import Deleted
 from turnledger.integrations.langgraph.thread import Thread
@@ -26,11 +26,8 @@ def _start_afresh(batch: Batch) -> None:
 def _erase_whole(ledger: Ledger, id: str) -> None:
     parent = ledger.info(id).parent
     ledger.erase(session_id=id, reason=_REASON)
-    try:
-        if parent:
-            _sweep(ledger, ledger.session(parent))
-    except SessionNotFound:
-        pass
+    if parent and ledger.exists(parent):
+        _sweep(ledger, ledger.session(parent))
 
 
 def _sweep(ledger: Ledger, session: SessionHandle) -> None:
