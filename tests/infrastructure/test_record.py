@@ -57,10 +57,15 @@ def busy(on_disk):
     session.label({p: p + "2"})
     session.compact(lambda _: p, keep_turns=1)
     session.rewrite([*session.context(), user(p), assistant(p)], reason=p)
-    session.retract(session.context()[-1:], reason=p)
+    last = session.context()[-1].version
+    session.retract([last], reason=p)
+    live = [message.version for message in session.context()]
+    session.commit(lambda batch: batch.place([*live, last], reason=p))
     session.archive(reason=p)
     fork = session.fork("f", title=p)
     fork.append(calls("d", name=p))
+    fork.request_approval("d")
+    fork.commit(lambda batch: batch.end_wait("d"))
     fork.request_approval("d")
     assert {event.type for event in on_disk.events()} | {"erased"} > {
         cls.event_type for cls in CORE_EVENTS

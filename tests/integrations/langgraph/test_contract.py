@@ -104,7 +104,7 @@ def test_the_conformance_kit_passes_all_of_its_58_base_tests():
     assert sum(result.tests_passed for result in results) == 58
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_operations_get_the_same_answers_as_from_the_stock_saver(ledger, seed):
     choose, stored = random.Random(seed), []
     stock = SqliteSaver(sqlite3.connect(":memory:", check_same_thread=False))

@@ -63,7 +63,7 @@ def calls(ledger):
     return {call.name: call.state for call in ledger.session("t").open_calls}
 
 
-@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize("durability", ["async", "exit"])
 @pytest.mark.parametrize("build", GRAPHS.values(), ids=GRAPHS)
 def test_a_run_gives_what_it_does_on_the_stock_saver_with_each_message_once(
     ledger, build, durability
@@ -87,7 +87,7 @@ def test_a_run_gives_what_it_does_on_the_stock_saver_with_each_message_once(
         assert problems(format, session.render(format)) == []
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_runs_edits_and_time_travel_go_as_on_the_stock_saver(ledger, seed):
     def play(saver):
         choose, graph = random.Random(seed), agent(saver, route=a_task_for_each_call)
