@@ -1,14 +1,17 @@
 """The bridge's second layer: each item in its home, as Markdown that stored text cannot reshape."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from turnledger.markdown import markdown_line as line
 from turnledger.markdown import markdown_quote as quote
 from turnledger.memory.checkpoints import Note
+from turnledger.memory.handoff import HANDOFF_FROM, HANDOFF_TO
 from turnledger.memory.page_names import PageNames
 from turnledger.memory.snapshots import Snapshot, SnapshotItem
 from turnledger.printable import one_line
@@ -17,7 +20,7 @@ from turnledger_projections.catalog_entry import SessionInfo
 
 Blocks: TypeAlias = Iterable[str]
 
-_LOGGED_AS = {"request": "The user said", "log": "Log", "in_progress": "In progress"}
+_LOGGED_AS = {"request": "The user said", "in_progress": "In progress"}
 _SECTIONS = {
     "sessions": "Sessions",
     "daily": "Daily logs",
@@ -67,6 +70,10 @@ def _note(session: SessionNotes) -> Iterator[str]:
     info, note = session.info, session.note
     yield f"# {line(info.title or info.id)}"
     yield f"The note of {_who(info.id, info.user)}, which is {info.status}."
+    if earlier := info.labels.get(HANDOFF_FROM):
+        yield f"It carries on from session {line(earlier)}."
+    if info.status == "archived" and (later := info.labels.get(HANDOFF_TO)):
+        yield f"It was handed off to session {line(later)}."
     sections = {
         "Goal": note.goal,
         "Current state": note.state,
@@ -97,16 +104,22 @@ def _by_day(sessions: Iterable[SessionNotes]) -> dict[str, list[tuple[SessionInf
 
 def _day(day: str, items: Iterable[tuple[SessionInfo, SnapshotItem]]) -> Iterator[str]:
     yield f"# {day}"
-    current = None
-    for info, item in items:
-        if info is not current:
-            current = info
-            yield f"## {line(info.title or info.id)} ({_who(info.id, info.user)})"
-        label = _LOGGED_AS.get(item.kind, item.kind.capitalize())
-        lead = f"{item.time:%H:%M} UTC, version {item.version}. {label}:"
-        yield from (
-            (lead, quote(item.text)) if item.kind == "request" else [f"{lead} {line(item.text)}"]
-        )
+    for info, found in groupby(items, key=itemgetter(0)):
+        yield f"## {line(info.title or info.id)}"
+        yield f"In {_who(info.id, info.user)}. Times are UTC, and versions are in brackets."
+        for said, run in groupby((item for _, item in found), key=lambda i: i.kind == "request"):
+            if said:
+                yield from (f"{_lead(item)}\n\n{quote(item.text)}" for item in run)
+            else:
+                # Between two requests, an agent reads and changes the same files many times.
+                latest = {(item.kind, item.text): item for item in run}.values()
+                ordered = sorted(latest, key=lambda item: item.version)
+                yield "\n".join(f"- {_lead(item)} {line(item.text)}" for item in ordered)
+
+
+def _lead(item: SnapshotItem) -> str:
+    label = _LOGGED_AS.get(item.kind, item.kind.capitalize())
+    return f"{item.time:%H:%M} ({item.version}) {label}:"
 
 
 def _area(area: str, entries: Sequence[Knowledge], by_id: Mapping[str, Knowledge]) -> Iterator[str]:
@@ -156,9 +169,13 @@ def _index(texts: Mapping[str, str], knowledge: Iterable[Knowledge]) -> Iterator
         yield f"Live entries are in conflict on these keys: {', '.join(map(line, keys))}"
     for folder, heading in _SECTIONS.items():
         if paths := sorted(path for path in texts if path.partition("/")[0] == folder):
-            titles = (texts[path].partition("\n")[0].removeprefix("# ") for path in paths)
+            titles = [texts[path].partition("\n")[0].removeprefix("# ") for path in paths]
+            uses = Counter(titles)
             yield f"## {heading}"
-            yield "\n".join(f"- [{t}]({path})" for t, path in zip(titles, paths, strict=True))
+            yield "\n".join(
+                f"- [{title}]({path})" + (f": {line(path)}" if uses[title] > 1 else "")
+                for title, path in zip(titles, paths, strict=True)
+            )
 
 
 def _item(text: str) -> str:

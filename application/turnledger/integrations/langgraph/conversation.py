@@ -8,13 +8,12 @@ from langgraph.checkpoint.serde.types import TASKS
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
-from turnledger import SessionHandle
+from turnledger import Message, SessionHandle
 from turnledger.extend import Batch
 from turnledger.integrations.langgraph.content import ORIGIN
 from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.intake import Intake
 from turnledger.integrations.langgraph.messages import is_message
-from turnledger.integrations.langgraph.references import Referrer
 from turnledger.integrations.langgraph.thread import ROOT, Thread
 
 _REASON = "The graph's state changed."
@@ -25,16 +24,16 @@ class Update(NamedTuple):
     said: list[int]
 
 
-def read_update(value: Any, intake: Intake, referrer: Referrer) -> Update:
+def read_update(value: Any, intake: Intake, before: Sequence[int]) -> Update:
     """What a value that is written to the conversation's channel does to it."""
     removed = []
     if isinstance(value, Overwrite):
         removed, value = [REMOVE_ALL_MESSAGES], value.value
     items = value if isinstance(value, list) else [value]
-    for item in items:
-        referrer.expect(item)
     removed += [item.id for item in items if isinstance(item, RemoveMessage) and item.id]
-    return Update(tuple(removed), intake.take(filter(is_message, items)))
+    # A lone pair or dict is said anew, even if it was said before. A list may restate the history.
+    anew = len(items) == 1 and not is_message(items[0]) and not removed
+    return Update(tuple(removed), intake.take(items, apart_from=before if anew else ()))
 
 
 def updated(versions: Sequence[int], update: Update, intake: Intake) -> list[int]:
@@ -68,11 +67,14 @@ def leads(
         return False
     if checkpoint.namespace == ROOT:
         return True
-    root = thread.last_step(ROOT).checkpoint
-    if root is None or (checkpoint.metadata.get("parents") or {}).get(ROOT) != root.id:
-        return False
-    outer = thread.versions(root.conversation)
-    return set(live) <= set(known) and not (outer and thread.messages[outer[-1]].tool_calls)
+    parents = checkpoint.metadata.get("parents") or {}
+    for namespace in {ROOT, *parents}:
+        parent = thread.last_step(namespace).checkpoint
+        if parent is None or parent.id != parents.get(namespace):
+            return False
+        if any(thread.messages[v].tool_calls for v in thread.versions(parent.conversation)[-1:]):
+            return False
+    return set(live) <= set(known)
 
 
 def own_context(batch: Batch) -> list[int]:
