@@ -30,6 +30,7 @@ class Clock:
 def isolated(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PYDANTIC_AI_NO_VERSION_CHECK", "1")
     for name in ("STORE", "TENANT", "VIEWS", "ACTOR", "EMBEDDER", "SEARCH_TOOL_OUTPUT"):
         monkeypatch.delenv(f"TURNLEDGER_{name}", raising=False)
 

@@ -23,7 +23,7 @@ def test_an_adapter_is_built_on_public_names_alone(files):
             if node.module.startswith("turnledger"):
                 assert {alias.name for alias in node.names} <= set(public[node.module])
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     private = {a.attr for a in attributes if a.attr.startswith("_") and not a.attr.endswith("__")}
     assert private <= {"_replace", *own}

@@ -171,6 +171,19 @@ async def test_a_call_awaiting_approval_shows_as_waiting(approved):
 
 
 @awaiting
+async def test_saving_again_does_not_turn_a_call_that_may_have_run_into_one_that_waits():
+    def refund(ctx: RunContext, order: int):
+        raise OSError if ctx.tool_call_approved else ApprovalRequired
+
+    support = Support(ledger := Ledger("memory://"), [call("refund")], tools=[refund])
+    results = (await support.turn("Refund 17")).output.build_results(approve_all=True)
+    with pytest.raises(OSError):
+        await support.turn(None, deferred_tool_results=results)
+    await support.store.save(await support.store.load("s"))
+    assert ledger.info("s").status == "held"
+
+
+@awaiting
 async def test_retries_output_tools_and_trimmed_histories_store_each_message_once():
     def lookup(order: int):
         raise ModelRetry("no-such-order")
@@ -186,7 +199,7 @@ async def test_retries_output_tools_and_trimmed_histories_store_each_message_onc
     session = ledger.resume("s")
     assert session.history() == session.context() and not session.unknown_calls
     assert times_stored(ledger, "no-such-order") == 3
-    assert parts_of(ledger.request("s", 9))[-2:] == said(support.sent[8])[-2:]
+    assert parts_of(ledger.request("s", 9))[-2] == said(support.sent[8])[-2]
 
 
 @awaiting

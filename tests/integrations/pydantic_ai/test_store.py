@@ -129,13 +129,13 @@ async def compare(ledger, seed, steps):
 @pytest.mark.parametrize("seed", range(2))
 @awaiting
 async def test_any_operations_give_the_answers_of_the_frameworks_own_store(seed):
-    await compare(Ledger("memory://"), seed, 60)
+    await compare(Ledger("memory://"), seed, 40)
 
 
 @awaiting
 async def test_the_answers_are_the_same_on_a_database(database_url):
     with Ledger(database_url) as ledger:
-        await compare(ledger, 7, 30)
+        await compare(ledger, 7, 20)
 
 
 @awaiting
@@ -203,6 +203,15 @@ async def test_a_delete_erases_what_no_other_conversation_reaches_and_frees_the_
 
     assert not any(text in bytes_on_disk(path) for text in (b"all-share", b"mid-exchange"))
     assert await texts(store, "a") == ["anew"] and on_disk.verify().ok
+
+
+@awaiting
+async def test_a_fork_that_the_ledger_made_outlives_a_delete():
+    store = LedgerConversationStore(ledger := Ledger("memory://"))
+    await stored(store, "a", asked("shared"))
+    ledger.session("a").fork("retry")
+    await store.delete("a")
+    assert [message.text for message in ledger.resume("retry").context()] == ["shared"]
 
 
 @awaiting

@@ -113,7 +113,7 @@ class LedgerCapability(AbstractCapability[Any]):
         def end(view: View, batch: Batch) -> None:
             recording.catch_up(view, batch, result.all_messages(), ctx.run_id)
             if isinstance(result.output, DeferredToolRequests):
-                saving.await_approval(batch, result.output)
+                saving.await_approval(batch, result.output, just_asked=True)
 
         await self._write(ctx, end)
         return result

@@ -136,7 +136,8 @@ class Conversations:
 
     def _link(self, id: str) -> Link:
         with self._lock:
-            link = self._links[id] = self._links.pop(id, None) or Link(self._ledger, id)
+            link = self._links[id] = self._links.get(id) or Link(self._ledger, id)
+            self._links.move_to_end(id)
             if len(self._links) > _MOST_OPEN:
                 self._links.popitem(last=False)
             return link

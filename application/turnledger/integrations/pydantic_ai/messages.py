@@ -11,7 +11,7 @@ from turnledger.integrations.pydantic_ai.pieces import Json, grouped, is_file, s
 
 FORMAT = "pydantic-ai"
 
-_MEDIA: dict[str, Literal["image", "audio"]] = {"image": "image", "audio": "audio"}
+_MEDIA: dict[str, Literal["image", "audio", "document"]] = {"image": "image", "audio": "audio"}
 _OUTCOMES: dict[str, Literal["unknown", "denied"]] = {"interrupted": "unknown", "denied": "denied"}
 _NO_TIME = "1970-01-01T00:00:00Z"
 
@@ -59,7 +59,9 @@ def _part(part: Json) -> Message:
         return Message("tool", (ToolResult(*answer, _OUTCOMES.get(outcome)),), origin=FORMAT)
     if kind == "speech":
         return Message("user", (_opaque(part),), origin=FORMAT)
-    # Feedback for a retry, and what capabilities add, come from the host and open no turn.
+    if kind == "retry-feedback":
+        return Message("context", (Text(_text(content)),), origin=FORMAT)
+    # What a capability adds comes from the host, and opens no turn.
     return Message("context", (_opaque(part),), origin=FORMAT)
 
 

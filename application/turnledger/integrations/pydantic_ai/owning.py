@@ -7,12 +7,22 @@ from turnledger import Erased, Ledger, ModelCall, Recorded, SessionHandle
 from turnledger.extend import Appended, Batch, CallStarted
 from turnledger.integrations._link import Link
 from turnledger.integrations._steps import start
+from turnledger.integrations.pydantic_ai.events import DeletionBegun
 from turnledger.integrations.pydantic_ai.messages import FORMAT
+from turnledger.integrations.pydantic_ai.reading import View
+from turnledger.integrations.pydantic_ai.saving import require_revision
 
 
 def record_again(link: Link, user: str) -> None:
     """A session's user never changes, and erasing a user must reach all that is theirs."""
     ledger, id = link.ledger, link.id
+
+    def claim(session: SessionHandle, batch: Batch) -> None:
+        # From here a rival's save is refused, where it would be acknowledged and then erased.
+        require_revision(View(session), id, None)
+        batch.record(DeletionBegun())
+
+    link.write(claim)
     events, labels = ledger.events(session_id=id), ledger.session(id).labels
     calls = {call.version: call for call in ledger.calls(id)}
     requests = _requests(ledger, id, list(calls.values()))

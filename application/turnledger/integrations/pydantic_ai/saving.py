@@ -59,7 +59,9 @@ def add_entries(
     recorded = {view.key_of(message): message.version for message in reversed(view.unsaved)}
     cut = [(entry, *pieces.split(entry.message)) for entry in reversed(on_line)]
     wanted = [
-        recorded.pop(pieces.key_of(piece), None) or to_message(envelope, piece)
+        recorded.pop(key)
+        if (key := pieces.key_of(piece)) in recorded
+        else to_message(envelope, piece)
         for _, envelope, own in cut
         for piece in own
     ]
@@ -84,7 +86,7 @@ def write_record(view: View, batch: Batch, record: ConversationRecord) -> None:
     if requests := record.deferred_tool_requests:
         ids = {call.tool_call_id for call in (*requests.calls, *requests.approvals)}
         batch.record(CallsDeferred(deferred, _callers(batch.context(), ids)))
-        await_approval(batch, requests)
+        await_approval(batch, requests, just_asked=False)
 
 
 def describe(view: View, batch: Batch, described: Described) -> None:
@@ -94,10 +96,11 @@ def describe(view: View, batch: Batch, described: Described) -> None:
         batch.retitle(described.title or "")
 
 
-def await_approval(batch: Batch, requests: DeferredToolRequests) -> None:
+def await_approval(batch: Batch, requests: DeferredToolRequests, *, just_asked: bool) -> None:
+    """Requests that were saved earlier say nothing of a call that has started since."""
     asked = {call.tool_call_id for call in requests.approvals}
     for call in first_of_each_id(batch.open_calls):
-        if call.id in asked:
+        if call.id in asked and (just_asked or call.state != "started"):
             batch.pause_call(call.id)
 
 

@@ -62,7 +62,8 @@ def borrow(view: View, batch: Batch, loan: Loan) -> list[int]:
 def release(ledger: Ledger, id: str, roots: Sequence[str], link_to: Callable[[str], Link]) -> None:
     """Give every other conversation its own copy of what erasing this one would take from it."""
     found = (ledger.sessions(labels=[_sharing(root)], limit=None) for root in roots)
-    if not (sharers := {info.id for page in found for info in page} - {id}):
+    sharers = {info.id for page in found for info in page} | _descendants(ledger, id)
+    if not (sharers := sharers - {id}):
         return
     reach = {part.id: part.versions for part in ledger.erase(session_id=id, dry_run=True).parts}
 
@@ -77,9 +78,8 @@ def release(ledger: Ledger, id: str, roots: Sequence[str], link_to: Callable[[st
 
 
 def _take_over(view: View, batch: Batch, parent: str, is_lost: Callable[[Message], bool]) -> None:
-    if (saved := view.tree.saved) is None:
-        return
-    reached = {e.id: e for tip in (saved.head_id, *saved.branches) for e in view.tree.line(tip)}
+    tips = (saved.head_id, *saved.branches) if (saved := view.tree.saved) else ()
+    reached = {entry.id: entry for tip in tips for entry in view.tree.line(tip)}
     moved: dict[int, int] = {}
     for entry in reached.values():
         for message in filter(is_lost, map(view.message, entry.versions)):
@@ -87,10 +87,22 @@ def _take_over(view: View, batch: Batch, parent: str, is_lost: Callable[[Message
         versions = tuple(moved.get(version, version) for version in entry.versions)
         if versions != entry.versions or view.tree.entries[entry.id].event.session_id == parent:
             batch.record(replace(entry, versions=versions))
+    for version, message in view.live.items():  # A fork made by the ledger itself has no record.
+        if version not in moved and message.role != "summary" and is_lost(message):
+            moved[version] = batch.stage(message)
     batch.place([moved.get(v, v) for v in view.live], reason="Its parent was deleted.")
     record = view.record()
     if moved and record and record.deferred_tool_requests:
         saving.write_record(view, batch, record)
+
+
+def _descendants(ledger: Ledger, id: str) -> set[str]:
+    found, parents = set[str](), [id]
+    while parents:
+        children = {info.id for info in ledger.sessions(parent=parents.pop(), limit=None)} - found
+        found |= children
+        parents += children
+    return found
 
 
 def _sharing(root_entry_id: str) -> str:

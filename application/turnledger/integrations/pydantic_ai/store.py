@@ -46,7 +46,7 @@ class LedgerConversationStore(ConversationStore):
 
         def recovered(view: View) -> list[ModelMessage]:
             with suppress(ConversationConflict):
-                saving.require_revision(view, conversation_id, stored and stored.revision)
+                saving.require_revision(view, conversation_id, stored.revision if stored else None)
                 saving.require_ours(view, scope)
                 if stored or scope in (None, view.session.user):
                     return view.recovered()
