@@ -1,0 +1,29 @@
+"""Steps of a batch that more than one adapter takes."""
+
+from collections.abc import Collection, Sequence
+
+from turnledger import Message, OpenCall
+from turnledger.extend import Batch
+
+
+def settle(batch: Batch, wanted: Sequence[int | Message], reason: str) -> list[int]:
+    """Make `wanted` the live context, and return its versions. A number is a stored message."""
+    end = max((n for n, item in enumerate(wanted, 1) if isinstance(item, int)), default=0)
+    placed = [item if isinstance(item, int) else batch.stage(item) for item in wanted[:end]]
+    if placed != [message.version for message in batch.context()]:
+        batch.place(placed, reason=reason)
+    return placed + batch.adopt(item for item in wanted[end:] if isinstance(item, Message))
+
+
+def start(batch: Batch, call: OpenCall, lease: float) -> None:
+    """The host is about to run the tool whatever the ledger says, so nothing is refused."""
+    if call.state == "started":
+        return batch.renew_lease(call.id, lease=lease)
+    if call.state == "waiting":
+        batch.decide(call.id, approved=True, reason="The host ran it.")
+    return batch.start_call(call.id, lease=lease)
+
+
+def first_of_each_id(calls: Collection[OpenCall]) -> list[OpenCall]:
+    """A host may repeat an id within a response, and an id means the first call that has it."""
+    return list({call.id: call for call in reversed(list(calls))}.values())[::-1]
