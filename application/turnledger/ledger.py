@@ -253,14 +253,21 @@ class Ledger:
         self,
         id: str,
         *,
+        start: int = 1,
         version: int | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         catch_up: bool = True,
     ) -> Page[TranscriptEntry]:
-        """The whole history, or the history up to `version`, with what each edit replaced."""
+        """The history, whole or from `start` up to `version`, with what each edit replaced."""
         return transcript.transcript(
-            self._scope, id, version=version, limit=limit, cursor=cursor, catch_up=catch_up
+            self._scope,
+            id,
+            start=start,
+            version=version,
+            limit=limit,
+            cursor=cursor,
+            catch_up=catch_up,
         )
 
     def markdown(self, id: str) -> str:
@@ -324,13 +331,22 @@ class Ledger:
         budget: int = 1000,
         labels: Labels | None = None,
         work: str | None = None,
+        session_id: str | None = None,
     ) -> Briefing:
         """What a new session should know, within `budget` tokens. It is empty if nothing applies.
 
-        A `routine` is the sessions with that value for the label `routine`.
+        A `routine` is the sessions with that value for the label `routine`. With a `session_id`,
+        that session's own note and knowledge come first.
         """
         return briefing.briefing(
-            self, user=user, routine=routine, labels=labels, query=query, work=work, budget=budget
+            self,
+            user=user,
+            routine=routine,
+            labels=labels,
+            query=query,
+            work=work,
+            session_id=session_id,
+            budget=budget,
         )
 
     def notes(

@@ -37,6 +37,7 @@ def transcript(
     scope: Scope,
     session_id: str,
     *,
+    start: int,
     version: int | None,
     limit: int | None,
     cursor: str | None,
@@ -45,7 +46,8 @@ def transcript(
     stream, head = scope.find(session_id)
     last = head.version if version is None else checked_count(version, "version", least=1)
     require_version(stream, last, head.version)
-    start, count = 1 if cursor is None else number_in(cursor), one_more_than(limit)
+    start = checked_count(start, "start", least=1) if cursor is None else number_in(cursor)
+    count = one_more_than(limit)
     view, lineage = scope.parts.transcript, scope.lineage(stream, last)
 
     def read() -> Page[TranscriptEntry]:

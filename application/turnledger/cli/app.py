@@ -22,6 +22,7 @@ from turnledger.cli import (
     migrating,
     operating,
     remembering,
+    serving_mcp,
     work,
 )
 from turnledger.cli.options import DEFAULT_STORE, Target
@@ -80,6 +81,7 @@ for panel, commands in _PANELS.items():
     for name, command in commands.items():
         app.command(name, rich_help_panel=panel)(command)
 app.add_typer(work.app, name="work", rich_help_panel="Find and read")
+app.command("mcp", rich_help_panel="Connect an agent")(serving_mcp.mcp)
 
 
 def _print_version(asked: bool) -> None:

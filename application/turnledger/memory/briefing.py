@@ -1,6 +1,7 @@
 """What a new session, or the next run of a routine, should be told."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from turnledger.memory import carrying, remembering
@@ -36,6 +37,7 @@ def briefing(
     labels: Labels | None,
     query: str | None,
     work: str | None,
+    session_id: str | None,
     budget: int,
 ) -> Briefing:
     budget, labels = checked_count(budget, "budget"), checked_labels(labels)
@@ -46,15 +48,41 @@ def briefing(
         return Briefing("")
     sources = _Sources(ledger, user, labels)
     ranked = [] if work is None else _work(scope, work, user, budget)
+    work_budget, has_own_note = 0 if work else budget // 2, False
+    background: list[Line] = []
+    if session_id is not None:
+        stream = load_at(replace(scope, user=user), session_id, None)
+        known = recollect(stream)
+        decisions, others = carrying.knowledge_lines(carrying.standing_knowledge(stream, known))
+        ranked += carrying.tied_work(stream, work_budget, estimate_tokens)
+        ranked += [*decisions, *_note_lines(known), *others]
+        background += lines("The user's requests", known.requests[-3:])
+        background += lines("Key files", known.key_files())
+        has_own_note = bool(known.checkpoints)
     relevant = [] if query is None else list(sources.matching(query))
     ranked += [line for line in relevant if line.heading != "Said earlier"]
-    if labels or (query is None and work is None):
-        ranked += sources.last_run(0 if work else budget // 2)
-        quoted = {line.quote for line in relevant}
+    if labels or (query is None and work is None and session_id is None):
+        ranked += [] if has_own_note else sources.last_run(work_budget, requests=not session_id)
         decisions, others = carrying.knowledge_lines(sources.knowledge())
-        ranked += [line for line in (*decisions, *others) if line.quote not in quoted]
-    ranked += [line for line in relevant if line.heading == "Said earlier"]
-    return compose(_OPENING, ranked, budget, estimate_tokens)
+        ranked += [*decisions, *others]
+    ranked += [*background, *(line for line in relevant if line.heading == "Said earlier")]
+    return compose(_OPENING, _once_each(ranked), budget, estimate_tokens)
+
+
+def _once_each(ranked: list[Line]) -> list[Line]:
+    first: dict[tuple[str, Quote], Line] = {}
+    for line in ranked:
+        first.setdefault((line.heading, line.quote), line)
+    return list(first.values())
+
+
+def _note_lines(known: Recollection) -> list[Line]:
+    return [
+        *lines("Notes for this time", known.section("notes")),
+        *carrying.state_lines(known),
+        *lines("Load first", known.section("load")),
+        *lines("Work done", known.section("completed")[-5:]),
+    ]
 
 
 def _work(scope: Scope, name: str, user: str | None, budget: int) -> list[Line]:
@@ -90,7 +118,7 @@ class _Sources:
                 place = self._scope.stream(hit.session_id), hit.version
                 yield Line("Said earlier", Quote(text, (place,)), order)
 
-    def last_run(self, work_budget: int) -> list[Line]:
+    def last_run(self, work_budget: int, *, requests: bool) -> list[Line]:
         """The latest note. The session that is being briefed may already exist, and has none."""
         runs = list(self._runs())
         noted = next((known for _, known in runs if known.checkpoints), None)
@@ -98,14 +126,8 @@ class _Sources:
         found = carrying.tied_work(runs[0][0], work_budget, estimate_tokens) if runs else []
         if known is None:
             return found
-        return [
-            *found,
-            *lines("Notes for this time", known.section("notes")),
-            *carrying.state_lines(known),
-            *lines("Load first", known.section("load")),
-            *lines("Work done", known.section("completed")[-5:]),
-            *([] if noted else lines("The user's requests", known.requests[-3:])),
-        ]
+        asked = known.requests[-3:] if requests and not noted else []
+        return [*found, *_note_lines(known), *lines("The user's requests", asked)]
 
     def _runs(self) -> Iterator[tuple[Stream[Session], Recollection]]:
         for id in list(self._sessions)[:_RUNS_LOOKED_AT]:

@@ -1,0 +1,33 @@
+"""The mcp command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from turnledger.cli import options
+
+
+def mcp(
+    context: typer.Context,
+    user: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Serve only this user's sessions and work.")
+    ] = None,
+    project: Annotated[
+        Path,
+        typer.Option(
+            metavar="DIR", envvar="CLAUDE_PROJECT_DIR", help="Whose briefings and notes these are."
+        ),
+    ] = Path(),
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Leave out the tools that write.")
+    ] = False,
+) -> None:
+    """Serve memory, sessions and work to an MCP client over stdio."""
+    # The SDK is optional, and takes longer to import than all the rest.
+    from turnledger.mcp_server.server import build_server
+
+    ledger = options.open_ledger(context, create=not read_only)
+    ledger = ledger if user is None else ledger.for_user(user)
+    ledger = ledger.acting_as(context.obj.actor or "mcp")
+    build_server(ledger, project=str(project.resolve()), read_only=read_only).run()

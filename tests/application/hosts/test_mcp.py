@@ -1,0 +1,233 @@
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, StdioServerParameters
+
+from support.conversation import assistant, turns, user
+from turnledger import Ledger, Message, ToolCall
+from turnledger.mcp_server.server import build_server
+
+PROJECT = "/srv/shop"
+READING = {
+    *("search_memory", "get_briefing", "list_knowledge"),
+    *("list_sessions", "read_session", "list_works", "read_work"),
+}
+AWKWARD = 'a\x00"\\\n😀é語'
+
+
+class Connection:
+    """The official client, driven from a synchronous test."""
+
+    def __init__(self, portal, client):
+        self._portal, self._client = portal, client
+
+    def tools(self):
+        return self._portal.call(self._client.list_tools).tools
+
+    def start(self, tool, **arguments):
+        return self._portal.start_task_soon(self._client.call_tool, tool, arguments)
+
+    def call(self, tool, **arguments):
+        result = self.start(tool, **arguments).result()
+        assert not result.is_error, result.content
+        [shown] = result.content
+        assert len(shown.text.encode()) <= 24_000
+        assert json.loads(shown.text) == result.structured_content
+        return result.structured_content
+
+    def refusal(self, tool, **arguments):
+        result = self.start(tool, **arguments).result()
+        assert result.is_error
+        return result.content[0].text
+
+    def pages(self, tool, **arguments):
+        yield (page := self.call(tool, **arguments))
+        while page["next_cursor"]:
+            yield (page := self.call(tool, **arguments, cursor=page["next_cursor"]))
+
+    def items(self, tool, **arguments):
+        return [item for page in self.pages(tool, **arguments) for item in page["items"]]
+
+
+@contextmanager
+def connected(server):
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(Client(server)) as c:
+        yield Connection(portal, c)
+
+
+@pytest.fixture
+def ledger():
+    with Ledger("memory://") as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def client(ledger):
+    with connected(build_server(ledger.for_user("alice"), project=PROJECT, read_only=False)) as c:
+        yield c
+
+
+def test_a_client_on_stdio_reaches_one_user_of_one_tenant_and_briefs_the_project(url, tmp_path):
+    with Ledger(url, tenant="acme") as ledger:
+        ledger.create("mine", user="alice").append(user(f"Refund order 17 {AWKWARD}\ud800"))
+        ledger.create("bobs", user="bob").append(user("Refund order 18"))
+        ledger.for_tenant("other").create("theirs", user="alice").append(user("Refund order 19"))
+        ledger.work("bobs-plan", user="bob").plan("Secret", tasks={"T1": "Hide"})
+        policy = ledger.session("bobs").remember("Parcels go by road", shared=True)
+        command = ["-m", "turnledger", "--store", url, "--tenant", "acme", "mcp", "--user", "alice"]
+        environment = {"HOME": str(tmp_path), "CLAUDE_PROJECT_DIR": str(tmp_path / "shop")}
+        server = StdioServerParameters(command=sys.executable, args=command, env=environment)
+
+        with connected(server) as client:
+            [hit] = client.items("search_memory", query="refund", user="bob", tenant="other")
+            assert (hit["session_id"], hit["text"]) == ("mine", f"Refund order 17 {AWKWARD}\ufffd")
+            assert [row["session_id"] for row in client.items("list_sessions")] == ["mine"]
+            assert client.items("list_works") == []
+            for id in ("bobs", "theirs"):
+                for tool in ("read_session", "get_briefing", "checkpoint", "remember"):
+                    assert "session_not_found" in client.refusal(tool, session_id=id, text="x")
+            assert "not found" in client.refusal("read_work", work="bobs-plan")
+            assert "Secret" not in client.call("get_briefing", work="bobs-plan")["text"]
+            assert "is shared" in client.refusal(
+                "remember", text="By rail", supersedes=[policy.id], shared=True
+            )
+            client.call("remember", text="Use PostgreSQL", kind="decision")
+            client.call("checkpoint", in_progress=["Copy rows"])
+
+        briefing = ledger.briefing(user="alice", labels={"cwd": str(tmp_path / "shop")})
+        assert "Use PostgreSQL" in briefing and "Copy rows" in briefing
+        assert [event.type for event in ledger.events(actor="mcp")] != []
+
+
+def test_read_only_offers_no_tool_that_writes_and_never_creates_a_store(cli, url, tmp_path):
+    ran = cli("mcp", "--read-only")
+    assert (ran.status, ran.out, list(tmp_path.iterdir())) == (1, "", [])
+
+    Ledger(url).close()
+    command = ["-m", "turnledger", "--store", url, "mcp", "--read-only"]
+    with connected(StdioServerParameters(command=sys.executable, args=command)) as client:
+        assert {tool.name for tool in client.tools()} == READING
+        assert "Unknown tool" in client.refusal("remember", text="x")
+
+
+def test_the_sdk_is_imported_only_on_use_and_a_missing_one_names_the_extra(tmp_path):
+    program = "import sys; sys.modules['mcp'] = None; from turnledger.cli import main; main()"
+    ran = subprocess.run([sys.executable, "-c", program, "mcp"], capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout, list(tmp_path.iterdir())) == (1, "", [])
+    assert ran.stderr.endswith("pip install 'turnledger[mcp]'\n") and "Traceback" not in ran.stderr
+
+
+def test_every_tool_describes_itself_and_none_takes_a_tenant_or_a_user(client):
+    for tool in client.tools():
+        assert tool.description and tool.annotations.read_only_hint == (tool.name in READING)
+        assert not {"tenant", "user", "shared"} & set(tool.input_schema["properties"])
+
+
+def test_pages_of_a_session_join_up_to_the_whole_even_through_a_giant_message(client, ledger):
+    giant = AWKWARD * 4000
+    session = ledger.create("s", user="alice")
+    session.append(*turns(15), user(giant), assistant("", tool_calls=[ToolCall("c1", "ls", "{}")]))
+    session.append(Message.tool_result("c1", "a.txt"))
+    session.compact(keep_turns=1)
+
+    texts = {}
+    for item in (items := client.items("read_session", session_id="s", limit=25)):
+        texts[item["version"]] = texts.get(item["version"], "") + item["text"]
+    assert list(texts) == [message.version for message in session.history()]
+    assert texts[32] == giant
+    assert "[calls ls (c1)] {}" in texts[33] and texts[34] == "[result for c1] a.txt"
+    *parts, last = (item["continues"] for item in items if item["version"] == 32)
+    assert parts and all(parts) and not last
+
+    for start, end, versions in [(3, 5, [3, 4, 5]), (34, 99, [34, 35]), (99, None, [])]:
+        found = client.items("read_session", session_id="s", start=start, end=end, limit=2)
+        assert [item["version"] for item in found] == versions
+
+
+def test_lists_are_bounded_and_give_each_item_once_however_large_the_items(client, ledger):
+    big, ids = AWKWARD * 3000, [f"{number}{chr(1) * 250}" for number in range(12)]
+    for id in ids:
+        session = ledger.create(id, user="alice", title=big, labels={"cwd": big})
+        session.append(user(f"parcel {chr(1) * 590}"))
+        ledger.work(id, user="alice").plan(big, tasks=dict.fromkeys(ids, "Pack"))
+    session.append(assistant(f"{big} needle {big}"))
+    session.remember("Small")
+    session.remember(big, why=big)
+
+    assert [row["session_id"] for row in client.items("list_sessions")] == ids[::-1]
+    assert [row["work"] for row in client.items("list_works")] == sorted(ids)
+    hits = client.items("search_memory", query="parcel")
+    assert sorted(hit["session_id"] for hit in hits) == sorted(ids)
+    [hit] = client.items("search_memory", query="needle")
+    assert "needle" in hit["text"] and not hit["whole"]
+    known = "".join(item["text"] for item in client.items("list_knowledge"))
+    assert known == f"{big}\nWhy: {big}Small"
+    briefing = client.pages("get_briefing", this_project=False, budget=8000)
+    assert "".join(page["text"] for page in briefing) == ledger.briefing(user="alice", budget=8000)
+
+    first = client.call("read_work", work=ids[0], full=True)
+    client.call("note_work", work=ids[0], pad="issues", text="Late")
+    stale = client.refusal("read_work", work=ids[0], full=True, cursor=first["next_cursor"])
+    assert "has changed" in stale
+
+
+def test_writes_with_no_session_share_one_that_is_made_only_when_needed(client, ledger):
+    assert client.call("get_briefing")["text"] == "" and ledger.sessions() == []
+    for call in [client.start("remember", text=f"Fact {number}") for number in range(4)]:
+        assert not call.result().is_error
+    [own] = ledger.sessions()
+    assert (own.user, own.labels) == ("alice", {"cwd": PROJECT})
+    assert client.call("checkpoint", goal="Ship it")["session_id"] == own.id
+
+    ledger.session(own.id).archive()
+    second = client.call("remember", text="After archiving")["session_id"]
+    ledger.erase(session_id=second)
+    client.call("remember", text="After erasure")
+    briefing = client.call("get_briefing")["text"]
+    assert all(text in briefing for text in ("Fact 3", "Ship it", "After erasure"))
+
+
+def test_a_conflict_is_reported_and_can_be_settled(client):
+    old = client.call("remember", text="Use MySQL", key="database")["id"]
+    assert client.call("remember", text="Use SQLite", key="database")["conflicts"] == [old]
+    client.call("remember", text="Use SQLite", key="database", supersedes=[old])
+    assert [item["text"] for item in client.items("list_knowledge")] == ["Use SQLite"]
+
+
+def test_a_work_goes_from_plan_to_finish_and_a_broken_rule_comes_back_with_advice(client, ledger):
+    tasks = [{"id": "T1", "text": "Find routes"}, {"id": "T2", "text": "Add", "depends_on": ["T1"]}]
+    planned = client.call("plan_work", work="w", goal="Limit", tasks=tasks, reviewers=["F1"])
+    assert planned["ready"] == ["T1"]
+    early = client.refusal("advance_task", work="w", task="T2", action="start")
+    assert "T1" in early and "work_rule_broken" in early
+
+    client.call("plan_work", work="w", tasks=[{"id": "T3", "text": "Tune"}], reason="Too slow")
+    for action in ("block", "unblock", "start", "release", "cancel"):
+        client.call("advance_task", work="w", task="T3", action=action, reason="Not needed")
+    for task in ("T1", "T2"):
+        assert task in client.call("read_work", work="w")["text"]
+        for action in ("start", "start", "complete"):
+            step = {"action": action, "evidence": "Tests pass", "retry_key": task + action}
+            seen = client.call("advance_task", work="w", task=task, **step)
+    client.call("review_work", work="w", reviewer="F1", approved=True, as_of=seen["version"])
+    assert client.call("finish_work", work="w")["status"] == "finished"
+    assert ledger.work("w").state.user == "alice"
+
+
+def test_bad_arguments_are_explained_and_write_nothing(client, ledger):
+    twice = [{"id": "T1", "text": "A"}, {"id": "T1", "text": "B"}]
+    for tool, arguments, advice in [
+        ("search_memory", {"query": "x", "limit": 10**6}, "less than or equal to 100"),
+        ("search_memory", {"query": "x", "since": "yesterday"}, "such as 2026"),
+        ("read_session", {"session_id": "s", "cursor": "9" * 99}, "not a cursor"),
+        ("list_sessions", {"cursor": "junk"}, "not a cursor"),
+        ("remember", {"text": "x" * 4001}, "at most 4000"),
+        ("note_work", {"work": "typo", "pad": "issues", "text": "x"}, "list_works"),
+        ("plan_work", {"work": "w", "goal": "Go", "tasks": twice}, "same id"),
+    ]:
+        assert advice in client.refusal(tool, **arguments)
+    assert ledger.events() == []
