@@ -38,6 +38,7 @@ from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
 from turnledger_infrastructure.stores.recorder import RecorderStore
+from turnledger_infrastructure.urls import absolute_url
 from turnledger_projections.columns import AnyText
 from turnledger_projections.projection import Projection
 
@@ -81,6 +82,7 @@ __all__ = [
     "Store",
     "StreamId",
     "UnknownEvent",
+    "absolute_url",
     "checked_id",
     "checked_text",
     "estimate_tokens",

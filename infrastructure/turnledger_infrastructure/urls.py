@@ -26,3 +26,12 @@ def path_in(url: str) -> Path:
     if not name or name == ":memory:" or "\0" in name:
         raise InvalidArgument(f"The URL must have a path. Use {EXAMPLES}.")
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path raises on ~stranger)
+
+
+def absolute_url(url: str) -> str:
+    """A URL for the same store or views from any directory. One with no local path is unchanged."""
+    scheme, separator, _ = url.partition("://")
+    if separator and scheme not in ("sqlite", "jsonl"):
+        return url
+    path = path_in(url).as_posix()
+    return f"{scheme}:///{path.replace('%', '%25').replace('?', '%3F')}"

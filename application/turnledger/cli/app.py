@@ -18,6 +18,7 @@ from turnledger.cli import (
     demo,
     erasing,
     exporting,
+    hooks,
     importing,
     migrating,
     operating,
@@ -82,6 +83,7 @@ for panel, commands in _PANELS.items():
         app.command(name, rich_help_panel=panel)(command)
 app.add_typer(work.app, name="work", rich_help_panel="Find and read")
 app.command("mcp", rich_help_panel="Connect an agent")(serving_mcp.mcp)
+app.add_typer(hooks.app, name="hook", rich_help_panel="Connect an agent")
 
 
 def _print_version(asked: bool) -> None:
@@ -148,7 +150,8 @@ def main() -> None:
     logger.addHandler(warnings)
     try:
         try:
-            app(prog_name="turnledger")
+            with hooks.never_blocking(app):
+                app(prog_name="turnledger")
         finally:
             logger.removeHandler(warnings)
             sys.stdout.flush()

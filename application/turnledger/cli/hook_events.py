@@ -1,0 +1,94 @@
+"""What each of Claude Code's hook events does. It uses the public API and holds no rules."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+
+from turnledger import InvalidArgument, Ledger, StoreNotFound, estimate_tokens
+from turnledger.cli.options import Target
+from turnledger.cli.output import note
+from turnledger.printable import one_line
+
+BUDGET = 2000
+
+_CAP = 10_000
+
+Reply: TypeAlias = dict[str, object]
+
+
+class _Event(msgspec.Struct):
+    """The host sends more fields, and adds to them from one release to the next."""
+
+    hook_event_name: str
+    session_id: str | None = None
+    transcript_path: str | None = None
+    cwd: str | None = None
+    source: str | None = None
+
+
+def respond(given: bytes, target: Target, user: str | None, budget: int) -> Reply:
+    try:
+        # Unlike msgspec, json takes the lone surrogate that JavaScript leaves when it cuts a text.
+        event = msgspec.convert(json.loads(given), _Event)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InvalidArgument(f"Standard input is not a hook's JSON: {error}.") from None
+    # No hook searches, and an embedder is slow to load.
+    target = replace(target, embedder=None)
+    if event.hook_event_name == "SessionStart":
+        try:
+            with target.open(create=False) as ledger:
+                return _brief(_scoped(ledger, target, user), event, budget)
+        except StoreNotFound as error:
+            # That is how every first session starts, so it is only logged.
+            note(f"Warning: There is no briefing. {error}")
+    elif event.hook_event_name in ("PreCompact", "SessionEnd"):
+        _save(event, target, user)
+    return {}
+
+
+def written(reply: Reply) -> str:
+    return json.dumps(reply, ensure_ascii=False) + "\n"
+
+
+def _save(event: _Event, target: Target, user: str | None) -> None:
+    """It never archives, because Claude Code can resume any session."""
+    if not event.transcript_path:
+        raise InvalidArgument(f"The {event.hook_event_name} event names no transcript_path.")
+    if not (path := Path(event.transcript_path).expanduser()).exists():
+        # A session in which nothing was said has no file.
+        note(one_line(f"Warning: Nothing was saved, as there is no transcript at {path}."))
+        return
+    with target.open(create=True) as opened:
+        ledger = _scoped(opened, target, user)
+        for imported in ledger.import_file(path):
+            for warning in imported.warnings:
+                note(one_line(f"Warning: {imported.id}: {warning}"))
+            if ledger.exists(imported.id):  # One that was erased stays erased.
+                ledger.session(imported.id).bridge()
+
+
+def _brief(ledger: Ledger, event: _Event, budget: int) -> Reply:
+    project, own = event.cwd or str(Path.cwd()), None
+    if event.session_id and ledger.exists(event.session_id):
+        # The event's cwd follows the agent from folder to folder.
+        project = ledger.info(event.session_id).labels.get("cwd", project)
+        own = event.session_id if event.source == "compact" else None
+    while text := ledger.briefing(labels={"cwd": project}, session_id=own, budget=budget):
+        reply: Reply = {
+            "hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": text}
+        }
+        # The host counts in UTF-16, as JavaScript does, so an emoji is two characters.
+        length = len(written(reply).encode("utf-16-le")) // 2
+        if length <= _CAP:
+            return reply
+        # A smaller budget drops what matters least, where a cut would drop the last heading.
+        budget = int(min(budget, estimate_tokens(text)) * _CAP / length * 0.95)
+    return {}
+
+
+def _scoped(ledger: Ledger, target: Target, user: str | None) -> Ledger:
+    ledger = ledger if user is None else ledger.for_user(user)
+    return ledger.acting_as(target.actor or "claude-code")
