@@ -56,9 +56,7 @@ def place_of(cursor: str | None, *, first: int = 0) -> Place:
 
 
 def size(*items: BaseModel) -> int:
-    """The SDK indents a result's JSON, and an item stands four spaces deep in it."""
-    written = "".join(item.model_dump_json(indent=2) + ",\n" for item in items)
-    return len(written.encode()) + 4 * written.count("\n")
+    return sum(len(item.model_dump_json().encode()) + len(",") for item in items)
 
 
 def page_of(numbered: Iterable[tuple[int, M]], start: Place, limit: int) -> Results[M]:
