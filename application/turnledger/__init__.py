@@ -11,7 +11,7 @@ from turnledger.guard.guard import ContextGuard
 from turnledger.guard.settings import Compaction
 from turnledger.health import Health
 from turnledger.idempotency import Receipt
-from turnledger.importing import Imported
+from turnledger.imported import Imported
 from turnledger.integrity import Report
 from turnledger.ledger import Ledger
 from turnledger.memory.checkpoints import Note

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from turnledger import copying
 from turnledger.erasure.selection import select
-from turnledger.importing import Imported
+from turnledger.imported import Imported
 from turnledger.scope import Scope
 from turnledger_domain.errors import InvalidArgument, InvalidTranscript
 from turnledger_domain.runs import versions_in

@@ -1,4 +1,4 @@
-"""Brings conversations in from files. Each becomes one session, in one commit."""
+"""Brings conversations in from files."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,9 @@ from pathlib import Path
 import msgspec
 
 from turnledger import opening
+from turnledger.agent_import.files import import_agent_file
 from turnledger.idempotency import fingerprint
+from turnledger.imported import Imported
 from turnledger.scope import Scope
 from turnledger_domain.blocks import Block, ToolCall
 from turnledger_domain.errors import SessionExists
@@ -18,17 +20,13 @@ from turnledger_domain.values import clean_text
 from turnledger_infrastructure.transcripts import read_conversations
 
 
-class Imported(msgspec.Struct, frozen=True):
-    """One conversation of a file. `new` is false if an earlier import had already stored it."""
-
-    id: str
-    format: str
-    messages: int
-    warnings: list[str]
-    new: bool
-
-
 def import_file(scope: Scope, path: Path, user: str | None) -> list[Imported]:
+    sessions = import_agent_file(scope, path, user)
+    return _import_conversations(scope, path, user) if sessions is None else sessions
+
+
+def _import_conversations(scope: Scope, path: Path, user: str | None) -> list[Imported]:
+    """Each conversation becomes one session, in one commit."""
     imported, seen = [], Counter[str]()
     owner, _ = scope.user_filter(user)
     for conversation in read_conversations(path):

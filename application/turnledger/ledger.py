@@ -33,6 +33,7 @@ from turnledger.erasure import eraser, selection
 from turnledger.erasure.selection import UNSET, Erasure, Unset
 from turnledger.extension_handles import AggregateHandle
 from turnledger.health import Health
+from turnledger.imported import Imported
 from turnledger.markdown import to_markdown
 from turnledger.memory import briefing, notes, remembering
 from turnledger.memory.notes_folder import NotesReport
@@ -339,10 +340,11 @@ class Ledger:
         """Write the Markdown tree. Only with `force` does a page that a person edited give way."""
         return notes.write(self, folder, user, force)
 
-    def import_file(
-        self, path: str | PathLike[str], *, user: str | None = None
-    ) -> list[importing.Imported]:
-        """Store each conversation of a file or an export, once."""
+    def import_file(self, path: str | PathLike[str], *, user: str | None = None) -> list[Imported]:
+        """Store each conversation of a file or an export, once.
+
+        A coding agent's file gives its main session first, and only what is new is added.
+        """
         restore = exporting.restore if is_export(Path(path)) else importing.import_file
         return restore(self._scope, Path(path), user)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from turnledger.agent_import.events import FileRead
 from turnledger.memory.events import EVENTS as MEMORY_EVENTS
 from turnledger.model_calls.events import EVENTS as MODEL_CALL_EVENTS
 from turnledger_domain.errors import InvalidArgument
@@ -86,7 +87,7 @@ def _built_in_events() -> Iterable[type[Event]]:
     # Features are built on turnledger.extend, which is built on this module.
     from turnledger.work.events import WORK_EVENTS
 
-    return [*MODEL_CALL_EVENTS, *MEMORY_EVENTS, *WORK_EVENTS]
+    return [*MODEL_CALL_EVENTS, *MEMORY_EVENTS, *WORK_EVENTS, FileRead]
 
 
 def _vector_index(coverage: Coverage, embedder: Embedder) -> "VectorIndex":

@@ -1,19 +1,27 @@
 """The import command."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import track
+from rich.progress import DownloadColumn, Progress
 
-from turnledger import Imported, InvalidArgument
+from turnledger import Imported, InvalidArgument, Ledger, SessionQuarantined
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.printable import one_line
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+# What coding agents keep beside their transcripts.
+_NO_TRANSCRIPTS = (
+    "agent-*.meta.json",
+    "sessions-index.json",
+    "session_index.jsonl",
+    "tool-results/*",
+)
 
 
 def import_files(
@@ -24,27 +32,23 @@ def import_files(
     user: options.User = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Import Chat, Anthropic or event-line conversations, or an export, once."""
+    """Import Claude Code, Codex, Chat or Anthropic history, event lines or an export, once."""
     ledger = options.open_ledger(context, create=any(path.exists() for path in paths))
     sessions: list[Imported] = []
     failed: list[dict[str, str]] = []
-    console = Console(stderr=True)
-    files = [file for path in paths for file in _files(path)]
-    for file in track(
-        files, "Importing", console=console, transient=True, disable=not console.is_terminal
-    ):
+    with_subagents: set[Path] = set()
+    for file in _tracked([file for path in paths for file in _files(path)]):
+        if file.match("agent-*.jsonl") and not with_subagents.isdisjoint(file.parents):
+            continue
         try:
-            if file.is_dir():
-                raise InvalidArgument(f"{file}: The folder holds no {', '.join(_SUFFIXES)} file.")
-            found = ledger.import_file(file, user=user)
-        except InvalidArgument as error:
+            found = _import(ledger, file, user)
+        except (InvalidArgument, SessionQuarantined) as error:
             failed.append({"path": str(file), "error": str(error)})
             out.note(one_line(str(error)))
             continue
         sessions += found
-        for session in found:
-            for warning in session.warnings:
-                out.note(one_line(f"Warning: {file}, {session.id}: {warning}"))
+        if found and found[0].format == "claude-code":
+            with_subagents.add(file.parent / file.stem / "subagents")
     if as_json:
         out.print_json({"sessions": sessions, "failed": failed})
     elif sessions:
@@ -54,7 +58,44 @@ def import_files(
         raise typer.Exit(1)
 
 
-def _files(path: Path) -> Iterator[Path]:
+def _import(ledger: Ledger, file: Path, user: str | None) -> list[Imported]:
+    if file.is_dir():
+        raise InvalidArgument(f"{file}: The folder holds no {', '.join(_SUFFIXES)} file.")
+    found = ledger.import_file(file, user=user)
+    if not found:
+        out.note(one_line(f"Warning: {file} holds no messages, and was skipped."))
+    for session in found:
+        for warning in session.warnings:
+            out.note(one_line(f"Warning: {file}, {session.id}: {warning}"))
+    return found
+
+
+def _files(path: Path) -> list[Path]:
     """A folder with nothing to import stands for itself, so that it is reported."""
-    found = sorted(path.rglob("*")) if path.is_dir() else []
-    yield from [f for f in found if f.suffix.lower() in _SUFFIXES and f.is_file()] or [path]
+    found = filter(_is_transcript, path.rglob("*")) if path.is_dir() else []
+    # A session's file comes before the folder of the same name, which has its sub-agents.
+    return sorted(found, key=lambda file: (*file.parent.parts, file.stem, "", file.name)) or [path]
+
+
+def _is_transcript(file: Path) -> bool:
+    """A compressed rollout counts, so that it is reported and not passed over."""
+    named = file.suffix.lower() in _SUFFIXES or file.name.endswith(".jsonl.zst")
+    return named and not any(map(file.match, _NO_TRANSCRIPTS)) and file.is_file()
+
+
+def _tracked(files: list[Path]) -> Iterator[Path]:
+    console, sizes = Console(stderr=True), list(map(_size, files))
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Importing", total=sum(sizes))
+        for file, size in zip(files, sizes, strict=True):
+            yield file
+            bar.advance(task, size)
+
+
+def _size(file: Path) -> int:
+    with suppress(OSError):
+        return file.stat().st_size
+    return 0

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import msgspec
 
-from turnledger_domain.blocks import Text
+from turnledger_domain.blocks import Opaque, Text
 from turnledger_domain.errors import Conflict, EmptySummary
 from turnledger_domain.events import Event, Source
 from turnledger_domain.messages import Message
@@ -55,7 +55,7 @@ def plan(session: SessionState, cut: Cut, budget: int) -> Plan | None:
 def written(summary: Message) -> str:
     """A summary without the text that was carried after it, which is made afresh each time."""
     blocks = (block for block in summary.content if block.shape != _CARRIED)
-    return "\n".join(block.text for block in blocks if isinstance(block, Text))
+    return "\n".join(block.text for block in blocks if isinstance(block, Text | Opaque))
 
 
 def commit(

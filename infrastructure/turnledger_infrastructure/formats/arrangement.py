@@ -11,7 +11,7 @@ from turnledger_domain.messages import Message
 from turnledger_infrastructure.formats import notices
 from turnledger_infrastructure.formats.call_ids import CallIds, portable_name
 from turnledger_infrastructure.formats.portable import as_text, headed, portable
-from turnledger_infrastructure.formats.spelling import is_blank
+from turnledger_infrastructure.formats.spelling import is_blank, noted
 
 
 class Answer(NamedTuple):
@@ -105,6 +105,9 @@ def _no_result(call: ToolCall) -> Message:
 
 
 def _on_its_channel(message: Message) -> Message:
+    if message.role == "summary" and noted(message, "sealed"):
+        # Its own provider reads the encrypted form, and the text beside it is for the others.
+        return replace(message, role="user")
     if message.role == "summary" and not all(is_blank(as_text(b)) for b in message.content):
         return replace(message, role="user", content=headed(notices.SUMMARY, message.content))
     if message.role in ("summary", "context"):

@@ -20,6 +20,7 @@ _CLAUDE_CODE_KEYS = (
     {"summary", "leafUuid"},
     {"snapshot", "messageId"},
 )
+_AS_WRITTEN = "Import it as the agent wrote it: a file of its own, with one record on each line."
 
 
 def spelling(value: object) -> str:
@@ -36,9 +37,9 @@ def refuse_agent_session(record: Record) -> None:
         value.keys() & {"type", "role", "messages"}
     )
     if is_old_rollout or ("payload" in value and value.get("type") in _CODEX_LINES):
-        raise BadLine(record.line, "This is a Codex rollout, which cannot be imported yet.")
+        raise BadLine(record.line, f"This is a Codex rollout. {_AS_WRITTEN}")
     if any(value.keys() >= keys for keys in _CLAUDE_CODE_KEYS):
-        raise BadLine(record.line, "This is a Claude Code session, which cannot be imported yet.")
+        raise BadLine(record.line, f"This is a Claude Code session. {_AS_WRITTEN}")
 
 
 def detect_format(body: Body) -> str:

@@ -76,7 +76,7 @@ def _content(owner: Fields, key: str, role: str) -> tuple[tuple[Block, ...], str
     """The blocks, and their form if it is not the usual one: a list from the model, else text."""
     if isinstance(owner.peek(key), str):
         return (Text(owner.text(key)),), "text" if role == "assistant" else None
-    blocks = tuple(_block(block, role) for block in owner.children(key, _CONTENT))
+    blocks = tuple(read_block(block, role) for block in owner.children(key, _CONTENT))
     return blocks, "list" if role != "assistant" and _could_be_text(blocks) else None
 
 
@@ -84,7 +84,7 @@ def _could_be_text(blocks: Sequence[Block]) -> bool:
     return all(isinstance(block, Text) for block in blocks)
 
 
-def _block(block: Fields, role: str) -> Block:
+def read_block(block: Fields, role: str) -> Block:
     kind = block.kind()
     if ROLE_OF_BLOCK.get(kind, role) != role:
         block.refuse(f"is a {kind} block, which belongs in a message of the {ROLE_OF_BLOCK[kind]}")

@@ -55,7 +55,7 @@ def _reply(reply: Fields) -> list[Message]:
 def _messages(items: Iterable[Fields]) -> list[Message]:
     runs: list[Message | list[Block]] = []
     for item in items:
-        read = _item(item)
+        read = read_item(item)
         if isinstance(read, list) and runs and isinstance(runs[-1], list):
             runs[-1] += read
         else:
@@ -66,7 +66,7 @@ def _messages(items: Iterable[Fields]) -> list[Message]:
     ]
 
 
-def _item(item: Fields) -> Message | list[Block]:
+def read_item(item: Fields) -> Message | list[Block]:
     """A message of its own, or blocks of the model's response."""
     if item.peek("type") is None and "role" not in item and "id" in item:
         return [Opaque(item.whole() | {"type": "item_reference"})]

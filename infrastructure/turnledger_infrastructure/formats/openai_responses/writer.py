@@ -62,7 +62,7 @@ def _prompt(message: Message) -> Iterator[Json]:
             parts.append(part)
     if parts:
         is_developer = message.role == "system" and noted(message, "role") == "developer"
-        role = "developer" if is_developer else message.role
+        role = "developer" if is_developer or noted(message, "instructs") else message.role
         content = _content(parts, noted(message, "content"))
         yield with_extra({"role": role, "content": content}, message.extra)
 

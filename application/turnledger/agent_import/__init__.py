@@ -1,0 +1,1 @@
+"""Keeps a session level with the file in which a coding agent records it."""

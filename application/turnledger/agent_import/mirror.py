@@ -1,0 +1,104 @@
+"""Brings a session's live context to each context that the agent had, storing what is new."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from turnledger.agent_import.arranging import Arranger
+from turnledger.agent_import.batches import Batches
+from turnledger.agent_import.progress import Progress
+from turnledger.agent_import.stand_ins import readable
+from turnledger_domain.messages import Message
+from turnledger_domain.session import appending
+from turnledger_domain.session.events import Appended
+from turnledger_infrastructure.transcripts.agents.recording import Entry, Moment
+
+_BATCH_BYTES = 8 * 2**20
+_BATCH_MESSAGES = 1000
+
+
+class Mirror:
+    """`changed` says whether the conversation has been added to or rearranged."""
+
+    def __init__(self, batches: Batches, progress: Progress, format: str) -> None:
+        self._batches, self._progress, self._format = batches, progress, format
+        self._arranger = Arranger(batches, progress)
+        self._bytes = self._messages = 0
+        self.changed = self.withheld = False
+
+    def follow(self, moments: Iterable[Moment]) -> None:
+        """A file with nothing new changes nothing, so an older copy undoes no later import."""
+        behind = self._progress.last is not None and not self._progress.last.finished
+        moment = None
+        for moment in moments:
+            if is_new(moment, self._batches.versions):
+                self._reach(moment)
+                self.changed, behind = True, False
+            elif self.changed:
+                behind = True
+        if behind and moment:
+            self._arranger.arrange(moment.entries)
+
+    def _reach(self, moment: Moment) -> None:
+        entries = moment.entries
+        fresh = (at for at, e in enumerate(entries) if e.role == "summary" and self._fresh(e))
+        if (at := next(fresh, None)) is None:
+            self._arranger.arrange(entries)
+        else:
+            self._compact(entries[:at], entries[at], entries[at + 1 :])
+        self._append(entries)
+        # What is new may belong before what was stored, as the rest of a response does.
+        self._arranger.arrange(entries)
+        if moment.key:
+            self._batches.note([moment.key], 0)
+
+    def _compact(self, before: Sequence[Entry], entry: Entry, after: Sequence[Entry]) -> None:
+        for kept in before:
+            if found := self._read(kept):
+                self._batches.add(Appended(found[1], staged=True), found[0])
+        summary = entry.read([0])
+        if self._progress.lost_a_message:
+            summary, self.withheld = replace(summary, content=()), True
+        summary = readable(summary, self._batches.state)
+        self._arranger.compact(before, after, summary, entry.keys, self._format)
+
+    def _append(self, entries: Sequence[Entry]) -> None:
+        waiting: list[tuple[list[str], Message]] = []
+        for entry in entries:
+            if found := self._read(entry):
+                waiting.append(found)
+            is_full = self._bytes >= _BATCH_BYTES or self._messages >= _BATCH_MESSAGES
+            # Whether a context message fits depends on the message after it.
+            if is_full and (entry.role != "context" or self._bytes >= 2 * _BATCH_BYTES):
+                self._adopt(waiting)
+                self._batches.commit()
+                waiting, self._bytes, self._messages = [], 0, 0
+        self._adopt(waiting)
+
+    def _adopt(self, found: list[tuple[list[str], Message]]) -> None:
+        keys = (keys for keys, _ in found)
+        messages = [message for _, message in found]
+        for event in appending.append(self._batches.state, messages, lenient=True):
+            is_injection = isinstance(event, Appended) and event.delivers
+            self._batches.add(event, () if is_injection else next(keys))
+
+    def _read(self, entry: Entry) -> tuple[list[str], Message] | None:
+        if not (fresh := self._fresh(entry)):
+            return None
+        keys = [entry.keys[at] for at in fresh]
+        if entry.derived and entry.role != "context" and self._progress.lost_a_message:
+            self._batches.note(keys, 0)
+            self.withheld = True
+            return None
+        self._bytes, self._messages = self._bytes + entry.size, self._messages + 1
+        message = entry.read(fresh)
+        # A context has one summary. Any other stands among the messages.
+        return keys, replace(message, role="context") if entry.role == "summary" else message
+
+    def _fresh(self, entry: Entry) -> list[int]:
+        return [at for at, key in enumerate(entry.keys) if key not in self._batches.versions]
+
+
+def is_new(moment: Moment, versions: dict[str, int]) -> bool:
+    keys = (key for entry in reversed(moment.entries) for key in entry.keys)
+    return bool(moment.key and moment.key not in versions) or any(k not in versions for k in keys)

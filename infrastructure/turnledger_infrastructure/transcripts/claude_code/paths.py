@@ -1,0 +1,78 @@
+"""Walks from a line back to where its context began: a root, or the last compaction."""
+
+from collections.abc import Iterator
+
+from turnledger_infrastructure.transcripts.claude_code.nodes import Node
+from turnledger_infrastructure.transcripts.claude_code.tree import Tree
+
+
+class Paths:
+    def __init__(self, tree: Tree) -> None:
+        self._kept = {node: _kept_by(node, tree) for node in tree.nodes if node.preserved}
+        self._keepers: dict[Node, list[Node]] = {}
+        for boundary, kept in self._kept.items():
+            for node in kept:
+                self._keepers.setdefault(node, []).append(boundary)
+        self._summaries = {node.parent: node for node in tree.nodes if node.kind == "summary"}
+
+    def to(self, leaf: Node) -> list[Node]:
+        """The lines that lead to `leaf`, oldest first."""
+        path: list[Node] = []
+        summary_at = None
+        for node in ancestry(leaf):
+            if path and (boundary := self._crossed(node, path[-1])):
+                opening = filter(None, (boundary, self._summaries.get(boundary)))
+                return self._with_kept([*opening, *reversed(path)], until=node)
+            if node.kind == "summary" and summary_at is not None:
+                break
+            path.append(node)
+            if node.kind == "boundary":
+                return self._with_kept(path[::-1])
+            if node.kind == "summary":
+                summary_at = len(path)
+        # The earliest versions wrote a summary with no boundary.
+        return path[:summary_at][::-1]
+
+    def _crossed(self, node: Node, child: Node) -> Node | None:
+        """The compaction that stands between a line which it kept and that line's child."""
+        keepers = reversed(self._keepers.get(node, ()))
+        return next((each for each in keepers if node.order < each.order < child.order), None)
+
+    def _with_kept(self, path: list[Node], until: Node | None = None) -> list[Node]:
+        preserved = path[0].preserved
+        if preserved is None:
+            return path
+        kept = self._kept[path[0]]
+        kept = kept[: kept.index(until) + 1] if until else kept
+        anchors = [at for at, node in enumerate(path) if node.uuid == preserved.anchor]
+        anchors += [at for at, node in enumerate(path) if node.kind == "summary"]
+        at = (anchors[0] if anchors else 0) + 1
+        return [*path[:at], *kept, *path[at:]]
+
+
+def ancestry(start: Node) -> Iterator[Node]:
+    seen: set[Node] = set()
+    node: Node | None = start
+    while node is not None:
+        yield node
+        seen.add(node)
+        if node.parent in seen:
+            node.place.remark("Its parents form a loop, so the context was taken to begin here.")
+            return
+        node = node.parent
+
+
+def _kept_by(boundary: Node, tree: Tree) -> list[Node]:
+    assert boundary.preserved
+    _, uuids, head, tail = boundary.preserved
+    kept = [tree.by_uuid[uuid] for uuid in uuids if uuid in tree.by_uuid]
+    whole = len(kept) == len(uuids) and bool(kept or not tail)
+    if not uuids and head in tree.by_uuid and tail in tree.by_uuid:
+        for node in ancestry(tree.by_uuid[tail]):
+            kept.append(node)
+            if whole := node.uuid == head:
+                break
+        kept = kept[::-1] if whole else []
+    if not whole:
+        boundary.place.remark("Some of the messages that this compaction kept are not in the file.")
+    return [node for node in kept if node.kind not in ("summary", "boundary")]

@@ -1,0 +1,83 @@
+"""What one Responses item in a rollout is, and whose words it holds."""
+
+import re
+from collections.abc import Iterable
+
+from turnledger_domain.messages import Role
+from turnledger_infrastructure.formats.spelling import Json
+from turnledger_infrastructure.transcripts.agents.content import object_of, text_of
+from turnledger_infrastructure.transcripts.agents.recording import key_of
+
+CALLS = ("function_call", "custom_tool_call", "local_shell_call")
+OUTPUTS = ("function_call_output", "custom_tool_call_output")
+COMPACTIONS = ("compaction", "compaction_summary")
+KNOWN = (
+    *("message", "reasoning", "web_search_call", "tool_search_call", "tool_search_output"),
+    *("image_generation_call", "agent_message", "ghost_snapshot", *CALLS, *OUTPUTS, *COMPACTIONS),
+)
+SUMMARY_OPENING = "Another language model started to solve this problem"
+
+_INJECTED = re.compile(
+    r"\s*(?:# AGENTS\.md|<(?:environment_context|turn_aborted|subagent_notification|skill"
+    r"|user_instructions|user_shell_command|user_action|permissions instructions)[\s>])"
+)
+_IMAGE_TAG = re.compile(r"<image(?: name=[^\n]*)?>|</image>")
+
+
+def kind_of(item: Json) -> str:
+    return text_of(item.get("type")) or ("message" if "role" in item else "")
+
+
+def is_prompt(item: Json) -> bool:
+    return kind_of(item) == "message" and item.get("role") != "assistant"
+
+
+def parts_of(item: Json) -> list[object]:
+    content = item.get("content")
+    listed = content if isinstance(content, list) else [] if content is None else [content]
+    return [{"type": "input_text", "text": p} if isinstance(p, str) else p for p in listed]
+
+
+def roles_of(item: Json) -> Iterable[Role]:
+    """For each part of a prompt, whether the user wrote it or the harness did."""
+    for part in parts_of(item):
+        typed = item.get("role") == "user" and not is_injected(text_of(object_of(part).get("text")))
+        yield "user" if typed else "context"
+
+
+def is_injected(text: str) -> bool:
+    return _INJECTED.match(text) is not None
+
+
+def is_image_tag(text: str) -> bool:
+    return _IMAGE_TAG.fullmatch(text) is not None
+
+
+def words_of(item: Json) -> str:
+    texts = (text_of(object_of(part).get("text")) for part in parts_of(item))
+    return "\n".join(text for text in texts if text and not is_image_tag(text))
+
+
+def squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def likeness(item: Json) -> str:
+    """What an item shares with its copy in a compaction, which may have lost images and ids."""
+    kind = kind_of(item)
+    if kind == "message":
+        return key_of(item.get("role"), squeezed(words_of(item)))
+    marks = (text_of(item.get(name)) for name in ("call_id", "encrypted_content", "id"))
+    return key_of(kind, next(filter(None, marks), ""))
+
+
+def as_item(event: Json) -> Json:
+    """The item that a `user_message` event stands for."""
+    images = event.get("images")
+    parts = [
+        {"type": "input_image", "image_url": url}
+        for url in (images if isinstance(images, list) else ())
+    ]
+    if text := text_of(event.get("message")):
+        parts.append({"type": "input_text", "text": text})
+    return {"type": "message", "role": "user", "content": parts}

@@ -1,0 +1,105 @@
+"""Follows a rollout line by line, and keeps each context that a later line did away with."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec.structs import astuple
+
+from turnledger_domain.messages import Usage
+from turnledger_infrastructure.formats.spelling import Json
+from turnledger_infrastructure.transcripts.agents.content import count_of, object_of, text_of
+from turnledger_infrastructure.transcripts.agents.lines import Place
+from turnledger_infrastructure.transcripts.agents.recording import Moment, key_of
+from turnledger_infrastructure.transcripts.codex import edits, items
+from turnledger_infrastructure.transcripts.codex.context import Context
+from turnledger_infrastructure.transcripts.codex.messages import entries_of
+from turnledger_infrastructure.transcripts.codex.units import Item, Unit
+
+_BOOKKEEPING = ("session_meta", "world_state", "inter_agent_communication_metadata")
+
+
+class Rollout:
+    def __init__(self) -> None:
+        self.title: str | None = None
+        self.cwd: str | None = None
+        self._context = Context()
+        self._past: list[tuple[list[Unit], str | None]] = []
+        self._rollback: str | None = None
+        self._model: str | None = None
+        self._counted: object = None
+        self._seen = Counter[str]()
+        self._previous: tuple[object, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._context.units or any(units for units, _ in self._past))
+
+    def moments(self) -> Iterator[Moment]:
+        for units, key in (*self._past, (self._context.units, self._rollback)):
+            yield Moment([entry for unit in units for entry in entries_of(unit)], key)
+
+    def add(self, place: Place, record: Json) -> None:
+        kind, payload = record.get("type"), object_of(record.get("payload"))
+        if "payload" not in record and items.kind_of(record) in items.KNOWN:
+            kind, payload = "response_item", record  # The earliest files have no envelope.
+        previous, self._previous = self._previous, (record, kind)
+        is_said = kind in ("response_item", "compacted") or payload.get("type") == "user_message"
+        if is_said and "timestamp" in record and previous == self._previous:
+            place.remark("The line is doubled: it repeats the one before. It was imported once.")
+        elif kind == "response_item":
+            if items.kind_of(payload) not in items.KNOWN:
+                place.remark("The item is of an unknown type. It was kept for OpenAI alone.")
+            self._context.add(self._item(place, record, payload), payload, self._model)
+        elif kind == "compacted":
+            line = self._item(place, record, payload)
+            self._move_on(edits.compacted(self._context.units, line, payload))
+        elif kind == "event_msg":
+            self._event(place, record, payload)
+        elif kind == "turn_context":
+            self._model = text_of(payload.get("model")) or self._model
+            self.cwd = self.cwd or text_of(payload.get("cwd"))
+        elif kind not in _BOOKKEEPING and not (
+            kind is None and record.keys() & {"record_type", "id"}
+        ):
+            place.file.remarks.unknown(place.line, kind)
+
+    def _event(self, place: Place, record: Json, event: Json) -> None:
+        """Most events repeat an item, for display."""
+        match event.get("type"):
+            case "user_message":
+                typed = items.as_item(event)
+                self._context.add_typed(self._item(place, record, typed), typed)
+            case "thread_rolled_back":
+                turns = count_of(event.get("num_turns"))
+                self._move_on(Context(edits.rolled_back(self._context.units, turns)))
+                self._rollback = self._item(place, record, event).key
+            case "token_count":
+                self._count(object_of(event.get("info")))
+            case "thread_name_updated":
+                self.title = text_of(event.get("thread_name")) or self.title
+            case "task_started" | "task_complete" | "turn_aborted":
+                self._context.end_response()
+
+    def _move_on(self, context: Context) -> None:
+        self._past.append((self._context.units, self._rollback))
+        self._context, self._rollback = context, None
+
+    def _count(self, info: Json) -> None:
+        """The same counts are written again whenever the rate limits are."""
+        last, response = object_of(info.get("last_token_usage")), self._context.response
+        if not last or info == self._counted:
+            return
+        self._counted = info
+        if response:
+            names = "input", "output", "cached_input", "cache_write_input"
+            sent, output, read, written = (count_of(last.get(f"{name}_tokens")) for name in names)
+            counts = max(sent - read - written, 0), output, read, written
+            so_far = astuple(response.usage or Usage())
+            response.usage = Usage(*map(sum, zip(so_far, counts, strict=True)))
+
+    def _item(self, place: Place, record: Json, value: Json) -> Item:
+        """Lines have no ids. One that is lost or mended must not change the keys of the rest."""
+        marks = record.get("timestamp"), record.get("type"), value.get("type"), value.get("call_id")
+        identity = key_of(*map(text_of, marks))
+        self._seen[identity] += 1
+        return Item(key_of(identity, self._seen[identity]), place, items.likeness(value))
