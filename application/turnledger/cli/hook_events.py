@@ -57,8 +57,9 @@ def _save(event: _Event, target: Target, user: str | None) -> None:
     """It never archives, because Claude Code can resume any session."""
     if not event.transcript_path:
         raise InvalidArgument(f"The {event.hook_event_name} event names no transcript_path.")
-    if not (path := Path(event.transcript_path).expanduser()).exists():
-        # A session in which nothing was said has no file.
+    path = Path(event.transcript_path).expanduser()
+    if not (path.exists() and path.stat().st_size):
+        # That is how a session ends in which nothing was said, so it is only logged.
         note(one_line(f"Warning: Nothing was saved, as there is no transcript at {path}."))
         return
     with target.open(create=True) as opened:

@@ -25,6 +25,7 @@ ROUTINE = "routine"
 
 _OPENING = "[From earlier sessions. Some of it may be out of date.]"
 _RUNS_LOOKED_AT = 10
+_OF_A_SUBAGENT = {"imported_from", "parent"}
 _FACTS, _MESSAGES = 20, 5
 _LEAST_RELEVANCE = 0.3
 
@@ -96,7 +97,7 @@ class _Sources:
     def __init__(self, ledger: "Ledger", user: str | None, labels: Mapping[str, str]) -> None:
         self._ledger, self._scope, self._user, self._labels = ledger, ledger._scope, user, labels
         latest = ledger.sessions(user=user, labels=labels, limit=None if labels else 100)
-        self._sessions = dict.fromkeys(s.id for s in latest if labels or s.user == user)
+        self._sessions = {s.id: s.labels for s in latest if labels or s.user == user}
         entries = remembering.entries(self._scope, user, everyone=user is None and bool(labels))
         self._live = [entry for entry in entries if not entry.superseded_by]
 
@@ -130,7 +131,9 @@ class _Sources:
         return [*found, *_note_lines(known), *lines("The user's requests", asked)]
 
     def _runs(self) -> Iterator[tuple[Stream[Session], Recollection]]:
-        for id in list(self._sessions)[:_RUNS_LOOKED_AT]:
+        # An imported sub-agent is part of its parent's run, and no user wrote its requests.
+        runs = [id for id, labels in self._sessions.items() if not labels.keys() >= _OF_A_SUBAGENT]
+        for id in runs[:_RUNS_LOOKED_AT]:
             try:
                 stream = load_at(self._scope, id, None)
                 known = recollect(stream)

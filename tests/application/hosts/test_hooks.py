@@ -21,7 +21,7 @@ def event(name, **fields):
     return json.dumps({"hook_event_name": name, **common, "added_later": [], **fields}).encode()
 
 
-def write_transcript(*texts):
+def write_transcript(*texts, agent=None):
     lines = []
     for number, text in enumerate(texts):
         role = "assistant" if number % 2 else "user"
@@ -32,12 +32,15 @@ def write_transcript(*texts):
             "parentUuid": f"u{number - 1}" if number else None,
             "sessionId": ID,
             "cwd": PROJECT,
-            "isSidechain": False,
+            "isSidechain": bool(agent),
+            "agentId": agent,
             "timestamp": f"2026-03-01T14:00:{number:02}.000Z",
             "message": {"role": role, **(reply if number % 2 else {"content": text})},
         }
         lines.append(json.dumps(line) + "\n")
-    (Path.home() / f"{ID}.jsonl").write_text("".join(lines))
+    path = Path.home() / (f"{ID}/subagents/agent-{agent}.jsonl" if agent else f"{ID}.jsonl")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(lines))
 
 
 def injected(output):
@@ -86,6 +89,22 @@ def test_saving_again_adds_nothing_and_brings_back_nothing_erased(cli, on_disk):
     assert on_disk.session(ID).version == version
     on_disk.erase(session_id=ID)
     assert cli("hook", stdin=event("SessionEnd")).out == "" and not on_disk.exists(ID)
+
+
+def test_sub_agents_are_saved_but_neither_speak_for_the_user_nor_crowd_out_a_note(cli, on_disk):
+    notes = on_disk.create(labels={"cwd": PROJECT})
+    write_transcript("Move billing", "Done.")
+    for number in range(10):
+        write_transcript("You are an explorer", "Found it.", agent=f"a{number}")
+    cli("hook", stdin=event("SessionEnd"))
+    assert len(on_disk.sessions(labels={"parent": ID})) == 10
+    text = injected(cli("hook", stdin=event("SessionStart", session_id="new")).out)
+    assert "Move billing" in text and "explorer" not in text
+
+    notes.checkpoint(notes="Check the export first")
+    for child in on_disk.sessions(labels={"parent": ID}):
+        on_disk.session(child.id).retitle("Changed since")
+    assert "Check the export" in injected(cli("hook", stdin=event("SessionStart")).out)
 
 
 def test_a_briefing_is_of_one_project_and_one_user(cli, on_disk):
