@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
+from mcp.server import MCPServer
 
 from support.conversation import assistant, turns, user
 from turnledger import Ledger, Message, ToolCall
@@ -103,15 +104,19 @@ def test_a_client_on_stdio_reaches_one_user_of_one_tenant_and_briefs_the_project
         assert [event.type for event in ledger.events(actor="mcp")] != []
 
 
-def test_read_only_offers_no_tool_that_writes_and_never_creates_a_store(cli, url, tmp_path):
+def test_read_only_has_no_tool_that_writes_and_creates_no_store(cli, url, tmp_path, monkeypatch):
     ran = cli("mcp", "--read-only")
     assert (ran.status, ran.out, list(tmp_path.iterdir())) == (1, "", [])
 
+    def serve(server):
+        with connected(server) as client:
+            offered.update(tool.name for tool in client.tools())
+            assert "Unknown tool" in client.refusal("remember", text="x")
+
+    offered = set()
     Ledger(url).close()
-    command = ["-m", "turnledger", "--store", url, "mcp", "--read-only"]
-    with connected(StdioServerParameters(command=sys.executable, args=command)) as client:
-        assert {tool.name for tool in client.tools()} == READING
-        assert "Unknown tool" in client.refusal("remember", text="x")
+    monkeypatch.setattr(MCPServer, "run", serve)  # A second process costs two seconds.
+    assert (cli("mcp", "--read-only").status, offered) == (0, READING)
 
 
 def test_the_sdk_is_imported_only_on_use_and_a_missing_one_names_the_extra(tmp_path):
