@@ -1,17 +1,18 @@
 """The bridge's first layer: each stretch of a session, as items that point into the log."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 
 import msgspec
 
-from turnledger.memory.checkpoints import log_line, sections_of
+from turnledger.memory.checkpoints import log_line, sections_of, update
 from turnledger.memory.events import Checkpointed, Extracted, Trigger
 from turnledger.memory.notebook import Notebook
 from turnledger.memory.quotes import Place, Quote
 from turnledger.memory.touched_files import Touch
 from turnledger_domain.events import Recorded
 from turnledger_domain.knowledge import Remembered
+from turnledger_domain.session.events import Appended
 
 _DECIDED = ("decision", "fact", "lesson", "feedback")
 _MADE = ("artifact", "changed")
@@ -20,7 +21,7 @@ _MADE = ("artifact", "changed")
 class SnapshotItem(msgspec.Struct, frozen=True):
     """`kind` is request, log, completed, read, changed, in_progress, blocker, or that of knowledge.
 
-    `version` is the event in which to find it whole.
+    `version` is the event in which to find it whole. `time` is a message's `sent_at`, if any.
     """
 
     kind: str
@@ -51,11 +52,18 @@ class Snapshots(Notebook):
         super().__init__()
         self.taken: list[Snapshot] = []
         self._items: list[SnapshotItem] = []
+        self._sections = sections_of(())
+        self._times: dict[int, datetime] = {}
 
     def take(self, event: Recorded) -> None:
+        # A turn that a handoff moved here is in the snapshots of the session where it happened.
+        if isinstance(data := event.data, Appended) and data.made_from and data.made_from.stream:
+            return
         super().take(event)
-        match data := event.data:
+        match data:
             case Checkpointed():
+                update(self._sections, event)
+                self._times[event.version] = event.time
                 if data.log or not data.completed:
                     self._add("log", log_line(data), event)
                 for text in data.completed:
@@ -68,10 +76,10 @@ class Snapshots(Notebook):
 
     def _touch(self, touch: Touch, places: tuple[Place, ...], event: Recorded) -> None:
         kind = "changed" if touch.changed else "read"
-        self._items.append(SnapshotItem(kind, touch.path, places[0][1], event.time))
+        self._items.append(SnapshotItem(kind, touch.path, places[0][1], _time_of(event)))
 
     def _add(self, kind: str, text: str, event: Recorded) -> None:
-        self._items.append(SnapshotItem(kind, text, event.version, event.time))
+        self._items.append(SnapshotItem(kind, text, event.version, _time_of(event)))
 
     def _bridge(self, trigger: Trigger, event: Recorded) -> None:
         items, self._items = self._items, []
@@ -86,8 +94,12 @@ class Snapshots(Notebook):
         self.taken.append(snapshot)
 
     def _open(self) -> Iterator[SnapshotItem]:
-        times = {event.version: event.time for event in self.checkpoints}
-        sections = sections_of(self.checkpoints)
         for kind, name in (("in_progress", "in_progress"), ("blocker", "blockers")):
-            for text, ((_, version),) in sections[name]:
-                yield SnapshotItem(kind, text, version, times[version])
+            for text, ((_, version),) in self._sections[name]:
+                yield SnapshotItem(kind, text, version, self._times[version])
+
+
+def _time_of(event: Recorded) -> datetime:
+    """An imported conversation belongs to the days on which it took place."""
+    sent_at = event.data.message.sent_at if isinstance(event.data, Appended) else None
+    return sent_at.astimezone(UTC) if sent_at else event.time
