@@ -19,10 +19,12 @@ from turnledger.cli import (
     demo,
     erasing,
     exporting,
+    hooks,
     importing,
     migrating,
     operating,
     remembering,
+    serving_mcp,
     work,
 )
 from turnledger.cli.options import DEFAULT_STORE, Target
@@ -81,6 +83,8 @@ for panel, commands in _PANELS.items():
     for name, command in commands.items():
         app.command(name, rich_help_panel=panel)(command)
 app.add_typer(work.app, name="work", rich_help_panel="Find and read")
+app.command("mcp", rich_help_panel="Connect an agent")(serving_mcp.mcp)
+app.add_typer(hooks.app, name="hook", rich_help_panel="Connect an agent")
 
 
 def _print_version(asked: bool) -> None:
@@ -147,7 +151,8 @@ def main() -> None:
     logger.addHandler(warnings)
     try:
         try:
-            app(prog_name="turnledger")
+            with hooks.never_blocking(app):
+                app(prog_name="turnledger")
         finally:
             logger.removeHandler(warnings)
             sys.stdout.flush()
