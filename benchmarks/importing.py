@@ -5,17 +5,22 @@ Each import is the `turnledger import` command in a process of its own.
 
 import argparse
 import json
+import multiprocessing
 import os
 import platform
-import subprocess
+import resource
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from itertools import count
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
+
+from turnledger import cli
 
 MB = 10**6
 TURNS_IN_A_CONTEXT = 60
@@ -99,11 +104,11 @@ def codex(id: str, random: Random) -> Iterator[Line]:
 
 
 def generate(folder: Path, size: int, largest: int) -> None:
-    """One file of each agent has the `largest` size, and the rest have up to 4 MB."""
+    """One file of each agent has the `largest` size, and the rest have up to 4 MB, or that."""
     folder.mkdir()
     random = Random(size)
     for number in count():
-        wanted = min(largest if number < 2 else random.randrange(MB // 20, 4 * MB), size)
+        wanted = min(largest if number < 2 else random.randrange(MB // 20, 4 * MB), largest, size)
         id, lines = f"session-{number:05}", codex if number % 3 == 1 else claude_code
         with (folder / f"{id}.jsonl").open("w") as file:
             for line in lines(id, random):
@@ -115,18 +120,23 @@ def generate(folder: Path, size: int, largest: int) -> None:
             return
 
 
-def run(store: Path, folder: Path) -> tuple[float, float]:
-    """The seconds and the peak megabytes of one import."""
-    command = [sys.executable, "-m", "turnledger", "--store", f"sqlite:///{store}", "import"]
+def command(store: Path, folder: Path) -> tuple[float, float]:
+    """The seconds and the peak megabytes of one import. Loading the program is not timed."""
+    sys.argv = ["turnledger", "--store", f"sqlite:///{store}", "import", str(folder), "--json"]
     started = perf_counter()
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen([*command, str(folder), "--json"], stdout=quiet, stderr=quiet) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Importing {folder} failed.")
-    return perf_counter() - started, usage.ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    ) / MB
+    with Path(os.devnull).open("w") as quiet, redirect_stdout(quiet), redirect_stderr(quiet):
+        try:
+            cli.main()
+        except SystemExit as ended:
+            if ended.code:
+                raise RuntimeError(f"Importing {folder} failed.") from None
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return perf_counter() - started, peak * (1 if sys.platform == "darwin" else 1024) / MB
+
+
+def run(store: Path, folder: Path) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(command, store, folder).result()
 
 
 def main() -> None:
@@ -139,14 +149,11 @@ def main() -> None:
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     with TemporaryDirectory() as name:
         scratch = Path(name)
-        for folder, share in (("tiny", size // 1000), ("quarter", 4), ("whole", 1)):
+        for folder, share in (("quarter", 4), ("whole", 1)):
             generate(scratch / folder, size // share, largest // share)
-        start, _ = run(scratch / "tiny.db", scratch / "tiny")
         quarter, _ = run(scratch / "quarter.db", scratch / "quarter")
         whole, peak = run(scratch / "whole.db", scratch / "whole")
         again, _ = run(scratch / "whole.db", scratch / "whole")
-    print(f"Starting the command takes {start:.2f} s, which the figures below leave out.")
-    quarter, whole, again = quarter - start, whole - start, max(again - start, 0)
     print(f"{size // MB} MB: {whole:.1f} s, {size / MB / whole:.1f} MB/s, peak {peak:.0f} MB")
     print(f"Time for a byte, against a quarter of the size: ratio {whole / 4 / quarter:.2f}")
     print(f"A second import: {again:.2f} s, ratio {again / whole:.3f}")

@@ -21,6 +21,11 @@ _REASON = "as in the imported file"
 class Arranger:
     def __init__(self, batches: Batches, progress: Progress) -> None:
         self._batches, self._progress = batches, progress
+        self._staged: set[int] = set()
+
+    def stage(self, message: Message, keys: Iterable[str]) -> None:
+        """Store a message for the compaction that comes next to give it its place."""
+        self._staged.add(self._batches.add(Appended(message, staged=True), keys))
 
     def arrange(self, entries: Sequence[Entry]) -> None:
         """Make the live context those of the entries that are stored."""
@@ -67,6 +72,7 @@ class Arranger:
         made_from = (Source.of(*kept),) if (kept := state.live.keys() - replaced) else ()
         event = Compacted(to_runs(sorted(replaced)), point, summary, origin, made_from)
         self._batches.add(event, keys)
+        self._staged.clear()
 
     def _stored(self, entries: Sequence[Entry]) -> dict[int, list[str]]:
         stored: dict[int, list[str]] = {}
@@ -78,11 +84,11 @@ class Arranger:
         return stored
 
     def _at_hand(self, wanted: dict[int, list[str]]) -> list[int]:
-        """A message from before a resume point can return only as a copy. An erased one cannot."""
+        """A message that has left the context returns as a copy, unless it has been erased."""
         batches, versions = self._batches, []
-        known = set(batches.state.known)
+        placeable = batches.state.live.keys() | self._staged
         for version, keys in wanted.items():
-            if version in known:
+            if version in placeable:
                 versions.append(version)
             elif message := batches.recorded(version):
                 copy = replace(message, version=0, session_id="")

@@ -55,7 +55,7 @@ class Mirror:
     def _compact(self, before: Sequence[Entry], entry: Entry, after: Sequence[Entry]) -> None:
         for kept in before:
             if found := self._read(kept):
-                self._batches.add(Appended(found[1], staged=True), found[0])
+                self._arranger.stage(found[1], found[0])
         summary = entry.read([0])
         if self._progress.lost_a_message:
             summary, self.withheld = replace(summary, content=()), True

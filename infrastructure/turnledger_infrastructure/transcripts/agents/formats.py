@@ -10,6 +10,8 @@ from turnledger_infrastructure.transcripts import claude_code, codex
 from turnledger_infrastructure.transcripts.agents.lines import LineFile
 from turnledger_infrastructure.transcripts.agents.recording import Recording
 
+_MARKS_A_MESSAGE_LIST = frozenset({"role", "messages", "traj", "history"})
+
 
 class AgentFormat(NamedTuple):
     """`read` gives a file's sessions, the main one first. They can be read until it is left.
@@ -44,6 +46,10 @@ def recognise(file: LineFile) -> tuple[AgentFormat, list[str]] | None:
         found = found or next((each for each in _FORMATS if each.recognises(record)), None)
         if found and (id := found.likely_id(record)):
             return found, list(dict.fromkeys([id, file.path.stem]))
-        if not found and record.keys() & {"role", "messages", "traj", "history"}:
+        if (not found and record.keys() & _MARKS_A_MESSAGE_LIST) or _is_event_line(record):
             return None
     return found and (found, [file.path.stem])
+
+
+def _is_event_line(record: Json) -> bool:
+    return record.get("type") in ("user", "assistant") and not record.keys() & {"message", "uuid"}

@@ -7,6 +7,7 @@ from turnledger_infrastructure.transcripts.claude_code.nodes import Node, Piece
 _DOUBLED = "The line is doubled: an earlier one has its uuid. It was imported once."
 _GUESSED = "Its parent is not in the file. As a guess, it was joined to the message before it."
 _BEGINS_LATE = "Its parent is not in the file, which begins in the middle of a conversation."
+_NO_BOUNDARY = "Its parent is not in the file. It is a summary, so the context starts from it."
 _AFRESH = "It has no parent, so the messages before it are in the history and not in the context."
 
 
@@ -60,7 +61,9 @@ class Tree:
             self._calls.get(piece.answers, []).append((node, piece))
         for node, (named, before) in self._orphans.items():
             node.parent = self.by_uuid.get(named)
-            if node.parent is None and node.kind != "summary":
+            if node.parent is None and node.kind == "summary":
+                node.place.remark(_NO_BOUNDARY)
+            elif node.parent is None:
                 node.parent = before
                 node.place.remark(_GUESSED if before else _BEGINS_LATE)
         leading = {node.parent for node in self.nodes if node.kind != "summary"}

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from turnledger_domain.messages import Role
-from turnledger_infrastructure.formats.spelling import Json
-from turnledger_infrastructure.transcripts.agents.content import object_of, text_of
+from turnledger_infrastructure.formats.spelling import Json, is_blank
+from turnledger_infrastructure.transcripts.agents.content import is_redacted, object_of, text_of
 from turnledger_infrastructure.transcripts.agents.recording import key_of
 
 CALLS = ("function_call", "custom_tool_call", "local_shell_call")
@@ -17,6 +17,7 @@ KNOWN = (
 )
 SUMMARY_OPENING = "Another language model started to solve this problem"
 
+_SENDABLE = (*KNOWN, "input_audio", "input_text")
 _INJECTED = re.compile(
     r"\s*(?:# AGENTS\.md|<(?:environment_context|turn_aborted|subagent_notification|skill"
     r"|user_instructions|user_shell_command|user_action|permissions instructions)[\s>])"
@@ -26,6 +27,14 @@ _IMAGE_TAG = re.compile(r"<image(?: name=[^\n]*)?>|</image>")
 
 def kind_of(item: Json) -> str:
     return text_of(item.get("type")) or ("message" if "role" in item else "")
+
+
+def is_sendable(value: Json) -> bool:
+    """Whether an item or a part that the ledger does not model is one that OpenAI takes back."""
+    if kind_of(value) in COMPACTIONS:
+        sealed = text_of(value.get("encrypted_content"))
+        return not is_blank(sealed) and not is_redacted(sealed)
+    return kind_of(value) in _SENDABLE
 
 
 def is_prompt(item: Json) -> bool:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from turnledger_domain.blocks import Block, Opaque, Text, ToolResult
 from turnledger_domain.messages import Message, Role
 from turnledger_infrastructure.formats.fields import Fields
@@ -11,8 +13,8 @@ from turnledger_infrastructure.formats.openai_responses.parts import read_part
 from turnledger_infrastructure.formats.openai_responses.reader import FORMAT, read_item
 from turnledger_infrastructure.formats.spelling import Json, is_blank, notes
 from turnledger_infrastructure.transcripts.agents.content import (
+    B,
     admitted,
-    is_redacted,
     object_of,
     or_kept,
     text_of,
@@ -55,7 +57,7 @@ def _prompt(item: Item, role: Role, start: int, stop: int, _: Sequence[int]) -> 
 def _part(item: Item, part: object) -> list[Block]:
     if items.is_image_tag(text_of(object_of(part).get("text"))):
         return [Opaque(object_of(part))]  # As text, it would be taken for the user's words.
-    return or_kept(item.place, part, lambda: [read_part(Fields(part, "content"))])
+    return or_kept(item.place, part, lambda: [_screened(read_part(Fields(part, "content")))])
 
 
 def _response(unit: Unit, wanted: Sequence[int]) -> Message:
@@ -86,7 +88,7 @@ def _blocks(item: Item, value: Json) -> list[Block]:
         if sent.get("type") == "function_call" and not isinstance(sent.get("arguments"), str):
             sent["arguments"] = json.dumps(sent.get("arguments") or {})
         found = read_item(Fields(sent, "payload"))
-        return found.content if isinstance(found, Message) else found
+        return list(map(_screened, found.content if isinstance(found, Message) else found))
 
     return or_kept(item.place, value, read)
 
@@ -96,14 +98,22 @@ def _summary(item: Item, _: Sequence[int]) -> Message:
     record, value = item.read()
     content: tuple[Block, ...] = ()
     if items.kind_of(value) in items.COMPACTIONS:
-        sealed = text_of(value.get("encrypted_content"))
-        if not is_blank(sealed) and not is_redacted(sealed):
+        if items.is_sendable(value):
             content = (Opaque(_public(value) | {"type": "compaction"}),)
     elif item.within is not None:
         content = (Text(items.words_of(value)),)
     if not content and not is_blank(text := object_of(record.get("payload")).get("message")):
         content = (Text(text_of(text)),)
     return admitted(item.place, Message("summary", content, sent_at=time_of(record), origin=FORMAT))
+
+
+def _screened(block: B) -> B | Opaque:
+    """Codex does not send what it does not know either. With no `type`, a value is only kept."""
+    if isinstance(block, ToolResult):
+        return replace(block, content=tuple(map(_screened, block.content)))
+    if isinstance(block, Opaque) and not items.is_sendable(block.value):
+        return Opaque({"unknown": block.value}, block.text)
+    return block
 
 
 def _public(value: Json) -> Json:

@@ -32,9 +32,9 @@ def read(file: LineFile) -> Iterator[list[Recording]]:
                 at, end = count_of(record.get("ordinal", place.line - 1)), count_of(ordinal)
                 if (at >= end) if ordinal is not None else (place.offset >= count_of(offset)):
                     break
-                rollout.add(place, record)
+                rollout.add(place, record, base["thread_id"])
         for place, record in file:
-            rollout.add(place, record)
+            rollout.add(place, record, text_of(header.get("id")))
         yield [] if rollout.is_empty else [_recording(file, header, rollout, whole)]
 
 
@@ -46,7 +46,7 @@ def _ancestors(
     seen = {text_of(header.get("id"))}
     while base := object_of(header.get("history_base")):
         thread = text_of(base.get("thread_id"))
-        path = None if thread in seen else find_rollout(thread, file.path)
+        path = None if not thread or thread in seen else find_rollout(thread, file.path)
         if path is None:
             file.remarks.add(
                 1,

@@ -27,6 +27,7 @@ class Rollout:
         self._rollback: str | None = None
         self._model: str | None = None
         self._counted: object = None
+        self._thread = ""
         self._seen = Counter[str]()
         self._previous: tuple[object, ...] = ()
 
@@ -38,7 +39,9 @@ class Rollout:
         for units, key in (*self._past, (self._context.units, self._rollback)):
             yield Moment([entry for unit in units for entry in entries_of(unit)], key)
 
-    def add(self, place: Place, record: Json) -> None:
+    def add(self, place: Place, record: Json, thread: str) -> None:
+        """`thread` is the id of the rollout that the line is in."""
+        self._thread = thread
         kind, payload = record.get("type"), object_of(record.get("payload"))
         if "payload" not in record and items.kind_of(record) in items.KNOWN:
             kind, payload = "response_item", record  # The earliest files have no envelope.
@@ -48,7 +51,7 @@ class Rollout:
             place.remark("The line is doubled: it repeats the one before. It was imported once.")
         elif kind == "response_item":
             if items.kind_of(payload) not in items.KNOWN:
-                place.remark("The item is of an unknown type. It was kept for OpenAI alone.")
+                place.remark("The item is of an unknown type. It was kept, and is not sent.")
             self._context.add(self._item(place, record, payload), payload, self._model)
         elif kind == "compacted":
             line = self._item(place, record, payload)
@@ -100,6 +103,6 @@ class Rollout:
     def _item(self, place: Place, record: Json, value: Json) -> Item:
         """Lines have no ids. One that is lost or mended must not change the keys of the rest."""
         marks = record.get("timestamp"), record.get("type"), value.get("type"), value.get("call_id")
-        identity = key_of(*map(text_of, marks))
+        identity = key_of(self._thread, *map(text_of, marks))
         self._seen[identity] += 1
         return Item(key_of(identity, self._seen[identity]), place, items.likeness(value))
