@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from turnledger.agent_import.events import FileRead
 from turnledger.erasure.selection import ErasedPart
 from turnledger.model_calls.events import ModelCalled, ModelCallEnded, ParameterStored
 from turnledger.transcript import TranscriptEntry
@@ -72,6 +73,8 @@ def describe_event(event: Recorded) -> str:
             return f"attempt {data.number} {data.format} {data.params.get('model', '')}"
         case ModelCallEnded():
             return f"attempt {data.number} {data.outcome or 'erased'}"
+        case FileRead():
+            return f"{data.format}, {len(data.stored)} new parts"
         case ParameterStored():
             return data.name
         case ev.ContentErased():

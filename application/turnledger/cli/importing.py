@@ -15,6 +15,7 @@ from turnledger.cli import output as out
 from turnledger.printable import one_line
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+_SESSION_FILE = "????????-????-????-????-????????????.jsonl"
 # What coding agents keep beside their transcripts.
 _NO_TRANSCRIPTS = (
     "agent-*.meta.json",
@@ -80,7 +81,9 @@ def _files(path: Path) -> list[Path]:
 def _is_transcript(file: Path) -> bool:
     """A compressed rollout counts, so that it is reported and not passed over."""
     named = file.suffix.lower() in _SUFFIXES or file.name.endswith(".jsonl.zst")
-    return named and not any(map(file.match, _NO_TRANSCRIPTS)) and file.is_file()
+    is_unused_session = file.match(_SESSION_FILE) and not _size(file)
+    is_other = is_unused_session or any(map(file.match, _NO_TRANSCRIPTS))
+    return named and not is_other and file.is_file()
 
 
 def _tracked(files: list[Path]) -> Iterator[Path]:

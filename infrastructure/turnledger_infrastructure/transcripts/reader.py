@@ -43,6 +43,8 @@ def _read(text: str) -> list[Conversation]:
 
     conversations, skipped = [], []
     for body in unwrap(records):
+        for entry in body.entries:
+            refuse_agent_session(entry)
         if not body.entries:
             skipped.append(at_line(body.line, "Skipped a conversation with no messages."))
         elif is_event_log(body.entries):

@@ -73,9 +73,11 @@ def test_encodings_line_ends_and_raw_separators_make_no_difference(store, agent,
     assert first.context()[0].text == "a\u2028b\x85c"
 
 
-def test_a_pretty_printed_file_is_refused_with_the_reason(store, agent):
+@pytest.mark.parametrize("as_array", [True, False])
+def test_a_reformatted_file_is_refused_with_the_reason(store, agent, as_array):
     agent.turn(1)
-    agent.path.write_text("\n".join(json.dumps(line, indent=2) for line in agent.lines))
+    values = [agent.lines] if as_array else agent.lines
+    agent.path.write_text("\n".join(json.dumps(value, indent=2) for value in values))
     with pytest.raises(InvalidTranscript, match="one record on each line"):
         store.import_file(agent.path)
 
@@ -91,6 +93,7 @@ def test_a_folder_gives_each_session_once_with_children_after_their_parent(cli):
         file.write()
     Path("home/app/s1/subagents/agent-z.meta.json").write_text('{"agentType": "Explore"}')
     Path("home/app/s2.jsonl").write_text('{"type": "summary", "summary": "x", "leafUuid": "u"}')
+    Path("home/app/00000000-0000-4000-8000-000000000000.jsonl").touch()
     ran = cli("import", "home", "--json")
     assert [(s["id"], s["format"]) for s in ran.json["sessions"]] == [
         ("s1", "claude-code"),

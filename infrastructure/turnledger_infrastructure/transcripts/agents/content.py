@@ -7,6 +7,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from turnledger_domain.blocks import Block, Media, Opaque, Text, ToolResult
@@ -36,7 +37,13 @@ def list_of(value: object) -> list[object]:
 
 
 def count_of(value: object) -> int:
-    return value if type(value) is int and 0 <= value < 2**32 else 0
+    if value is None:
+        return 0
+    try:
+        count = msgspec.convert(value, int, strict=False)
+    except (msgspec.ValidationError, UnicodeError):
+        return 0
+    return count if 0 <= count < 2**32 else 0
 
 
 def time_of(record: Json) -> datetime | None:

@@ -50,6 +50,7 @@ class LineFile:
         self.path, self._file = path, file
         self.remarks = Remarks()
         self.records = 0
+        self._last_read: tuple[int, list[Json]] = -1, []
 
     def __iter__(self) -> Iterator[tuple[Place, Json]]:
         self._file.seek(0)
@@ -70,11 +71,14 @@ class LineFile:
             yield from _objects(line)[0]
 
     def read(self, place: Place) -> Json:
-        self._file.seek(place.offset)
-        line = self._file.read(place.size)
-        if crc32(line) != place.check:
-            raise BadLine(place.line, "The line changed while it was being read. Import it again.")
-        return _objects(line)[0][place.nth]
+        # One line may hold many messages, and they are asked for one after another.
+        if self._last_read[0] != place.offset:
+            self._file.seek(place.offset)
+            line = self._file.read(place.size)
+            if crc32(line) != place.check:
+                raise BadLine(place.line, "The line changed while being read. Import it again.")
+            self._last_read = place.offset, _objects(line)[0]
+        return self._last_read[1][place.nth]
 
 
 @contextmanager
