@@ -10,7 +10,14 @@ from turnledger.moments import load_at
 from turnledger.paging import versions_between
 from turnledger.scope import Scope
 from turnledger_domain.events import Recorded
-from turnledger_domain.session.events import Appended, Clipped, Compacted, Retracted, Rewritten
+from turnledger_domain.session.events import (
+    Appended,
+    Clipped,
+    Compacted,
+    Placed,
+    Retracted,
+    Rewritten,
+)
 from turnledger_domain.tokens import estimate_tokens
 
 Change: TypeAlias = Literal["message", "clip", "compaction", "rewrite", "retraction"]
@@ -20,6 +27,7 @@ _CHANGES: dict[type, Change] = {
     Clipped: "clip",
     Compacted: "compaction",
     Rewritten: "rewrite",
+    Placed: "rewrite",
     Retracted: "retraction",
 }
 
@@ -38,13 +46,14 @@ class ContextPoint(msgspec.Struct, frozen=True):
 
 
 def sizes_between(
-    scope: Scope, session_id: str, after: int | None, before: int | None
+    scope: Scope, session_id: str, start: int | None, before: int | None
 ) -> list[ContextPoint]:
     stream, head = scope.find(session_id)
-    if not (span := versions_between(after, before, head.version)):
+    if not (span := versions_between(start, before, head.version)):
         return []
     reader, meter = scope.parts.reader, Meter(estimate_tokens)
-    state = load_at(scope, session_id, span[0]).state
+    moment = load_at(scope, session_id, span[0])
+    state = moment.state
 
     def size(version: int) -> int:
         message = state.live[version]
@@ -52,13 +61,14 @@ def sizes_between(
         return meter.message(message, state.salts[version], format, reasoning=True).tokens
 
     def point(event: Recorded, tokens: int) -> ContextPoint:
-        change = _CHANGES.get(type(event.data))
+        only_adds = isinstance(event.data, Placed) and not event.data.replaced
+        change = "message" if only_adds else _CHANGES.get(type(event.data))
         return ContextPoint(event.version, event.time, change, len(state.live), tokens)
 
     first = reader.at(stream, span[0])
     points = [point(first, sum(map(size, state.live)))]
     for event in reader.forward(stream, span[0] + 1, reader.tip(stream, span[-1]), first.hash):
-        state._offer(event)
+        moment._take([event])
         if isinstance(event.data, Appended):
             if event.version in state.live:  # One that is staged waits for its rewrite.
                 points.append(point(event, points[-1].tokens + size(event.version)))

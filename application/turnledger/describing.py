@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from turnledger.agent_import.events import FileRead
 from turnledger.erasure.selection import ErasedPart
 from turnledger.model_calls.events import ModelCalled, ModelCallEnded, ParameterStored
 from turnledger.transcript import TranscriptEntry
@@ -66,12 +67,17 @@ def describe_event(event: Recorded) -> str:
             return f"{message.role}: {' '.join(said)}"
         case ev.Compacted() | ev.Rewritten() | ev.Retracted():
             return f"replaced {describe_runs(data.replaced) or 'nothing'}"
+        case ev.Placed():
+            replaced = describe_runs(data.replaced) or "nothing"
+            return f"{describe_runs(data.placed)}, replacing {replaced}"
         case ev.Clipped():
             return f"version {data.version}"
         case ModelCalled():
             return f"attempt {data.number} {data.format} {data.params.get('model', '')}"
         case ModelCallEnded():
             return f"attempt {data.number} {data.outcome or 'erased'}"
+        case FileRead():
+            return f"{data.format}, {len(data.stored)} new parts"
         case ParameterStored():
             return data.name
         case ev.ContentErased():
@@ -83,6 +89,8 @@ def describe_event(event: Recorded) -> str:
             return f"{_call(data.call)}, leased until {data.lease_until:%H:%M:%S}"
         case ev.ApprovalRequested():
             return f"{_call(data.call)} {data.reason}"
+        case ev.WaitEnded():
+            return _call(data.call)
         case ev.CallDecided():
             return f"{_call(data.call)} {'approved' if data.approved else 'denied'} {data.reason}"
     fields = data.fields if isinstance(data, UnknownEvent) else msgspec.to_builtins(data)

@@ -7,10 +7,13 @@ write them, and their `point`, `exchange`, `tally` and `stale` fields are the co
 from typing import TYPE_CHECKING
 
 from turnledger.asynchronous.handles import AsyncAggregateHandle
+from turnledger.asynchronous.threads import in_thread
+from turnledger.batches import Batch
 from turnledger.extension_handles import AggregateHandle
 from turnledger.markdown import markdown_line, markdown_quote
 from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
+from turnledger_domain.originals import original_of, with_original
 from turnledger_domain.session.events import (
     Appended,
     ApprovalRequested,
@@ -26,9 +29,11 @@ from turnledger_domain.session.events import (
     Labelled,
     LeaseRenewed,
     Pinned,
+    Placed,
     Retitled,
     Retracted,
     Rewritten,
+    WaitEnded,
     message_of,
 )
 from turnledger_domain.streams import StreamId
@@ -38,6 +43,7 @@ from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
 from turnledger_infrastructure.stores.recorder import RecorderStore
+from turnledger_infrastructure.urls import absolute_url
 from turnledger_projections.columns import AnyText
 from turnledger_projections.projection import Projection
 
@@ -53,6 +59,7 @@ __all__ = [
     "ApprovalRequested",
     "Archived",
     "AsyncAggregateHandle",
+    "Batch",
     "CallDecided",
     "CallStarted",
     "Clipped",
@@ -68,6 +75,7 @@ __all__ = [
     "LeaseRenewed",
     "Owned",
     "Pinned",
+    "Placed",
     "PostgresStore",
     "Projection",
     "Recorded",
@@ -81,14 +89,19 @@ __all__ = [
     "Store",
     "StreamId",
     "UnknownEvent",
+    "WaitEnded",
+    "absolute_url",
     "checked_id",
     "checked_text",
     "estimate_tokens",
+    "in_thread",
     "join_record",
     "markdown_line",
     "markdown_quote",
     "message_of",
+    "original_of",
     "split_record",
+    "with_original",
 ]
 
 

@@ -35,6 +35,7 @@ from turnledger.erasure import eraser, selection
 from turnledger.erasure.selection import UNSET, Erasure, Unset
 from turnledger.extension_handles import AggregateHandle
 from turnledger.health import Health
+from turnledger.imported import Imported
 from turnledger.markdown import to_markdown
 from turnledger.memory import briefing, notes, remembering
 from turnledger.memory.notes_folder import NotesReport
@@ -182,23 +183,23 @@ class Ledger:
         return Replay(load_at(self._scope, id, version, at))
 
     def calls(
-        self, id: str, *, after: int | None = None, before: int | None = None
+        self, id: str, *, start: int | None = None, before: int | None = None
     ) -> list[ModelCall]:
-        """Each attempt at a model call that the guard made, and what summarizers reported.
+        """Each attempt at a model call that was recorded, and what summarizers reported.
 
-        `after` and `before` are versions, and only that stretch of the history is read.
+        Only the stretch from version `start` to just `before` another is read.
         """
-        return stretches.calls(self._scope, id, after, before)
+        return stretches.calls(self._scope, id, start, before)
 
     def call(self, id: str, number: int) -> ModelCall:
         """One attempt, found without reading the whole history."""
         return stretches.call(self._scope, id, number)
 
     def context_sizes(
-        self, id: str, *, after: int | None = None, before: int | None = None
+        self, id: str, *, start: int | None = None, before: int | None = None
     ) -> list[ContextPoint]:
-        """The live context's size at the first version between those, and at each change to it."""
-        return sizes_between(self._scope, id, after, before)
+        """The live context's size at version `start`, and at each change `before` another."""
+        return sizes_between(self._scope, id, start, before)
 
     def request(self, id: str, number: int) -> dict[str, Any]:
         """The JSON arguments that `send` received in that attempt, checked against its digest."""
@@ -274,22 +275,22 @@ class Ledger:
         self,
         id: str,
         *,
+        start: int | None = None,
         version: int | None = None,
-        after: int | None = None,
         before: int | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         catch_up: bool = True,
     ) -> Page[TranscriptEntry]:
-        """The whole history, or the history up to `version`, with what each edit replaced.
+        """The history from `start`, as it stood at `version`, with what each edit replaced.
 
-        `after` and `before` are versions. With `before` alone, pages go back from there.
+        It stops short of the version `before`. With that and no `start`, pages go back from there.
         """
         return transcript.transcript(
             self._scope,
             id,
+            start=start,
             version=version,
-            after=after,
             before=before,
             limit=limit,
             cursor=cursor,
@@ -361,13 +362,22 @@ class Ledger:
         budget: int = 1000,
         labels: Labels | None = None,
         work: str | None = None,
+        session_id: str | None = None,
     ) -> Briefing:
         """What a new session should know, within `budget` tokens. It is empty if nothing applies.
 
-        A `routine` is the sessions with that value for the label `routine`.
+        A `routine` is the sessions with that value for the label `routine`. With a `session_id`,
+        that session's own note and knowledge come first.
         """
         return briefing.briefing(
-            self, user=user, routine=routine, labels=labels, query=query, work=work, budget=budget
+            self,
+            user=user,
+            routine=routine,
+            labels=labels,
+            query=query,
+            work=work,
+            session_id=session_id,
+            budget=budget,
         )
 
     def notes(
@@ -376,10 +386,15 @@ class Ledger:
         """Write the Markdown tree. Only with `force` does a page that a person edited give way."""
         return notes.write(self, folder, user, force)
 
-    def import_file(
-        self, path: str | PathLike[str], *, user: str | None = None
-    ) -> list[importing.Imported]:
-        """Store each conversation of a file or an export, once."""
+    def import_file(self, path: str | PathLike[str], *, user: str | None = None) -> list[Imported]:
+        """Store each conversation of a file or an export, once.
+
+        A coding agent's file gives its main session first, and only what is new is added.
+        """
+        from turnledger.integrations.openai_agents import database  # It is built on this class.
+
+        if database.is_database(Path(path)):
+            return database.import_database(self, Path(path), user)
         restore = exporting.restore if is_export(Path(path)) else importing.import_file
         return restore(self._scope, Path(path), user)
 

@@ -22,9 +22,9 @@ def one_more_than(limit: int | None) -> int | None:
     return None if limit is None else checked_count(limit, "limit", least=1) + 1
 
 
-def versions_between(after: int | None, before: int | None, last: int) -> range:
-    """Both bounds are left out, and either may lie beyond the history."""
-    first = 1 if after is None else checked_count(after, "after") + 1
+def versions_between(start: int | None, before: int | None, last: int) -> range:
+    """From `start` to just `before` another version. Either may lie beyond the history."""
+    first = 1 if start is None else checked_count(start, "start", least=1)
     stop = last + 1 if before is None else checked_count(before, "before")
     return range(min(first, last + 1), min(stop, last + 1))
 

@@ -11,7 +11,7 @@ from turnledger.scope import Scope
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import versions_in
-from turnledger_domain.session.events import Compacted, Retracted, Rewritten, message_of
+from turnledger_domain.session.events import Compacted, Placed, Retracted, Rewritten, message_of
 from turnledger_domain.streams import require_version
 from turnledger_domain.values import checked_count
 from turnledger_projections.transcript import Line
@@ -40,8 +40,8 @@ def transcript(
     scope: Scope,
     session_id: str,
     *,
+    start: int | None,
     version: int | None,
-    after: int | None,
     before: int | None,
     limit: int | None,
     cursor: str | None,
@@ -50,8 +50,8 @@ def transcript(
     stream, head = scope.find(session_id)
     last = head.version if version is None else checked_count(version, "version", least=1)
     require_version(stream, last, head.version)
-    span, count = versions_between(after, before, last), one_more_than(limit)
-    backwards = before is not None and after is None
+    span, count = versions_between(start, before, last), one_more_than(limit)
+    backwards = before is not None and start is None
     if cursor is not None and backwards:
         span = range(span.start, min(span.stop, number_in(cursor) + 1))
     elif cursor is not None:
@@ -83,7 +83,7 @@ def _entry(event: Recorded, line: Line) -> TranscriptEntry:
     match data := event.data:
         case Compacted():
             kind, note = "compaction", data.origin
-        case Rewritten():
+        case Rewritten() | Placed():
             kind, note = "rewrite", data.reason
         case Retracted():
             kind, note = "retraction", data.reason

@@ -20,7 +20,7 @@ def test_a_transcript_pages_back_from_any_version_and_across_a_fork(ledger):
         while pages[0].cursor:
             pages.insert(0, ledger.transcript("s", before=before, limit=3, cursor=pages[0].cursor))
         assert [e for page in pages for e in page] == [e for e in whole if e.version < before]
-        assert ledger.transcript("s", after=3, before=before) == [
+        assert ledger.transcript("s", start=4, before=before) == [
             entry for entry in whole if 3 < entry.version < before
         ]
     assert ledger.event("s", 2).session_id == "parent"
@@ -45,7 +45,7 @@ def test_calls_are_the_same_wherever_the_history_is_cut(inquiry):
     ledger, id = inquiry
     whole = ledger.calls(id)
     for cut in range(ledger.info(id).version + 2):
-        assert ledger.calls(id, before=cut + 1) + ledger.calls(id, after=cut) == whole
+        assert ledger.calls(id, before=cut + 1) + ledger.calls(id, start=cut + 1) == whole
     assert [ledger.call(id, call.number) for call in whole] == whole
     assert {(call.window, call.threshold_tokens) for call in whole} == {(4000, 2800)}
 
@@ -64,6 +64,12 @@ def test_each_context_size_is_that_of_a_replay(inquiry):
     assert {point.change for point in points} == {None, "message", "clip", "compaction"}
     for point in points:
         assert point.messages == len(ledger.replay(id, version=point.version).context())
-        assert ledger.context_sizes(id, after=point.version - 1, before=point.version + 1) == [
-            point
-        ]
+        assert ledger.context_sizes(id, start=point.version, before=point.version + 1) == [point]
+
+
+def test_context_sizes_follow_messages_that_are_put_back():
+    with Ledger("memory://") as ledger:
+        session = ledger.create("s", history=turns(3))
+        session.compact(keep_turns=0)
+        session.commit(lambda batch: batch.place([2, 3]))
+        assert ledger.context_sizes("s", start=8)[-1].tokens == ledger.context_sizes("s")[2].tokens

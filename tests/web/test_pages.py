@@ -17,6 +17,7 @@ def test_every_link_leads_to_a_page_and_no_visit_writes(demo, client):
     fork = demo.session("demo-inquiry").fork("retry", version=20)
     fork.retract([20], reason="asked twice")
     fork.rewrite([user("Start again")], reason="a fresh start")
+    fork.commit(lambda batch: batch.place([2, 5]))
     demo.erase(session_id="demo-inquiry", versions=[14])
     head, kinds, queue = demo.health().head, set(), ["/", "/search?q=recall"]
     while queue:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ ROUTINE = "routine"
 
 _OPENING = "[From earlier sessions. Some of it may be out of date.]"
 _RUNS_LOOKED_AT = 10
+_OF_A_SUBAGENT = {"imported_from", "parent"}
 _FACTS, _MESSAGES = 20, 5
 _MESSAGES_LOOKED_AT = 30
 _LEAST_RELEVANCE = 0.3
@@ -40,6 +42,7 @@ def briefing(
     labels: Labels | None,
     query: str | None,
     work: str | None,
+    session_id: str | None,
     budget: int,
 ) -> Briefing:
     budget, labels = checked_count(budget, "budget"), checked_labels(labels)
@@ -50,15 +53,41 @@ def briefing(
         return Briefing("")
     sources = _Sources(ledger, user, labels)
     ranked = [] if work is None else _work(scope, work, user, budget)
+    work_budget, has_own_note = 0 if work else budget // 2, False
+    background: list[Line] = []
+    if session_id is not None:
+        stream = load_at(replace(scope, user=user), session_id, None)
+        known = recollect(stream)
+        decisions, others = carrying.standing_lines(stream, known)
+        ranked += carrying.tied_work(stream, work_budget, estimate_tokens)
+        ranked += [*decisions, *_note_lines(known), *others]
+        background += lines("The user's requests", known.requests[-3:])
+        background += lines("Key files", known.key_files())
+        has_own_note = bool(known.checkpoints)
     relevant = [] if query is None else list(sources.matching(query))
     ranked += [line for line in relevant if line.heading != "Said earlier"]
-    if labels or (query is None and work is None):
-        ranked += sources.last_run(0 if work else budget // 2)
-        quoted = {line.quote for line in relevant}
+    if labels or (query is None and work is None and session_id is None):
+        ranked += [] if has_own_note else sources.last_run(work_budget, requests=not session_id)
         decisions, others = carrying.knowledge_lines(sources.knowledge())
-        ranked += [line for line in (*decisions, *others) if line.quote not in quoted]
-    ranked += [line for line in relevant if line.heading == "Said earlier"]
-    return compose(_OPENING, ranked, budget, estimate_tokens)
+        ranked += [*decisions, *others]
+    ranked += [*background, *(line for line in relevant if line.heading == "Said earlier")]
+    return compose(_OPENING, _once_each(ranked), budget, estimate_tokens)
+
+
+def _once_each(ranked: list[Line]) -> list[Line]:
+    first: dict[tuple[str, Quote], Line] = {}
+    for line in ranked:
+        first.setdefault((line.heading, line.quote), line)
+    return list(first.values())
+
+
+def _note_lines(known: Recollection) -> list[Line]:
+    return [
+        *lines("Notes for this time", known.section("notes")),
+        *carrying.state_lines(known),
+        *lines("Load first", known.section("load"), latest_first=False),
+        *lines("Work done", known.section("completed")[-5:]),
+    ]
 
 
 def _work(scope: Scope, name: str, user: str | None, budget: int) -> list[Line]:
@@ -72,7 +101,7 @@ class _Sources:
     def __init__(self, ledger: "Ledger", user: str | None, labels: Mapping[str, str]) -> None:
         self._ledger, self._scope, self._user, self._labels = ledger, ledger._scope, user, labels
         latest = ledger.sessions(user=user, labels=labels, limit=None if labels else 100)
-        self._sessions = dict.fromkeys(s.id for s in latest if labels or s.user == user)
+        self._sessions = {s.id: s.labels for s in latest if labels or s.user == user}
         entries = remembering.entries(self._scope, user, everyone=user is None and bool(labels))
         self._live = [entry for entry in entries if not entry.superseded_by]
 
@@ -102,7 +131,7 @@ class _Sources:
                 seen.append(words)
                 yield hit
 
-    def last_run(self, work_budget: int) -> list[Line]:
+    def last_run(self, work_budget: int, *, requests: bool) -> list[Line]:
         """The latest note. The session that is being briefed may already exist, and has none."""
         runs = list(self._runs())
         noted = next((known for _, known in runs if known.checkpoints), None)
@@ -110,18 +139,13 @@ class _Sources:
         found = carrying.tied_work(runs[0][0], work_budget, estimate_tokens) if runs else []
         if known is None:
             return found
-        asked = [] if noted else [*known.requests[:1], *known.requests[1:][-2:]]
-        return [
-            *found,
-            *lines("Notes for this time", known.section("notes")),
-            *carrying.state_lines(known),
-            *lines("Load first", known.section("load"), latest_first=False),
-            *lines("Work done", known.section("completed")[-5:]),
-            *lines("Asked last time", asked, latest_first=False),
-        ]
+        asked = [*known.requests[:1], *known.requests[1:][-2:]] if requests and not noted else []
+        return [*found, *_note_lines(known), *lines("Asked last time", asked, latest_first=False)]
 
     def _runs(self) -> Iterator[tuple[Stream[Session], Recollection]]:
-        for id in list(self._sessions)[:_RUNS_LOOKED_AT]:
+        # An imported sub-agent is part of its parent's run, and no user wrote its requests.
+        runs = [id for id, labels in self._sessions.items() if not labels.keys() >= _OF_A_SUBAGENT]
+        for id in runs[:_RUNS_LOOKED_AT]:
             try:
                 stream = load_at(self._scope, id, None)
                 known = recollect(stream)

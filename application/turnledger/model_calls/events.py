@@ -9,6 +9,7 @@ from turnledger_domain.blocks import ToolCall
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message, Usage
+from turnledger_domain.runs import Runs, versions_in
 
 Outcome: TypeAlias = Literal[
     "replied", "cut_off", "empty", "overflow", "failed", "invalid", "conflict", "abandoned"
@@ -22,6 +23,10 @@ class ParameterStored(Event, frozen=True):
 
     name: str
     value: Any
+    made_from: tuple[Source, ...] = ()
+
+    def sources(self) -> tuple[Source, ...]:
+        return self.made_from
 
 
 class Stored(msgspec.Struct, frozen=True, array_like=True):
@@ -32,10 +37,13 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
 class ModelCalled(Event, frozen=True):
     """A request is about to be sent. Its messages are the live context at this version.
 
-    Reasoning from before version `reasoning_from` was left out. The next four fields are what the
-    guard knew: the request's uncorrected `estimate` and corrected `tokens`, and the attempt that
-    it last compacted for. With those, any process can go on from this event alone.
+    Reasoning from before version `reasoning_from` was left out. The four fields after it are
+    what the guard knew: the request's uncorrected `estimate` and corrected `tokens`, and the
+    attempt that it last compacted for. With those, any process can go on from this event alone.
     `window` and `threshold_tokens` are the limits that it kept to, for whoever audits the call.
+
+    If the host made the call itself, `sent` says what it sent in place of the live context.
+    Messages from the same commit had no salt yet to put in the digest, so it is erased with them.
     """
 
     event_type = "turnledger.model_called"
@@ -52,11 +60,14 @@ class ModelCalled(Event, frozen=True):
     tokens: int = 0
     calibration: Calibration = Calibration()
     compacted_for: int = 0
+    sent: dict[str, Runs] = {}
+    unsalted: Runs = ()
     window: int | None = None
     threshold_tokens: int | None = None
 
     def sources(self) -> tuple[Source, ...]:
         versions = [stored.version for stored in self.stored.values()]
+        versions += versions_in(self.unsalted)
         return (Source.of(*versions),) if versions else ()
 
 
@@ -134,7 +145,7 @@ class LastCall(Fold):
     def calibration(self, format: str, model: object) -> Calibration:
         """What the provider has reported so far. Another model counts in its own way."""
         attempt, ending = self.attempt, self.ending
-        if (attempt.format, attempt.params.get("model")) != (format, model):
+        if attempt.sent or (attempt.format, attempt.params.get("model")) != (format, model):
             return Calibration()
         counted = None
         if ending and ending.failure:

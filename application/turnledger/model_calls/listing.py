@@ -83,8 +83,9 @@ def _begun(attempt: ModelCalled, event: Recorded) -> ModelCall:
     if event.erased:
         return replace(call, outcome="erased")
     model = model if isinstance(model := attempt.params.get("model"), str) else None
+    tokens = None if attempt.sent else attempt.tokens
     call = replace(call, window=attempt.window, threshold_tokens=attempt.threshold_tokens)
-    return replace(call, format=attempt.format, model=model, tokens=attempt.tokens)
+    return replace(call, format=attempt.format, model=model, tokens=tokens)
 
 
 def _ended(call: ModelCall, ending: ModelCallEnded, time: datetime) -> ModelCall:

@@ -16,9 +16,9 @@ _LOOK_AHEAD = 1000
 _STEP = 32
 
 
-def calls(scope: Scope, session_id: str, after: int | None, before: int | None) -> list[ModelCall]:
+def calls(scope: Scope, session_id: str, start: int | None, before: int | None) -> list[ModelCall]:
     stream, head = scope.find(session_id)
-    span = versions_between(after, before, head.version)
+    span = versions_between(start, before, head.version)
     return _read(scope.parts.reader, stream, span, min(span.stop + _LOOK_AHEAD, head.version))
 
 

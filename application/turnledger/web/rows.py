@@ -36,22 +36,22 @@ def window(subject: Subject, after: int | None, before: int | None, around: int 
         return Window([])
 
     def read(limit: int, **bound: int) -> list[TranscriptEntry]:
-        after, before = bound.get("after"), bound.get("before")
-        return ledger.transcript(id, version=last, after=after, before=before, limit=limit)
+        start, before = bound.get("start"), bound.get("before")
+        return ledger.transcript(id, version=last, start=start, before=before, limit=limit)
 
     if around is not None:
-        entries = read(_LEAD, before=around) + read(PAGE - _LEAD, after=max(around - 1, 0))
+        entries = read(_LEAD, before=around) + read(PAGE - _LEAD, start=max(around, 1))
     elif after is not None:
-        entries = read(PAGE, after=after)
+        entries = read(PAGE, start=after + 1)
     else:
         entries = read(PAGE, before=last + 1 if before is None else before)
     if not entries:
         return Window([])
     first, final = entries[0].version, entries[-1].version
-    previous, following = read(1, before=first), read(1, after=final)
+    previous, following = read(1, before=first), read(1, start=final + 1)
     end = final if following else last
     start = max(previous[0].version if previous else 0, end - _FURTHEST_CALL)
-    rows = of_entries(entries, ledger.calls(id, after=start, before=end + 1))
+    rows = of_entries(entries, ledger.calls(id, start=start + 1, before=end + 1))
     return Window(rows, first if previous else None, final if following else None)
 
 

@@ -93,7 +93,7 @@ def replaced(visit: Visit, subject: Subject) -> Response:
     page = visit.ledger.transcript(
         subject.id,
         version=edit.version,
-        after=left[0] - 1 if left else edit.version,
+        start=left[0] if left else edit.version + 1,
         limit=rows.PAGE,
     )
     return visit.show_part_or(
@@ -109,7 +109,7 @@ def replaced(visit: Visit, subject: Subject) -> Response:
 def _entry(visit: Visit, subject: Subject) -> TranscriptEntry:
     subject.require_sound(version := visit.number("version") or 0)
     for entry in visit.ledger.transcript(
-        subject.id, version=subject.last, after=max(version - 1, 0), before=version + 1
+        subject.id, version=subject.last, start=max(version, 1), before=version + 1
     ):
         return entry
     raise InvalidArgument(f"Session {subject.id} has no message or edit at version {version}.")

@@ -64,11 +64,11 @@ class Subject:
     def chart(self, before: int | None = None, *, whole: bool = False) -> Chart | None:
         """The whole history, or the stretch of it that ends just `before` a version."""
         before = min(before or self.last + 1, self.last + 1)
-        after = 0 if whole else max(before - 1 - _CHARTED, 0)
-        if not (sizes := self.ledger.context_sizes(self.id, after=after, before=before)):
+        start = 1 if whole else max(before - _CHARTED, 1)
+        if not (sizes := self.ledger.context_sizes(self.id, start=start, before=before)):
             return None
-        calls = self.ledger.calls(self.id, after=after, before=before)
-        return Chart(range(after + 1, before), sizes, calls)
+        calls = self.ledger.calls(self.id, start=start, before=before)
+        return Chart(range(start, before), sizes, calls)
 
     def chart_end(self, version: int) -> int:
         """Where the stretch that holds a version ends, counting stretches back from the last."""
