@@ -230,3 +230,10 @@ def test_a_request_that_makes_no_sense_gets_a_page_that_says_why(demo, client):
         assert client.get(url).status_code == 404
     for end in ("?around=0", "?before=0", "?after=999", "/calls?before=1", "/at/5?skip=99"):
         assert client.get(f"/sessions/demo-inquiry{end}").status_code == 200
+
+
+def test_the_viewer_reads_any_store(ledger):
+    ledger.create("a/\0", title="Odd").append(*turns(2))
+    client = visitor(ledger)
+    page = client.get(*links(client.get("/"), "Odd"))
+    assert versions(page) == [2, 3, 4, 5] and "Verified" in page.text
