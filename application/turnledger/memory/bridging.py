@@ -62,8 +62,9 @@ def end(
         recorded = stream.id in following(stream, Notebook).state().wrote_back
         if no_writeback is None and not (recorded or any(type(e) is Remembered for e in found)):
             raise WritebackMissing(
-                f"Session {session.id} has recorded no knowledge, so it was not ended. Call "
-                'remember() with what is worth keeping, or end(no_writeback="why there is none").'
+                f"Session {session.id} has recorded no knowledge, so it was not ended. Use "
+                "`remember` for what is worth keeping, or say why there is nothing: "
+                'no_writeback="…" in Python, --no-writeback on the command line.'
             )
         return found + archived
 

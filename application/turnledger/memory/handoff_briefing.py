@@ -10,6 +10,7 @@ from turnledger.memory.recollection import Recollection
 from turnledger.stream import Stream
 from turnledger_domain.session import compaction
 from turnledger_domain.session.aggregate import Session
+from turnledger_domain.summaries.plain import without_requests
 from turnledger_domain.tokens import TokenCounter, estimate_tokens, shorten
 
 _LATEST_REQUESTS = 3
@@ -36,7 +37,10 @@ def brief(
         "summary": _summaries(old, terms) or known.taken_over("summary"),
         "reply": _last_reply(old, known, terms),
     }
-    summary = lines("Summary", passages["summary"])
+    # A summary made without a model is mostly the requests again.
+    asked = [request.text for request in known.requests]
+    told = (q._replace(text=without_requests(q.text, asked)) for q in passages["summary"])
+    summary = lines("Summary", [quote for quote in told if quote.text])
     requests = _requests(old, known, pins, terms)
     decisions, others = carrying.standing_lines(old, known)
     work_budget = max(terms.budget // 3, min(terms.budget // 2, carrying.LEAST_BUDGET))

@@ -34,7 +34,9 @@ def _slug(text: str) -> str:
     # Some file systems store accents apart from their letters, and would report another name.
     letters = unicodedata.normalize("NFKD", text[: _LONGEST_SLUG * 8].lower())
     bare = unicodedata.normalize("NFC", "".join(c for c in letters if not unicodedata.combining(c)))
-    slug = "-".join(re.findall(r"[^\W_]+", bare))[:_LONGEST_SLUG]
+    slug = "-".join(re.findall(r"[^\W_]+", bare))
+    if len(slug) > _LONGEST_SLUG:  # Cut at a word's end, if there is one.
+        slug = slug[: _LONGEST_SLUG + 1].rpartition("-")[0] or slug[:_LONGEST_SLUG]
     return slug.encode()[:120].decode(errors="ignore").strip("-") or "untitled"
 
 

@@ -60,6 +60,12 @@ def plain_summary(request: SummaryRequest) -> str:
     return text
 
 
+def without_requests(summary: str, requests: Iterable[str]) -> str:
+    """The summary without its quotations of requests that will be given beside it."""
+    quoted = {_line(_SAID, request) for request in requests} - {""}
+    return "\n".join(line for line in summary.split("\n") if line not in quoted)
+
+
 def _read(previous: str) -> _Excerpts:
     """One line that is not ours makes it all a model's text, whatever the other lines claim."""
     previous = previous.strip().removeprefix(FALLBACK_HEADING).strip()

@@ -384,3 +384,10 @@ def test_the_guards_handoff_counts_a_large_pin_once():
         session.append(user(prose(250, number + 1)))
         ask(guard, session, provider)
     assert len(sizes) > 2 and max(sizes) < estimate_tokens(prose(900)) + 600
+
+
+def test_a_request_that_the_plain_summary_quotes_is_in_the_briefing_once(on_disk):
+    session = on_disk.create(history=turns(4))
+    session.compact(keep_turns=1)
+    briefing = session.handoff().injected[0]
+    assert [briefing.count(text) for text in ("q0", "q3", "Last reply: a2")] == [1, 1, 1]

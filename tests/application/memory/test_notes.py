@@ -176,3 +176,10 @@ def test_the_notes_of_a_handoff_name_each_other_and_the_index_tells_them_apart(o
     assert "to session new" in (folder / "sessions/2026-03-01-job-old.md").read_text()
     assert "from session old" in (folder / "sessions/2026-03-01-job-new.md").read_text()
     assert "): sessions/2026-03-01-job-new.md" in (folder / "index.md").read_text()
+
+
+def test_a_long_title_is_cut_between_words(on_disk, folder):
+    title = "Never drop a table. Move billing to the new cluster."
+    on_disk.create("s", title=title).checkpoint(state="Begun")
+    name = "sessions/2026-03-01-never-drop-a-table-move-billing-to-the-s.md"
+    assert name in on_disk.notes(folder).written
