@@ -50,6 +50,7 @@ GRAPHS = {
     "agent": agent,
     "tasks": lambda saver: agent(saver, route=a_task_for_each_call),
     "subgraph": lambda saver: chain(saver, agent()),
+    "nested subgraph": lambda saver: chain(saver, chain(None, agent())),
     "delta": lambda saver: agent(saver, state=Delta),
     "own reducer": lambda saver: agent(saver, state=Wrapped),
 }
@@ -172,10 +173,11 @@ def test_a_run_killed_in_a_tool_is_held_and_goes_on_after_a_restart(request, sto
         assert ledger.verify().ok
 
 
-@pytest.mark.parametrize("shape", ["agent", "tasks", "subgraph"])
-def test_an_interrupted_call_waits_and_once_resumed_may_have_run(ledger, saver, shape):
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("shape", ["agent", "tasks", "subgraph", "nested subgraph"])
+def test_an_interrupted_call_waits_and_once_resumed_may_have_run(ledger, saver, shape, durability):
     graph = GRAPHS[shape](saver)
-    say(graph, "cancel 17")
+    say(graph, "cancel 17", durability=durability)
     assert (ledger.info("t").status, calls(ledger)) == ("waiting", {"cancel": "waiting"})
     with pytest.raises(KeyboardInterrupt):
         graph.invoke(Command(resume="fail"), CONFIG, durability="sync")

@@ -1,6 +1,6 @@
 """Keeps the session's live context, and its waiting calls, in step with the graph."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.messages import RemoveMessage
@@ -14,7 +14,7 @@ from turnledger.integrations.langgraph.content import ORIGIN
 from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.intake import Intake
 from turnledger.integrations.langgraph.messages import is_message
-from turnledger.integrations.langgraph.thread import ROOT, Thread
+from turnledger.integrations.langgraph.thread import ROOT, Thread, parents_of
 
 _REASON = "The graph's state changed."
 
@@ -67,14 +67,34 @@ def leads(
         return False
     if checkpoint.namespace == ROOT:
         return True
-    parents = checkpoint.metadata.get("parents") or {}
-    for namespace in {ROOT, *parents}:
+    within = {ROOT, *parents_of(checkpoint)}
+    return _is_current(thread, checkpoint, within) and set(live) <= set(known)
+
+
+def carried_on(root: Checkpointed, known: list[int], intake: Intake) -> list[int]:
+    """Follow the subgraphs that were saved before their root, as all are with durability "exit"."""
+    thread = intake.thread
+    if any(intake.message(version).tool_calls for version in known[-1:]):
+        return known
+    steps = [thread.last_step(namespace) for namespace in thread.subgraphs.get(root.id, ())]
+    for step in sorted(steps, key=lambda step: step.version):
+        if (inner := step.checkpoint) and _is_current(
+            thread, inner, parents_of(inner).keys() - {ROOT}
+        ):
+            theirs = with_writes(thread.versions(inner.conversation), step.updates, intake)
+            known = theirs if set(known) <= set(theirs) else known
+    return known
+
+
+def _is_current(thread: Thread, checkpoint: Checkpointed, within: Iterable[str]) -> bool:
+    """Whether those enclosing graphs are still where they started it, and not from a tool."""
+    for namespace in within:
         parent = thread.last_step(namespace).checkpoint
-        if parent is None or parent.id != parents.get(namespace):
+        if parent is None or parent.id != parents_of(checkpoint).get(namespace):
             return False
         if any(thread.messages[v].tool_calls for v in thread.versions(parent.conversation)[-1:]):
             return False
-    return set(live) <= set(known)
+    return True
 
 
 def own_context(batch: Batch) -> list[int]:

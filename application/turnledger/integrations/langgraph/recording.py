@@ -58,6 +58,8 @@ class Recording:
         if step.checkpoint and replace(step.checkpoint, ids={}) == event:
             return
         wanted = with_writes(said, step.updates, intake)
+        if namespace == ROOT:
+            wanted = conversation.carried_on(event, wanted, intake)
         leads = conversation.leads(thread, event, wanted, conversation.own_context(self._batch))
         self._store(wanted if leads else None, event)
         if leads and namespace == ROOT:

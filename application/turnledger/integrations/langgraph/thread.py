@@ -35,7 +35,10 @@ class Step:
 
 
 class Thread(Fold):
-    """Messages go by version. `examples` is a cache, which an erasure drops with the rest."""
+    """Messages go by version. `subgraphs` has the namespaces that ran under each root checkpoint.
+
+    `examples` is a cache, which an erasure drops with the rest.
+    """
 
     events = (Appended, Checkpointed, Wrote, Listed, Deleted)
 
@@ -47,6 +50,7 @@ class Thread(Fold):
     def _start(self) -> None:
         self.steps: dict[tuple[str, str], Step] = {}
         self.latest: dict[str, str] = {}
+        self.subgraphs = defaultdict[str, set[str]](set)
         self.checkpoints: dict[int, Checkpointed] = {}
         self.messages: dict[int, Message] = {}
         self.order: list[int] = []
@@ -73,6 +77,8 @@ class Thread(Fold):
             step.checkpoint, step.version = data, event.version
             self.checkpoints[event.version] = data
             self.latest[data.namespace] = max(data.id, self.latest.get(data.namespace, ""))
+            if data.namespace != ROOT and (root := parents_of(data).get(ROOT)):
+                self.subgraphs[root].add(data.namespace)
         elif isinstance(data, Wrote):
             self._name(data.ids, event.version)
             step = self.steps.setdefault((data.namespace, data.checkpoint), Step())
@@ -121,6 +127,14 @@ class Thread(Fold):
         while span.number:
             span = self.lists[span.number - 1]
         return span.ranges[0][0]
+
+
+def parents_of(checkpoint: Checkpointed) -> dict[str, str]:
+    """The id of the checkpoint that each enclosing graph was at, by namespace."""
+    match checkpoint.metadata:
+        case {"parents": dict(parents)}:
+            return {space: id for space, id in parents.items() if isinstance(id, str)}
+    return {}
 
 
 def still_waiting(waiting: dict[str, str], wrote: Wrote) -> dict[str, str]:
