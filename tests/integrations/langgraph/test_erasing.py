@@ -1,3 +1,4 @@
+import operator
 import re
 from base64 import b64decode
 from typing import Annotated, TypedDict
@@ -13,6 +14,7 @@ from turnledger import Ledger
 from turnledger.integrations.langgraph import LedgerSaver
 
 SECRET = "My card is 4111 1111"
+PICTURE = {"type": "image_url", "image_url": {"url": "https://example.com/PIN.png"}}
 FORK = {"configurable": {"thread_id": "fork"}}
 
 
@@ -23,6 +25,10 @@ class Copying(TypedDict):
 
 class Wrapped(TypedDict):
     messages: Annotated[list, lambda old, new: add_messages(old, new)]
+
+
+class Plain(TypedDict):
+    messages: Annotated[list, operator.add]
 
 
 def holds(ledger, text):
@@ -58,6 +64,29 @@ def test_an_erased_message_is_in_no_checkpoint_or_write_and_the_thread_goes_on(
     assert said[0] == HumanMessage("[erased]", id=secret.id)
     assert texts(said) == texts(ledger.resume("t").history())
     assert ledger.verify().ok
+
+
+@pytest.mark.parametrize("state", [Copying, Wrapped, Plain])
+@pytest.mark.parametrize(
+    "secret",
+    [
+        "PIN",
+        ["user", "PIN"],
+        ("user", [PICTURE]),
+        {"role": "user", "content": [{"type": "text", "text": "Card PIN"}, PICTURE]},
+        {"role": "user", "content": "Hello", "name": "PIN"},
+        {"role": "assistant", "tool_calls": [{"id": "c", "name": "f", "args": {"n": "PIN"}}]}
+        | {"content": ""},
+    ],
+)
+def test_a_message_is_erased_whatever_form_it_came_in(ledger, saver, state, secret):
+    graph = chain(saver, lambda _: {}, state=state)
+    graph.invoke({"messages": [secret]}, CONFIG)
+    assert holds(ledger, "PIN")
+    erase(ledger, 0)
+    assert not holds(ledger, "PIN")
+    assert len(graph.invoke({"messages": [("user", "Go on")]}, CONFIG)["messages"]) == 2
+    assert texts(ledger.session("t").context()) == ["[erased]", "Go on"]
 
 
 def test_an_erased_call_leaves_its_arguments_in_no_task_or_interrupt(ledger, saver):

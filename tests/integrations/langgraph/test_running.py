@@ -253,6 +253,17 @@ def test_a_conversation_of_plain_dicts_is_a_conversation_too(ledger, saver):
     assert live(ledger) == texts(ledger.session("t").history()) == ["yes", "Sure?"] * 3
 
 
+def test_plain_dicts_come_back_as_given_and_late_checkpoints_are_no_larger(ledger, saver):
+    reply = {"content": [{"type": "text", "text": "Noted."}], "role": "ai", "mood": "calm"}
+    graph, said = chain(saver, lambda _: {"messages": [dict(reply)]}, state=Plain), []
+    for number in range(12):
+        said += [{"role": "user", "content": f"Question {number}"}, reply]
+        graph.invoke({"messages": said[-2:-1]}, CONFIG, durability="sync")
+    assert repr(LedgerSaver(ledger).get(CONFIG)["channel_values"]["messages"]) == repr(said)
+    stored = ledger.events(session_id="t", type="turnledger.langgraph.checkpointed")
+    assert len(repr(stored[-1].data.values)) < len(repr(stored[2].data.values)) + 10
+
+
 def test_a_subgraph_with_its_own_history_stays_out_of_the_live_context(ledger, saver):
     helper, seen = chain(None, model), []
 

@@ -31,7 +31,7 @@ def read_update(value: Any, intake: Intake, before: Sequence[int]) -> Update:
         removed, value = [REMOVE_ALL_MESSAGES], value.value
     items = value if isinstance(value, list) else [value]
     removed += [item.id for item in items if isinstance(item, RemoveMessage) and item.id]
-    # A lone pair or dict is said anew, even if it was said before. A list may restate the history.
+    # A lone string, pair or dict is said anew, even if said before. A list may restate the history.
     anew = len(items) == 1 and not is_message(items[0]) and not removed
     return Update(tuple(removed), intake.take(items, apart_from=before if anew else ()))
 

@@ -26,6 +26,18 @@ class Listed(Event, frozen=True):
     span: Span
 
 
+class Spelled(Event, frozen=True):
+    """The dict that a message came as, from this event on, if it had more than role and content."""
+
+    event_type = "turnledger.langgraph.spelled"
+
+    message: int
+    value: Any
+
+    def sources(self) -> tuple[Source, ...]:
+        return (Source.of(self.message),)
+
+
 class Checkpointed(Event, frozen=True):
     """`frame` is the checkpoint without its id and values.
 

@@ -10,7 +10,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from turnledger import Message
 from turnledger.extend import checked_text, original_of
 from turnledger.integrations.langgraph.content import ledger_message
-from turnledger.integrations.langgraph.events import Listed, Span
+from turnledger.integrations.langgraph.events import Listed, Span, Spelled
 from turnledger.integrations.langgraph.messages import describe, is_message, meant_by, restore, same
 from turnledger.integrations.langgraph.thread import Thread
 
@@ -20,7 +20,7 @@ _MOST_RANGES = 8
 class Intake:
     """The `new` messages will follow version `after`. `edits` maps some to what they replace.
 
-    `spelled` has the text of messages that came as pairs or dicts.
+    `meant` has the version and content for each string, pair or dict, by the object's identity.
     """
 
     def __init__(self, thread: Thread, after: int, serde: SerializerProtocol) -> None:
@@ -29,7 +29,8 @@ class Intake:
         self.edits: dict[int, int] = {}
         self.ids: dict[int, str] = {}
         self.lists: list[Listed] = []
-        self.spelled: set[str] = set()
+        self.spellings: dict[int, Spelled] = {}
+        self.meant: dict[int, tuple[int, Any]] = {}
         self._by_id: dict[str, list[int]] = {}
         self._by_text: dict[str, list[int]] = {}
         self._by_call: dict[str, tuple[int, int]] = {}
@@ -41,10 +42,10 @@ class Intake:
         for item in items:
             if not (message := item if is_message(item) else meant_by(item)):
                 continue
-            if message is not item and isinstance(message.content, str) and message.content:
-                self.spelled.add(message.content)
             versions.append(self._familiar(message) or self._find(message, taken, message is item))
             taken.add(versions[-1])
+            if message is not item:
+                self.meant[id(item)] = versions[-1], message.content
         return versions
 
     def message(self, version: int) -> Message:
@@ -93,7 +94,7 @@ class Intake:
         return None
 
     def _find(self, message: BaseMessage, taken: set[int], exact: bool) -> int:
-        """A pair or a dict refers only to text, so it need not be `exact` in having no id."""
+        """What came as a string, pair or dict need not be `exact` in having no id."""
         id = None if message.id is None else checked_text(str(message.id), "message id")
         described = describe(message, self.serde)
         namesakes = [] if id is None else self.thread.by_id.get(id, []) + self._by_id.get(id, [])

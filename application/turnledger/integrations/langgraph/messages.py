@@ -35,9 +35,9 @@ def is_message(value: object) -> bool:
 
 
 def meant_by(item: object) -> BaseMessage | None:
-    """The message that a reducer would make of a pair or a dict."""
-    if isinstance(item, dict | tuple):
-        with suppress(ValueError, TypeError, KeyError, NotImplementedError):
+    """The message that a reducer would make of a string, a pair or a dict."""
+    if type(item) is str or isinstance(item, tuple | list | dict):
+        with suppress(ValueError, TypeError, KeyError, AttributeError, NotImplementedError):
             return next(filter(is_message, lc.convert_to_messages([item])), None)
     return None
 
@@ -75,6 +75,11 @@ def restore(stored: Message, id: str | None, serde: SerializerProtocol) -> BaseM
     # Validators would bring back calls that a node had removed.
     message: BaseMessage = cls.model_construct(**defaults | fields | {"id": id})
     return message
+
+
+def dict_for_erased(erased: Message, id: str | None) -> dict[str, Any]:
+    stand_in: dict[str, Any] = lc.convert_to_openai_messages([_stand_in(erased, None)])[0]
+    return stand_in | ({"id": id} if id else {})
 
 
 def _stand_in(erased: Message, id: str | None) -> BaseMessage:

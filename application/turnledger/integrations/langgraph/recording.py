@@ -101,7 +101,7 @@ class Recording:
 
     def _store(self, wanted: list[int] | None, *events: Checkpointed | Wrote) -> None:
         conversation.store(self._session, self._batch, self._intake, wanted)
-        self._batch.record(*self._intake.lists, *events)
+        self._batch.record(*self._intake.lists, *self._intake.spellings.values(), *events)
 
     def _input(self, value: Any, before: list[int]) -> Update:
         if isinstance(value, Mapping):

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from turnledger.integrations.langgraph.events import Span
+from turnledger.integrations.langgraph.events import Span, Spelled
 from turnledger.integrations.langgraph.intake import Intake
-from turnledger.integrations.langgraph.messages import is_message, restore
-from turnledger.integrations.langgraph.packing import Packer, Unpacker
+from turnledger.integrations.langgraph.messages import dict_for_erased, is_message, restore
+from turnledger.integrations.langgraph.packing import Packer, Unpacker, equal
 from turnledger.integrations.langgraph.thread import Thread
 
 # Shorter text may match by chance, and a route such as "FINISH" must outlive an erasure.
@@ -21,6 +21,7 @@ class Referrer(Packer):
     def __init__(self, intake: Intake) -> None:
         super().__init__(intake.serde)
         self._intake = intake
+        self._spellings: dict[int, str] = {}
 
     def pack(self, value: Any, depth: int = 0) -> Any:
         if reference := self._reference(value):
@@ -41,11 +42,33 @@ class Referrer(Packer):
             return {"$message": intake.take([value])[0]}
         if type(value) in (list, tuple) and value and all(map(is_message, value)):
             return {"$messages": msgspec.to_builtins(intake.span(intake.take(value)))}
-        if isinstance(value, str) and not isinstance(value, Enum):
-            is_quote = len(value) >= _SHORTEST_QUOTE or value in intake.spelled
-            if is_quote and (versions := intake.saying(value)):
-                return {"$text": versions[-1]}
+        if type(value) is list and value and all(map(self._spell, value)):
+            versions = [intake.meant[id(item)][0] for item in value]
+            return {"$dicts": msgspec.to_builtins(intake.span(versions))}
+        # Every empty string is the same object.
+        if (meant := intake.meant.get(id(value))) and value:
+            if self._spell(value):
+                return {"$dict": meant[0]}
+            return _ContentReferrer(self.serde, *meant).pack(value)
+        is_text = isinstance(value, str) and not isinstance(value, Enum)
+        if is_text and len(value) >= _SHORTEST_QUOTE and (versions := intake.saying(value)):
+            return {"$text": versions[-1]}
         return None
+
+    def _spell(self, value: Any) -> bool:
+        """Make this dict the one that its message stands for. A commit has one for each message."""
+        intake = self._intake
+        if not isinstance(value, dict) or id(value) not in intake.meant:
+            return False
+        version, content = intake.meant[id(value)]
+        if (message := intake.message(version)).erased:
+            return True
+        packed = _ContentReferrer(self.serde, version, content).pack(value)
+        if self._spellings.setdefault(version, repr(packed)) != repr(packed):
+            return False
+        if repr(packed) != repr(intake.thread.spelling(message, version)):
+            intake.spellings[version] = Spelled(version, packed)
+        return True
 
     def _call(self, value: dict[str, Any]) -> list[int] | None:
         """A tool call on its way to a tool node."""
@@ -53,6 +76,19 @@ class Referrer(Packer):
             return None
         arguments = self._intake.message(call[0]).tool_calls[call[1]].arguments
         return list(call) if repr(json.loads(arguments)) == repr(value["args"]) else None
+
+
+class _ContentReferrer(Packer):
+    """Packs the string, pair or dict that a message was made from, without its content."""
+
+    def __init__(self, serde: SerializerProtocol, version: int, content: Any) -> None:
+        super().__init__(serde)
+        self._version, self._content = version, content
+
+    def pack(self, value: Any, depth: int = 0) -> Any:
+        if type(value) is type(self._content) and equal(value, self._content):
+            return {"$content": self._version}
+        return super().pack(value, depth)
 
 
 class Follower(Unpacker):
@@ -67,9 +103,15 @@ class Follower(Unpacker):
         match tag:
             case "$message":
                 return restore(thread.messages[body], thread.id_of(body, at=self._at), self.serde)
-            case "$messages":
+            case "$messages" | "$dicts":
                 versions = thread.versions(msgspec.convert(body, Span))
-                return [self.tagged("$message", version) for version in versions]
+                return [self.tagged(tag.removesuffix("s"), version) for version in versions]
+            case "$dict" if thread.messages[body].erased:
+                return dict_for_erased(thread.messages[body], thread.id_of(body, at=self._at))
+            case "$dict":
+                return self.unpack(thread.spelling(thread.messages[body], body, at=self._at))
+            case "$content":
+                return restore(thread.messages[body], None, self.serde).content
             case "$text":
                 return thread.messages[body].text
             case "$arguments":

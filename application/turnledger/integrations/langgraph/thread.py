@@ -10,7 +10,14 @@ from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
 
 from turnledger import Message
 from turnledger.extend import Appended, Fold, Recorded, message_of
-from turnledger.integrations.langgraph.events import Checkpointed, Deleted, Listed, Span, Wrote
+from turnledger.integrations.langgraph.events import (
+    Checkpointed,
+    Deleted,
+    Listed,
+    Span,
+    Spelled,
+    Wrote,
+)
 
 ROOT = ""
 _THE_CALLER = "00000000-0000-0000-0000-000000000000"
@@ -40,7 +47,7 @@ class Thread(Fold):
     `examples` is a cache, which an erasure drops with the rest.
     """
 
-    events = (Appended, Checkpointed, Wrote, Listed, Deleted)
+    events = (Appended, Checkpointed, Wrote, Listed, Spelled, Deleted)
 
     def __init__(self) -> None:
         self.lists: list[Span] = []
@@ -59,6 +66,7 @@ class Thread(Fold):
         self.by_text = defaultdict[str, list[int]](list)
         self.by_call: dict[str, tuple[int, int]] = {}
         self.list_from: dict[int, int] = {}
+        self.spellings = defaultdict[int, list[tuple[int, Any]]](list)
         self.examples: dict[int, BaseMessage] = {}
 
     def apply(self, event: Recorded) -> None:
@@ -71,6 +79,8 @@ class Thread(Fold):
         elif isinstance(data, Listed):
             self.lists.append(data.span)
             self.list_from[self._first_of(data.span)] = len(self.lists)
+        elif isinstance(data, Spelled):
+            self.spellings[data.message].append((event.version, data.value))
         elif isinstance(data, Checkpointed):
             self._name(data.ids, event.version)
             step = self.steps.setdefault((data.namespace, data.id), Step())
@@ -106,6 +116,13 @@ class Thread(Fold):
         """A reducer may give a message its id later, and earlier writes still have none."""
         id, since = self.ids.get(version, (None, 0))
         return id if at is None or since <= at else None
+
+    def spelling(self, message: Message, version: int, *, at: int | None = None) -> Any:
+        """The packed dict that stands for the message with that version."""
+        for since, value in reversed(self.spellings.get(version, ())):
+            if at is None or since <= at:
+                return value
+        return {"role": message.role, "content": {"$content": version}}
 
     def _add(self, message: Message) -> None:
         self.messages[message.version] = message
