@@ -100,12 +100,16 @@ class Batch:
         live = [self._checked(version) for version in checked_list(versions)]
         session = self._draft.state()
         absent = [version for version in live if version not in session.known]
-        stored = [version for version in absent if version <= self._base.version]
-        session._restore([event for event in self._stream.recall(stored) if message_of(event)])
+        events = self._stream.recall(v for v in absent if v <= self._base.version)
+        events += [self._draft.recorded(v) for v in absent if v > self._base.version]
+        session._restore([event for event in events if message_of(event)])
         for version in live:
             # An injection is known as a message too, but is none until it is delivered.
             if version not in session.known or session.known[version].version != version:
-                raise InvalidArgument(f"Version {version} is not a message that can be placed.")
+                raise InvalidArgument(
+                    f"Version {version} of session {session.id} is not a message, so it cannot be "
+                    "placed. Take the version from stage(), or from a message in history()."
+                )
         self._draft.events += editing.place(session, live, checked_text(reason, "reason"))
 
     def start_call(self, call: str, *, lease: float = 60, again: bool = False) -> None:

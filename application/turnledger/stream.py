@@ -12,7 +12,7 @@ from turnledger.scope import Scope
 from turnledger_domain.errors import Conflict, LedgerError
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
-from turnledger_domain.runs import versions_in
+from turnledger_domain.runs import merged, to_runs, versions_in
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
@@ -24,6 +24,7 @@ from turnledger_infrastructure.stores.base import Head
 A = TypeVar("A", bound=Aggregate)
 
 _RECENT = 32
+_GAP_WORTH_READING = 16  # Each run costs several queries to find a hash to trust.
 
 
 class Stream(Generic[A]):
@@ -132,7 +133,10 @@ class Stream(Generic[A]):
 
     def recall(self, versions: Iterable[int]) -> list[Recorded]:
         """Read events that a resume point left behind, so that a later one can carry them."""
-        events = [self.scope.parts.reader.at(self.id, version) for version in versions]
+        reader, wanted, events = self.scope.parts.reader, set(versions), list[Recorded]()
+        for first, last in merged(to_runs(sorted(wanted)), gap=_GAP_WORTH_READING):
+            run = reader.forward(self.id, first, reader.tip(self.id, last))
+            events += (event for event in run if event.version in wanted)
         self._hashes.update((event.version, event.hash) for event in events)
         return events
 

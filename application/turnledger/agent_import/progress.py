@@ -48,7 +48,7 @@ class Progress:
             case ev.Compacted():
                 self.lost_a_message |= event.erased
                 commit.summarised[event.version] = list(versions_in(data.replaced))
-            case ev.Retracted() | ev.Rewritten():
+            case ev.Retracted() | ev.Rewritten() | ev.Placed():
                 commit.removed += versions_in(data.replaced)
             case ev.Created():
                 self.titles.add(data.title)

@@ -1,5 +1,6 @@
 """What is certain about a session, folded from its events: the extractor that needs no model."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from turnledger.memory.events import (
@@ -18,6 +19,7 @@ from turnledger_domain.exchange import Exchange
 from turnledger_domain.folds import Fold
 from turnledger_domain.knowledge import Record, Remembered
 from turnledger_domain.messages import Message
+from turnledger_domain.runs import versions_in
 from turnledger_domain.session import events as ev
 from turnledger_domain.streams import StreamId
 
@@ -54,6 +56,7 @@ class Notebook(Fold):
         self.due: Trigger | None = None
         self.exchange = Exchange()
         self._calls: dict[str, tuple[list[Touch], Place]] = {}
+        self._staged: dict[int, Recorded] = {}
 
     def apply(self, event: Recorded) -> None:
         self.exchange = ev.advance_exchange(self.exchange, event)
@@ -71,6 +74,10 @@ class Notebook(Fold):
         match data := event.data:
             case ev.Appended(staged=False):
                 self._message(data.message, event)
+            case ev.Appended(made_from=None):
+                self._staged[event.version] = event
+            case ev.Placed():
+                self._place(versions_in(data.placed))
             case Checkpointed():
                 self.checkpoints.append(event)
             case Remembered():
@@ -85,6 +92,13 @@ class Notebook(Fold):
             case Bridged():
                 self.extracted_until = max(self.extracted_until, data.extracted_until)
         self.has_news |= isinstance(data, ev.Appended | Checkpointed | Remembered | Extracted)
+
+    def _place(self, versions: Iterable[int]) -> None:
+        """A host may store a message before it knows where that goes. It counts once it is live."""
+        for version in versions:
+            if (event := self._staged.pop(version, None)) and (message := ev.message_of(event)):
+                self._message(message, event)
+                self.has_news = True
 
     def _message(self, message: Message, event: Recorded) -> None:
         place = event.stream, event.version

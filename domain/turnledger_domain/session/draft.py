@@ -29,9 +29,12 @@ class Draft:
             for name, value in vars(self._base).items():
                 setattr(self._scratch, name, copy.copy(value))
             self._scratch.exchange = self._base.exchange.copy()
-        scratch, stream = self._scratch, StreamId("", SESSION, self._base.id)
-        for event in self.events[scratch.version - self._base.version :]:
-            scratch.apply(
-                Recorded(stream, scratch.version + 1, event.event_type, _NEVER, b"", event)
-            )
-        return scratch
+        for version in range(self._scratch.version + 1, self.next_version):
+            self._scratch.apply(self.recorded(version))
+        return self._scratch
+
+    def recorded(self, version: int) -> Recorded:
+        """One of the draft's own events, as yet with no time or hash."""
+        event = self.events[version - self._base.version - 1]
+        stream = StreamId("", SESSION, self._base.id)
+        return Recorded(stream, version, event.event_type, _NEVER, b"", event)

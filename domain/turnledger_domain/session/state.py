@@ -216,6 +216,18 @@ class SessionState(Aggregate):
                     self.live.pop(version, None)
                     self.live[version] = self.known[version]
                 self.stale.update(versions_in(data.stale))
+                if self.unknown and isinstance(data, ev.Placed):
+                    answered = self._answered()
+                    self.unknown = [slot for slot in self.unknown if slot.ref not in answered]
+
+    def _answered(self) -> set[CallRef]:
+        """The calls that have a real result in the live context, which a placement may bring."""
+        exchange, answered = Exchange(), set[CallRef]()
+        for version, message in self.live.items():
+            slot = exchange.add(message, version)
+            if slot and message.result and message.result.outcome != "unknown":
+                answered.add(slot.ref)
+        return answered
 
     def _settle(self, point: ev.ResumePoint) -> None:
         self.live = {version: self.known[version] for version in versions_in(point.live)}
@@ -245,7 +257,7 @@ class SessionState(Aggregate):
         carries = {*self.injected, *self._set_by.values()}
         callers = staying.union(slot.ref[0] for slot in unknown)
         carries |= callers - {minted}
-        carries.update(by for version, by in self._clipped_by.items() if version in staying)
+        carries.update(by for version, by in self._clipped_by.items() if version in callers)
         for (version, _), progress in self.progress.items():
             if version in callers:
                 carries.update(progress.versions)
