@@ -50,6 +50,7 @@ GRAPHS = {
     "agent": agent,
     "tasks": lambda saver: agent(saver, route=a_task_for_each_call),
     "subgraph": lambda saver: chain(saver, agent()),
+    "nested subgraph": lambda saver: chain(saver, chain(None, agent())),
     "delta": lambda saver: agent(saver, state=Delta),
     "own reducer": lambda saver: agent(saver, state=Wrapped),
 }
@@ -172,10 +173,11 @@ def test_a_run_killed_in_a_tool_is_held_and_goes_on_after_a_restart(request, sto
         assert ledger.verify().ok
 
 
-@pytest.mark.parametrize("shape", ["agent", "tasks", "subgraph"])
-def test_an_interrupted_call_waits_and_once_resumed_may_have_run(ledger, saver, shape):
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("shape", ["agent", "tasks", "subgraph", "nested subgraph"])
+def test_an_interrupted_call_waits_and_once_resumed_may_have_run(ledger, saver, shape, durability):
     graph = GRAPHS[shape](saver)
-    say(graph, "cancel 17")
+    say(graph, "cancel 17", durability=durability)
     assert (ledger.info("t").status, calls(ledger)) == ("waiting", {"cancel": "waiting"})
     with pytest.raises(KeyboardInterrupt):
         graph.invoke(Command(resume="fail"), CONFIG, durability="sync")
@@ -249,6 +251,17 @@ def test_a_conversation_of_plain_dicts_is_a_conversation_too(ledger, saver):
         graph.invoke({"messages": [yes]}, CONFIG)
     assert graph.get_state(CONFIG).values["messages"] == [yes, sure] * 3
     assert live(ledger) == texts(ledger.session("t").history()) == ["yes", "Sure?"] * 3
+
+
+def test_plain_dicts_come_back_as_given_and_late_checkpoints_are_no_larger(ledger, saver):
+    reply = {"content": [{"type": "text", "text": "Noted."}], "role": "ai", "mood": "calm"}
+    graph, said = chain(saver, lambda _: {"messages": [dict(reply)]}, state=Plain), []
+    for number in range(12):
+        said += [{"role": "user", "content": f"Question {number}"}, reply]
+        graph.invoke({"messages": said[-2:-1]}, CONFIG, durability="sync")
+    assert repr(LedgerSaver(ledger).get(CONFIG)["channel_values"]["messages"]) == repr(said)
+    stored = ledger.events(session_id="t", type="turnledger.langgraph.checkpointed")
+    assert len(repr(stored[-1].data.values)) < len(repr(stored[2].data.values)) + 10
 
 
 def test_a_subgraph_with_its_own_history_stays_out_of_the_live_context(ledger, saver):

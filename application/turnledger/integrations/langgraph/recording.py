@@ -58,6 +58,8 @@ class Recording:
         if step.checkpoint and replace(step.checkpoint, ids={}) == event:
             return
         wanted = with_writes(said, step.updates, intake)
+        if namespace == ROOT:
+            wanted = conversation.carried_on(event, wanted, intake)
         leads = conversation.leads(thread, event, wanted, conversation.own_context(self._batch))
         self._store(wanted if leads else None, event)
         if leads and namespace == ROOT:
@@ -99,7 +101,7 @@ class Recording:
 
     def _store(self, wanted: list[int] | None, *events: Checkpointed | Wrote) -> None:
         conversation.store(self._session, self._batch, self._intake, wanted)
-        self._batch.record(*self._intake.lists, *events)
+        self._batch.record(*self._intake.lists, *self._intake.spellings.values(), *events)
 
     def _input(self, value: Any, before: list[int]) -> Update:
         if isinstance(value, Mapping):

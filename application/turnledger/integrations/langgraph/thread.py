@@ -10,7 +10,14 @@ from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
 
 from turnledger import Message
 from turnledger.extend import Appended, Fold, Recorded, message_of
-from turnledger.integrations.langgraph.events import Checkpointed, Deleted, Listed, Span, Wrote
+from turnledger.integrations.langgraph.events import (
+    Checkpointed,
+    Deleted,
+    Listed,
+    Span,
+    Spelled,
+    Wrote,
+)
 
 ROOT = ""
 _THE_CALLER = "00000000-0000-0000-0000-000000000000"
@@ -35,9 +42,12 @@ class Step:
 
 
 class Thread(Fold):
-    """Messages go by version. `examples` is a cache, which an erasure drops with the rest."""
+    """Messages go by version. `subgraphs` has the namespaces that ran under each root checkpoint.
 
-    events = (Appended, Checkpointed, Wrote, Listed, Deleted)
+    `examples` is a cache, which an erasure drops with the rest.
+    """
+
+    events = (Appended, Checkpointed, Wrote, Listed, Spelled, Deleted)
 
     def __init__(self) -> None:
         self.lists: list[Span] = []
@@ -47,6 +57,7 @@ class Thread(Fold):
     def _start(self) -> None:
         self.steps: dict[tuple[str, str], Step] = {}
         self.latest: dict[str, str] = {}
+        self.subgraphs = defaultdict[str, set[str]](set)
         self.checkpoints: dict[int, Checkpointed] = {}
         self.messages: dict[int, Message] = {}
         self.order: list[int] = []
@@ -55,6 +66,7 @@ class Thread(Fold):
         self.by_text = defaultdict[str, list[int]](list)
         self.by_call: dict[str, tuple[int, int]] = {}
         self.list_from: dict[int, int] = {}
+        self.spellings = defaultdict[int, list[tuple[int, Any]]](list)
         self.examples: dict[int, BaseMessage] = {}
 
     def apply(self, event: Recorded) -> None:
@@ -67,12 +79,16 @@ class Thread(Fold):
         elif isinstance(data, Listed):
             self.lists.append(data.span)
             self.list_from[self._first_of(data.span)] = len(self.lists)
+        elif isinstance(data, Spelled):
+            self.spellings[data.message].append((event.version, data.value))
         elif isinstance(data, Checkpointed):
             self._name(data.ids, event.version)
             step = self.steps.setdefault((data.namespace, data.id), Step())
             step.checkpoint, step.version = data, event.version
             self.checkpoints[event.version] = data
             self.latest[data.namespace] = max(data.id, self.latest.get(data.namespace, ""))
+            if data.namespace != ROOT and (root := parents_of(data).get(ROOT)):
+                self.subgraphs[root].add(data.namespace)
         elif isinstance(data, Wrote):
             self._name(data.ids, event.version)
             step = self.steps.setdefault((data.namespace, data.checkpoint), Step())
@@ -101,6 +117,13 @@ class Thread(Fold):
         id, since = self.ids.get(version, (None, 0))
         return id if at is None or since <= at else None
 
+    def spelling(self, message: Message, version: int, *, at: int | None = None) -> Any:
+        """The packed dict that stands for the message with that version."""
+        for since, value in reversed(self.spellings.get(version, ())):
+            if at is None or since <= at:
+                return value
+        return {"role": message.role, "content": {"$content": version}}
+
     def _add(self, message: Message) -> None:
         self.messages[message.version] = message
         self.order.append(message.version)
@@ -121,6 +144,14 @@ class Thread(Fold):
         while span.number:
             span = self.lists[span.number - 1]
         return span.ranges[0][0]
+
+
+def parents_of(checkpoint: Checkpointed) -> dict[str, str]:
+    """The id of the checkpoint that each enclosing graph was at, by namespace."""
+    match checkpoint.metadata:
+        case {"parents": dict(parents)}:
+            return {space: id for space, id in parents.items() if isinstance(id, str)}
+    return {}
 
 
 def still_waiting(waiting: dict[str, str], wrote: Wrote) -> dict[str, str]:
