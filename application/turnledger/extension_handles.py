@@ -66,7 +66,8 @@ class SessionFold(Generic[F]):
     def execute(self, command: Command[F], key: str | None) -> Receipt:
         def decide(session: Session) -> list[Event]:
             session.require_unarchived()
-            return own_events(command(self.state()))
+            session.require_one_user(events := own_events(command(self.state())))
+            return events
 
         return self._stream.commit(decide, key=key, fingerprint=_EXECUTED)
 

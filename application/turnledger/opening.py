@@ -62,6 +62,7 @@ def fork(
     parent.heed_erasures()
     # Loading afresh means that a fork is never hung on history that has since been damaged.
     base = load_at(parent.scope, parent.id.id, parent.version if version is None else version)
+    base.state.user = parent.state.user or base.state.user  # It may have been named since.
     return branch(base, id, title, labels)
 
 

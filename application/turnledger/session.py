@@ -263,6 +263,7 @@ class SessionHandle(Replay):
         def decide(session: Session) -> list[Event]:
             session.require_unarchived()
             build(batch := Batch(self._stream))
+            session.require_one_user(batch._draft.events)
             # Reading a fold takes in any erasure, and the steps before that rest on erased text.
             fresh = self._stream.state
             return batch._draft.events if fresh is session else decide(fresh)

@@ -36,7 +36,7 @@ class Fold(ABC):
 
 
 class Owned(Event, frozen=True):
-    """The first event of an aggregate that belongs to a user."""
+    """Names the user: as the first event of an aggregate, or later in a session that has none."""
 
     event_type = "turnledger.owned"
 

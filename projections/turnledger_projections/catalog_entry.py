@@ -7,6 +7,7 @@ import msgspec
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.exchange import Exchange
+from turnledger_domain.folds import Owned
 from turnledger_domain.messages import Message
 from turnledger_domain.session import events as ev
 
@@ -78,6 +79,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
                     self.parent, self.forked_at = data.parent, event.version - 1
                     self.parent_generation = data.generation
                     self.tally = msgspec.structs.replace(data.tally)
+            case Owned():
+                self.user = data.user
             case ev.Retitled():
                 self.title = data.title
             case ev.Labelled():

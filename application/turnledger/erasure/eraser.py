@@ -14,7 +14,7 @@ from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record.diagnosis import diagnose_own
 from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
-from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.record.ownership import opens_with_user, owner_of
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head
 
 _MOST_TRIES = 1000
@@ -114,7 +114,7 @@ def _erasure_of(
     erased = ErasedVersions(store)
     if all(erased.include(stream, version) for version in versions_in(versions)):
         return None
-    unowned = opening and (opening[0][4] is None or includes(versions, opening[0][1]))
+    unowned = opening and (not opens_with_user(opening[0]) or includes(versions, opening[0][1]))
     user = owner_of(store, stream)[0] if unowned else None
     return ContentErased(versions, False, user, reason)
 

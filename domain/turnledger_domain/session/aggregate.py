@@ -4,14 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 from turnledger_domain.blocks import Block
-from turnledger_domain.errors import InvalidMessage, SessionArchived
+from turnledger_domain.errors import InvalidArgument, InvalidMessage, SessionArchived
 from turnledger_domain.events import Event, Source
+from turnledger_domain.folds import Owned
 from turnledger_domain.messages import Message
 from turnledger_domain.session import appending, compaction, cuts, editing, tool_calls
 from turnledger_domain.session import events as ev
 from turnledger_domain.session.draft import Draft
 from turnledger_domain.session.state import SessionState
 from turnledger_domain.streams import StreamId
+from turnledger_domain.values import checked_id
 
 
 class Session(SessionState):
@@ -151,6 +153,12 @@ class Session(SessionState):
         if self.exchange.open:
             raise appending.held(self)
         return [ev.Archived(reason)]
+
+    def require_one_user(self, events: Sequence[Event]) -> None:
+        """A session that has no user may be given one. It never passes to another."""
+        named = [checked_id(event.user, "user") for event in events if isinstance(event, Owned)]
+        if len(named) > (0 if self.user else 1):
+            raise InvalidArgument(f"Session {self.id} already has a user, who cannot be changed.")
 
     def require_unarchived(self) -> None:
         if self.is_archived:

@@ -9,7 +9,7 @@ from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import NewerFormat
 from turnledger_domain.events import Event, Recorded, UnknownEvent, is_core
 from turnledger_domain.exchange import CallRef, Exchange, Slot
-from turnledger_domain.folds import Aggregate
+from turnledger_domain.folds import Aggregate, Owned
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs, versions_in
 from turnledger_domain.session import events as ev
@@ -125,7 +125,7 @@ class SessionState(Aggregate):
                     self.labels.pop(name, None)
                 for name in (*data.labels, *data.removed):
                     self._set_by["label", name] = event.version
-            case ev.ContentErased(user=str(user)):
+            case ev.ContentErased(user=str(user)) | Owned(user=user):
                 self.user = user
                 self._set_by["user",] = event.version
             case ev.CallStarted():

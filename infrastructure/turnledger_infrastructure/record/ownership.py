@@ -7,9 +7,10 @@ from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_infrastructure.record.erasures import rows_backward
 from turnledger_infrastructure.record.layout import UNREADABLE, hash_of, header_or_none
-from turnledger_infrastructure.stores.base import FIRST, LAST, Row, Store
+from turnledger_infrastructure.stores.base import FIRST, LAST, Row, Store, every_row
 
 NAMES_THE_USER = ("created", "forked", Owned.event_type)
+_NAMES_THE_USER_LATER = (Owned.event_type, ContentErased.event_type)
 
 
 class _Owned(msgspec.Struct):
@@ -27,11 +28,25 @@ def owner_of(store: Store, stream: StreamId) -> tuple[str | None, bool]:
         # An aggregate that opens with any other event is the tenant's.
         return None, stream.kind != SESSION and bool(rows) and rows[0][1] == 1
     if rows[0][4] is not None:
-        return _owner_in(rows[0])
+        user, sound = _owner_in(rows[0])
+        return _named_later(store, stream) if sound and user is None else (user, sound)
     for row in rows_backward(store, stream):
-        if row[2] == ContentErased.event_type and row[4] is not None:
+        if row[2] in _NAMES_THE_USER_LATER and row[4] is not None:
             return _owner_in(row)
     return None, False
+
+
+def opens_with_user(opening: Row) -> bool:
+    return _owner_in(opening)[0] is not None
+
+
+def _named_later(store: Store, stream: StreamId) -> tuple[str | None, bool]:
+    sound = True
+    for row in every_row(store, stream.name):
+        if row[2] in _NAMES_THE_USER_LATER and (found := _owner_in(row))[0] is not None:
+            return found
+        sound = sound and row[2] != Owned.event_type
+    return None, sound
 
 
 def _owner_in(row: Row) -> tuple[str | None, bool]:

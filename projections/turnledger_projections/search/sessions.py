@@ -18,6 +18,7 @@ from sqlalchemy import (
 )
 
 from turnledger_domain.events import Recorded
+from turnledger_domain.folds import Owned
 from turnledger_domain.session.events import ContentErased, Created, Forked
 from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import AnyText, LabelTable, insert, label_changes
@@ -63,7 +64,7 @@ class SessionTables:
         insert(connection, self.table, opened)
         insert(connection, self._labelled, labelled)
         for event in events:
-            if isinstance(event.data, ContentErased) and event.data.user:
+            if isinstance(event.data, ContentErased | Owned) and event.data.user:
                 owned = self.table.update().filter_by(stream=event.stream.name)
                 connection.execute(owned, {"user": event.data.user, "version": event.version})
         self.labels.apply(connection, events)

@@ -234,15 +234,19 @@ async def test_a_run_cannot_write_into_another_scopes_conversation():
 
 
 @awaiting
-async def test_a_scope_first_named_at_the_save_owns_the_whole_run(on_disk, path):
+async def test_a_scope_first_named_at_the_save_owns_the_run_as_it_was_recorded(on_disk, path):
     support = Support(on_disk, [call("lookup")], "Late.")
-    new = Conversation(conversation_id="s")
-    await support.store.save(await support.agent.run("4111-1111", conversation=new), scope="alice")
-    assert (on_disk.info("s").user, on_disk.info("s").messages) == ("alice", 4)
-    assert parts_of(on_disk.request("s", 2)) == said(support.sent[1])
+    result = await support.agent.run("4111-1111", conversation=Conversation(conversation_id="s"))
+    recorded = list(on_disk.events(session_id="s"))
 
+    await support.store.save(result, scope="alice")
+
+    assert list(on_disk.events(session_id="s"))[: len(recorded)] == recorded
+    assert (on_disk.info("s").user, on_disk.info("s").messages) == ("alice", 4)
+    hers = LedgerConversationStore(on_disk.for_user("alice"))
+    assert len((await hers.fork("s", at=1, new_conversation_id="t")).messages) == 1
     on_disk.erase(user="alice")
-    assert b"4111-1111" not in bytes_on_disk(path)
+    assert b"4111-1111" not in bytes_on_disk(path) and not on_disk.sessions()
 
 
 @awaiting

@@ -215,6 +215,18 @@ async def test_a_fork_that_the_ledger_made_outlives_a_delete():
 
 
 @awaiting
+async def test_a_fork_that_was_cut_short_can_be_made_again(monkeypatch):
+    store = LedgerConversationStore(Ledger("memory://"))
+    await stored(store, "a", asked("shared"))
+    with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
+        broken.setattr(sharing, "borrow", lambda *_: 1 / 0)
+        await store.fork("a", new_conversation_id="b")
+    assert [record.conversation_id for record in await store.list_conversations()] == ["a"]
+    await store.fork("a", new_conversation_id="b")
+    assert await texts(store, "b") == ["shared"]
+
+
+@awaiting
 async def test_a_delete_that_was_cut_short_is_finished_by_the_next(monkeypatch):
     store = LedgerConversationStore(ledger := Ledger("memory://"))
     await stored(store, "a", asked("hi"))

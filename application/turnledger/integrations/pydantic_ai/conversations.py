@@ -16,7 +16,7 @@ from pydantic_ai.conversation_store import (
 from turnledger import Ledger, SessionNotFound
 from turnledger.extend import Batch
 from turnledger.integrations._link import Link, checked_ledger
-from turnledger.integrations.pydantic_ai import owning, saving, sharing
+from turnledger.integrations.pydantic_ai import saving, sharing
 from turnledger.integrations.pydantic_ai.events import DeletionBegun
 from turnledger.integrations.pydantic_ai.reading import View
 
@@ -62,6 +62,8 @@ class Conversations:
 
         def build(view: View, batch: Batch) -> None:
             saving.require_revision(view, id, expected)
+            if expected is None:
+                saving.claim(view, batch, record.scope)
             placed = sharing.borrow(view, batch, loan) if loan else None
             saving.add_entries(view, batch, record.head_id, new, placed)
             saving.write_record(view, batch, record)
@@ -101,10 +103,6 @@ class Conversations:
         with link.current() as session:
             view = View(session) if session else None
             saving.require_revision(view, id, expected)
-            if view and expected is None:
-                saving.require_ours(view, scope)
-                if scope and view.session.user is None and view.session.parent is None:
-                    owning.record_again(link, scope)
             if base is None or (view and view.tree.saved and base in view.tree.entries):
                 return None
         entry_id = base

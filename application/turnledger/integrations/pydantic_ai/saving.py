@@ -11,7 +11,7 @@ from pydantic_ai.conversation_store import (
 )
 
 from turnledger import Message
-from turnledger.extend import Batch
+from turnledger.extend import Batch, Owned
 from turnledger.integrations._steps import first_of_each_id, settle
 from turnledger.integrations.pydantic_ai import pieces
 from turnledger.integrations.pydantic_ai.events import CallsDeferred, Described, EntryStored, Saved
@@ -40,6 +40,13 @@ def require_ours(view: View, scope: str | None) -> None:
         raise ConversationConflict(id, message=message)
     if scope and session.user not in (None, scope):
         raise ConversationConflict(id)
+
+
+def claim(view: View, batch: Batch, scope: str | None) -> None:
+    """A run may have begun the session before its scope was named. Erasing that user needs it."""
+    require_ours(view, scope)
+    if scope and view.session.user is None:
+        batch.record(Owned(scope))
 
 
 def add_entries(

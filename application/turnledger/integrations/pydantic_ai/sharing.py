@@ -34,7 +34,8 @@ def fork(lender: SessionHandle, id: str, loan: Loan) -> None:
     for version in sorted(loan.messages, reverse=True):
         with suppress(InvalidMessage):
             with suppress(SessionExists):
-                lender.fork(id, version=version, title="")
+                # The label says whose it is, should the save that follows never come.
+                lender.fork(id, version=version, title="", labels=[saving.LABEL])
             return
 
 
