@@ -257,3 +257,55 @@ async def test_the_log_grows_by_the_same_amount_each_turn():
         await support.turn("again")
         sizes.append(sum(map(len, ledger.export(session_id="s"))))
     assert sizes[-1] - sizes[-2] < 1.05 * (sizes[2] - sizes[1])
+
+
+@pytest.mark.parametrize("same_conversation", [False, True])
+@awaiting
+async def test_an_agent_run_by_a_tool_has_the_same_owner_and_repeats_nothing(same_conversation):
+    async def delegate(ctx: RunContext, order: int):
+        inner = Support(ledger, [call("lookup", id="c2")], "inner-answer").agent
+        await inner.run("inner-question", conversation_id="s" if same_conversation else None)
+
+    ledger = Ledger("memory://")
+    await Support(ledger, [call("delegate")], "Done.", tools=[delegate]).turn("outer-question")
+
+    assert {info.user for info in ledger.sessions()} == {"alice"}
+    assert times_stored(ledger, "outer-question") == times_stored(ledger, "inner-question") == 1
+    assert (len(ledger.resume("s").context()), ledger.resume("s").unknown_calls) == (4, [])
+
+
+@awaiting
+async def test_of_two_overlapping_runs_the_saved_one_is_stored_once_and_whole():
+    async def first(order: int):
+        rival.append(asyncio.create_task(second_run.turn("second-question")))
+        await begun.wait()
+
+    async def second(order: int):
+        begun.set()
+        await saved.wait()
+
+    ledger, rival, begun, saved = Ledger("memory://"), [], asyncio.Event(), asyncio.Event()
+    second_run = Support(ledger, [call("second", id="c2")], "Two.", tools=[second])
+    await Support(ledger, [call("first")], "One.", tools=[first]).turn("first-question")
+    saved.set()
+    with pytest.raises(ConversationConflict):
+        await rival[0]
+
+    assert times_stored(ledger, "first-question") == times_stored(ledger, "second-question") == 1
+    assert not ledger.resume("s").unknown_calls
+
+
+@awaiting
+async def test_deleting_its_parent_leaves_a_forks_started_call_held():
+    def refund(ctx: RunContext, order: int):
+        raise OSError if ctx.tool_call_approved else ApprovalRequired
+
+    support = Support(ledger := Ledger("memory://"), [call("refund")], tools=[refund])
+    results = (await support.turn("Refund 17")).output.build_results(approve_all=True)
+    fork = await support.store.fork("s", new_conversation_id="t")
+    with pytest.raises(OSError):
+        await support.agent.run(conversation=fork, deferred_tool_results=results)
+
+    await support.store.delete("s")
+
+    assert [(c.name, c.state) for c in ledger.session("t").open_calls] == [("refund", "started")]

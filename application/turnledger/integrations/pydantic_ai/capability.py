@@ -1,12 +1,13 @@
 """Records what a store hears of only after a run: each model call, and each tool before it runs."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Self, TypeVar
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapToolExecuteHandler
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestContext
 
@@ -20,12 +21,15 @@ from turnledger.integrations.pydantic_ai.store import LAST_LOADED, LedgerConvers
 
 R = TypeVar("R")
 
+_CALLERS_SCOPE: ContextVar[str | None] = ContextVar("callers_scope", default=None)
+
 
 @dataclass
 class LedgerCapability(AbstractCapability[Any]):
     """Records a run in its conversation's session as it goes. Saving it then repeats nothing.
 
-    `scope` owns a new conversation, and defaults to the one that this task loaded it with.
+    `scope` owns a new conversation, and defaults to the one that this task loaded it with, or
+    else to that of the run whose tool began this one.
     `lease` is how many seconds a tool may take.
     """
 
@@ -33,6 +37,7 @@ class LedgerCapability(AbstractCapability[Any]):
     _: KW_ONLY
     scope: str | None = None
     lease: float = 60
+    _user: str | None = field(default=None, init=False, repr=False, compare=False)
     _attempt: int | None = field(default=None, init=False, repr=False, compare=False)
 
     @classmethod
@@ -43,21 +48,22 @@ class LedgerCapability(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
-        own, loaded = copy(self), LAST_LOADED.get()
-        if own.scope is None and loaded and loaded[0] == ctx.conversation_id:
-            own.scope = loaded[1]
+        own, (id, scope) = copy(self), LAST_LOADED.get()
+        if own.scope is None:
+            own.scope = scope if id == ctx.conversation_id else _CALLERS_SCOPE.get()
         return own
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         history = list(ctx.messages)
 
-        def begin(view: View, batch: Batch) -> None:
+        def begin(view: View, batch: Batch) -> str | None:
             saving.require_ours(view, self.scope)
             if saving.LABEL not in view.session.labels:
                 batch.label([saving.LABEL])
             recording.drop_other_runs(view, batch, history)
+            return view.session.user
 
-        await self._write(ctx, begin)
+        self._user = await self._write(ctx, begin)
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -92,6 +98,22 @@ class LedgerCapability(AbstractCapability[Any]):
         failure = Failure("rate_limit" if status == 429 else "other", type(error).__name__, status)
         await self._end(ctx, outcome="failed", failure=failure)
         raise error
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        # An agent that the tool runs gets a session too, which erasing this user must reach.
+        token = _CALLERS_SCOPE.set(self._user)
+        try:
+            return await handler(args)
+        finally:
+            _CALLERS_SCOPE.reset(token)
 
     async def before_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from turnledger.extend import Event, Fold, Forked, Recorded, Source
+from turnledger.extend import Event, Fold, Forked, Placed, Recorded, Retracted, Source
 
 
 class EntryStored(Event, frozen=True):
@@ -65,9 +65,21 @@ class Entry(NamedTuple):
 
 
 class Tree(Fold):
-    """A conversation's entries and record. An erasure starts a new one, so it can hold caches."""
+    """A conversation's entries and record. An erasure starts a new one, so it can hold caches.
 
-    events = (EntryStored, Saved, CallsDeferred, Described, DeletionBegun, Forked)
+    `dropped` has the messages that left the live context before any save took them.
+    """
+
+    events = (
+        EntryStored,
+        Saved,
+        CallsDeferred,
+        Described,
+        DeletionBegun,
+        Forked,
+        Placed,
+        Retracted,
+    )
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
@@ -81,12 +93,17 @@ class Tree(Fold):
         self.deferred: CallsDeferred | None = None
         self.described = Described()
         self.is_deleted = False
+        self.dropped: set[int] = set()
 
     def apply(self, event: Recorded) -> None:
         match data := event.data:
             case EntryStored():
                 self.entries[data.id] = Entry(data, event)
                 self.owned.update(data.versions)
+                self.dropped.difference_update(data.versions)
+            case Retracted() | Placed():
+                for first, last in data.replaced:
+                    self.dropped |= set(range(first, last + 1)) - self.owned
             case Saved():
                 self.saved, self.deferred = data, None
             case CallsDeferred():

@@ -12,7 +12,7 @@ from turnledger import Message, SessionHandle
 from turnledger.extend import original_of
 from turnledger.integrations.pydantic_ai import pieces
 from turnledger.integrations.pydantic_ai.events import EntryStored, Tree
-from turnledger.integrations.pydantic_ai.messages import to_piece
+from turnledger.integrations.pydantic_ai.messages import FORMAT, to_piece
 
 RECORD = TypeAdapter(ConversationRecord)
 
@@ -32,6 +32,12 @@ class View:
         """What a run recorded, or another writer added, and no save has taken yet."""
         owned = self.tree.owned
         return [m for m in self.live.values() if m.version not in owned and m.role != "summary"]
+
+    def recorded(self) -> dict[bytes, int]:
+        """The version of each piece that no save has taken, even if another run displaced it."""
+        dropped = map(self.message, sorted(self.tree.dropped - self.live.keys()))
+        own = [message for message in dropped if message.origin == FORMAT]
+        return {self.key_of(m): m.version for m in (*own, *reversed(self.unsaved))}
 
     def message(self, version: int) -> Message:
         live = self.live.get(version)

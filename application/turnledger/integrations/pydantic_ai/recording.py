@@ -8,9 +8,11 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_core import to_jsonable_python
 
 from turnledger.extend import Batch
+from turnledger.integrations._steps import settle
 from turnledger.integrations.pydantic_ai import pieces
-from turnledger.integrations.pydantic_ai.messages import to_message
+from turnledger.integrations.pydantic_ai.messages import FORMAT
 from turnledger.integrations.pydantic_ai.reading import View
+from turnledger.integrations.pydantic_ai.saving import stored_once
 
 
 def drop_other_runs(view: View, batch: Batch, history: Sequence[ModelMessage]) -> None:
@@ -22,15 +24,19 @@ def drop_other_runs(view: View, batch: Batch, history: Sequence[ModelMessage]) -
 
 
 def catch_up(view: View, batch: Batch, messages: Sequence[ModelMessage], run_id: object) -> None:
-    """Add what follows the last piece that the session has. Earlier ones may have been trimmed."""
-    known, new = {view.key_of(message) for message in view.live.values()}, []
+    """Go on from the last piece that the session has. Earlier ones may have been trimmed."""
+    live, new, end = list(view.live), [], 0
+    places = {view.key_of(message): n for n, message in enumerate(view.live.values(), 1)}
     for envelope, piece in _newest_first(messages):
-        if pieces.key_of(piece) in known:
+        if end := places.get(pieces.key_of(piece), 0):
             break
         new.append((envelope, piece))
     else:
-        new = [(e, piece) for e, piece in new if not known or e.get("run_id") == run_id]
-    batch.adopt(to_message(envelope, piece) for envelope, piece in reversed(new))
+        new = [(e, piece) for e, piece in new if not live or e.get("run_id") == run_id]
+    # Anything unsaved after that piece is from a run that overlaps this one.
+    others = {m.version for m in view.unsaved if m.origin == FORMAT}.intersection(live[end:])
+    kept = [version for version in live if version not in others]
+    settle(batch, [*kept, *stored_once(view, new[::-1])], "Another run took its turn.")
 
 
 def request_of(context: ModelRequestContext) -> dict[str, Any]:

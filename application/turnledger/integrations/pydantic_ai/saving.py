@@ -62,22 +62,20 @@ def add_entries(
         on_line.append(by_id.pop(parent_id))
         parent_id = on_line[-1].parent_id
     before = _leading_to(view, parent_id) if placed is None else placed
-    # A message that the capability has recorded is not stored a second time.
-    recorded = {view.key_of(message): message.version for message in reversed(view.unsaved)}
     cut = [(entry, *pieces.split(entry.message)) for entry in reversed(on_line)]
-    wanted = [
-        recorded.pop(key)
-        if (key := pieces.key_of(piece)) in recorded
-        else to_message(envelope, piece)
-        for _, envelope, own in cut
-        for piece in own
-    ]
+    wanted = stored_once(view, [(envelope, piece) for _, envelope, own in cut for piece in own])
     versions = iter(settle(batch, [*before, *wanted], "The host saved.")[len(before) :])
     for entry, envelope, own in cut:
         batch.record(_stored(entry, envelope, islice(versions, len(own))))
     for entry in by_id.values():
         envelope, own = pieces.split(entry.message)
         batch.record(_stored(entry, envelope, [batch.stage(to_message(envelope, p)) for p in own]))
+
+
+def stored_once(view: View, new: Sequence[tuple[pieces.Json, pieces.Json]]) -> list[int | Message]:
+    """Each envelope and piece as a message, or as its version if the capability has recorded it."""
+    recorded = view.recorded() if new else {}
+    return [recorded.pop(pieces.key_of(piece), 0) or to_message(e, piece) for e, piece in new]
 
 
 def write_record(view: View, batch: Batch, record: ConversationRecord) -> None:

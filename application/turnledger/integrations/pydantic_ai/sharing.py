@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from turnledger import InvalidMessage, Ledger, Message, SessionExists, SessionHandle
 from turnledger.extend import Batch
 from turnledger.integrations._link import Link
+from turnledger.integrations._steps import first_of_each_id, start
 from turnledger.integrations.pydantic_ai import saving
 from turnledger.integrations.pydantic_ai.events import EntryStored
 from turnledger.integrations.pydantic_ai.reading import View
@@ -91,7 +93,11 @@ def _take_over(view: View, batch: Batch, parent: str, is_lost: Callable[[Message
     for version, message in view.live.items():  # A fork made by the ledger itself has no record.
         if version not in moved and message.role != "summary" and is_lost(message):
             moved[version] = batch.stage(message)
+    leases = {c.id: c.lease_until for c in batch.open_calls if c.lease_until and c.version in moved}
     batch.place([moved.get(v, v) for v in view.live], reason="Its parent was deleted.")
+    for call in first_of_each_id(batch.open_calls):
+        if until := leases.get(call.id):  # The tool may have run, so the copy must not look new.
+            start(batch, call, lease=max((until - datetime.now(UTC)).total_seconds(), 0))
     record = view.record()
     if moved and record and record.deferred_tool_requests:
         saving.write_record(view, batch, record)

@@ -22,7 +22,7 @@ from turnledger.integrations.pydantic_ai.conversations import Conversations
 from turnledger.integrations.pydantic_ai.events import Described
 from turnledger.integrations.pydantic_ai.reading import RECORD, View
 
-LAST_LOADED: ContextVar[tuple[str, str | None] | None] = ContextVar("last_loaded", default=None)
+LAST_LOADED: ContextVar[tuple[str, str | None]] = ContextVar("last_loaded", default=("", None))
 """The id and scope of this task's last `load`. A run is not told whose conversation it is."""
 
 _LAST_READ: ContextVar[str | None] = ContextVar("last_read", default=None)
