@@ -33,7 +33,7 @@ def begin(
     sent = to_runs(_places(params.pop(key), pool))
     unsalted = to_runs(version for version in session.live if not session.salts[version])
     digest = requests.digest(session, params | {key: _taken(pool, sent)}, unsalted)
-    apart = {_OTHERS: pool[size:]} if pool[size:] else {}
+    apart = _in_blocks(pool[size:])
     stored, inline, references = storing.split(last, params | apart, session.version, apart)
     # What else was sent is often the context, trimmed or reworded.
     made_from = (Source(((min(session.live), max(session.live)),)),) if session.live else ()
@@ -45,11 +45,26 @@ def begin(
 def build(
     session: SessionState, attempt: ModelCalled, params: Mapping[str, Any]
 ) -> requests.Request:
-    pool = _context(session, attempt.format) + params.get(_OTHERS, [])
+    blocks = sorted((v for name, v in params.items() if _is_block(name)), key=len, reverse=True)
+    pool = _context(session, attempt.format) + [item for block in blocks for item in block]
     context = {key: _taken(pool, runs) for key, runs in attempt.sent.items()}
-    arguments = {name: value for name, value in params.items() if name != _OTHERS} | context
+    arguments = {name: value for name, value in params.items() if not _is_block(name)} | context
     digest = requests.digest(session, arguments, attempt.unsalted)
     return requests.Request(context, arguments, digest)
+
+
+def _in_blocks(others: list[Any]) -> dict[str, list[Any]]:
+    """Sizes are falling powers of two, so a list that only grows keeps most of its blocks."""
+    blocks, start = {}, 0
+    while left := len(others) - start:
+        size = 1 << (left.bit_length() - 1)
+        blocks[f"{_OTHERS}, from {start}"] = others[start : start + size]
+        start += size
+    return blocks
+
+
+def _is_block(name: str) -> bool:
+    return name.startswith(_OTHERS)
 
 
 def _taken(pool: list[Any], runs: Runs) -> list[Any]:
@@ -91,4 +106,4 @@ def _places(items: Sequence[Any], pool: list[Any]) -> Iterator[int]:
 
 
 def _traced(event: ParameterStored, made_from: tuple[Source, ...]) -> ParameterStored:
-    return replace(event, made_from=made_from) if event.name == _OTHERS else event
+    return replace(event, made_from=made_from) if _is_block(event.name) else event
