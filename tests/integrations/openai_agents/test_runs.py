@@ -12,6 +12,7 @@ from agents import (
     ShellTool,
     SQLiteSession,
     Usage,
+    UserError,
     function_tool,
     output_guardrail,
 )
@@ -266,3 +267,86 @@ async def test_compaction_waits_for_an_open_call_and_its_failure_fails_no_run():
     await session.add_items([{"role": "user", "content": "more"}, open_call])
     await session.run_compaction({"force": True})
     assert (len(asked), ledger.info("s").compactions, ledger.info("s").status) == (1, 0, "held")
+
+
+@awaiting
+async def test_an_agent_run_as_a_tool_that_needs_approval_shows_as_waiting():
+    inner = agent([call("refund", "c2")], reply("Refunded."), tools=[guarded_refund])
+    delegated = function_call("billing", {"input": "Refund 17"}, call_id="c1")
+    outer = agent([delegated], reply("Done."), tools=[inner.as_tool("billing", "Refunds.")])
+    session = LedgerSession("s", ledger := Ledger("memory://"))
+
+    state = (await run(outer, "Help", session)).to_state()
+    assert ledger.info("s").status == "waiting"
+    state.approve(state.get_interruptions()[0])
+    await run(outer, state, session)
+
+    assert (ledger.info("s").status, ledger.info("s").messages) == ("active", 4)
+
+
+@awaiting
+async def test_a_call_that_the_host_never_stored_is_held_and_is_an_item_only_once_resolved():
+    @function_tool(failure_error_function=None)
+    async def refund(order: int) -> str:
+        await asyncio.sleep(0.05)
+        raise OSError
+
+    @function_tool
+    async def note(order: int) -> str:
+        return "noted"
+
+    ledger, theirs = Ledger("memory://"), SQLiteSession("s")
+    for session in (theirs, ours := LedgerSession("s", ledger)):
+        with pytest.raises(UserError):
+            await run(
+                agent([call("note", "c0"), call("refund")], tools=[note, refund]), "Go", session
+            )
+    assert await ours.get_items() == await theirs.get_items()
+    theirs.close()
+
+    ledger.session("s").resolve("c1")
+    assert [item.get("call_id") for item in await ours.get_items()].count("c1") == 2
+
+
+@awaiting
+async def test_overlapping_runs_store_each_call_once_and_leave_none_unknown():
+    @function_tool
+    async def first(order: int) -> str:
+        other = agent([call("second", "c2")], reply("Two."), tools=[second])
+        rival.append(asyncio.create_task(run(other, "Second", session)))
+        await begun.wait()
+        return "1"
+
+    @function_tool
+    async def second(order: int) -> str:
+        begun.set()
+        await ended.wait()
+        return "2"
+
+    rival, begun, ended = [], asyncio.Event(), asyncio.Event()
+    session = LedgerSession("s", ledger := Ledger("memory://"))
+    await run(agent([call("first")], reply("One."), tools=[first]), "First", session)
+    ended.set()
+    await rival[0]
+
+    assert ledger.info("s").messages == len(await session.get_items()) == 8
+    assert not ledger.resume("s").unknown_calls
+
+
+@awaiting
+async def test_input_that_a_filter_rewords_is_not_stored_again_for_every_call():
+    def shout(data):
+        items = [
+            {**i, "content": i["content"].upper()} if "id" not in i else i
+            for i in data.model_data.input
+        ]
+        return ModelInputData(items, data.model_data.instructions)
+
+    session = LedgerSession("s", ledger := Ledger("memory://"))
+    for n in range(16):
+        support = agent(reply("m" * (n + 1)))
+        await run(
+            support, f"question-{n}.", session, run_config=RunConfig(call_model_input_filter=shout)
+        )
+        assert ledger.request("s", n + 1) == sent(support)[0]
+    assert times_stored(ledger, "QUESTION-0.") == 5

@@ -4,7 +4,7 @@ The SDK stores a response only once its tools have run. The hooks record it befo
 then *ahead* of the host: in the ledger, but not among its items until it is added or answered.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 import msgspec
@@ -38,46 +38,56 @@ class Ahead(Fold):
             self.versions = frozenset(event.data.versions)
 
 
-def record_ahead(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> None:
+def record_ahead(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> list[int]:
     earlier = _ahead(session, batch.context())
-    marked = [replace(m, shape={**(m.shape or {}), _MARK: True}) for m in messages]
-    batch.record(AheadOfHost((*sorted(earlier), *batch.adopt(marked))))
+    versions = batch.adopt(replace(m, shape={**(m.shape or {}), _MARK: True}) for m in messages)
+    batch.record(AheadOfHost((*sorted(earlier), *versions)))
+    return versions
 
 
-def add(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> None:
-    """Add the host's messages. One that is there already, ahead of the host, is not repeated."""
+def add(
+    session: SessionHandle, batch: Batch, messages: Sequence[Message], own: Collection[int]
+) -> None:
+    """Add the host's messages. One that is there already, ahead of the host, is not repeated.
+
+    `own` is where the hooks put this very response, which another run may have written past.
+    """
     live = batch.context()
     ahead = _ahead(session, live)
-    # Only the latest response can be what the host is adding: ids come round again in later turns.
-    latest = takewhile(lambda m: m.version in ahead or m.role == "tool", reversed(live))
-    pending = [(m.version, original_of(m)) for m in latest if m.version in ahead][::-1]
+    # Ids come round again in later turns, so no other response but the latest can be this one.
+    tail = takewhile(lambda m: m.version in ahead or m.role == "tool", reversed(live))
+    latest = ahead.intersection(message.version for message in tail)
+    candidates = ahead.intersection(own) or latest
+    pending = [(m.version, original_of(m)) for m in live if m.version in candidates]
     wanted = [_claim(pending, message) for message in messages]
     claimed = [item for item in wanted if isinstance(item, int)]
     if not claimed:
         batch.adopt(messages)
         return
-    first = min(claimed)
-    if wanted[: len(claimed)] == sorted(claimed):
+    if wanted[: len(claimed)] == sorted(claimed) and latest.issuperset(claimed):
         batch.adopt(messages[len(claimed) :])
     else:
-        before = [m.version for m in live if m.version < first]
-        after = [m.version for m in live if m.version > first and m.version not in claimed]
-        settle(batch, [*before, *after, *wanted], "The host stored this response in another way.")
+        others = [message.version for message in live if message.version not in claimed]
+        settle(batch, [*others, *wanted], "The host stored this response in another order.")
     batch.record(AheadOfHost(tuple(sorted(ahead.difference(claimed)))))
 
 
 def visible(session: SessionHandle) -> list[Message]:
+    """The host's messages, and each call that a person resolved: a result is no use without it."""
     live = session.context()
     if not (ahead := _ahead(session, live)):
         return live
-    shown, answered = [], False
+    shown, resolved = [], set[str]()
     for message in reversed(live):
-        if message.version not in ahead:
-            # A result that a person recorded is no use to the model without its call.
-            result = message.result
-            answered = result is not None and result.outcome != "late" and not message.misfit
-        if answered or message.version not in ahead:
-            shown.append(message)
+        if message.version in ahead:
+            ids = {call.id for call in message.tool_calls}
+            if not (ids & resolved if ids else resolved):
+                continue
+        elif message.role == "user":
+            resolved.clear()
+        elif (result := message.result) and result.outcome != "late" and not message.misfit:
+            resolved |= {result.call_id} if original_of(message) is None else set()
+        shown.append(message)
     return shown[::-1]
 
 

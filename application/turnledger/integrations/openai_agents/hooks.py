@@ -1,6 +1,7 @@
 """Records what the SDK never tells a session: each model call, and each tool before it runs."""
 
 from collections import deque
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,13 +13,13 @@ from agents import (
     Tool,
 )
 
-from turnledger import Message, SessionHandle, Usage
+from turnledger import SessionHandle, Usage
 from turnledger.extend import Batch, in_thread
 from turnledger.integrations import _steps
 from turnledger.integrations._link import Link
 from turnledger.integrations.openai_agents import history
-from turnledger.integrations.openai_agents.items import FORMAT, Item, to_items, to_message
-from turnledger.integrations.openai_agents.responses import Intent, Response, as_stored, messages_of
+from turnledger.integrations.openai_agents.items import FORMAT, Item, to_items
+from turnledger.integrations.openai_agents.responses import Intent, Response, as_stored
 
 _CONCURRENT_RUNS = 16
 
@@ -76,11 +77,13 @@ class LedgerHooks(RunHooks[Any]):
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool
     ) -> None:
         intent = Intent(context, tool)
-        responses = list(self._unstored)
+        response = intent.response(list(self._unstored))
 
         def start(session: SessionHandle, batch: Batch) -> None:
             if intent.among(batch.open_calls) is None:
-                history.record_ahead(session, batch, intent.response(responses))
+                versions = history.record_ahead(session, batch, intent.messages(response))
+                if response:
+                    response.versions = versions
             if call := intent.among(batch.open_calls):
                 _steps.start(batch, call, self._lease)
 
@@ -102,14 +105,14 @@ class LedgerHooks(RunHooks[Any]):
             live = session.context() if session else []
         return to_items(live[-1])[-1:] if live else []
 
-    def read(self, items: list[Item]) -> tuple[list[Message], bool]:
-        """The host's items as messages, and whether they are a response that the hooks saw."""
+    def take_response(self, items: list[Item]) -> Response | None:
+        """The response that the host is storing with these items, if the hooks saw it."""
         for response in list(self._unstored):
-            if response.items and items and as_stored(response.items[0], False) == items[0]:
-                if response in self._unstored:
+            if response.items and as_stored(response.items[0], False) == items[0]:
+                with suppress(ValueError):  # Another thread may have taken it.
                     self._unstored.remove(response)
-                return messages_of(response._replace(items=items)), True
-        return [to_message(item) for item in items], False
+                return response
+        return None
 
 
 def _usage(response: ModelResponse) -> Usage:

@@ -1,6 +1,8 @@
 """A response that the runner has not stored yet, and the call in it that a tool answers."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from agents import (
     ApplyPatchTool,
@@ -25,10 +27,19 @@ _LOCAL_TOOLS = {
 }
 
 
-class Response(NamedTuple):
+@dataclass(eq=False)
+class Response:
+    """`versions` is where the hooks recorded it, if one of its tools has started."""
+
     items: list[Item]
     usage: Usage
     model: str | None
+    versions: Sequence[int] = ()
+
+    def messages(self, items: list[Item]) -> list[Message]:
+        # On a later item, usage would read as the start of a new response, and cut off reasoning.
+        first, *others = map(to_message, items)
+        return [replace(first, usage=self.usage, model=self.model), *others]
 
 
 class Intent:
@@ -45,13 +56,14 @@ class Intent:
         named = sorted((c for c in calls if c.name == self._name), key=lambda c: bool(c.started_at))
         return named[0] if named else None
 
-    def response(self, responses: list[Response]) -> list[Message]:
+    def response(self, responses: list[Response]) -> Response | None:
+        return next((r for r in responses if any(map(self._is_call, r.items))), None)
+
+    def messages(self, response: Response | None) -> list[Message]:
         config = self._context and self._context.run_config
         omit_ids = bool(config and config.reasoning_item_id_policy == "omit")
-        for response in responses:
-            if any(map(self._is_call, response.items)):
-                items = [as_stored(item, omit_ids) for item in response.items]
-                return messages_of(response._replace(items=items))
+        if response:
+            return response.messages([as_stored(item, omit_ids) for item in response.items])
         # A run that was resumed in another process has only the call itself.
         if self._context and self._context.tool_call:
             call = self._context.tool_call.model_dump(exclude_unset=True, by_alias=True)
@@ -70,9 +82,3 @@ def as_stored(item: Item, omit_ids: bool) -> Item:
     if omit_ids and item.get("type") == "reasoning":
         left_out.add("id")
     return {key: value for key, value in item.items() if key not in left_out}
-
-
-def messages_of(response: Response) -> list[Message]:
-    # On a later item, usage would read as the start of a new response, and cut off its reasoning.
-    first, *others = map(to_message, response.items)
-    return [replace(first, usage=response.usage, model=response.model), *others]

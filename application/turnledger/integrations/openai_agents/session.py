@@ -20,7 +20,7 @@ from turnledger.integrations._link import Link
 from turnledger.integrations._steps import first_of_each_id
 from turnledger.integrations.openai_agents import history
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
-from turnledger.integrations.openai_agents.items import Item, to_items
+from turnledger.integrations.openai_agents.items import Item, to_items, to_message
 
 _log = logging.getLogger("turnledger")
 
@@ -87,11 +87,12 @@ class LedgerSession:
             return
 
         def write() -> bool:
-            messages, is_response = self._hooks.read(given)
+            response = self._hooks.take_response(given)
+            messages = response.messages(given) if response else list(map(to_message, given))
 
             def add(session: SessionHandle, batch: Batch) -> None:
-                history.add(session, batch, messages)
-                if is_response or wrapper is not None:
+                history.add(session, batch, messages, response.versions if response else ())
+                if response or wrapper is not None:
                     _await_approval(batch, given)
 
             self._link.write(add, user=self._user)
@@ -164,8 +165,11 @@ class LedgerSession:
 
 
 def _await_approval(batch: Batch, items: list[Item]) -> None:
-    """The runner stores a call that it has not run only when it pauses for a person's decision."""
+    """The runner stores a call with no result only when it pauses for a person's decision.
+
+    The call has started if it runs an agent, and one of that agent's tools needs the decision.
+    """
     stored = [i.get("call_id") for i in items if isinstance(i, dict) and not i.get("async")]
     for call in first_of_each_id(batch.open_calls):
-        if call.id in stored and call.state == "requested":
-            batch.request_approval(call.id)
+        if call.id in stored:
+            batch.pause_call(call.id)
