@@ -207,3 +207,22 @@ def test_a_qwen_code_session_is_not_taken_for_one(store, claude):
     claude.line("user", message={"role": "user", "parts": [{"text": "hi"}]})
     with pytest.raises(InvalidTranscript, match="line 1: This is a Qwen Code session"):
         claude.imported(store)
+
+
+def test_a_compaction_may_keep_what_an_earlier_one_kept(store, claude):
+    claude.turn(1)
+    claude.turn(2)
+    claude.compact("first", preservedSegment={"headUuid": "u3", "tailUuid": "u4"})
+    tail = claude.turn(3)
+    claude.compact("second", preservedSegment={"headUuid": "u3", "tailUuid": tail["uuid"]})
+    session = claude.imported(store)
+    assert brief(session.context()) == ["summary:second", "q2", "a2", "q3", "a3"]
+    assert (len(session.history()), claude.report.warnings) == (8, [])
+
+
+def test_reminders_after_a_prompt_are_context_and_a_mention_of_one_is_not(store, claude):
+    reminder = "<system-reminder>zebras</system-reminder>"
+    claude.user(f"Fix it\n\n{reminder}\n{reminder}\n")
+    claude.user("What is <system-reminder>this</system-reminder>")
+    assert [m.role for m in claude.imported(store).context()] == ["user", "context", "user"]
+    assert (store.info("s1").title, store.search("zebras")) == ("Fix it", [])

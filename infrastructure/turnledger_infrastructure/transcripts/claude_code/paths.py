@@ -1,19 +1,25 @@
 """Walks from a line back to where its context began: a root, or the last compaction."""
 
 from collections.abc import Iterator
+from itertools import dropwhile
 
-from turnledger_infrastructure.transcripts.claude_code.nodes import Node
+from turnledger_infrastructure.transcripts.claude_code.nodes import Node, Preserved
 from turnledger_infrastructure.transcripts.claude_code.tree import Tree
+
+_NOT_ALL_KEPT = "Some of the messages that this compaction kept are not in the file."
 
 
 class Paths:
     def __init__(self, tree: Tree) -> None:
-        self._kept = {node: _kept_by(node, tree) for node in tree.nodes if node.preserved}
-        self._keepers: dict[Node, list[Node]] = {}
-        for boundary, kept in self._kept.items():
-            for node in kept:
-                self._keepers.setdefault(node, []).append(boundary)
         self._summaries = {node.parent: node for node in tree.nodes if node.kind == "summary"}
+        self._kept: dict[Node, list[Node]] = {}
+        self._keepers: dict[Node, list[Node]] = {}
+        # In file order, because a compaction may keep what an earlier one kept.
+        for boundary in tree.nodes:
+            if boundary.preserved:
+                self._kept[boundary] = self._kept_by(boundary, boundary.preserved, tree)
+                for node in self._kept[boundary]:
+                    self._keepers.setdefault(node, []).append(boundary)
 
     def to(self, leaf: Node) -> list[Node]:
         """The lines that lead to `leaf`, oldest first."""
@@ -42,12 +48,24 @@ class Paths:
         preserved = path[0].preserved
         if preserved is None:
             return path
-        kept = self._kept[path[0]]
+        kept = self._kept.get(path[0], [])
         kept = kept[: kept.index(until) + 1] if until else kept
         anchors = [at for at, node in enumerate(path) if node.uuid == preserved.anchor]
         anchors += [at for at, node in enumerate(path) if node.kind == "summary"]
         at = (anchors[0] if anchors else 0) + 1
         return [*path[:at], *kept, *path[at:]]
+
+    def _kept_by(self, boundary: Node, preserved: Preserved, tree: Tree) -> list[Node]:
+        _, uuids, head, tail = preserved
+        kept = [tree.by_uuid[uuid] for uuid in uuids if uuid in tree.by_uuid]
+        whole = len(kept) == len(uuids) and bool(kept or not tail)
+        if not uuids and tail in tree.by_uuid:
+            path = self.to(tree.by_uuid[tail])
+            kept = list(dropwhile(lambda node: node.uuid != head, path))
+            whole = bool(kept)
+        if not whole:
+            boundary.place.remark(_NOT_ALL_KEPT)
+        return [node for node in kept if node.kind not in ("summary", "boundary")]
 
 
 def ancestry(start: Node) -> Iterator[Node]:
@@ -60,19 +78,3 @@ def ancestry(start: Node) -> Iterator[Node]:
             node.place.remark("Its parents form a loop, so the context was taken to begin here.")
             return
         node = node.parent
-
-
-def _kept_by(boundary: Node, tree: Tree) -> list[Node]:
-    assert boundary.preserved
-    _, uuids, head, tail = boundary.preserved
-    kept = [tree.by_uuid[uuid] for uuid in uuids if uuid in tree.by_uuid]
-    whole = len(kept) == len(uuids) and bool(kept or not tail)
-    if not uuids and head in tree.by_uuid and tail in tree.by_uuid:
-        for node in ancestry(tree.by_uuid[tail]):
-            kept.append(node)
-            if whole := node.uuid == head:
-                break
-        kept = kept[::-1] if whole else []
-    if not whole:
-        boundary.place.remark("Some of the messages that this compaction kept are not in the file.")
-    return [node for node in kept if node.kind not in ("summary", "boundary")]

@@ -43,8 +43,8 @@ def voiced(record: Json) -> list[tuple[Role, object]]:
             found.append(("tool", block))
         elif not typed:
             found.append(("context", block))
-        elif fields.get("type") == "text" and _INJECTED.match(text_of(fields.get("text"))):
-            found += [(role, fields | {"text": text}) for role, text in _untangled(fields["text"])]
+        elif fields.get("type") == "text" and isinstance(whole := fields.get("text"), str):
+            found += [(role, fields | {"text": text}) for role, text in _untangled(whole)]
         else:
             found.append(("user", block))
     return found
@@ -60,14 +60,30 @@ def _could_be_typed(record: Json) -> bool:
 
 def _untangled(text: str) -> list[tuple[Role, str]]:
     """Text that starts as the harness's may still hold the user's words."""
+    if not _INJECTED.match(text):
+        return _typed(text)
     if _COMMAND.match(text) and (arguments := _inside(text, "command-args")):
         return [("user", f"/{_inside(text, 'command-name').lstrip('/')} {arguments}")]
     end = 0
     while leading := _LEADING.match(text, end):
         end = leading.end()
     if 0 < end < len(text) and not _INJECTED.match(text, end):
-        return [("context", text[:end]), ("user", text[end:])]
+        return [("context", text[:end]), *_typed(text[end:])]
     return [("context", text)]
+
+
+def _typed(text: str) -> list[tuple[Role, str]]:
+    """The harness may have added reminders, on lines of their own, after the user's words."""
+    end = len(text.rstrip())
+    while text.endswith("</system-reminder>", 0, end):
+        if (start := text.rfind("\n<system-reminder>", 0, end)) < 0:
+            break
+        end = start
+        while end and text[end - 1].isspace():
+            end -= 1
+    if 0 < end < len(text.rstrip()):
+        return [("user", text[:end]), ("context", text[end:])]
+    return [("user", text)]
 
 
 def _inside(text: str, tag: str) -> str:
