@@ -165,3 +165,55 @@ def test_the_earliest_rollouts_have_no_envelope(store, codex):
     codex.lines = [header, {"record_type": "state"}, said("user", "q"), said("assistant", "a")]
     assert (brief(codex.imported(store).context()), codex.report.warnings) == (["q", "a"], [])
     assert store.events(session_id="old")[-1].data.instructions == "Be brief."
+
+
+def test_a_prompt_with_no_item_is_not_taken_for_the_twin_of_a_later_one(store, codex):
+    codex.event("user_message", message="yes")
+    codex.user("yes please")
+    codex.assistant("a")
+    codex.event("user_message", message="again")
+    codex.event("turn_aborted")
+    codex.item(**said("user", "again"))
+    assert brief(codex.imported(store).history()) == ["yes", "yes please", "a", "again", "again"]
+
+
+def test_an_item_may_hold_more_lines_than_its_event(store, codex):
+    codex.item(**said("user", "Attached:", "q"))
+    codex.event("user_message", message="q")
+    assert brief(codex.imported(store).history()) == ["Attached:", "q"]
+
+
+def test_what_an_ide_puts_before_a_prompt_stays_out_of_titles_and_search(store, codex):
+    preamble = "# Context from my IDE setup:\n\n## Open tabs:\nzebras\n\n## My request for Codex:\n"
+    codex.user(f"{preamble}Fix the parser")
+    assert brief(codex.imported(store).context()) == [f"context:{preamble}", "Fix the parser"]
+    assert (store.info("t1").title, store.search("zebras")) == ("Fix the parser", [])
+
+
+@pytest.mark.parametrize(
+    "text", ["Warning: apply_patch was requested via shell.", '<hook_prompt hook_run_id="1">']
+)
+def test_a_notice_to_the_model_is_no_turn_of_the_users(store, codex, text):
+    codex.turn(1)
+    codex.turn(2)
+    codex.item(**said("user", text))
+    codex.roll_back(1)
+    assert brief(codex.imported(store).context()) == ["q1", "a1"]
+
+
+def test_reasoning_that_a_redactor_wrote_over_is_not_sent(store, codex):
+    codex.user("q")
+    codex.item("reasoning", summary=[], encrypted_content="gAAREDACTED")
+    codex.assistant("a")
+    sent = codex.imported(store).render("openai-responses")["input"]
+    assert [item.get("role") for item in sent] == ["user", "assistant"]
+
+
+@pytest.mark.parametrize("three", [3, 3.0, "3"])
+def test_a_response_that_gained_items_counts_its_tokens_once(store, codex, three):
+    codex.turn(1)
+    codex.event("token_count", info={"last_token_usage": {"output_tokens": three}})
+    codex.imported(store)
+    codex.assistant("more")
+    codex.event("token_count", info={"last_token_usage": {"output_tokens": 4}})
+    assert [m.usage.output_tokens for m in codex.imported(store).history()[1:]] == [3, 4]

@@ -1,9 +1,14 @@
 """Builds a context from items in order, grouping each response with its outputs."""
 
+from collections.abc import Callable
+from functools import partial
+
 from turnledger_infrastructure.formats.spelling import Json
 from turnledger_infrastructure.transcripts.agents.content import runs_of, text_of
 from turnledger_infrastructure.transcripts.codex import items
 from turnledger_infrastructure.transcripts.codex.units import Item, Unit
+
+_FURTHEST_TWIN = 20
 
 
 class Context:
@@ -15,7 +20,7 @@ class Context:
         self._running = False
         self._open: dict[str, Unit] = {}
         # A prompt is written twice, in either order: as an item and as an event. These are the
-        # ones since the model last spoke whose twin has not come.
+        # ones whose twin has not come, since the model last spoke or a turn ended.
         self._lone_items: list[tuple[str, Unit]] = []
         self._lone_events: list[tuple[str, Unit]] = []
 
@@ -44,10 +49,10 @@ class Context:
     def add_typed(self, item: Item, value: Json) -> None:
         """Take a `user_message` event, which is all there is of a prompt that has no item."""
         words = items.words_of(value)
-        if _take_twin(self._lone_items, items.squeezed(words), is_event=True):
+        if _take_twin(self._lone_items, lambda whole: _holds(whole, words)):
             return
         if not items.is_injected(words) and (unit := self._prompt(item, value)):
-            self._lone_events.append((items.squeezed(words), unit))
+            self._lone_events.append((words, unit))
 
     def keep(self, unit: Unit) -> None:
         self.units.append(unit)
@@ -56,10 +61,13 @@ class Context:
     def end_response(self) -> None:
         self._running = False
 
+    def end_turn(self) -> None:
+        self._running, self._lone_items, self._lone_events = False, [], []
+
     def _add_prompt(self, item: Item, value: Json) -> None:
-        words = items.squeezed(items.words_of(value))
+        words = items.words_of(value)
         is_typed = "user" in items.roles_of(value)
-        if is_typed and (twin := _take_twin(self._lone_events, words, is_event=False)):
+        if is_typed and (twin := _take_twin(self._lone_events, partial(_holds, words))):
             # The event may have been imported already, so its key stands.
             twin.items = [item._replace(key=twin.items[0].key)]
             twin.runs = runs_of(items.roles_of(value))
@@ -77,13 +85,20 @@ class Context:
         return unit
 
 
-def _take_twin(lone: list[tuple[str, Unit]], words: str, *, is_event: bool) -> Unit | None:
-    """An item may hold more than the user typed."""
-    for index in range(len(lone) - 1, max(len(lone) - 20, -1), -1):
-        other = lone[index][0]
-        if (words in other) if is_event else (other in words):
+def _take_twin(lone: list[tuple[str, Unit]], is_twin: Callable[[str], bool]) -> Unit | None:
+    for index in reversed(range(len(lone))[-_FURTHEST_TWIN:]):
+        if is_twin(lone[index][0]):
             return lone.pop(index)[1]
     return None
+
+
+def _holds(whole: str, typed: str) -> bool:
+    """An item may have more lines than the user typed, but "yes please" is no twin of "yes"."""
+    return items.squeezed(typed) == items.squeezed(whole) or _lines(typed) in _lines(whole)
+
+
+def _lines(text: str) -> str:
+    return "\n".join(["", *filter(None, map(items.squeezed, text.splitlines())), ""])
 
 
 def _last_index(units: list[Unit], unit: Unit) -> int:

@@ -1,7 +1,7 @@
 """What one Responses item in a rollout is, and whose words it holds."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from turnledger_domain.messages import Role
 from turnledger_infrastructure.formats.spelling import Json, is_blank
@@ -18,10 +18,19 @@ KNOWN = (
 SUMMARY_OPENING = "Another language model started to solve this problem"
 
 _SENDABLE = (*KNOWN, "input_audio", "input_text")
-_INJECTED = re.compile(
-    r"\s*(?:# AGENTS\.md|<(?:environment_context|turn_aborted|subagent_notification|skill"
-    r"|user_instructions|user_shell_command|user_action|permissions instructions)[\s>])"
+_TAGS = (
+    "environment_context|turn_aborted|subagent_notification|skill|permissions instructions"
+    "|user_instructions|user_shell_command|user_action|hook_prompt|goal_context"
+    "|recommended_plugins|codex_internal_context|collaboration_mode"
 )
+_OPENINGS = (
+    "# AGENTS.md",
+    "Warning: apply_patch was requested via ",
+    "Warning: The maximum number of unified exec processes",
+    "Warning: Your account was flagged for potentially high-risk",
+)
+_INJECTED = re.compile(rf"\s*(?:<(?:{_TAGS})[\s>]|{'|'.join(map(re.escape, _OPENINGS))})")
+_FROM_THE_IDE = re.compile(r"\s*# Context from my IDE setup:.*\n## My request for Codex:\n", re.S)
 _IMAGE_TAG = re.compile(r"<image(?: name=[^\n]*)?>|</image>")
 
 
@@ -47,11 +56,21 @@ def parts_of(item: Json) -> list[object]:
     return [{"type": "input_text", "text": p} if isinstance(p, str) else p for p in listed]
 
 
-def roles_of(item: Json) -> Iterable[Role]:
-    """For each part of a prompt, whether the user wrote it or the harness did."""
+def voiced(item: Json) -> Iterator[tuple[Role, object]]:
+    """Each part of a prompt, with whether the user wrote it or the harness did."""
     for part in parts_of(item):
-        typed = item.get("role") == "user" and not is_injected(text_of(object_of(part).get("text")))
-        yield "user" if typed else "context"
+        text = text_of(object_of(part).get("text"))
+        if item.get("role") != "user" or is_injected(text):
+            yield "context", part
+        elif preamble := _FROM_THE_IDE.match(text):
+            yield "context", object_of(part) | {"text": preamble[0]}
+            yield "user", object_of(part) | {"text": text[preamble.end() :]}
+        else:
+            yield "user", part
+
+
+def roles_of(item: Json) -> list[Role]:
+    return [role for role, _ in voiced(item)]
 
 
 def is_injected(text: str) -> bool:

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 
 from msgspec.structs import replace
 
-from turnledger_domain.blocks import Block, Opaque, Text, ToolResult
+from turnledger_domain.blocks import Block, Opaque, Reasoning, Text, ToolResult
 from turnledger_domain.messages import Message, Role
 from turnledger_infrastructure.formats.fields import Fields
 from turnledger_infrastructure.formats.openai_responses.parts import read_part
@@ -15,6 +16,7 @@ from turnledger_infrastructure.formats.spelling import Json, is_blank, notes
 from turnledger_infrastructure.transcripts.agents.content import (
     B,
     admitted,
+    is_redacted,
     object_of,
     or_kept,
     text_of,
@@ -48,7 +50,8 @@ def entries_of(unit: Unit) -> Iterator[Entry]:
 
 def _prompt(item: Item, role: Role, start: int, stop: int, _: Sequence[int]) -> Message:
     record, value = item.read()
-    content = [block for part in items.parts_of(value)[start:stop] for block in _part(item, part)]
+    parts = islice(items.voiced(value), start, stop)
+    content = [block for _, part in parts for block in _part(item, part)]
     shape = notes(content="list", instructs=value.get("role") in ("developer", "system"))
     message = Message(role, tuple(content), sent_at=time_of(record), origin=FORMAT, shape=shape)
     return admitted(item.place, message)
@@ -65,7 +68,7 @@ def _response(unit: Unit, wanted: Sequence[int]) -> Message:
     content = [block for at in wanted for block in _blocks(unit.items[at], read[at][1])]
     # A message with a model is rendered as a new reply, which earlier reasoning cannot lead to.
     follows_reasoning = wanted[0] and items.kind_of(read[wanted[0] - 1][1]) == "reasoning"
-    model, usage = (None, None) if follows_reasoning else (unit.model, unit.usage)
+    model, usage = (None, None) if follows_reasoning else (unit.model, unit.usage_of(wanted))
     sent_at = time_of(read[wanted[0]][0])
     message = Message("assistant", tuple(content), None, sent_at, model, usage, FORMAT)
     return admitted(unit.items[wanted[0]].place, message)
@@ -111,6 +114,9 @@ def _screened(block: B) -> B | Opaque:
     """Codex does not send what it does not know either. With no `type`, a value is only kept."""
     if isinstance(block, ToolResult):
         return replace(block, content=tuple(map(_screened, block.content)))
+    if isinstance(block, Reasoning) and is_redacted(block.encrypted or ""):
+        # OpenAI would refuse every request that held it.
+        return replace(block, encrypted=None)
     if isinstance(block, Opaque) and not items.is_sendable(block.value):
         return Opaque({"unknown": block.value}, block.text)
     return block

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from msgspec.structs import astuple
-
 from turnledger_domain.messages import Usage
 from turnledger_infrastructure.formats.spelling import Json
 from turnledger_infrastructure.transcripts.agents.content import count_of, object_of, text_of
@@ -80,8 +78,10 @@ class Rollout:
                 self._count(object_of(event.get("info")))
             case "thread_name_updated":
                 self.title = text_of(event.get("thread_name")) or self.title
-            case "task_started" | "task_complete" | "turn_aborted":
+            case "task_started":
                 self._context.end_response()
+            case "task_complete" | "turn_aborted":
+                self._context.end_turn()
 
     def _move_on(self, context: Context) -> None:
         self._past.append((self._context.units, self._rollback))
@@ -96,9 +96,8 @@ class Rollout:
         if response:
             names = "input", "output", "cached_input", "cache_write_input"
             sent, output, read, written = (count_of(last.get(f"{name}_tokens")) for name in names)
-            counts = max(sent - read - written, 0), output, read, written
-            so_far = astuple(response.usage or Usage())
-            response.usage = Usage(*map(sum, zip(so_far, counts, strict=True)))
+            usage = Usage(max(sent - read - written, 0), output, read, written)
+            response.counts.append((len(response.items) - 1, usage))
 
     def _item(self, place: Place, record: Json, value: Json) -> Item:
         """Lines have no ids. One that is lost or mended must not change the keys of the rest."""

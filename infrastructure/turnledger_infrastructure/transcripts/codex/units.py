@@ -1,8 +1,10 @@
 """The things that a Codex context is a list of. They hold places in the file, and no text."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import astuple
 
 from turnledger_domain.messages import Role, Usage
 from turnledger_infrastructure.formats.spelling import Json
@@ -32,6 +34,7 @@ class Unit(msgspec.Struct, eq=False):
     """A prompt, a response with its `outputs`, an output that answers no call, or a summary.
 
     A prompt's `runs` divide its parts into messages. `before` is the context that a summary ended.
+    A response's `counts` each have the index of the item that they were written after.
     """
 
     kind: Literal["prompt", "response", "stray", "summary"]
@@ -40,9 +43,14 @@ class Unit(msgspec.Struct, eq=False):
     outputs: list[Item] = []
     calls: list[str] = []
     model: str | None = None
-    usage: Usage | None = None
+    counts: list[tuple[int, Usage]] = []
     before: "list[Unit] | None" = None
 
     @property
     def opens_a_turn(self) -> bool:
         return any(role == "user" for role, _, _ in self.runs)
+
+    def usage_of(self, wanted: Sequence[int]) -> Usage | None:
+        """An earlier import took the counts of the items that it stored."""
+        counts = [astuple(usage) for at, usage in self.counts if at in wanted]
+        return Usage(*map(sum, zip(*counts, strict=True))) if counts else None
