@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -236,3 +237,24 @@ def test_bad_arguments_are_explained_and_write_nothing(client, ledger):
     ]:
         assert advice in client.refusal(tool, **arguments)
     assert ledger.events() == []
+
+
+def test_advice_names_tools_and_not_python_calls_or_commands(client, ledger):
+    ledger.create("old", user="alice").archive()
+    tasks = [{"id": id, "text": "Do"} for id in ("taken", "blocked", "free")]
+    tasks.append({"id": "later", "text": "Do", "depends_on": ["free"]})
+    client.call("plan_work", work="w", goal="Go", tasks=tasks)
+    client.call("advance_task", work="w", task="taken", action="start", agent="another")
+    client.call("advance_task", work="w", task="blocked", action="block", reason="Why")
+    steps = [(id, "start") for id in ("taken", "blocked", "later", "typo")] + [("free", "complete")]
+    for tool, arguments in [
+        ("read_session", {"session_id": "typo"}),
+        ("list_sessions", {"cursor": "x"}),
+        ("search_memory", {"query": "x", "role": "tool"}),
+        ("remember", {"text": "x", "session_id": "old"}),
+        ("remember", {"text": "x", "supersedes": ["typo"]}),
+        ("plan_work", {"work": "w", "goal": "Again", "tasks": tasks}),
+        ("review_work", {"work": "w", "reviewer": "typo", "approved": True}),
+        *(("advance_task", {"work": "w", "task": id, "action": step}) for id, step in steps),
+    ]:
+        assert not re.search(r"\w\(|`", client.refusal(tool, **arguments))
