@@ -12,9 +12,11 @@ from rich.progress import DownloadColumn, Progress
 from turnledger import Imported, InvalidArgument, Ledger, SessionQuarantined
 from turnledger.cli import options
 from turnledger.cli import output as out
+from turnledger.integrations.openai_agents.database import holds_sessions
 from turnledger.printable import one_line
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+_DATABASES = (".db", ".sqlite", ".sqlite3")
 _SESSION_FILE = "????????-????-????-????-????????????.jsonl"
 # What coding agents keep beside their transcripts.
 _NO_TRANSCRIPTS = (
@@ -34,11 +36,13 @@ def import_files(
     as_json: options.AsJson = False,
 ) -> None:
     """Import Claude Code, Codex, Chat or Anthropic history, event lines or an export, once."""
+    # A folder may hold the store, and looking into that once it is open would drop SQLite's locks.
+    files = [file for path in paths for file in _files(path)]
     ledger = options.open_ledger(context, create=any(path.exists() for path in paths))
     sessions: list[Imported] = []
     failed: list[dict[str, str]] = []
     with_subagents: set[Path] = set()
-    for file in _tracked([file for path in paths for file in _files(path)]):
+    for file in _tracked(files):
         if file.match("agent-*.jsonl") and not with_subagents.isdisjoint(file.parents):
             continue
         try:
@@ -80,6 +84,8 @@ def _files(path: Path) -> list[Path]:
 
 def _is_transcript(file: Path) -> bool:
     """A compressed rollout counts, so that it is reported and not passed over."""
+    if file.suffix.lower() in _DATABASES:
+        return holds_sessions(file)
     named = file.suffix.lower() in _SUFFIXES or file.name.endswith(".jsonl.zst")
     is_unused_session = file.match(_SESSION_FILE) and not _size(file)
     is_other = is_unused_session or any(map(file.match, _NO_TRANSCRIPTS))

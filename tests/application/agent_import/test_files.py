@@ -1,13 +1,15 @@
 """Damaged files, other encodings, folders, and other people's real files."""
 
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from support.agent_files import FORMATS, ClaudeCode, Codex, assert_resumable, brief
 from support.validators import problems
-from turnledger import ContextGuard, InvalidTranscript, Message
+from turnledger import ContextGuard, InvalidTranscript, Ledger, Message
 
 SAMPLES = Path(__file__).parents[4] / "shared" / "samples"
 LIVE_CALLS = {
@@ -101,6 +103,18 @@ def test_a_folder_gives_each_session_once_with_children_after_their_parent(cli):
         ("t1", "codex"),
     ]
     assert (ran.status, "s2.jsonl holds no messages" in ran.err) == (0, True)
+
+
+def test_a_folder_gives_the_agents_sdks_databases_and_passes_over_others(cli):
+    Path("home").mkdir()
+    Ledger("sqlite:///home/ledger.db").close()
+    Path("home/Thumbs.db").write_bytes(b"\xd0\xcf")
+    with closing(sqlite3.connect("home/chats.db")) as database, database:
+        database.execute("CREATE TABLE items (id, session_id, message_data, created_at)")
+        item = '{"role": "user", "content": "q"}'
+        database.execute("INSERT INTO items VALUES (1, 'chat', ?, NULL)", [item])
+    ran = cli("import", "home", "--json")
+    assert ([s["id"] for s in ran.json["sessions"]], ran.json["failed"]) == (["chat"], [])
 
 
 @needs_samples

@@ -37,6 +37,16 @@ def is_database(path: Path) -> bool:
     return False
 
 
+def holds_sessions(path: Path) -> bool:
+    """Whether this is a `SQLiteSession`'s database with items in it, and not some other one."""
+    with suppress(sqlite3.Error):
+        if is_database(path):
+            with closing(_read_only(path)) as database:
+                firsts = (f"SELECT 1 FROM {table} LIMIT 1" for table in _item_tables(database))
+                return any(database.execute(first).fetchone() for first in firsts)
+    return False
+
+
 def import_database(ledger: Ledger, path: Path, user: str | None) -> list[Imported]:
     name = checked_text(str(path), "path")
     try:
@@ -61,19 +71,26 @@ def _read_only(path: Path) -> sqlite3.Connection:
     return database
 
 
+def _tables(database: sqlite3.Connection) -> list[str]:
+    return [name for (name,) in database.execute("SELECT name FROM sqlite_master")]
+
+
+def _item_tables(database: sqlite3.Connection) -> Iterator[str]:
+    """Quoted names. A table is known by its columns, as its name is one of the SDK's options."""
+    for table in _tables(database):
+        columns = database.execute("SELECT name FROM pragma_table_info(?)", [table])
+        if {name for (name,) in columns} >= _COLUMNS:
+            yield '"' + table.replace('"', '""') + '"'
+
+
 def _conversations(database: sqlite3.Connection) -> Iterator[tuple[str, list[Message], list[str]]]:
-    tables = [name for (name,) in database.execute("SELECT name FROM sqlite_master")]
     branched = (
-        "message_structure" in tables
+        "message_structure" in _tables(database)
         and database.execute("SELECT 1 FROM message_structure WHERE branch_id != 'main'").fetchone()
     )
-    for table in tables:  # Its name is one of the SDK's options.
-        columns = database.execute("SELECT name FROM pragma_table_info(?)", [table])
-        if not {name for (name,) in columns} >= _COLUMNS:
-            continue
-        quoted = table.replace('"', '""')
+    for table in _item_tables(database):
         rows = database.execute(
-            f'SELECT session_id, id, message_data, created_at FROM "{quoted}" ORDER BY 1, 2'
+            f"SELECT session_id, id, message_data, created_at FROM {table} ORDER BY 1, 2"
         )
         for id, its_rows in groupby(rows, key=lambda row: str(row[0])):
             messages, warnings = [], [_BRANCHES] if branched else []

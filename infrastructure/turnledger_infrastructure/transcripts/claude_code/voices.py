@@ -5,7 +5,7 @@ import re
 from turnledger_domain.messages import Role
 from turnledger_infrastructure.formats.readable import readable_text
 from turnledger_infrastructure.formats.spelling import Json
-from turnledger_infrastructure.transcripts.agents.content import object_of, text_of
+from turnledger_infrastructure.transcripts.agents.content import object_of
 
 _TAGS = (
     "command-(?:name|message|args)|local-command-[a-z]+|bash-(?:input|stdout|stderr)"
