@@ -2,13 +2,17 @@
 
 import re
 
-# Control characters but tab and newline, line separators, and the marks that reverse text.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters but tab and newline, line separators, the marks that reverse text, and the
+# invisible characters in which a model can be told what a person cannot see.
+UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+    "\u200b\u2060-\u2064\U000e0000-\U000e007f]"
+)
 
 
 def printable(text: str) -> str:
-    """Spell out every character that a terminal would act on."""
-    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    """Spell out every character that a terminal would act on, or that would hide text."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, width: int | None = None) -> str:

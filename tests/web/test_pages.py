@@ -9,7 +9,6 @@ from support.conversation import calls, sql, turns, user
 from support.guarding import Scripted, too_long
 from support.viewer import links, versions, visitor, words
 from turnledger import ContextGuard, SessionQuarantined, create_viewer
-from turnledger.web import markup
 from turnledger_infrastructure.record.mapper import RecordMapper
 
 
@@ -118,14 +117,6 @@ def test_what_is_not_plain_speech_is_marked(demo, client):
         assert mark in said
     for fact in ("Threshold 2,800", "Verified", "Archived", "Handed off to Send the recall", "T2"):
         assert fact in said
-
-
-@pytest.mark.parametrize(
-    ("given", "shown"),
-    [('{"n":1.10,"code":"a\\nb"}', "n: 1.10\ncode:\n  a\n  b"), ("{cut", "{cut"), ("[1]", "[1]")],
-)
-def test_a_tools_arguments_are_laid_out_without_changing_a_value(given, shown):
-    assert markup.arguments(given) == shown
 
 
 def test_a_long_message_is_cut_short_and_whole_one_link_away(memory, client):

@@ -1,24 +1,17 @@
-"""Turns stored text and images into HTML in which nothing is live but a plain web link."""
+"""Lays out images, JSON, tool arguments and search hits."""
 
 import json
 import re
 from base64 import b64decode
-from collections.abc import Sequence
 from contextlib import suppress
 from textwrap import indent
-from typing import Any
 
 import msgspec
-from markdown_it import MarkdownIt
-from markdown_it.renderer import RendererHTML
-from markdown_it.token import Token
 from markupsafe import Markup, escape
 
 from turnledger import Media
-from turnledger.printable import printable
+from turnledger.printable import UNPRINTABLE, printable
 
-_LONGEST_PARSED = 100_000
-_SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 _RASTERS = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -26,38 +19,6 @@ _RASTERS = {
     "image/gif": rb"GIF8[79]a",
     "image/webp": rb"RIFF....WEBP",
 }
-
-
-class _Renderer(RendererHTML):
-    def image(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
-        said = Markup('<span class="unloaded">Image not loaded: {} {}</span>')
-        return str(said.format(tokens[idx].content, tokens[idx].attrs["src"]))
-
-    def renderToken(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
-        token = tokens[idx]
-        if token.type == "link_open":
-            token.attrs["rel"] = "noopener noreferrer nofollow"
-        elif token.type.startswith("heading_"):  # A message's headings stay below the page's own.
-            token.tag = f"h{min(int(token.tag[1]) + 3, 6)}"
-        elif style := token.attrs.pop("style", None):  # The content policy allows no inline style.
-            token.attrs["class"] = str(style).replace("text-align:", "align-")
-        return super().renderToken(tokens, idx, options, env)
-
-
-class _Parser(MarkdownIt):
-    def validateLink(self, url: str) -> bool:
-        return bool(_SAFE_LINK.match(url))
-
-
-_parser = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer)
-# A reference's definition is never shown, and an entity can spell a character that hides text.
-_parser.disable(["reference", "entity"])
-
-
-def markdown(text: str) -> Markup:
-    if len(text) > _LONGEST_PARSED:
-        return Markup("<pre>{}</pre>").format(printable(text))
-    return Markup(_parser.render(printable(text)))
 
 
 def image_source(media: Media) -> str | None:
@@ -73,12 +34,15 @@ def image_source(media: Media) -> str | None:
 
 
 def as_json(value: object) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False)
+    """What a page would spell out is escaped in JSON's own way, so a copy of it still parses."""
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    return UNPRINTABLE.sub(lambda found: json.dumps(found[0])[1:-1], text)
 
 
 def arguments(text: str) -> str:
     """A tool's arguments, one to a line and with their line breaks. Odd ones stay as they are."""
     with suppress(ValueError, RecursionError):
+        json.loads(text, object_pairs_hook=_refuse_repeats)
         lines = []
         for name, raw in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
             value = msgspec.json.decode(raw)
@@ -88,6 +52,11 @@ def arguments(text: str) -> str:
                 lines.append(f"{name}: {msgspec.json.format(bytes(raw)).decode()}")
         return "\n".join(lines) or text
     return text
+
+
+def _refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("Only one of a repeated key's values would be shown.")
 
 
 def marked(text: str, query: str) -> Markup:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from turnledger import Usage
 from turnledger.describing import describe_event
 from turnledger.printable import one_line, printable
-from turnledger.web import markup
+from turnledger.web import markup, prose
 
 
 def render(template: str, /, **context: object) -> str:
@@ -81,7 +81,7 @@ _templates.filters |= {
     "image_source": markup.image_source,
     "input_tokens": input_tokens,
     "kind": lambda value: type(value).__name__,
-    "markdown": markup.markdown,
+    "markdown": prose.markdown,
     "marked": markup.marked,
     "number": _number,
     "one_line": one_line,
