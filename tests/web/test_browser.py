@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 
-from support.conversation import turns
+from support.conversation import sql, turns
 from support.viewer import TOKEN, served
 from turnledger import Ledger, Media, Message, Reasoning, Text, ToolCall, create_viewer
 from turnledger.cli import demo_inquiry
@@ -19,6 +19,10 @@ QUIET = [
     *("--disable-background-networking", "--disable-component-update"),
 ]
 ODD_ID = "../a/%2F?b#\0 é\n."
+
+expect.set_options(
+    timeout=60_000
+)  # A condition that holds ends the wait, however slow the machine.
 
 
 @pytest.fixture(scope="module")
@@ -182,3 +186,13 @@ def test_signing_in_and_time_travel_work_without_scripts_on_any_id(browser, site
         expect(page.locator("#moment article")).to_have_count(1)
         expect(page.get_by_role("slider")).to_have_count(0)
         assert TOKEN not in page.url + str(context.cookies())
+
+
+def test_damage_found_after_a_page_opens_takes_its_messages_away(page, on_disk, path):
+    on_disk.create("s").append(*turns(300))
+    on_disk.project()
+    sql(path, "UPDATE turnledger_events SET body = x'7b7d' WHERE version = 9")
+    with served(create_viewer(on_disk)) as url:
+        page.goto(f"{url}sessions/s", wait_until="commit")
+        expect(page.locator(".notice")).to_contain_text("Quarantined at version 9")
+        expect(page.locator("article")).to_have_count(0)

@@ -1,4 +1,6 @@
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 from starlette.applications import Starlette
@@ -6,7 +8,7 @@ from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from support.conversation import calls, sql, turns, user
-from support.guarding import Scripted, too_long
+from support.guarding import Scripted, ask, too_long
 from support.viewer import links, versions, visitor, words
 from turnledger import ContextGuard, SessionQuarantined, create_viewer
 from turnledger_infrastructure.record.mapper import RecordMapper
@@ -228,3 +230,26 @@ def test_the_viewer_reads_any_store(ledger):
     client = visitor(ledger)
     page = client.get(*links(client.get("/"), "Odd"))
     assert versions(page) == [2, 3, 4, 5] and "Verified" in page.text
+
+
+def test_a_request_from_after_the_damage_is_not_served(on_disk, path):
+    session = on_disk.create("s")
+    session.append(*turns(3))
+    session.compact(keep_turns=0)
+    session.append(user("Go on"))
+    ask(ContextGuard(window=9000), session, Scripted())
+    sql(path, "UPDATE turnledger_events SET body = x'7b7d' WHERE version = 3")
+    for url in ("/sessions/s/calls/1/json", "/sessions/s/calls/1"):
+        assert visitor(on_disk).get(url).status_code == 409
+
+
+def test_a_log_that_was_set_back_is_not_simply_called_verified(on_disk, path):
+    session = on_disk.create("s")
+    session.append(*turns(1))
+    with closing(sqlite3.connect(path)) as live, closing(sqlite3.connect(":memory:")) as backup:
+        live.backup(backup)
+        session.append(*turns(1))
+        on_disk.project()
+        backup.backup(live)
+    for page in (visitor(on_disk).get("/sessions/s").text, on_disk.html("s")):
+        assert "Verified, with a warning" in page and "restored from a backup" in page

@@ -133,8 +133,11 @@ def call(visit: Visit, subject: Subject) -> Response:
     return visit.show("call", subject=subject, call=attempt, request=request, refusal=refusal)
 
 
-def request_json(visit: Visit) -> Response:
-    request = visit.ledger.request(visit.id, visit.number("number") or 0)
+@_of_session
+def request_json(visit: Visit, subject: Subject) -> Response:
+    number = visit.number("number") or 0
+    subject.require_sound(visit.ledger.call(subject.id, number).version)
+    request = visit.ledger.request(subject.id, number)
     return Response(as_json(request), media_type="application/json")
 
 

@@ -14,7 +14,10 @@ async function fill(panel) {
   if (panel.ariaBusy) return;
   panel.ariaBusy = "true";
   try {
-    panel.replaceChildren(await fetchPart(panel.firstElementChild.href));
+    const url = panel.firstElementChild.href;
+    panel.replaceChildren(await fetchPart(url));
+    // This page was drawn before the damage was known, and may show what comes after it.
+    if (panel.querySelector(".verdict.bad")) location.replace(url);
     markChart();
   } catch {
     // The link stays, and its page says what went wrong.
