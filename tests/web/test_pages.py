@@ -10,7 +10,7 @@ from starlette.testclient import TestClient
 from support.conversation import calls, sql, turns, user
 from support.guarding import Scripted, ask, too_long
 from support.viewer import links, versions, visitor, words
-from turnledger import ContextGuard, SessionQuarantined, create_viewer
+from turnledger import ContextGuard, Message, SessionQuarantined, Text, create_viewer
 from turnledger_infrastructure.record.mapper import RecordMapper
 
 
@@ -253,3 +253,15 @@ def test_a_log_that_was_set_back_is_not_simply_called_verified(on_disk, path):
         backup.backup(live)
     for page in (visitor(on_disk).get("/sessions/s").text, on_disk.html("s")):
         assert "Verified, with a warning" in page and "restored from a backup" in page
+
+
+def test_many_parts_or_a_long_injection_are_cut_short_too(memory, client):
+    session = memory.create("s")
+    session.append(Message("user", (*[Text("part")] * 99, Text("ending"))))
+    session.inject("word " * 4000 + "postscript")
+    for url, link, end in (
+        ("/sessions/s", "Show all 100 parts", "ending"),
+        ("/sessions/s/at/3", "Read all 20,010 characters", "postscript"),
+    ):
+        page = client.get(url)
+        assert end not in page.text and end in client.get(*links(page, link)).text
