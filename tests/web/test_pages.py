@@ -265,3 +265,22 @@ def test_many_parts_or_a_long_injection_are_cut_short_too(memory, client):
     ):
         page = client.get(url)
         assert end not in page.text and end in client.get(*links(page, link)).text
+
+
+def test_a_shared_fact_does_not_name_the_user_or_session_that_it_came_from(memory):
+    session = memory.create("private-id", user="alice")
+    session.append(user("Hello"))
+    session.remember("The sky is blue", shared=True)
+    for url in ("/knowledge", "/search?q=sky"):
+        page = visitor(memory.for_user("bob")).get(url)
+        assert "is blue" in page.text and not re.search("alice|private-id", page.text)
+
+
+def test_a_fork_shows_the_knowledge_that_it_inherits(memory, client):
+    session = memory.create("s")
+    session.append(*turns(1))
+    session.remember("Known before")
+    session.fork("fork").fork("twice")
+    session.remember("Learned afterwards")
+    for page in (client.get("/sessions/twice/knowledge").text, memory.html("twice")):
+        assert "Known before" in page and "Learned afterwards" not in page

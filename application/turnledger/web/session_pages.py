@@ -18,7 +18,6 @@ from turnledger import (
 from turnledger.web import rows
 from turnledger.web.markup import as_json
 from turnledger.web.subject import Subject
-from turnledger.web.tenant_pages import paged
 from turnledger.web.visits import Visit
 
 
@@ -143,8 +142,7 @@ def request_json(visit: Visit, subject: Subject) -> Response:
 
 @_of_session
 def knowledge(visit: Visit, subject: Subject) -> Response:
-    known = visit.ledger.knowledge(user=subject.info.user, superseded=True)
-    entries = paged(visit, [entry for entry in known if entry.session_id == subject.id])
+    entries = visit.page_of(subject.knowledge)
     note = visit.ledger.replay(subject.id, version=subject.last).note() if subject.last else None
     return visit.show("session_knowledge", subject=subject, entries=entries, note=note)
 

@@ -12,7 +12,6 @@ def page(ledger: Ledger, id: str) -> str:
     # A file may be read far from its store, so a damaged session raises and is not cut short.
     entries = ledger.transcript(id, version=None if subject.problem else subject.last)
     chart = subject.chart(whole=True)
-    known = ledger.knowledge(user=subject.info.user, superseded=True)
     return render(
         "standalone.html",
         links=Anchors(),
@@ -21,6 +20,6 @@ def page(ledger: Ledger, id: str) -> str:
         chart=chart,
         rows=rows.of_entries(entries, chart.calls if chart else ()),
         by_version={entry.version: entry for entry in entries},
-        entries=[entry for entry in known if entry.session_id == id],
+        entries=subject.knowledge,
         head=ledger.event(id, subject.last),
     )

@@ -1,8 +1,17 @@
 """The session that a page is about. Each fact is read only if the page shows it."""
 
+from contextlib import suppress
 from functools import cached_property
 
-from turnledger import Ledger, OpenCall, Problem, Report, SessionQuarantined
+from turnledger import (
+    Knowledge,
+    Ledger,
+    OpenCall,
+    Problem,
+    Report,
+    SessionNotFound,
+    SessionQuarantined,
+)
 from turnledger.web import lineage
 from turnledger.web.chart import Chart
 
@@ -60,6 +69,17 @@ class Subject:
     @cached_property
     def relatives(self) -> list[lineage.Relatives]:
         return lineage.relatives(self.ledger, self.info)
+
+    @cached_property
+    def knowledge(self) -> list[Knowledge]:
+        """What was first recorded in this history, which for a fork begins in its parent."""
+        info, ends = self.info, {self.id: self.last}
+        with suppress(SessionNotFound):
+            while info.parent and info.parent not in ends:
+                ends[info.parent] = min(info.forked_at or 0, ends[info.id])
+                info = self.ledger.info(info.parent)
+        known = self.ledger.knowledge(user=self.info.user, superseded=True)
+        return [entry for entry in known if entry.version <= ends.get(entry.session_id, 0)]
 
     def chart(self, before: int | None = None, *, whole: bool = False) -> Chart | None:
         """The whole history, or the stretch of it that ends just `before` a version."""

@@ -1,17 +1,12 @@
 """The pages that span sessions: the list, search, knowledge and work."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 from starlette.responses import Response
 
-from turnledger import AggregateNotFound, Page, SessionNotFound
-from turnledger.web.visits import Visit
+from turnledger import AggregateNotFound, SessionNotFound
+from turnledger.web.visits import ROWS, Visit
 
-T = TypeVar("T")
-
-_ROWS = 50
 _HITS, _MOST_HITS = 20, 200
 
 
@@ -24,7 +19,7 @@ def sessions(visit: Visit) -> Response:
         parent=visit.text("parent"),
         labels={label: value} if label else None,
         cursor=visit.text("cursor"),
-        limit=_ROWS,
+        limit=ROWS,
     )
     names = ("user", "status", "prefix", "label", "parent")
     filters = {name: text for name in names if (text := visit.text(name))}
@@ -36,33 +31,36 @@ def search(visit: Visit) -> Response:
     hits = visit.ledger.search(
         visit.text("q") or "", user=visit.text("user"), role=visit.text("role"), limit=limit
     )
-    titles = {}
-    for id in {hit.session_id for hit in hits}:
-        with suppress(SessionNotFound):  # A shared fact may come from another user's session.
-            titles[id] = visit.ledger.info(id).title or id
+    titles = _titles(visit, {hit.session_id for hit in hits})
     more = limit + _HITS if len(hits) == limit < _MOST_HITS else None
     return visit.show("search", hits=hits, titles=titles, more=more)
 
 
 def knowledge(visit: Visit) -> Response:
-    entries = visit.ledger.knowledge(
+    known = visit.ledger.knowledge(
         user=visit.text("user"), kind=visit.text("kind"), area=visit.text("area"), superseded=True
     )
-    return visit.show("knowledge", entries=paged(visit, entries[::-1]))
+    entries = visit.page_of(known[::-1])
+    ids = {entry.session_id for entry in entries}
+    return visit.show("knowledge", entries=entries, unseen=ids - set(_titles(visit, ids)))
 
 
 def works(visit: Visit) -> Response:
-    return visit.show("works", works=paged(visit, visit.ledger.works()))
+    return visit.show("works", works=visit.page_of(visit.ledger.works()))
 
 
 def work(visit: Visit) -> Response:
     handle = visit.ledger.work(visit.id)
     if not handle.version:
         raise AggregateNotFound(f"Tenant {visit.ledger.tenant} has no work {visit.id}.")
-    tied = visit.ledger.sessions(labels={"turnledger.work": visit.id}, limit=_ROWS)
+    tied = visit.ledger.sessions(labels={"turnledger.work": visit.id}, limit=ROWS)
     return visit.show("work", work=handle.state, sessions=tied)
 
 
-def paged(visit: Visit, everything: Sequence[T]) -> Page[T]:
-    end = (visit.number("skip") or 0) + _ROWS
-    return Page(everything[end - _ROWS : end], str(end) if end < len(everything) else None)
+def _titles(visit: Visit, ids: set[str]) -> dict[str, str]:
+    """A shared fact may come from another user's session, which is left out and goes unnamed."""
+    titles = {}
+    for id in ids:
+        with suppress(SessionNotFound):
+            titles[id] = visit.ledger.info(id).title or id
+    return titles

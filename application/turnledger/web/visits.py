@@ -1,14 +1,20 @@
 """One request for a page: what it asks for, and the way to answer it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from turnledger import InvalidArgument, Ledger
+from turnledger import InvalidArgument, Ledger, Page
 from turnledger.web.links import Links, id_in
 from turnledger.web.rendering import render
+
+T = TypeVar("T")
+
+ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,10 @@ class Visit:
         if (text := self.text(name)) is not None and not re.fullmatch("[0-9]{1,18}", text):
             raise InvalidArgument(f"{name} is a whole number, not {text[:40]!r}.")
         return None if text is None else int(text)
+
+    def page_of(self, everything: Sequence[T]) -> Page[T]:
+        end = (self.number("skip") or 0) + ROWS
+        return Page(everything[end - ROWS : end], str(end) if end < len(everything) else None)
 
     def show(self, page: str, /, *, code: int = 200, **context: object) -> Response:
         shared = {"links": self.links, "tenant": self.ledger.tenant, "asked": self.text}
