@@ -66,3 +66,12 @@ def test_every_answer_has_the_content_policy_and_is_not_cached(client):
         policy = answer.headers["content-security-policy"]
         assert policy.startswith("default-src 'none'") and "unsafe" not in policy
         assert answer.headers["cache-control"] == "no-store"
+
+
+def test_a_named_host_may_have_a_port_and_one_that_could_never_match_is_refused(memory):
+    client = visitor(memory, ELSEWHERE, hosts=["audit.example:8443", "::1"])
+    for host in ("audit.example:8443", "[::1]"):
+        assert client.get("/", headers={"Host": host}).status_code == 200
+    for host in ("", "*", "*.example", ELSEWHERE):
+        with pytest.raises(InvalidArgument, match="in full"):
+            create_viewer(memory, hosts=[host])

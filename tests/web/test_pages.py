@@ -1,6 +1,7 @@
 import re
 import sqlite3
 from contextlib import closing
+from urllib.parse import quote
 
 import pytest
 from starlette.applications import Starlette
@@ -284,3 +285,10 @@ def test_a_fork_shows_the_knowledge_that_it_inherits(memory, client):
     session.remember("Learned afterwards")
     for page in (client.get("/sessions/twice/knowledge").text, memory.html("twice")):
         assert "Known before" in page and "Learned afterwards" not in page
+
+
+@pytest.mark.parametrize("id", ["a~b", "é 1"])
+def test_an_address_that_is_typed_the_usual_way_works(memory, client, id):
+    memory.create(id)
+    assert client.get(f"/sessions/{quote(id)}").status_code == 200
+    assert id in words(client.get("/sessions"))

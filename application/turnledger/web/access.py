@@ -49,7 +49,7 @@ class Gate:
                 "Make one with secrets.token_urlsafe()."
             )
         names = [hosts] if isinstance(hosts, str) else hosts
-        self._hosts = None if names is None else {name.lower() for name in names}
+        self._hosts = None if names is None else set(map(_name_of, names))
         self._app, self._pass = app, token and _pass_for(token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,8 +77,7 @@ class Gate:
         return None if self._accepts(request.cookies.get(_COOKIE, "")) else _ask(request)
 
     def _answers_at(self, request: Request) -> bool:
-        found = _HOST.fullmatch(request.headers.get("host", "").lower())
-        host = (found[1] or found[2]) if found else ""
+        host = _host_in(request.headers.get("host", ""))
         if self._hosts is not None:
             return host in self._hosts
         # The header stops another site that has pointed its name at this machine. But any client
@@ -102,6 +101,21 @@ class Gate:
         path, secure = Links.of(request).root or "/", request.scope.get("scheme") == "https"
         response.set_cookie(_COOKIE, offered, path=path, secure=secure, httponly=True)
         return response
+
+
+def _host_in(header: str) -> str:
+    found = _HOST.fullmatch(header.lower())
+    return (found[1] or found[2]) if found else ""
+
+
+def _name_of(host: str) -> str:
+    name = _host_in(host) or _host_in(f"[{host}]")
+    if not name or re.search(r"[*/\s]", name):
+        raise InvalidArgument(
+            f"No request would match the host {host!r}. "
+            "Give each name in full, such as ops.example.com."
+        )
+    return name
 
 
 def _pass_for(token: str) -> str:

@@ -17,6 +17,7 @@ from turnledger.web.visits import Visit
 
 _PAGES: dict[str, Callable[[Visit], Response]] = {
     "/": tenant_pages.sessions,
+    "/sessions": tenant_pages.sessions,
     "/search": tenant_pages.search,
     "/knowledge": tenant_pages.knowledge,
     "/works": tenant_pages.works,

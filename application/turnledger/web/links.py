@@ -13,7 +13,8 @@ def slug(id: str) -> str:
 
 
 def id_in(slug: str) -> str:
-    return unquote(slug.replace("~", "%"))
+    """The server has already decoded any %, and a ~ that spells no byte stands for itself."""
+    return re.sub("(?:~[0-9A-F]{2})+", lambda found: unquote(found[0].replace("~", "%")), slug)
 
 
 class Links:

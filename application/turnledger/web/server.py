@@ -28,8 +28,9 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]  # The rest repeats the address.
         raise InvalidArgument(
-            f"The viewer cannot listen on {host}, port {port}: {error.strerror}. "
+            f"The viewer cannot listen on {host}, port {port}: {reason}. "
             "Choose another --host or --port."
         ) from None
     # asyncio does this only for sockets of its own, and without it a small answer waits 40 ms.
