@@ -1,6 +1,7 @@
 import re
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 from urllib.parse import quote
 
 import pytest
@@ -292,3 +293,21 @@ def test_an_address_that_is_typed_the_usual_way_works(memory, client, id):
     memory.create(id)
     assert client.get(f"/sessions/{quote(id)}").status_code == 200
     assert id in words(client.get("/sessions"))
+
+
+def test_a_page_of_a_longer_history_says_which_part_it_is(memory, client):
+    memory.create("s").append(*turns(60))
+    assert "Versions 72 to 121 of 121" in words(client.get("/sessions/s"))
+    assert "120 messages · 50 shown" in words(client.get("/sessions/s/at/121"))
+
+
+def test_a_fork_that_has_its_parents_title_is_told_apart_by_its_id(memory, client):
+    memory.create("s", title="Same").fork("retry")
+    assert "Forks Same retry · at version 1" in words(client.get("/sessions/s"))
+
+
+def test_a_message_gives_the_time_recorded_beside_the_time_that_it_claims(memory, client):
+    memory.create("s").append(user("Hello", sent_at=datetime(2001, 2, 3, tzinfo=UTC)))
+    said = words(client.get("/sessions/s/messages/2"))
+    assert f"Recorded at {memory.event('s', 2).time:%Y-%m-%d}" in said
+    assert "sent at 2001-02-03" in said
