@@ -196,3 +196,13 @@ def test_damage_found_after_a_page_opens_takes_its_messages_away(page, on_disk, 
         page.goto(f"{url}sessions/s", wait_until="commit")
         expect(page.locator(".notice")).to_contain_text("Quarantined at version 9")
         expect(page.locator("article")).to_have_count(0)
+
+
+def test_the_chart_follows_the_slider_to_another_stretch(page, site, monkeypatch):
+    monkeypatch.setattr("turnledger.web.subject._CHARTED", 10)
+    site.ledger.create("stretches").append(*turns(10))
+    page.goto("/audit/sessions/stretches/at")
+    expect(page.locator(".chart")).to_have_attribute("data-first", "12")
+    page.get_by_role("slider").fill("5")
+    expect(page.locator(".chart")).to_have_attribute("data-first", "2")
+    expect(page.locator(".now")).to_have_attribute("visibility", "visible")

@@ -311,3 +311,13 @@ def test_a_message_gives_the_time_recorded_beside_the_time_that_it_claims(memory
     said = words(client.get("/sessions/s/messages/2"))
     assert f"Recorded at {memory.event('s', 2).time:%Y-%m-%d}" in said
     assert "sent at 2001-02-03" in said
+
+
+def test_a_moment_links_to_all_that_was_compacted_and_calls_no_question_interrupted(memory, client):
+    session = memory.create("s")
+    session.append(*turns(5))
+    session.compact(keep_turns=0)
+    page = client.get("/sessions/s/at/12")
+    assert links(page, "and 4 more removed") == ["/sessions/s/replaced/12"]
+    said = words(client.get("/sessions/s/at/2"))
+    assert "a reply is due" in said and "interrupted" not in said

@@ -116,7 +116,9 @@ def _entry(visit: Visit, subject: Subject) -> TranscriptEntry:
 
 @_of_session
 def calls(visit: Visit, subject: Subject) -> Response:
-    chart = subject.chart(visit.number("before"), whole=bool(visit.text("whole")))
+    around = visit.number("around")
+    before = subject.chart_end(around) if around else visit.number("before")
+    chart = subject.chart(before, whole=bool(visit.text("whole")))
     return visit.show_part_or("calls", "chart", subject=subject, chart=chart)
 
 

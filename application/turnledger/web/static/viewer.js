@@ -19,6 +19,7 @@ async function fill(panel) {
     // This page was drawn before the damage was known, and may show what comes after it.
     if (panel.querySelector(".verdict.bad")) location.replace(url);
     markChart();
+    moveChart();
   } catch {
     // The link stays, and its page says what went wrong.
   }
@@ -45,6 +46,7 @@ const travel = document.querySelector("form.travel");
 const slider = travel?.querySelector("[type=range]");
 let shown = Number(slider?.value);
 let loading = false;
+let charting = false;
 
 function isModified(event) {
   return event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
@@ -59,6 +61,23 @@ function markChart() {
   line.setAttribute("x1", `${share * 100}%`);
   line.setAttribute("x2", `${share * 100}%`);
   line.setAttribute("visibility", share < 0 || share > 1 ? "hidden" : "visible");
+}
+
+// A long session is charted a stretch at a time, and the slider can leave that stretch.
+async function moveChart() {
+  const chart = document.querySelector(".chart");
+  if (!chart || !slider || charting) return;
+  const version = shown;
+  if (version >= Number(chart.dataset.first) && version <= Number(chart.dataset.last)) return;
+  charting = true;
+  try {
+    chart.replaceWith(await fetchPart(`${travel.dataset.chart}?around=${version}`));
+  } catch {
+    // The old stretch stays, and its axis says which it is.
+  }
+  charting = false;
+  markChart();
+  if (version !== shown) moveChart();
 }
 
 function addressOf(version) {
@@ -87,6 +106,7 @@ async function goTo(version) {
   travel.querySelector("[rel=next]").href = addressOf(shown + 1);
   travel.querySelector("[role=status]").textContent = moment.querySelector("h2").textContent;
   history.replaceState(null, "", addressOf(shown));
+  moveChart();
 }
 
 if (travel) {
