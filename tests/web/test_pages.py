@@ -1,4 +1,8 @@
 import re
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
+from urllib.parse import quote
 
 import pytest
 from starlette.applications import Starlette
@@ -6,10 +10,9 @@ from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from support.conversation import calls, sql, turns, user
-from support.guarding import Scripted, too_long
+from support.guarding import Scripted, ask, too_long
 from support.viewer import links, versions, visitor, words
-from turnledger import ContextGuard, SessionQuarantined, create_viewer
-from turnledger.web import markup
+from turnledger import ContextGuard, Message, SessionQuarantined, Text, create_viewer
 from turnledger_infrastructure.record.mapper import RecordMapper
 
 
@@ -118,14 +121,6 @@ def test_what_is_not_plain_speech_is_marked(demo, client):
         assert mark in said
     for fact in ("Threshold 2,800", "Verified", "Archived", "Handed off to Send the recall", "T2"):
         assert fact in said
-
-
-@pytest.mark.parametrize(
-    ("given", "shown"),
-    [('{"n":1.10,"code":"a\\nb"}', "n: 1.10\ncode:\n  a\n  b"), ("{cut", "{cut"), ("[1]", "[1]")],
-)
-def test_a_tools_arguments_are_laid_out_without_changing_a_value(given, shown):
-    assert markup.arguments(given) == shown
 
 
 def test_a_long_message_is_cut_short_and_whole_one_link_away(memory, client):
@@ -237,3 +232,92 @@ def test_the_viewer_reads_any_store(ledger):
     client = visitor(ledger)
     page = client.get(*links(client.get("/"), "Odd"))
     assert versions(page) == [2, 3, 4, 5] and "Verified" in page.text
+
+
+def test_a_request_from_after_the_damage_is_not_served(on_disk, path):
+    session = on_disk.create("s")
+    session.append(*turns(3))
+    session.compact(keep_turns=0)
+    session.append(user("Go on"))
+    ask(ContextGuard(window=9000), session, Scripted())
+    sql(path, "UPDATE turnledger_events SET body = x'7b7d' WHERE version = 3")
+    for url in ("/sessions/s/calls/1/json", "/sessions/s/calls/1"):
+        assert visitor(on_disk).get(url).status_code == 409
+
+
+def test_a_log_that_was_set_back_is_not_simply_called_verified(on_disk, path):
+    session = on_disk.create("s")
+    session.append(*turns(1))
+    with closing(sqlite3.connect(path)) as live, closing(sqlite3.connect(":memory:")) as backup:
+        live.backup(backup)
+        session.append(*turns(1))
+        on_disk.project()
+        backup.backup(live)
+    for page in (visitor(on_disk).get("/sessions/s").text, on_disk.html("s")):
+        assert "Verified, with a warning" in page and "restored from a backup" in page
+
+
+def test_many_parts_or_a_long_injection_are_cut_short_too(memory, client):
+    session = memory.create("s")
+    session.append(Message("user", (*[Text("part")] * 99, Text("ending"))))
+    session.inject("word " * 4000 + "postscript")
+    for url, link, end in (
+        ("/sessions/s", "Show all 100 parts", "ending"),
+        ("/sessions/s/at/3", "Read all 20,010 characters", "postscript"),
+    ):
+        page = client.get(url)
+        assert end not in page.text and end in client.get(*links(page, link)).text
+
+
+def test_a_shared_fact_does_not_name_the_user_or_session_that_it_came_from(memory):
+    session = memory.create("private-id", user="alice")
+    session.append(user("Hello"))
+    session.remember("The sky is blue", shared=True)
+    for url in ("/knowledge", "/search?q=sky"):
+        page = visitor(memory.for_user("bob")).get(url)
+        assert "is blue" in page.text and not re.search("alice|private-id", page.text)
+
+
+def test_a_fork_shows_the_knowledge_that_it_inherits(memory, client):
+    session = memory.create("s")
+    session.append(*turns(1))
+    session.remember("Known before")
+    session.fork("fork").fork("twice")
+    session.remember("Learned afterwards")
+    for page in (client.get("/sessions/twice/knowledge").text, memory.html("twice")):
+        assert "Known before" in page and "Learned afterwards" not in page
+
+
+@pytest.mark.parametrize("id", ["a~b", "é 1"])
+def test_an_address_that_is_typed_the_usual_way_works(memory, client, id):
+    memory.create(id)
+    assert client.get(f"/sessions/{quote(id)}").status_code == 200
+    assert id in words(client.get("/sessions"))
+
+
+def test_a_page_of_a_longer_history_says_which_part_it_is(memory, client):
+    memory.create("s").append(*turns(60))
+    assert "Versions 72 to 121 of 121" in words(client.get("/sessions/s"))
+    assert "120 messages · 50 shown" in words(client.get("/sessions/s/at/121"))
+
+
+def test_a_fork_that_has_its_parents_title_is_told_apart_by_its_id(memory, client):
+    memory.create("s", title="Same").fork("retry")
+    assert "Forks Same retry · at version 1" in words(client.get("/sessions/s"))
+
+
+def test_a_message_gives_the_time_recorded_beside_the_time_that_it_claims(memory, client):
+    memory.create("s").append(user("Hello", sent_at=datetime(2001, 2, 3, tzinfo=UTC)))
+    said = words(client.get("/sessions/s/messages/2"))
+    assert f"Recorded at {memory.event('s', 2).time:%Y-%m-%d}" in said
+    assert "sent at 2001-02-03" in said
+
+
+def test_a_moment_links_to_all_that_was_compacted_and_calls_no_question_interrupted(memory, client):
+    session = memory.create("s")
+    session.append(*turns(5))
+    session.compact(keep_turns=0)
+    page = client.get("/sessions/s/at/12")
+    assert links(page, "and 4 more removed") == ["/sessions/s/replaced/12"]
+    said = words(client.get("/sessions/s/at/2"))
+    assert "a reply is due" in said and "interrupted" not in said

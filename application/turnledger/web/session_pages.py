@@ -18,7 +18,6 @@ from turnledger import (
 from turnledger.web import rows
 from turnledger.web.markup import as_json
 from turnledger.web.subject import Subject
-from turnledger.web.tenant_pages import paged
 from turnledger.web.visits import Visit
 
 
@@ -117,7 +116,9 @@ def _entry(visit: Visit, subject: Subject) -> TranscriptEntry:
 
 @_of_session
 def calls(visit: Visit, subject: Subject) -> Response:
-    chart = subject.chart(visit.number("before"), whole=bool(visit.text("whole")))
+    around = visit.number("around")
+    before = subject.chart_end(around) if around else visit.number("before")
+    chart = subject.chart(before, whole=bool(visit.text("whole")))
     return visit.show_part_or("calls", "chart", subject=subject, chart=chart)
 
 
@@ -133,15 +134,17 @@ def call(visit: Visit, subject: Subject) -> Response:
     return visit.show("call", subject=subject, call=attempt, request=request, refusal=refusal)
 
 
-def request_json(visit: Visit) -> Response:
-    request = visit.ledger.request(visit.id, visit.number("number") or 0)
+@_of_session
+def request_json(visit: Visit, subject: Subject) -> Response:
+    number = visit.number("number") or 0
+    subject.require_sound(visit.ledger.call(subject.id, number).version)
+    request = visit.ledger.request(subject.id, number)
     return Response(as_json(request), media_type="application/json")
 
 
 @_of_session
 def knowledge(visit: Visit, subject: Subject) -> Response:
-    known = visit.ledger.knowledge(user=subject.info.user, superseded=True)
-    entries = paged(visit, [entry for entry in known if entry.session_id == subject.id])
+    entries = visit.page_of(subject.knowledge)
     note = visit.ledger.replay(subject.id, version=subject.last).note() if subject.last else None
     return visit.show("session_knowledge", subject=subject, entries=entries, note=note)
 
