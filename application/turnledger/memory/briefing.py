@@ -29,6 +29,7 @@ _OPENING = "[From earlier sessions. Some of it may be out of date.]"
 _RUNS_LOOKED_AT = 10
 _OF_A_SUBAGENT = {"imported_from", "parent"}
 _FACTS, _MESSAGES = 20, 5
+_LAST_FILES = 10
 _MESSAGES_LOOKED_AT = 30
 _LEAST_RELEVANCE = 0.3
 _ALIKE = 0.8
@@ -132,15 +133,21 @@ class _Sources:
                 yield hit
 
     def last_run(self, work_budget: int, *, requests: bool) -> list[Line]:
-        """The latest note. The session that is being briefed may already exist, and has none."""
+        """The latest note, and what was asked and touched in a later run that left none.
+
+        The session that is being briefed may already exist, and has neither.
+        """
         runs = list(self._runs())
         noted = next((known for _, known in runs if known.checkpoints), None)
-        known = noted or next((known for _, known in runs if known.requests), None)
+        later = next((known for _, known in runs if known.requests and known is not noted), None)
         found = carrying.tied_work(runs[0][0], work_budget, estimate_tokens) if runs else []
-        if known is None:
-            return found
-        asked = [*known.requests[:1], *known.requests[1:][-2:]] if requests and not noted else []
-        return [*found, *_note_lines(known), *lines("Asked last time", asked, latest_first=False)]
+        if known := noted or later:
+            found += _note_lines(known)
+        if later and requests:
+            asked = [*later.requests[:1], *later.requests[1:][-2:]]
+            found += lines("Asked last time", asked, latest_first=False)
+            found += lines("Key files", later.key_files()[-_LAST_FILES:])
+        return found
 
     def _runs(self) -> Iterator[tuple[Stream[Session], Recollection]]:
         # An imported sub-agent is part of its parent's run, and no user wrote its requests.

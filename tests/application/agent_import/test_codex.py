@@ -183,8 +183,9 @@ def test_an_item_may_hold_more_lines_than_its_event(store, codex):
     assert brief(codex.imported(store).history()) == ["Attached:", "q"]
 
 
-def test_what_an_ide_puts_before_a_prompt_stays_out_of_titles_and_search(store, codex):
-    preamble = "# Context from my IDE setup:\n\n## Open tabs:\nzebras\n\n## My request for Codex:\n"
+@pytest.mark.parametrize("heading", ["Context from my IDE setup", "Files mentioned by the user"])
+def test_what_an_ide_puts_before_a_prompt_stays_out_of_titles_and_search(store, codex, heading):
+    preamble = f"# {heading}:\n\n## Open tabs:\nzebras\n\n## My request for Codex:\n"
     codex.user(f"{preamble}Fix the parser")
     assert brief(codex.imported(store).context()) == [f"context:{preamble}", "Fix the parser"]
     assert (store.info("t1").title, store.search("zebras")) == ("Fix the parser", [])

@@ -242,7 +242,7 @@ def test_a_briefing_has_only_what_is_relevant(ledger):
     assert found(routine="backup") == ["latest backup", "Tapes"]
     assert found(query="invoices") == ["Invoices", "kept?"]
     assert found(query="invoices", routine="backup") == ["latest backup", "Tapes", "Invoices"]
-    assert found() == ["latest report", "Tapes", "Invoices"]
+    assert found() == ["latest report", "Tapes", "Invoices", "kept?"]
     assert ledger.briefing(user="alice", query="zebras") == ledger.briefing(routine="none") == ""
 
 
@@ -391,3 +391,13 @@ def test_a_request_that_the_plain_summary_quotes_is_in_the_briefing_once(on_disk
     session.compact(keep_turns=1)
     briefing = session.handoff().injected[0]
     assert [briefing.count(text) for text in ("q0", "q3", "Last reply: a2")] == [1, 1, 1]
+
+
+def test_an_old_note_does_not_hide_what_a_later_run_was_asked_and_changed(on_disk):
+    noted = on_disk.create(labels={"routine": "r"}, history=[user("Asked long ago")])
+    noted.checkpoint(notes="An old note")
+    write = assistant(tool_calls=[ToolCall("c1", "write", '{"path":"/srv/a.py"}')])
+    on_disk.create(labels={"routine": "r"}, history=[user("Asked since"), write, result("c1")])
+    text = on_disk.briefing(routine="r")
+    parts = ("An old note", "Asked since", "/srv/a.py", "Asked long ago")
+    assert [part in text for part in parts] == [True, True, True, False]

@@ -30,7 +30,8 @@ _OPENINGS = (
     "Warning: Your account was flagged for potentially high-risk",
 )
 _INJECTED = re.compile(rf"\s*(?:<(?:{_TAGS})[\s>]|{'|'.join(map(re.escape, _OPENINGS))})")
-_FROM_THE_IDE = re.compile(r"\s*# Context from my IDE setup:.*\n## My request for Codex:\n", re.S)
+_PREAMBLES = "Context from my IDE setup|Files mentioned by the user"
+_FROM_THE_IDE = re.compile(rf"\s*# (?:{_PREAMBLES}):.*\n## My request for Codex:\n", re.S)
 _IMAGE_TAG = re.compile(r"<image(?: name=[^\n]*)?>|</image>")
 
 
