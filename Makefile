@@ -15,7 +15,7 @@ test-live: $(VENV)/.dev
 
 faults: $(VENV)/.dev
 	TURNLEDGER_TEST_FAULTS=full $(BIN)/pytest -q -n auto --dist worksteal --show-capture=no \
-		tests/faults tests/infrastructure/postgres
+		tests/faults tests/infrastructure/postgres tests/application/guard/test_soak.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
