@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-live faults lint bench recall clean
+.PHONY: demo test test-live faults compare lint bench recall clean
 
 demo: $(VENV)/.core
 	@$(BIN)/turnledger demo
@@ -16,6 +16,9 @@ test-live: $(VENV)/.dev
 faults: $(VENV)/.dev
 	TURNLEDGER_TEST_FAULTS=full $(BIN)/pytest -q -n auto --dist worksteal --show-capture=no \
 		tests/faults tests/infrastructure/postgres
+
+compare: $(VENV)/.dev
+	@$(BIN)/python -m benchmarks.faults
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""The same faults, put to Turnledger and to the stores that it replaces."""

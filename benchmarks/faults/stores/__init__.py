@@ -1,0 +1,1 @@
+"""Each store under comparison, driven as its own users drive it."""
