@@ -63,7 +63,10 @@ def url_on_disk(request, kind, disk):
 @contextmanager
 def filled(disk, room):
     ballast = disk / "ballast"
-    ballast.write_bytes(bytes(shutil.disk_usage(disk).free - room))
+    # A server may write meanwhile, so the free space cannot be known in advance.
+    with suppress(OSError):
+        ballast.write_bytes(bytes(shutil.disk_usage(disk).total))
+    os.truncate(ballast, ballast.stat().st_size - room)
     yield
     ballast.unlink()
 
