@@ -1,0 +1,1 @@
+"""Turnledger beside the stores that it replaces, and beside the bare driver."""

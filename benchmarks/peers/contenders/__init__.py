@@ -1,0 +1,1 @@
+"""One module for each framework, driven the way that costs it least."""
