@@ -1,9 +1,12 @@
 """Eight processes appending to PostgreSQL at once, each to a conversation of its own."""
 
+from __future__ import annotations
+
 import asyncio
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from threading import Barrier
+from contextlib import AsyncExitStack
+from threading import Barrier, Lock
 from time import monotonic
 
 from benchmarks.peers import report, workload
@@ -22,12 +25,16 @@ PEERS: dict[str, Contender] = {
 CONTENDERS: dict[str, Contender] = {"Turnledger": ledger.handle, **PEERS, "floor": floor.postgres}
 
 
-def _write(name: str, url: str, chat: str, count: int, ready: Barrier) -> tuple[float, float]:
+def _write(
+    name: str, url: str, chat: str, count: int, opening: Lock, ready: Barrier
+) -> tuple[float, float]:
     """When this writer began and ended, by a clock that all processes share."""
 
     async def write() -> tuple[float, float]:
         batches = workload.batches(count, 1)
-        async with CONTENDERS[name](url, chat) as conversation:
+        async with AsyncExitStack() as stack:
+            with opening:  # Not every contender can set up its tables in a race.
+                conversation = await stack.enter_async_context(CONTENDERS[name](url, chat))
             ready.wait()
             began = monotonic()
             for batch in batches:
@@ -37,7 +44,11 @@ def _write(name: str, url: str, chat: str, count: int, ready: Barrier) -> tuple[
             await expect(count, conversation)
         return began, ended
 
-    return asyncio.run(write())
+    try:
+        return asyncio.run(write())
+    except Exception:
+        ready.abort()  # Or the others would wait for this one for ever.
+        raise
 
 
 async def together(run: Run) -> None:
@@ -47,15 +58,12 @@ async def together(run: Run) -> None:
         spawn.Manager() as manager,
         ProcessPoolExecutor(WRITERS, spawn) as pool,
     ):
-        ready = manager.Barrier(WRITERS, timeout=120)
-        for contender in CONTENDERS.values():  # Not all of them can make their tables in a race.
-            async with contender(url, "first"):
-                pass
+        opening, ready = manager.Lock(), manager.Barrier(WRITERS)
 
         async def measure(name: str, number: int) -> float:
             prefix = f"chat-{list(CONTENDERS).index(name)}-{number}"
             writers = [
-                pool.submit(_write, name, url, f"{prefix}-{writer}", count, ready)
+                pool.submit(_write, name, url, f"{prefix}-{writer}", count, opening, ready)
                 for writer in range(WRITERS)
             ]
             began, ended = zip(*(writer.result() for writer in writers), strict=True)
