@@ -28,7 +28,7 @@ async def _times(
 
 
 async def singly(run: Run) -> None:
-    rounds = 4 * run.scaled(500)
+    rounds = 4 * run.scaled(250)
     times = await _times(lineup.SQLITE, run.file, rounds, 1)
     report.figures(f"Durable append, SQLite (median of {rounds:,})", times)
     report.speed(1.5, times, ["SQLiteSession"])

@@ -8,7 +8,7 @@ from benchmarks.peers.conversation import expect
 from benchmarks.peers.run import Run
 from benchmarks.peers.timing import medians, milliseconds
 
-ROUNDS = 15
+ROUNDS = 9
 
 
 async def cold(run: Run) -> None:

@@ -1,5 +1,6 @@
 """A whole command, in a new process, against only importing the OpenAI Agents SDK."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from benchmarks.peers.timing import medians, milliseconds
 
 
 async def start_up(run: Run) -> None:
-    file, rounds = run.file("Turnledger"), run.scaled(9)
+    file, rounds = run.file("Turnledger"), run.scaled(5)
     with open_ledger(file) as ledger:
         for number in range(20):
             ledger.create(title=f"Order {number}")
@@ -20,9 +21,11 @@ async def start_up(run: Run) -> None:
         "turnledger list": [program, "--store", f"sqlite:///{file}", "list"],
         "import agents": [sys.executable, "-c", "import agents"],
     }
+    # Where this is set, every start would compile its sources again.
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 
     async def start(name: str) -> None:
-        subprocess.run(commands[name], check=True, capture_output=True)
+        subprocess.run(commands[name], check=True, capture_output=True, env=environment)
 
     for name in commands:  # The first start compiles bytecode and builds the views.
         await start(name)
