@@ -29,7 +29,7 @@ def compact(
     budget = checked_count(budget, "budget", least=20)
     require_summarizer(summarizer)
     require_extractor(extractor)
-    require_current(stream)
+    stream.require_current()
     plan = stream.state.plan_compaction(keep_turns, budget)
     if plan is None:
         return None
@@ -39,11 +39,6 @@ def compact(
         return commit(stream, plan, plain_summary(plan.request), "plain", carry)
     summary = yield from summarise(stream, summarizer, plan.request)
     return commit(stream, plan, summary, "summarizer", carry)
-
-
-def require_current(stream: Stream[Session]) -> None:
-    """Meet any conflict before paying for a model call."""
-    stream.commit(lambda _: [], exclusive=True)
 
 
 def commit(

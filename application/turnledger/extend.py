@@ -11,6 +11,7 @@ from turnledger.asynchronous.threads import in_thread
 from turnledger.batches import Batch
 from turnledger.extension_handles import AggregateHandle
 from turnledger.markdown import markdown_line, markdown_quote
+from turnledger.memory.events import HANDOFF_FROM, HANDOFF_TO
 from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.originals import original_of, with_original
@@ -51,6 +52,8 @@ if TYPE_CHECKING:
     from turnledger_infrastructure.stores.postgres import PostgresStore
 
 __all__ = [
+    "HANDOFF_FROM",
+    "HANDOFF_TO",
     "Advance",
     "Aggregate",
     "AggregateHandle",

@@ -116,6 +116,10 @@ class Stream(Generic[A]):
                 self.behind_since = self.behind_since or self.head
             self._take(unseen)
 
+    def require_current(self) -> None:
+        """Meet any conflict now, before paying for a model call or acting on what was read."""
+        self.commit(lambda _: [], exclusive=True)
+
     def start(self, opening: Sequence[Event]) -> bool:
         """Write a stream's first commit. False if its id is taken."""
         return self._write(opening, None, None)

@@ -130,7 +130,7 @@ class Call:
         session, state = self._budget.session, self._budget.state
         state.require_unarchived()
         if state.exchange.open:
-            session._commit(lambda _: [], exclusive=True)  # Another writer may have answered.
+            session._stream.require_current()  # Another writer may have answered.
             raise session._held()
         prompts = ("system", "instructions", "prompt")
         if not state.live and not any(map(self.params.recorded.get, prompts)):

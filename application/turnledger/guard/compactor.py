@@ -33,13 +33,13 @@ class Compactor:
         choose = partial(options.choose, self._budget, under, needed, to_the_request)
         if (option := choose()) is None:
             return False
-        compacting.require_current(session._stream)
-        self.tried, news = True, Compaction(self._caller, option.plan.request, 0, needed)
+        session._stream.require_current()
+        self.tried = True
         # A hook or a summarizer may itself call the guard on this session.
         session._compacting = True
         try:
             if settings.before_compaction:
-                news = replace(news, tokens=self._budget.tokens())
+                news = Compaction(self._caller, option.plan.request, self._budget.tokens(), needed)
                 yield Outside("before_compaction", partial(settings.before_compaction, news))
             yield from bridging.extract_before(session._stream, "compaction", settings.extractor)
             if settings.before_compaction or settings.extractor:

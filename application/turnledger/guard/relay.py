@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from turnledger.guard.call import Call, Failed, failure_of
 from turnledger_domain.errors import InvalidArgument, InvalidMessage, ReplyIncomplete
+from turnledger_infrastructure.formats.fields import is_model
 from turnledger_infrastructure.models.replies import Reply
 from turnledger_infrastructure.models.streams import assembler
 
@@ -92,7 +93,7 @@ def _ended_early(partial: object) -> ReplyIncomplete:
 
 
 def require_stream(source: object, method: str) -> None:
-    is_reply = isinstance(source, Mapping | str | bytes) or hasattr(type(source), "model_dump")
+    is_reply = isinstance(source, Mapping | str | bytes) or is_model(source)
     if is_reply or not hasattr(source, method):
         raise InvalidArgument(
             f"`send` returned {type(source).__name__}, which is not a stream of that kind. Use "

@@ -51,7 +51,7 @@ def end(
     if no_writeback is not None and not checked_text(no_writeback, "no_writeback").strip():
         raise InvalidArgument("no_writeback is the reason why nothing is worth keeping. Give one.")
     require_extractor(extractor)
-    stream.commit(lambda _: [], exclusive=True)
+    stream.require_current()
     findings = yield from extract(stream, None if stream.state.is_archived else extractor)
 
     def decide(session: Session) -> list[Event]:

@@ -5,6 +5,10 @@ from typing import Literal, TypeAlias
 from turnledger_domain.events import Event, Source
 from turnledger_domain.knowledge import Remembered
 
+# The labels that link a session to the one before it, and to the one after.
+HANDOFF_FROM = "turnledger.handoff_from"
+HANDOFF_TO = "turnledger.handoff_to"
+
 Trigger: TypeAlias = Literal["request", "task", "topic", "compaction", "end"]
 Passage: TypeAlias = Literal["summary", "call", "reply"]
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from turnledger import opening
 from turnledger.extension_handles import following
-from turnledger.memory.events import Continued
+from turnledger.memory.events import HANDOFF_FROM, HANDOFF_TO, Continued
 from turnledger.memory.handoff_briefing import Terms, brief
 from turnledger.memory.notebook import Notebook
 from turnledger.memory.quotes import Quote, as_sources
@@ -30,9 +30,6 @@ from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.draft import Draft
 from turnledger_domain.session.events import Appended, Created, Injected, Labelled, Pinned, Retitled
 from turnledger_domain.values import checked_id
-
-HANDOFF_FROM = "turnledger.handoff_from"
-HANDOFF_TO = "turnledger.handoff_to"
 
 # Their values are ids that no erasure removes, so erasing a predecessor need not untie a session.
 _TIES = ("turnledger.work", "turnledger.task")

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from turnledger.markdown import markdown_line as line
 from turnledger.markdown import markdown_quote as quote
 from turnledger.memory.checkpoints import Note
-from turnledger.memory.handoff import HANDOFF_FROM, HANDOFF_TO
+from turnledger.memory.events import HANDOFF_FROM, HANDOFF_TO
 from turnledger.memory.page_names import PageNames
 from turnledger.memory.snapshots import Snapshot, SnapshotItem
 from turnledger.printable import one_line

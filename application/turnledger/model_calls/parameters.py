@@ -9,6 +9,7 @@ import msgspec
 
 from turnledger_domain.errors import InvalidArgument, InvalidMessage
 from turnledger_domain.values import MAX_DEPTH, clean_json, clean_text
+from turnledger_infrastructure.formats.fields import is_model
 
 _SUPPLY_CONTEXT = ("messages", "input", "previous_response_id", "conversation")
 # These say how to reach a provider, not what to ask it, and several hold credentials.
@@ -100,10 +101,6 @@ def _is_omitted(value: object) -> bool:
     return type(value).__name__ in ("NotGiven", "Omit")
 
 
-def _is_model(value: object) -> bool:
-    return hasattr(type(value), "model_dump")
-
-
 def _is_class(value: object) -> bool:
     return isinstance(value, type) or get_origin(value) is not None
 
@@ -116,7 +113,7 @@ def _copied(value: Any, depth: int = 0) -> Any:
         depth > MAX_DEPTH
         or isinstance(value, bytes | bytearray)
         or _is_class(value)
-        or _is_model(value)
+        or is_model(value)
     ):
         return value
     if type(value) is dict:
@@ -149,7 +146,7 @@ def _as_json(value: Any, depth: int) -> Any:
         return value
     if _is_class(value):
         return _schema(value)
-    if _is_model(value):
+    if is_model(value):
         return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
     if isinstance(value, Mapping):
         given = ((key, item) for key, item in value.items() if not _is_omitted(item))

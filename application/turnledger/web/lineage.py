@@ -4,9 +4,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from turnledger import Ledger, LedgerError, SessionInfo, SessionNotFound
+from turnledger.extend import HANDOFF_FROM, HANDOFF_TO
 
-_HANDOFF_FROM = "turnledger.handoff_from"
-_HANDOFF_TO = "turnledger.handoff_to"
 _WORK = "turnledger.work"
 _TASK = "turnledger.task"
 _PARENT = "parent"  # An import ties a sub-agent to the session that started it.
@@ -48,13 +47,13 @@ def relatives(ledger: Ledger, info: SessionInfo) -> list[Relatives]:
     forks = ledger.sessions(parent=info.id, limit=_MOST)
     handed_to = Relatives("Handed off to", [])
     if info.status in ("archived", "damaged"):
-        handed_to = pointing_here(handed_to.relation, _HANDOFF_FROM)
+        handed_to = pointing_here(handed_to.relation, HANDOFF_FROM)
         if not (handed_to.sessions or info.parent):
-            handed_to = labelled(handed_to.relation, _HANDOFF_TO)
+            handed_to = labelled(handed_to.relation, HANDOFF_TO)
     delegated = _delegations(ledger, info)
     groups = [
         Relatives("Forked from", parent),
-        labelled("Handed off from", _HANDOFF_FROM),
+        labelled("Handed off from", HANDOFF_FROM),
         labelled("Child of", _PARENT),
         handed_to,
         Relatives(

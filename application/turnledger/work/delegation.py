@@ -12,7 +12,7 @@ from hashlib import sha256
 from typing import TYPE_CHECKING
 
 import turnledger
-from turnledger.extend import AggregateHandle, Event, checked_id
+from turnledger.extend import HANDOFF_FROM, HANDOFF_TO, AggregateHandle, Event, checked_id
 from turnledger.work import ties
 from turnledger.work.aggregate import Work
 from turnledger.work.events import Delegated
@@ -86,10 +86,10 @@ def _latest(ledger: Ledger, id: str, user: str | None) -> str:
 
 def _successor(ledger: Ledger, id: str, user: str | None) -> str | None:
     old = ledger.session(id) if ledger.exists(id) else None
-    if old and not old.parent and ties.HANDOFF_TO in old.labels:
+    if old and not old.parent and HANDOFF_TO in old.labels:
         return old.handoff().id  # This finishes a handoff that a crash cut short.
     # A fork of the successor inherits its label, and an earlier fork is only an experiment.
-    heirs = [s for s in ledger.sessions(labels={ties.HANDOFF_FROM: id}, limit=None) if not s.parent]
+    heirs = [s for s in ledger.sessions(labels={HANDOFF_FROM: id}, limit=None) if not s.parent]
     if not heirs and ledger.exists(id):
         forks = ledger.sessions(parent=id, limit=None)
         heirs = [s for s in forks if ledger.replay(id, version=s.forked_at).status == "archived"]

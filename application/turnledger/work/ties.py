@@ -5,8 +5,6 @@ from turnledger.extend import checked_id
 WORK = "turnledger.work"
 TASK = "turnledger.task"
 AGENT = "turnledger.agent"
-HANDOFF_FROM = "turnledger.handoff_from"
-HANDOFF_TO = "turnledger.handoff_to"
 
 
 def labels_for(work: str | None) -> dict[str, str]:

@@ -30,7 +30,7 @@ class Fields:
 
     def __init__(self, value: object, place: str, *, replied: bool = False) -> None:
         self.place = place
-        self.replied = replied or _is_model(value)
+        self.replied = replied or is_model(value)
         fields = self._dumped(value)
         if not isinstance(fields, Mapping):
             self.refuse(f"must be an object, not {_kind(value)}")
@@ -139,7 +139,7 @@ class Fields:
         return value
 
     def _dumped(self, value: Any) -> object:
-        if not _is_model(value):
+        if not is_model(value):
             return value
         try:
             return value.model_dump(by_alias=True, exclude_unset=True, warnings=False)
@@ -151,7 +151,7 @@ def envelope(value: object, key: str) -> Fields:
     """Open what `parse` was given. A bare list is read as a request that holds it under `key`."""
     if isinstance(value, list | tuple):
         return Fields({key: value}, "")
-    if not isinstance(value, Mapping) and not _is_model(value):
+    if not isinstance(value, Mapping) and not is_model(value):
         raise InvalidMessage(
             f"Expected a request, a reply, a list of messages or one message, not {_kind(value)}. "
             "Pass dicts, lists or the SDK's own objects."
@@ -159,7 +159,7 @@ def envelope(value: object, key: str) -> Fields:
     return Fields(value, "")
 
 
-def _is_model(value: object) -> bool:
+def is_model(value: object) -> bool:
     return hasattr(type(value), "model_dump")
 
 
