@@ -8,7 +8,7 @@ demo: $(VENV)/.core
 	@$(BIN)/turnledger demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal
 
 test-live: $(VENV)/.dev
 	$(BIN)/pytest -q -s tests/live

@@ -10,7 +10,7 @@ import pytest
 from turnledger import Ledger
 from turnledger.cli import main
 
-pytest_plugins = ["support.postgres"]
+pytest_plugins = ["support.postgres", "support.quickening"]
 
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite,jsonl,postgres").split(",")
 

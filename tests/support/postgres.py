@@ -215,7 +215,7 @@ def skip_unless_installed():
 def postgres_server():
     """One for each worker, shared by its tests. A test that stops a server starts its own."""
     with skip_unless_installed():
-        server = PostgresServer()
+        server = PostgresServer(autovacuum="off", wal_level="minimal", max_wal_senders=0)
     with server:
         yield server
 
