@@ -11,7 +11,9 @@ from turnledger import extend
 FOLDER = Path(turnledger.__file__).parent / "integrations"
 
 
-@pytest.mark.parametrize("files", ["openai_agents/*.py", "pydantic_ai/*.py", "*.py"])
+@pytest.mark.parametrize(
+    "files", ["langgraph/*.py", "openai_agents/*.py", "pydantic_ai/*.py", "*.py"]
+)
 def test_an_adapter_is_built_on_public_names_alone(files):
     public = {"turnledger": turnledger.__all__, "turnledger.extend": extend.__all__}
     nodes = [node for file in FOLDER.glob(files) for node in ast.walk(ast.parse(file.read_bytes()))]
@@ -32,6 +34,7 @@ def test_an_adapter_is_built_on_public_names_alone(files):
 @pytest.mark.parametrize(
     ("package", "name", "needs"),
     [
+        ("langgraph", "LedgerSaver", "langgraph.checkpoint.base"),
         ("openai_agents", "LedgerSession", "agents"),
         ("pydantic_ai", "LedgerCapability", "pydantic_ai.conversation_store"),
     ],

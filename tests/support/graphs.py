@@ -7,12 +7,16 @@ import sys
 from langchain_core.messages import AIMessage
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Send, interrupt
+from langgraph.types import Command, Send, interrupt
 
 from turnledger import Ledger
 from turnledger.integrations.langgraph import LedgerSaver
 
 CONFIG = {"configurable": {"thread_id": "t"}}
+
+
+def acting():
+    """Stands for the effect of a tool that has one."""
 
 
 def lookup(order: str) -> str:
@@ -22,8 +26,7 @@ def lookup(order: str) -> str:
 
 def refund(order: str) -> str:
     """Refund an order."""
-    if os.environ.get("DIE_IN_REFUND"):
-        os.kill(os.getpid(), signal.SIGKILL)
+    acting()
     return "refunded"
 
 
@@ -32,6 +35,7 @@ def cancel(order: str) -> str:
     answer = interrupt(f"May I cancel {order}?")
     if answer == "fail":
         raise KeyboardInterrupt
+    acting()
     return f"the answer was {answer}"
 
 
@@ -64,6 +68,16 @@ def chain(saver, *nodes, state=MessagesState):
     return builder.add_edge(START, "n0").compile(checkpointer=saver)
 
 
+def consulting(graph, text=None):
+    """A node that runs a graph with a history of its own, and keeps only its last word."""
+
+    def consult(state):
+        own = graph.invoke({"messages": [("user", text or state["messages"][-1].text + " now")]})
+        return {"messages": [AIMessage(own["messages"][-1].text)]}
+
+    return consult
+
+
 def say(graph, text, config=CONFIG, durability="sync"):
     return graph.invoke({"messages": [("user", text)]}, config, durability=durability)["messages"]
 
@@ -72,7 +86,21 @@ def texts(messages):
     return [str(message.text) for message in messages]
 
 
+def live(ledger):
+    return texts(ledger.session("t").context())
+
+
+def calls(ledger):
+    return {call.name: call.state for call in ledger.session("t").open_calls}
+
+
 if __name__ == "__main__":
-    graph = agent(LedgerSaver(Ledger(sys.argv[1])))
+
+    def acting():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    saver, tool = LedgerSaver(Ledger(sys.argv[1])), sys.argv[2]
+    graph = agent(saver) if tool == "refund" else chain(saver, consulting(agent()))
     say(graph, "lookup 17")
-    say(graph, "refund 17")
+    say(graph, f"{tool} 17")
+    graph.invoke(Command(resume={graph.get_state(CONFIG).interrupts[0].id: "yes"}), CONFIG)

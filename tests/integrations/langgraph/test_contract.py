@@ -1,6 +1,5 @@
 """LangGraph gets back what it stored, as it does from its own savers."""
 
-import ast
 import asyncio
 import math
 import random
@@ -10,8 +9,6 @@ from base64 import b64decode
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from importlib import import_module
-from pathlib import Path
 
 import pytest
 from langchain_core import messages as lc
@@ -23,10 +20,9 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command, Overwrite, Send
 from pydantic import BaseModel
 
-import turnledger
 from support.graphs import CONFIG
 from support.validators import problems
-from turnledger import AsyncLedger, InvalidArgument, Ledger, SessionNotFound, extend
+from turnledger import AsyncLedger, InvalidArgument, Ledger, SessionNotFound
 from turnledger.integrations.langgraph import LedgerSaver
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5E"
@@ -236,24 +232,3 @@ def test_a_saver_refuses_what_would_not_work_as_it_seems(ledger):
         LedgerSaver(ledger, serde=EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16))
     with pytest.raises(InvalidArgument, match="takes a Ledger"):
         LedgerSaver(AsyncLedger("memory://"))
-
-
-def test_without_langgraph_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "langgraph.checkpoint.base", None)
-    monkeypatch.delitem(sys.modules, "turnledger.integrations.langgraph")
-    with pytest.raises(ImportError, match=r"pip install 'turnledger\[langgraph\]'"):
-        import_module("turnledger.integrations.langgraph")
-
-
-def test_the_saver_is_built_on_the_public_api_alone():
-    public = {"turnledger": turnledger.__all__, "turnledger.extend": extend.__all__}
-    for file in Path(sys.modules[LedgerSaver.__module__].__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            match node:
-                case ast.ImportFrom(module=module) if module.startswith("turnledger"):
-                    if not module.startswith("turnledger.integrations.langgraph"):
-                        assert {alias.name for alias in node.names} <= set(public[module])
-                case ast.Import(names=names):
-                    assert not any(alias.name.startswith("turnledger") for alias in names)
-                case ast.Attribute(attr=name) if name.startswith("_") and not name.endswith("__"):
-                    assert ast.unparse(node.value) == "self"

@@ -22,7 +22,17 @@ from langgraph.prebuilt import InjectedState, create_react_agent
 from langgraph.types import Command
 
 from support import graphs
-from support.graphs import CONFIG, a_task_for_each_call, agent, chain, model, say, texts
+from support.graphs import (
+    CONFIG,
+    a_task_for_each_call,
+    agent,
+    calls,
+    chain,
+    live,
+    model,
+    say,
+    texts,
+)
 from support.validators import problems
 from turnledger import Ledger, SessionHeld
 from turnledger.integrations.langgraph import LedgerSaver
@@ -54,14 +64,6 @@ GRAPHS = {
     "delta": lambda saver: agent(saver, state=Delta),
     "own reducer": lambda saver: agent(saver, state=Wrapped),
 }
-
-
-def live(ledger):
-    return texts(ledger.session("t").context())
-
-
-def calls(ledger):
-    return {call.name: call.state for call in ledger.session("t").open_calls}
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])
@@ -155,9 +157,7 @@ def test_the_functional_api_stores_each_message_once(ledger, saver):
 @pytest.mark.parametrize("store", ["sqlite_url", "postgres_url"])
 def test_a_run_killed_in_a_tool_is_held_and_goes_on_after_a_restart(request, store, cli):
     url = request.getfixturevalue(store)
-    run = subprocess.run(
-        [sys.executable, "-P", graphs.__file__, url], env=os.environ | {"DIE_IN_REFUND": "1"}
-    )
+    run = subprocess.run([sys.executable, "-P", graphs.__file__, url, "refund"])
     assert run.returncode == -signal.SIGKILL
     with Ledger(url) as ledger:
         with pytest.raises(SessionHeld, match="refund"):
@@ -173,28 +173,11 @@ def test_a_run_killed_in_a_tool_is_held_and_goes_on_after_a_restart(request, sto
         assert ledger.verify().ok
 
 
-@pytest.mark.parametrize("durability", ["async", "exit"])
-@pytest.mark.parametrize("shape", ["agent", "tasks", "subgraph", "nested subgraph"])
-def test_an_interrupted_call_waits_and_once_resumed_may_have_run(ledger, saver, shape, durability):
-    graph = GRAPHS[shape](saver)
-    say(graph, "cancel 17", durability=durability)
-    assert (ledger.info("t").status, calls(ledger)) == ("waiting", {"cancel": "waiting"})
-    with pytest.raises(KeyboardInterrupt):
-        graph.invoke(Command(resume="fail"), CONFIG, durability="sync")
-    assert ledger.info("t").status == "held"
-    assert not ledger.events(session_id="t", type="call_decided")
-
-
-def test_of_calls_run_as_tasks_only_the_interrupted_one_waits(ledger, saver):
-    graph = agent(saver, route=a_task_for_each_call)
-    say(graph, "cancel and lookup 17")
-    assert calls(ledger) == {"cancel": "waiting"}
-    [asked] = ledger.events(session_id="t", type="approval_requested")
-    assert asked.data.call[1] == 0
-    graph = agent(LedgerSaver(ledger), route=a_task_for_each_call)
-    messages = graph.invoke(Command(resume="yes"), CONFIG)["messages"]
-    assert texts(messages)[2:4] == ["the answer was yes", "found"]
-    assert (live(ledger), ledger.info("t").status) == (texts(messages), "active")
+def test_a_subgraph_that_is_resumed_by_id_and_killed_in_its_tool_is_held(url):
+    run = subprocess.run([sys.executable, "-P", graphs.__file__, url, "cancel"])
+    assert run.returncode == -signal.SIGKILL
+    with Ledger(url) as ledger, pytest.raises(SessionHeld, match=r"cancel.*may have run"):
+        ledger.resume("t")
 
 
 def test_a_result_given_to_the_graph_ends_a_hold_without_running_the_tool(ledger, saver):

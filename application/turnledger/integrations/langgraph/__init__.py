@@ -1,12 +1,9 @@
 """A LangGraph checkpointer. docs/langgraph.md shows it in use."""
 
-try:
-    import langgraph.checkpoint.base  # noqa: F401
-except ImportError:
-    raise ImportError(
-        "LedgerSaver needs LangGraph. Install it:  pip install 'turnledger[langgraph]'"
-    ) from None
+from turnledger.integrations._link import require_extra
 
-from turnledger.integrations.langgraph.saver import LedgerSaver
+require_extra("langgraph.checkpoint.base", "langgraph")
+
+from turnledger.integrations.langgraph.saver import LedgerSaver  # noqa: E402
 
 __all__ = ["LedgerSaver"]

@@ -1,20 +1,21 @@
-"""Keeps the session's live context, and its waiting calls, in step with the graph."""
+"""Keeps the session's live context in step with the graph."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.messages import RemoveMessage
-from langgraph.checkpoint.serde.types import TASKS
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
 from turnledger import Message, SessionHandle
 from turnledger.extend import Batch
 from turnledger.integrations.langgraph.content import ORIGIN
-from turnledger.integrations.langgraph.events import Checkpointed, Wrote
+from turnledger.integrations.langgraph.events import Checkpointed, SetAside, Wrote
 from turnledger.integrations.langgraph.intake import Intake
 from turnledger.integrations.langgraph.messages import is_message
 from turnledger.integrations.langgraph.thread import ROOT, Thread, parents_of
+
+IdOf = Callable[[int], str | None]
 
 _REASON = "The graph's state changed."
 
@@ -36,22 +37,24 @@ def read_update(value: Any, intake: Intake, before: Sequence[int]) -> Update:
     return Update(tuple(removed), intake.take(items, apart_from=before if anew else ()))
 
 
-def updated(versions: Sequence[int], update: Update, intake: Intake) -> list[int]:
+def updated(versions: Sequence[int], update: Update, id_of: IdOf) -> list[int]:
     """As `add_messages` would have it. The next checkpoint corrects any other reducer's result."""
     by_id: dict[str | int, int] = {}
     if REMOVE_ALL_MESSAGES not in update.removed:
-        by_id = {intake.id_of(version) or version: version for version in versions}
+        by_id = {id_of(version) or version: version for version in versions}
     for id in update.removed:
         by_id.pop(id, None)
-    by_id.update((intake.id_of(version) or version, version) for version in update.said)
+    by_id.update((id_of(version) or version, version) for version in update.said)
     return list(by_id.values())
 
 
-def with_writes(versions: list[int], writes: Sequence[Wrote], intake: Intake) -> list[int]:
+def with_writes(
+    versions: list[int], writes: Sequence[Wrote], thread: Thread, id_of: IdOf
+) -> list[int]:
     for wrote in writes:
         if wrote.removed or wrote.said.ranges or wrote.said.number:
-            update = Update(wrote.removed, intake.thread.versions(wrote.said))
-            versions = updated(versions, update, intake)
+            update = Update(wrote.removed, thread.versions(wrote.said))
+            versions = updated(versions, update, id_of)
     return versions
 
 
@@ -81,7 +84,9 @@ def carried_on(root: Checkpointed, known: list[int], intake: Intake) -> list[int
         if (inner := step.checkpoint) and _is_current(
             thread, inner, parents_of(inner).keys() - {ROOT}
         ):
-            theirs = with_writes(thread.versions(inner.conversation), step.updates, intake)
+            theirs = with_writes(
+                thread.versions(inner.conversation), step.updates, thread, intake.id_of
+            )
             known = theirs if set(known) <= set(theirs) else known
     return known
 
@@ -99,19 +104,49 @@ def _is_current(thread: Thread, checkpoint: Checkpointed, within: Iterable[str])
 
 def own_context(batch: Batch) -> list[int]:
     """Leaves out what the graph has not seen, such as a result that an operator recorded."""
-    return [m.version for m in batch.context() if m.origin == ORIGIN or m.erased]
+    aside = batch.state(Thread).aside
+    own = (m.version for m in batch.context() if m.origin == ORIGIN or m.erased)
+    return [version for version in own if version not in aside]
 
 
 def store(session: SessionHandle, batch: Batch, intake: Intake, wanted: list[int] | None) -> None:
-    """Add the new messages, and make `wanted` the live context unless it is None."""
+    """Add the new messages, and make `wanted` the conversation unless it is None."""
     new, live = intake.new, [message.version for message in batch.context()]
-    if wanted == [*live, *new] and not intake.edits and _adopts_as_given(session, new.values()):
+    aside = intake.thread.aside
+    is_added_to = wanted == [*live, *new] and not intake.edits and not aside
+    if is_added_to and _adopts_as_given(session, new.values()):
         batch.adopt(new.values())
         return
     for version, message in new.items():
         batch.stage(message, edit_of=intake.edits.get(version))
     if wanted is not None and wanted != live and (wanted or own_context(batch)):
-        batch.place(dict.fromkeys(wanted).keys(), reason=_REASON)
+        place(batch, wanted, aside, intake.message)
+
+
+def place(
+    batch: Batch, wanted: list[int], aside: Sequence[int], message: Callable[[int], Message]
+) -> None:
+    """Only a live call holds a session, so the exchanges `aside` join the conversation's last."""
+    aside = tuple(version for version in aside if version not in wanted)
+    calls = [version for version in aside if not message(version).result]
+    results = [version for version in aside if version not in calls]
+    # A response that follows a result would leave the calls before it behind.
+    at = len(wanted) - len(open_exchange(wanted, message)[1:])
+    live = [*wanted[:at], *calls, *wanted[at:], *results]
+    batch.place(dict.fromkeys(live).keys(), reason=_REASON)
+    if aside != batch.state(Thread).aside:
+        batch.record(SetAside(aside))
+
+
+def open_exchange(history: Sequence[int], message: Callable[[int], Message]) -> Sequence[int]:
+    """The last response and its results so far, if any of its calls has none."""
+    answered = set[str]()
+    for at in reversed(range(len(history))):
+        last = message(history[at])
+        if not last.result:
+            return history[at:] if {call.id for call in last.tool_calls} - answered else ()
+        answered.add(last.result.call_id)
+    return ()
 
 
 def _adopts_as_given(session: SessionHandle, messages: Collection[Message]) -> bool:
@@ -120,34 +155,3 @@ def _adopts_as_given(session: SessionHandle, messages: Collection[Message]) -> b
         return False
     answered = {message.result.call_id for message in messages if message.result}
     return not answered or answered.isdisjoint(call.id for call in session.unknown_calls)
-
-
-def mark_waiting(batch: Batch, checkpoint: Checkpointed, waiting: Mapping[str, str]) -> None:
-    """`waiting` has the path of each of the checkpoint's tasks that is interrupted."""
-    calls = batch.open_calls
-    ids = {call.id for call in calls}
-    asked = set[str]()
-    for path in waiting.values():
-        asked |= ids.intersection(_strings(_sent(checkpoint, path))) or ids
-    for call in calls:
-        if call.id in asked and call.state == "requested":
-            batch.request_approval(call.id, reason="The graph is interrupted.")
-        elif call.id not in asked and call.state == "waiting":
-            batch.end_wait(call.id)
-
-
-def _sent(checkpoint: Checkpointed, path: str) -> Any:
-    """The `Send` that started a task. Agents that run each call as a task name the call in it."""
-    sends = checkpoint.values.get(TASKS)
-    match path.split(", "):
-        case ["~__pregel_push", index, *_] if index.isdecimal() and isinstance(sends, list):
-            return sends[int(index) : int(index) + 1]
-    return None
-
-
-def _strings(packed: Any) -> Iterator[str]:
-    if isinstance(packed, str):
-        yield packed
-    elif isinstance(packed, list | dict):
-        for item in packed.values() if isinstance(packed, dict) else packed:
-            yield from _strings(item)

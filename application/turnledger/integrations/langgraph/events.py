@@ -80,6 +80,27 @@ class Wrote(Event, frozen=True):
         return (Source.of(*self.may_quote),) if self.may_quote else ()
 
 
+class Paused(Event, frozen=True):
+    """The graph has stopped at its latest checkpoint for `interrupt_before` or the like."""
+
+    event_type = "turnledger.langgraph.paused"
+
+
+class Resumed(Event, frozen=True):
+    """A run has begun, so whatever was paused or interrupted no longer is."""
+
+    event_type = "turnledger.langgraph.resumed"
+
+
+class SetAside(Event, frozen=True):
+    """The live messages that are not the conversation's, but subgraphs' unanswered exchanges."""
+
+    event_type = "turnledger.langgraph.set_aside"
+    permanent = ("versions",)
+
+    versions: tuple[int, ...] = ()
+
+
 class Deleted(Event, frozen=True):
     """The thread starts afresh. Its session lives on, because a fork inherits from it."""
 

@@ -25,10 +25,7 @@ def load(
     def value(packed: Any, version: int) -> Any:
         return Follower(thread, version, serde).unpack(packed)
 
-    values = {name: value(packed, step.version) for name, packed in stored.values.items()}
-    for name, version in stored.kept.items():
-        if holder := thread.checkpoints.get(version):  # If not, it was erased.
-            values[name] = value(holder.values[name], version)
+    values = {name: value(*held) for name, held in thread.values_of(step).items()}
     writes = sorted(step.writes.items(), key=lambda item: writes_sort_key(item[1].path, *item[0]))
     return CheckpointTuple(
         address(thread_id, stored.namespace, stored.id),

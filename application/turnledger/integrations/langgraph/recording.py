@@ -16,7 +16,7 @@ from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.intake import Intake
 from turnledger.integrations.langgraph.packing import Packer
 from turnledger.integrations.langgraph.references import Referrer
-from turnledger.integrations.langgraph.thread import ROOT, Step, Thread, still_waiting
+from turnledger.integrations.langgraph.thread import ROOT, Step, Thread
 
 
 class Recording:
@@ -41,7 +41,9 @@ class Recording:
         thread, intake, values = self._thread, self._intake, checkpoint["channel_values"]
         parent, step = thread.step(namespace, parent_id), thread.step(namespace, checkpoint["id"])
         held = self._held(checkpoint, parent)
-        said = updated(held, self._input(values[START], held), intake) if START in values else held
+        said = held
+        if START in values:
+            said = updated(held, self._input(values[START], held), intake.id_of)
         kept = self._kept(checkpoint, parent, changed)
         frame = {k: v for k, v in checkpoint.items() if k not in ("id", "channel_values")}
         event = Checkpointed(
@@ -57,13 +59,11 @@ class Recording:
         )
         if step.checkpoint and replace(step.checkpoint, ids={}) == event:
             return
-        wanted = with_writes(said, step.updates, intake)
+        wanted = self._with_writes(said, step.updates)
         if namespace == ROOT:
             wanted = conversation.carried_on(event, wanted, intake)
         leads = conversation.leads(thread, event, wanted, conversation.own_context(self._batch))
         self._store(wanted if leads else None, event)
-        if leads and namespace == ROOT:
-            conversation.mark_waiting(self._batch, event, step.waiting)
 
     def writes(
         self, namespace: str, id: str, task: str, path: str, writes: Sequence[tuple[str, Any]]
@@ -93,15 +93,16 @@ class Recording:
         if not (checkpoint := step.checkpoint):
             self._store(None, *events)
             return
-        known = with_writes(thread.versions(checkpoint.conversation), step.updates, intake)
+        known = self._with_writes(thread.versions(checkpoint.conversation), step.updates)
         leads = conversation.leads(thread, checkpoint, known, live)
-        self._store(updated(live, update, intake) if leads else None, *events)
-        if leads and namespace == ROOT:
-            conversation.mark_waiting(batch, checkpoint, still_waiting(step.waiting, events[-1]))
+        self._store(updated(live, update, intake.id_of) if leads else None, *events)
 
     def _store(self, wanted: list[int] | None, *events: Checkpointed | Wrote) -> None:
         conversation.store(self._session, self._batch, self._intake, wanted)
         self._batch.record(*self._intake.lists, *self._intake.spellings.values(), *events)
+
+    def _with_writes(self, versions: list[int], writes: Sequence[Wrote]) -> list[int]:
+        return with_writes(versions, writes, self._thread, self._intake.id_of)
 
     def _input(self, value: Any, before: list[int]) -> Update:
         if isinstance(value, Mapping):
@@ -121,7 +122,7 @@ class Recording:
         if value is None and parent.checkpoint and self._channel in checkpoint["channel_versions"]:
             before = self._thread.versions(parent.checkpoint.conversation)
             in_order = sorted(parent.updates, key=lambda wrote: (wrote.path, wrote.task))
-            return with_writes(before, in_order, self._intake)
+            return self._with_writes(before, in_order)
         value = getattr(value, "value", value)
         return self._intake.take(value if isinstance(value, list) else ())
 

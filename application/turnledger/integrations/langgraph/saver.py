@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
@@ -20,15 +21,16 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.runtime import Runtime
 
 from turnledger import InvalidArgument, Ledger
 from turnledger.extend import checked_id
-from turnledger.integrations.langgraph import deleting
 from turnledger.integrations.langgraph.loading import address, load
 from turnledger.integrations.langgraph.packing import Unpacker
+from turnledger.integrations.langgraph.pauses import PauseCallback
 from turnledger.integrations.langgraph.recording import Recording
-from turnledger.integrations.langgraph.sessions import Sessions
 from turnledger.integrations.langgraph.thread import ROOT, Thread
+from turnledger.integrations.langgraph.threads import Threads
 
 
 class LedgerSaver(BaseCheckpointSaver[int]):
@@ -36,15 +38,14 @@ class LedgerSaver(BaseCheckpointSaver[int]):
 
     `channel` is the key of the state that holds the conversation. The default `serde` loads only
     the types that LangGraph lists as safe: to have your own back, pass one that allows them.
+
+    Give a graph `callback` among its callbacks, and calls that `interrupt_before` stops will wait.
     """
 
     def __init__(
         self, ledger: Ledger, *, channel: str = "messages", serde: SerializerProtocol | None = None
     ) -> None:
-        if not isinstance(ledger, Ledger):
-            raise InvalidArgument(
-                f"LedgerSaver takes a Ledger, even for async graphs, not {type(ledger).__name__}."
-            )
+        self._threads = Threads(ledger)
         if isinstance(serde, EncryptedSerializer):
             raise InvalidArgument(
                 "Messages and JSON values do not pass through the serializer, so it would not "
@@ -52,9 +53,11 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             )
         super().__init__(serde=serde or JsonPlusSerializer(allowed_msgpack_modules=None))
         self._channel = checked_id(channel, "channel")
-        self._sessions = Sessions(ledger)
+        self.callback: BaseCallbackHandler = PauseCallback(self._threads)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if _begins_a_run(config):
+            self._threads.begin_run(_thread_id(config))
         return self._get(_thread_id(config), _namespace(config), get_checkpoint_id(config))
 
     def list(
@@ -67,7 +70,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
     ) -> Iterator[CheckpointTuple]:
         """Newest first. With no thread named, it reads every thread that the ledger can see."""
         named = config.get("configurable", {}) if config else {}
-        ids = [str(named["thread_id"])] if "thread_id" in named else self._sessions.ids()
+        ids = [str(named["thread_id"])] if "thread_id" in named else self._threads.ids()
         end = get_checkpoint_id(before) if before else None
 
         def matching(thread_id: str, thread: Thread) -> builtins.list[tuple[str, str, str]]:
@@ -80,7 +83,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
                 if not filter or self._has(step.checkpoint.metadata, filter)
             ]
 
-        keys = [key for id in ids for key in self._sessions.read(id, partial(matching, id))]
+        keys = [key for id in ids for key in self._threads.read(id, partial(matching, id))]
         found = (self._get(thread, space, id) for id, thread, space in sorted(keys, reverse=True))
         yield from islice((each for each in found if each), limit and max(limit, 0))
 
@@ -108,8 +111,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Erase it for good, except for what a fork of its session inherits, and free its id."""
-        deleting.delete(self._sessions.ledger, str(thread_id))
-        self._sessions.forget(str(thread_id))
+        self._threads.delete(str(thread_id))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await asyncio.to_thread(self.get_tuple, config)
@@ -152,10 +154,10 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             step = thread.step(namespace, id) if id else thread.last_step(namespace)
             return load(thread_id, thread, step, self.serde)
 
-        return self._sessions.read(thread_id, read)
+        return self._threads.read(thread_id, read)
 
     def _record(self, config: RunnableConfig, record: Callable[[Recording], None]) -> None:
-        self._sessions.write(
+        self._threads.write(
             _thread_id(config),
             lambda session, batch: record(Recording(session, batch, self._channel, self.serde)),
         )
@@ -163,6 +165,15 @@ class LedgerSaver(BaseCheckpointSaver[int]):
     def _has(self, packed: Any, wanted: dict[str, Any]) -> bool:
         metadata = Unpacker(self.serde).unpack(packed)
         return all(metadata.get(key) == value for key, value in wanted.items())
+
+
+def _begins_a_run(config: RunnableConfig) -> bool:
+    """A resume by interrupt id saves nothing before its tools run, but every run loads first.
+
+    Only a run has a `Runtime`. A look at the state has none.
+    """
+    given = config["configurable"].values()
+    return _namespace(config) == ROOT and any(isinstance(value, Runtime) for value in given)
 
 
 def _thread_id(config: RunnableConfig) -> str:

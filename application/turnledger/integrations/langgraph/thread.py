@@ -14,12 +14,18 @@ from turnledger.integrations.langgraph.events import (
     Checkpointed,
     Deleted,
     Listed,
+    Paused,
+    Resumed,
+    SetAside,
     Span,
     Spelled,
     Wrote,
 )
 
 ROOT = ""
+PAUSE = "pause"
+"""Stands among the interrupted tasks for a stop that is none of theirs."""
+
 _THE_CALLER = "00000000-0000-0000-0000-000000000000"
 
 
@@ -32,32 +38,35 @@ class Write(NamedTuple):
 
 @dataclass
 class Step:
-    """A checkpoint and its writes, which may arrive first. `waiting` maps tasks to their paths."""
+    """A checkpoint and its writes, which may arrive first."""
 
     checkpoint: Checkpointed | None = None
     version: int = 0
     writes: dict[tuple[str, int], Write] = field(default_factory=dict)
     updates: list[Wrote] = field(default_factory=list)
-    waiting: dict[str, str] = field(default_factory=dict)
 
 
 class Thread(Fold):
     """Messages go by version. `subgraphs` has the namespaces that ran under each root checkpoint.
 
+    `waiting` has the path of each interrupted task, by its step's namespace and id.
     `examples` is a cache, which an erasure drops with the rest.
     """
 
-    events = (Appended, Checkpointed, Wrote, Listed, Spelled, Deleted)
+    events = (Appended, Checkpointed, Wrote, Listed, Spelled, Paused, Resumed, SetAside, Deleted)
 
     def __init__(self) -> None:
         self.lists: list[Span] = []
         self.deleted_at = 0
+        self._hears_of_runs = False
         self._start()
 
     def _start(self) -> None:
         self.steps: dict[tuple[str, str], Step] = {}
         self.latest: dict[str, str] = {}
         self.subgraphs = defaultdict[str, set[str]](set)
+        self.waiting: dict[tuple[str, str], dict[str, str]] = {}
+        self.aside: tuple[int, ...] = ()
         self.checkpoints: dict[int, Checkpointed] = {}
         self.messages: dict[int, Message] = {}
         self.order: list[int] = []
@@ -82,20 +91,15 @@ class Thread(Fold):
         elif isinstance(data, Spelled):
             self.spellings[data.message].append((event.version, data.value))
         elif isinstance(data, Checkpointed):
-            self._name(data.ids, event.version)
-            step = self.steps.setdefault((data.namespace, data.id), Step())
-            step.checkpoint, step.version = data, event.version
-            self.checkpoints[event.version] = data
-            self.latest[data.namespace] = max(data.id, self.latest.get(data.namespace, ""))
-            if data.namespace != ROOT and (root := parents_of(data).get(ROOT)):
-                self.subgraphs[root].add(data.namespace)
+            self._checkpointed(data, event.version)
         elif isinstance(data, Wrote):
-            self._name(data.ids, event.version)
-            step = self.steps.setdefault((data.namespace, data.checkpoint), Step())
-            for index, channel, value in data.writes:
-                step.writes[data.task, index] = Write(data.path, channel, value, event.version)
-            step.updates.append(data)
-            step.waiting = still_waiting(step.waiting, data)
+            self._wrote(data, event.version)
+        elif isinstance(data, SetAside):
+            self.aside = data.versions
+        elif event.type == Paused.event_type:
+            self.waiting[ROOT, self.latest.get(ROOT, "")] = {PAUSE: ""}
+        elif event.type == Resumed.event_type:
+            self.waiting, self._hears_of_runs = {}, True
 
     def step(self, namespace: str, id: str | None) -> Step:
         """An empty one if there is none."""
@@ -103,6 +107,31 @@ class Thread(Fold):
 
     def last_step(self, namespace: str) -> Step:
         return self.step(namespace, self.latest.get(namespace))
+
+    def under_way(self) -> list[Step]:
+        """The last step of the root, and of each subgraph running within it, outermost first."""
+        steps = map(self.last_step, self.subgraphs.get(self.latest.get(ROOT, ""), ()))
+        inner = {
+            (len(parents), step.version): step
+            for step in steps
+            if step.checkpoint and (parents := parents_of(step.checkpoint))
+            if parents.items() <= self.latest.items()
+        }
+        return [self.last_step(ROOT), *(inner[key] for key in sorted(inner))]
+
+    def waiting_at(self, step: Step) -> dict[str, str]:
+        stored = step.checkpoint
+        return self.waiting.get((stored.namespace, stored.id), {}) if stored else {}
+
+    def values_of(self, step: Step) -> dict[str, tuple[Any, int]]:
+        """Each channel's packed value, and the version of the event that holds it."""
+        if not (stored := step.checkpoint):
+            return {}
+        values = {name: (packed, step.version) for name, packed in stored.values.items()}
+        for name, version in stored.kept.items():
+            if holder := self.checkpoints.get(version):  # If not, it was erased.
+                values[name] = holder.values[name], version
+        return values
 
     def versions(self, span: Span) -> list[int]:
         chain, found = [span], []
@@ -123,6 +152,35 @@ class Thread(Fold):
             if at is None or since <= at:
                 return value
         return {"role": message.role, "content": {"$content": version}}
+
+    def _checkpointed(self, data: Checkpointed, version: int) -> None:
+        self._name(data.ids, version)
+        step = self.steps.setdefault((data.namespace, data.id), Step())
+        step.checkpoint, step.version = data, version
+        self.checkpoints[version] = data
+        self.latest[data.namespace] = max(data.id, self.latest.get(data.namespace, ""))
+        if data.namespace != ROOT and (root := parents_of(data).get(ROOT)):
+            self.subgraphs[root].add(data.namespace)
+        # A pause lasts through a person's edits of the state.
+        was_paused = PAUSE in self.waiting.get((data.namespace, data.parent or ""), ())
+        match data.metadata:
+            case {"source": "update"} if was_paused:
+                self.waiting[data.namespace, data.id] = {PAUSE: ""}
+
+    def _wrote(self, data: Wrote, version: int) -> None:
+        self._name(data.ids, version)
+        step = self.steps.setdefault(key := (data.namespace, data.checkpoint), Step())
+        for index, channel, value in data.writes:
+            step.writes[data.task, index] = Write(data.path, channel, value, version)
+        step.updates.append(data)
+        channels = {channel for _, channel, _ in data.writes}
+        if INTERRUPT in channels:
+            self.waiting.setdefault(key, {})[data.task] = data.path
+        # This write is saved in the background, and may come after the next interrupt.
+        elif RESUME in channels and data.task == _THE_CALLER and not self._hears_of_runs:
+            self.waiting = {}
+        else:
+            self.waiting.get(key, {}).pop(data.task, None)
 
     def _add(self, message: Message) -> None:
         self.messages[message.version] = message
@@ -152,12 +210,3 @@ def parents_of(checkpoint: Checkpointed) -> dict[str, str]:
         case {"parents": dict(parents)}:
             return {space: id for space, id in parents.items() if isinstance(id, str)}
     return {}
-
-
-def still_waiting(waiting: dict[str, str], wrote: Wrote) -> dict[str, str]:
-    channels = {channel for _, channel, _ in wrote.writes}
-    if INTERRUPT in channels:
-        return waiting | {wrote.task: wrote.path}
-    if RESUME in channels and wrote.task == _THE_CALLER:
-        return {}
-    return {task: path for task, path in waiting.items() if task != wrote.task}
