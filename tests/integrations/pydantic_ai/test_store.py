@@ -205,13 +205,68 @@ async def test_a_delete_erases_what_no_other_conversation_reaches_and_frees_the_
     assert await texts(store, "a") == ["anew"] and on_disk.verify().ok
 
 
+@pytest.mark.parametrize("archived", [False, True])
 @awaiting
-async def test_a_fork_that_the_ledger_made_outlives_a_delete():
+async def test_a_fork_that_the_ledger_made_outlives_a_delete(archived):
     store = LedgerConversationStore(ledger := Ledger("memory://"))
     await stored(store, "a", asked("shared"))
-    ledger.session("a").fork("retry")
+    fork = ledger.session("a").fork("retry")
+    if archived:
+        fork.archive()
     await store.delete("a")
-    assert [message.text for message in ledger.resume("retry").context()] == ["shared"]
+    assert [message.text for message in ledger.session("retry").context()] == ["shared"]
+
+
+@pytest.mark.parametrize("archived", ["b", "ab", "c", "abc"])
+@awaiting
+async def test_what_an_archived_fork_reaches_stays_until_it_is_deleted_too(on_disk, path, archived):
+    store = LedgerConversationStore(on_disk)
+    request = asked("all-share", instructions="shared-orders")
+    await stored(store, "a", request, calling({"n": "mid-exchange"}), returning("only-a"))
+    await store.update("a", title="title-of-a")
+    await store.fork("a", at=2, new_conversation_id="b")
+    await stored(store, "b", returning("only-b"))
+    await store.fork("b", at=2, new_conversation_id="c")
+    await stored(store, "c", returning("only-c"))
+    kept = {id: (await store.load(id)).messages for id in "abc"}
+    for id in archived:
+        on_disk.session(id).archive()
+
+    for id in "abc":
+        await store.delete(id)
+        await store.delete(id)
+        del kept[id]
+        assert f"only-{id}".encode() not in bytes_on_disk(path)
+        fresh = LedgerConversationStore(on_disk)
+        assert await fresh.load(id) is None
+        assert {id: (await fresh.load(id)).messages for id in kept} == kept
+        assert {record.conversation_id for record in await fresh.list_conversations()} == set(kept)
+
+    shared = b"all-share", b"mid-exchange", b"shared-orders", b"title-of-a"
+    assert not any(text in bytes_on_disk(path) for text in shared)
+    assert not on_disk.sessions() and on_disk.verify().ok
+
+
+@pytest.mark.parametrize("forks_back", [False, True])
+@awaiting
+async def test_an_id_is_free_while_an_archived_fork_reaches_its_session(on_disk, path, forks_back):
+    store = LedgerConversationStore(on_disk)
+    await stored(store, "a", asked("all-share"), answered("only-a"), scope="alice")
+    await store.fork("a", at=1, new_conversation_id="b")
+    on_disk.session("b").archive()
+    await store.delete("a")
+    assert on_disk.resume("a").context() == []
+    with pytest.raises(ConversationConflict):
+        await stored(store, "a", asked("not hers"), scope="bob")
+
+    if forks_back:
+        await store.fork("b", new_conversation_id="a")
+    await stored(store, "a", asked("anew"), scope="alice")
+    assert await texts(store, "b") == ["all-share"]
+    await store.delete("b")
+
+    assert await texts(store, "a") == ["all-share"] * forks_back + ["anew"]
+    assert (b"all-share" in bytes_on_disk(path)) == forks_back
 
 
 @awaiting
@@ -231,7 +286,7 @@ async def test_a_delete_that_was_cut_short_is_finished_by_the_next(monkeypatch):
     store = LedgerConversationStore(ledger := Ledger("memory://"))
     await stored(store, "a", asked("hi"))
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr(sharing, "release", lambda *_: 1 / 0)
+        broken.setattr(sharing, "sharers", lambda *_: 1 / 0)
         await store.delete("a")
     assert await store.load("a") is None
     with pytest.raises(ConversationConflict, match="delete it again"):

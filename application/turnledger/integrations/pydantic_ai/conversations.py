@@ -1,10 +1,8 @@
 """The operations of a store, as blocking calls. A conversation is the session with its id."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
-from threading import Lock
 from typing import TypeVar
 
 from pydantic_ai.conversation_store import (
@@ -15,28 +13,24 @@ from pydantic_ai.conversation_store import (
 
 from turnledger import Ledger, SessionNotFound
 from turnledger.extend import Batch
-from turnledger.integrations._link import Link, checked_ledger
-from turnledger.integrations.pydantic_ai import saving, sharing
-from turnledger.integrations.pydantic_ai.events import DeletionBegun
+from turnledger.integrations._links import Links
+from turnledger.integrations.pydantic_ai import deleting, saving, sharing
 from turnledger.integrations.pydantic_ai.reading import View
 
 R = TypeVar("R")
 
-_MOST_OPEN = 128
-
 
 class Conversations:
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = checked_ledger(ledger)
-        self._links, self._lock = OrderedDict[str, Link](), Lock()
+        self._links = Links(ledger)
 
     def read(self, id: str, read: Callable[[View], R]) -> R | None:
-        with self._link(id).current() as session:
+        with self._links.to(id).current() as session:
             return read(View(session)) if session else None
 
     def write(self, id: str, scope: str | None, build: Callable[[View, Batch], R]) -> R:
         try:
-            return self._link(id).write(lambda s, b: build(View(s), b), user=scope or None)
+            return self._links.to(id).write(lambda s, b: build(View(s), b), user=scope or None)
         except SessionNotFound:  # The id is taken by a session that this ledger may not see.
             raise ConversationConflict(id) from None
 
@@ -75,32 +69,17 @@ class Conversations:
             raise ConversationConflict(id)
 
     def delete(self, id: str, check: Callable[[View], None]) -> None:
-        def begin(view: View, batch: Batch) -> None:
-            check(view)
-            batch.record(*([] if view.tree.is_deleted else [DeletionBegun()]))
-
-        with self._link(id).current() as session:
-            if session is None:
-                raise ConversationConflict(id)
-            view = View(session)
-            if session.status == "archived":
-                check(view)
-            else:
-                self.write(id, None, begin)
-            entries = View(session).tree.entries.values()
-            roots = [entry.stored.id for entry in entries if entry.stored.parent_id is None]
-        sharing.release(self._ledger, id, roots, self._link)
-        self._ledger.erase(session_id=id, reason="The host deleted the conversation.")
+        deleting.delete(self._links, id, check)
 
     def _prepare(
         self, record: ConversationRecord, new: Sequence[ConversationEntry], expected: str | None
     ) -> sharing.Loan | None:
         """Check the save before any session is made, and find the history that it starts from."""
-        id, scope, link = record.conversation_id, record.scope, self._link(record.conversation_id)
+        id, scope = record.conversation_id, record.scope
         parents, base = {entry.id: entry.parent_id for entry in new}, record.head_id
         while base in parents:
             base = parents.pop(base)
-        with link.current() as session:
+        with self._links.to(id).current() as session:
             view = View(session) if session else None
             saving.require_revision(view, id, expected)
             if base is None or (view and view.tree.saved and base in view.tree.entries):
@@ -128,14 +107,6 @@ class Conversations:
         yield from self._newest_first(None)
 
     def _newest_first(self, scope: str | None) -> list[str]:
-        infos = self._ledger.sessions(user=scope or None, labels=[saving.LABEL], limit=None)
+        infos = self._links.ledger.sessions(user=scope or None, labels=[saving.LABEL], limit=None)
         times = {info.id: time for info in infos if (time := info.labels[saving.LABEL])}
         return sorted(times, key=lambda id: datetime.fromisoformat(times[id]), reverse=True)
-
-    def _link(self, id: str) -> Link:
-        with self._lock:
-            link = self._links[id] = self._links.get(id) or Link(self._ledger, id)
-            self._links.move_to_end(id)
-            if len(self._links) > _MOST_OPEN:
-                self._links.popitem(last=False)
-            return link

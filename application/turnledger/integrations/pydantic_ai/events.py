@@ -1,8 +1,18 @@
 """What a conversation keeps beside its messages. Its shape outlives erasure, and no text does."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
-from turnledger.extend import Event, Fold, Forked, Placed, Recorded, Retracted, Source
+from turnledger.extend import (
+    ContentErased,
+    Event,
+    Fold,
+    Forked,
+    Placed,
+    Recorded,
+    Retracted,
+    Source,
+)
 
 
 class EntryStored(Event, frozen=True):
@@ -54,9 +64,14 @@ class Described(Event, frozen=True):
 
 
 class DeletionBegun(Event, frozen=True):
-    """The conversation is gone for the host. Its session is erased once no fork needs it."""
+    """The conversation is gone for the host. Its forks are taking what they need."""
 
     event_type = "turnledger.pydantic_ai.deletion_begun"
+
+
+def deletion_of(id: str) -> str:
+    """The reason of the erasure that ends a deletion. An archived session takes no other event."""
+    return f"The host deleted conversation {id}."
 
 
 class Entry(NamedTuple):
@@ -67,7 +82,9 @@ class Entry(NamedTuple):
 class Tree(Fold):
     """A conversation's entries and record. An erasure starts a new one, so it can hold caches.
 
-    `dropped` has the messages that left the live context before any save took them.
+    `dropped` has the messages that left the live context before any save took them. A session that
+    outlives a deletion starts afresh at `deleted_at`, and has only erasures up to `unused_until`.
+    `roots` and `stored_at`, which has every version that ever held an entry, span deletions.
     """
 
     events = (
@@ -76,6 +93,7 @@ class Tree(Fold):
         CallsDeferred,
         Described,
         DeletionBegun,
+        ContentErased,
         Forked,
         Placed,
         Retracted,
@@ -86,6 +104,8 @@ class Tree(Fold):
         self.owned: set[int] = set()
         self.encoded: dict[str, bytes] = {}
         self.keys: dict[int, bytes] = {}
+        self.roots: set[str] = set()
+        self.stored_at = defaultdict[str, set[int]](set)
         self._begin()
 
     def _begin(self) -> None:
@@ -93,6 +113,7 @@ class Tree(Fold):
         self.deferred: CallsDeferred | None = None
         self.described = Described()
         self.is_deleted = False
+        self.deleted_at = self.unused_until = 0
         self.dropped: set[int] = set()
 
     def apply(self, event: Recorded) -> None:
@@ -101,15 +122,22 @@ class Tree(Fold):
                 self.entries[data.id] = Entry(data, event)
                 self.owned.update(data.versions)
                 self.dropped.difference_update(data.versions)
+                self.stored_at[data.id].update(data.versions, [event.version])
+                self.roots.update([] if data.parent_id else [data.id])
             case Retracted() | Placed():
                 for first, last in data.replaced:
                     self.dropped |= set(range(first, last + 1)) - self.owned
             case Saved():
-                self.saved, self.deferred = data, None
+                self.saved, self.deferred, self.is_deleted = data, None, False
             case CallsDeferred():
                 self.deferred = data
             case Forked():
                 self._begin()
+            case ContentErased() if data.reason == deletion_of(event.session_id):
+                self._begin()
+                self.entries, self.deleted_at, self.unused_until = {}, event.version, event.version
+            case ContentErased() if event.version == self.unused_until + 1:
+                self.unused_until = event.version
             case _ if event.type == Described.event_type:
                 self.described = data if isinstance(data, Described) else Described()
             case _ if event.type == DeletionBegun.event_type:

@@ -11,7 +11,7 @@ from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 from turnledger import Message, SessionHandle
 from turnledger.extend import original_of
 from turnledger.integrations.pydantic_ai import pieces
-from turnledger.integrations.pydantic_ai.events import EntryStored, Tree
+from turnledger.integrations.pydantic_ai.events import Entry, EntryStored, Tree
 from turnledger.integrations.pydantic_ai.messages import FORMAT, to_piece
 
 RECORD = TypeAdapter(ConversationRecord)
@@ -61,6 +61,12 @@ class View:
         }
         del fields["others"]
         return RECORD.validate_json(msgspec.json.encode(fields))
+
+    def reached(self) -> list[Entry]:
+        """The entries of the record's history and branches."""
+        tips = (saved.head_id, *saved.branches) if (saved := self.tree.saved) else ()
+        ids = dict.fromkeys(entry.id for tip in tips for entry in self.tree.line(tip))
+        return [self.tree.entries[id] for id in ids]
 
     def entries(self, line: Sequence[EntryStored]) -> list[ConversationEntry]:
         encoded = b"[%b]" % b",".join(map(self._encoded, line))

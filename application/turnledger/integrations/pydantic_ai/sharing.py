@@ -1,6 +1,6 @@
 """Forks share their parent's messages, and take over those that they need when it is deleted."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -8,8 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnledger import InvalidMessage, Ledger, Message, SessionExists, SessionHandle
-from turnledger.extend import Batch
-from turnledger.integrations._link import Link
+from turnledger.extend import Batch, Recorded
 from turnledger.integrations._steps import first_of_each_id, start
 from turnledger.integrations.pydantic_ai import saving
 from turnledger.integrations.pydantic_ai.events import EntryStored
@@ -23,6 +22,16 @@ class Loan(NamedTuple):
     user: str | None
     line: list[EntryStored]
     messages: dict[int, Message]
+
+
+class Reach(NamedTuple):
+    """What an erasure would take: inclusive ranges of versions, by session."""
+
+    runs: dict[str, tuple[tuple[int, int], ...]]
+
+    def takes(self, stored: Message | Recorded) -> bool:
+        runs = self.runs.get(stored.session_id, ())
+        return not stored.erased and any(first <= stored.version <= last for first, last in runs)
 
 
 def lend(view: View, head_id: str) -> Loan:
@@ -62,36 +71,23 @@ def borrow(view: View, batch: Batch, loan: Loan) -> list[int]:
     return list(at.values())
 
 
-def release(ledger: Ledger, id: str, roots: Sequence[str], link_to: Callable[[str], Link]) -> None:
-    """Give every other conversation its own copy of what erasing this one would take from it."""
+def sharers(ledger: Ledger, id: str, roots: Iterable[str]) -> set[str]:
+    """The sessions that may hold what this one lent. `roots` are its first entries."""
     found = (ledger.sessions(labels=[_sharing(root)], limit=None) for root in roots)
-    sharers = {info.id for page in found for info in page} | _descendants(ledger, id)
-    if not (sharers := sharers - {id}):
-        return
-    reach = {part.id: part.versions for part in ledger.erase(session_id=id, dry_run=True).parts}
-
-    def is_lost(message: Message) -> bool:
-        runs = reach.get(message.session_id, ())
-        return not message.erased and any(first <= message.version <= last for first, last in runs)
-
-    for sharer in sorted(sharers):
-        with (link := link_to(sharer)).current() as session:
-            if session and session.status != "archived":
-                link.write(lambda session, batch: _take_over(View(session), batch, id, is_lost))
+    return {info.id for page in found for info in page} | _descendants(ledger, id)
 
 
-def _take_over(view: View, batch: Batch, parent: str, is_lost: Callable[[Message], bool]) -> None:
-    tips = (saved.head_id, *saved.branches) if (saved := view.tree.saved) else ()
-    reached = {entry.id: entry for tip in tips for entry in view.tree.line(tip)}
+def take_over(view: View, batch: Batch, reach: Reach) -> None:
+    """Give a conversation its own copy of what an erasure would take from it."""
     moved: dict[int, int] = {}
-    for entry in reached.values():
-        for message in filter(is_lost, map(view.message, entry.versions)):
+    for entry, event in view.reached():
+        for message in filter(reach.takes, map(view.message, entry.versions)):
             moved[message.version] = batch.stage(message)
         versions = tuple(moved.get(version, version) for version in entry.versions)
-        if versions != entry.versions or view.tree.entries[entry.id].event.session_id == parent:
+        if versions != entry.versions or reach.takes(event):
             batch.record(replace(entry, versions=versions))
     for version, message in view.live.items():  # A fork made by the ledger itself has no record.
-        if version not in moved and message.role != "summary" and is_lost(message):
+        if version not in moved and message.role != "summary" and reach.takes(message):
             moved[version] = batch.stage(message)
     leases = {c.id: c.lease_until for c in batch.open_calls if c.lease_until and c.version in moved}
     batch.place([moved.get(v, v) for v in view.live], reason="Its parent was deleted.")

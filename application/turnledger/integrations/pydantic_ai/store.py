@@ -63,8 +63,10 @@ class LedgerConversationStore(ConversationStore):
 
         def check(view: View) -> None:
             record = view.record()
-            is_ours = record or view.tree.is_deleted or saving.LABEL in view.session.labels
-            if not is_ours or scope not in (None, record.scope if record else view.session.user):
+            tree, session = view.tree, view.session
+            is_left = tree.is_deleted or session.version == tree.unused_until
+            is_ours = record or is_left or saving.LABEL in session.labels
+            if not is_ours or scope not in (None, record.scope if record else session.user):
                 raise ConversationConflict(conversation_id)
 
         with suppress(ConversationConflict):
