@@ -1,6 +1,7 @@
 """Puts stored messages in the order that the agent had, around what the host has done here."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs
 from turnledger_domain.session import editing
-from turnledger_domain.session.events import Appended, Compacted, Rewritten
+from turnledger_domain.session.events import Appended, Compacted, Retracted, Rewritten
 from turnledger_domain.session.live_context import exchange_after, made_stale
 from turnledger_infrastructure.transcripts.agents.recording import Entry
 
@@ -52,6 +53,28 @@ class Arranger:
         else:
             point = state.resume_point(live, exchange_after(state, live), made_stale(state, live))
             batches.add(Rewritten(to_runs(sorted(leaving)), point, _REASON))
+
+    def is_level(self, entries: Sequence[Entry], *, after: int = 0) -> bool:
+        """Whether the live context, `after` so many messages, is just these entries, unpinned."""
+        state = self._batches.state
+        wanted = [version for entry in entries for version in self._stored([entry])]
+        last = islice(reversed(state.live), max(len(state.live) - after, 0))
+        return not state.pinned and list(last) == wanted[::-1]
+
+    def cut(self, entries: Sequence[Entry]) -> None:
+        """Retract the entries that end the live context. Only the last turn that stays is read."""
+        state, leaving = self._batches.state, self._stored(entries)
+        if len(leaving) * 2 >= len(state.live):
+            for event in editing.retract(state, leaving.keys(), _REASON):
+                self._batches.add(event)
+        elif leaving:
+            turn = []
+            for version in islice(reversed(state.live), len(leaving), None):
+                turn.append(version)
+                if state.live[version].role == "user":
+                    break
+            exchange = exchange_after(state, turn[::-1])
+            self._batches.add(Retracted(to_runs(sorted(leaving)), exchange, reason=_REASON))
 
     def compact(
         self,

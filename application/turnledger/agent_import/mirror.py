@@ -1,6 +1,7 @@
 """Brings a session's live context to each context that the agent had, storing what is new."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -29,18 +30,35 @@ class Mirror:
     def follow(self, moments: Iterable[Moment]) -> None:
         """A file with nothing new changes nothing, so an older copy undoes no later import."""
         behind = self._progress.last is not None and not self._progress.last.finished
-        moment = None
+        entries: list[Entry] = []
+        is_level = False
         for moment in moments:
-            if is_new(moment, self._batches.versions):
-                self._reach(moment)
-                self.changed, behind = True, False
-            elif self.changed:
-                behind = True
-        if behind and moment:
-            self._arranger.arrange(moment.entries)
+            dropped, entries[moment.kept :] = entries[moment.kept :], moment.entries
+            if not is_new(moment, self._batches.versions):
+                behind, is_level = behind or self.changed, False
+                continue
+            if not (is_level and self._step(dropped, moment.entries)):
+                self._reach(entries)
+                is_level = self._arranger.is_level(entries)
+            if moment.key:
+                self._batches.note([moment.key], 0)
+            self.changed, behind = True, False
+        if behind:
+            self._arranger.arrange(entries)
 
-    def _reach(self, moment: Moment) -> None:
-        entries = moment.entries
+    def _step(self, dropped: Sequence[Entry], added: Sequence[Entry]) -> bool:
+        """Try to follow a plain rewind, at the cost of what it changes and not of what it keeps."""
+        pairs = zip(dropped, added, strict=False)
+        same = len(list(takewhile(lambda pair: pair[0].keys == pair[1].keys, pairs)))
+        dropped, added = dropped[same:], added[same:]
+        if any(e.role == "summary" or len(self._fresh(e)) < len(e.keys) for e in added):
+            return False
+        self._arranger.cut(dropped)
+        kept = len(self._batches.state.live)
+        self._append(added)
+        return self._arranger.is_level(added, after=kept)
+
+    def _reach(self, entries: Sequence[Entry]) -> None:
         fresh = (at for at, e in enumerate(entries) if e.role == "summary" and self._fresh(e))
         if (at := next(fresh, None)) is None:
             self._arranger.arrange(entries)
@@ -49,8 +67,6 @@ class Mirror:
         self._append(entries)
         # What is new may belong before what was stored, as the rest of a response does.
         self._arranger.arrange(entries)
-        if moment.key:
-            self._batches.note([moment.key], 0)
 
     def _compact(self, before: Sequence[Entry], entry: Entry, after: Sequence[Entry]) -> None:
         for kept in before:
@@ -100,5 +116,5 @@ class Mirror:
 
 
 def is_new(moment: Moment, versions: dict[str, int]) -> bool:
-    keys = (key for entry in reversed(moment.entries) for key in entry.keys)
+    keys = (key for entry in moment.entries for key in entry.keys)
     return bool(moment.key and moment.key not in versions) or any(k not in versions for k in keys)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from contextlib import suppress
 from random import Random
 
@@ -89,6 +90,43 @@ def test_a_file_imported_as_it_grows_ends_as_one_imported_whole(generate):
         assert originals(stepwise, session) == originals(at_once, whole), seed
         assert_resumable(stepwise, session.id)
         assert stepwise.verify().ok and stepwise.transcript(session.id)
+
+
+def rewound(agent, turns):
+    """Each turn makes two calls at once, and is followed by one that is taken back."""
+    file = agent(f"s{turns}")
+    for n in range(turns):
+        file.user(f"q{n}")
+        if agent is ClaudeCode:
+            calls = {call: file.call(call, f"m{n}") for call in (f"x{n}", f"y{n}")}
+            list(map(file.result, calls, calls.values()))
+        kept = file.assistant(f"a{n}")
+        file.turn(f"{n} withdrawn")
+        if agent is ClaudeCode:
+            file.tip = kept
+        else:
+            file.roll_back(1)
+    file.turn("last")
+    return file
+
+
+def test_the_work_of_an_import_is_linear_however_many_rewinds_it_has(agent, store):
+    def steps(turns):
+        """Python's own function calls, which unlike time are the same on every run."""
+        path, count, earlier = rewound(type(agent), turns).write(), [0], sys.getprofile()
+        sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
+        try:
+            [report] = store.import_file(path)
+        finally:
+            sys.setprofile(earlier)
+        session = store.session(report.id)
+        said = [word for word in brief(session.context()) if word.startswith("q")]
+        assert (said, session.status) == ([f"q{n}" for n in (*range(turns), "last")], "active")
+        assert sum("withdrawn" in word for word in brief(session.history())) == 2 * turns
+        return count[0]
+
+    steps(1)
+    assert steps(120) < 4.4 * steps(30)
 
 
 def mutate(lines, random):

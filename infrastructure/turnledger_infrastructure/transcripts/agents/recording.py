@@ -23,8 +23,12 @@ class Entry(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """The agent's whole context. `key` names the line that led to it, if that added no entry."""
+    """The agent's context: the first `kept` entries of the one before it, and then `entries`.
 
+    `key` names the line that led to it, if that added no entry.
+    """
+
+    kept: int
     entries: list[Entry]
     key: str | None = None
 

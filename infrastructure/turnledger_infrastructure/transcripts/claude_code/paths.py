@@ -12,6 +12,8 @@ _NOT_ALL_KEPT = "Some of the messages that this compaction kept are not in the f
 class Paths:
     def __init__(self, tree: Tree) -> None:
         self._summaries = {node.parent: node for node in tree.nodes if node.kind == "summary"}
+        self._anchors = {node.preserved.anchor for node in tree.nodes if node.preserved}
+        self._looped = _looped(tree)
         self._kept: dict[Node, list[Node]] = {}
         self._keepers: dict[Node, list[Node]] = {}
         # In file order, because a compaction may keep what an earlier one kept.
@@ -38,6 +40,16 @@ class Paths:
                 summary_at = len(path)
         # The earliest versions wrote a summary with no boundary.
         return path[:summary_at][::-1]
+
+    def extends(self, parent: Node, node: Node) -> bool:
+        """Whether the path to `node` is just the path to its `parent`, and then itself."""
+        if node.kind in ("summary", "boundary") or node.uuid in self._anchors:
+            return False
+        return (
+            node not in self._looped
+            and parent.order < node.order
+            and not self._crossed(parent, node)
+        )
 
     def _crossed(self, node: Node, child: Node) -> Node | None:
         """The compaction that stands between a line which it kept and that line's child."""
@@ -66,6 +78,20 @@ class Paths:
         if not whole:
             boundary.place.remark(_NOT_ALL_KEPT)
         return [node for node in kept if node.kind not in ("summary", "boundary")]
+
+
+def _looped(tree: Tree) -> set[Node]:
+    """The lines that are their own ancestors."""
+    looped: set[Node] = set()
+    reached_from: dict[Node, Node] = {}
+    for start in tree.nodes:
+        node: Node | None = start
+        while node and node not in reached_from:
+            reached_from[node], node = start, node.parent
+        while node and reached_from[node] is start and node not in looped:
+            looped.add(node)
+            node = node.parent
+    return looped
 
 
 def ancestry(start: Node) -> Iterator[Node]:

@@ -1,5 +1,7 @@
 """What a compaction or a rollback leaves of a context."""
 
+from itertools import islice
+
 from turnledger_infrastructure.formats.spelling import Json
 from turnledger_infrastructure.transcripts.agents.content import object_of, text_of
 from turnledger_infrastructure.transcripts.agents.recording import key_of
@@ -33,17 +35,18 @@ def compacted(before: list[Unit], line: Item, payload: Json) -> Context:
     return Context(after.units if summary in kept else [*after.units, summary])
 
 
-def rolled_back(units: list[Unit], turns: int) -> list[Unit]:
-    starts = [at for at, unit in enumerate(units) if unit.opens_a_turn]
-    if not turns or not starts:
-        return list(units)
-    cut = starts[-min(turns, len(starts))]
+def roll_back(units: list[Unit], turns: int) -> int:
+    """Take the last turns out of `units`, and return how many of its first are as they were."""
+    starts = (at for at in reversed(range(len(units))) if units[at].opens_a_turn)
+    kept = cut = min(islice(starts, min(turns, len(units))), default=len(units))
     # A compaction goes with the turn that made it, and what it replaced comes back.
     while earlier := next((u.before for u in units[cut:] if u.before), None):
         if units[cut] not in earlier:
             break
-        units, cut = earlier, earlier.index(units[cut])
-    return units[:cut]
+        kept, cut = 0, earlier.index(units[cut])
+        units[:] = earlier
+    del units[cut:]
+    return kept
 
 
 def _summary_among(values: list[Json], message: str) -> int | None:

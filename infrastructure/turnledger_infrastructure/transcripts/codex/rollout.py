@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from turnledger_domain.messages import Usage
 from turnledger_infrastructure.formats.spelling import Json
@@ -16,12 +17,21 @@ from turnledger_infrastructure.transcripts.codex.units import Item, Unit
 _BOOKKEEPING = ("session_meta", "world_state", "inter_agent_communication_metadata")
 
 
+class _Stage(NamedTuple):
+    """A context: the first `kept` units of the one before, and then `units`."""
+
+    kept: int
+    units: list[Unit]
+    rollback: str | None
+
+
 class Rollout:
     def __init__(self) -> None:
         self.title: str | None = None
         self.cwd: str | None = None
         self._context = Context()
-        self._past: list[tuple[list[Unit], str | None]] = []
+        self._past: list[_Stage] = []
+        self._kept = 0
         self._rollback: str | None = None
         self._model: str | None = None
         self._counted: object = None
@@ -31,11 +41,17 @@ class Rollout:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._context.units or any(units for units, _ in self._past))
+        return not (self._context.units or any(stage.units for stage in self._past))
 
     def moments(self) -> Iterator[Moment]:
-        for units, key in (*self._past, (self._context.units, self._rollback)):
-            yield Moment([entry for unit in units for entry in entries_of(unit)], key)
+        ends = [0]  # How many entries the first so many units have.
+        for kept, units, key in (*self._past, self._stage()):
+            del ends[kept + 1 :]
+            moment = Moment(ends[kept], [], key)
+            for unit in units:
+                moment.entries.extend(entries_of(unit))
+                ends.append(moment.kept + len(moment.entries))
+            yield moment
 
     def add(self, place: Place, record: Json, thread: str) -> None:
         """`thread` is the id of the rollout that the line is in."""
@@ -53,7 +69,9 @@ class Rollout:
             self._context.add(self._item(place, record, payload), payload, self._model)
         elif kind == "compacted":
             line = self._item(place, record, payload)
-            self._move_on(edits.compacted(self._context.units, line, payload))
+            self._past.append(self._stage())
+            self._context = edits.compacted(self._context.units, line, payload)
+            self._kept, self._rollback = 0, None
         elif kind == "event_msg":
             self._event(place, record, payload)
         elif kind == "turn_context":
@@ -71,8 +89,9 @@ class Rollout:
                 typed = items.as_item(event)
                 self._context.add_typed(self._item(place, record, typed), typed)
             case "thread_rolled_back":
-                turns = count_of(event.get("num_turns"))
-                self._move_on(Context(edits.rolled_back(self._context.units, turns)))
+                self._past.append(self._stage())
+                self._kept = edits.roll_back(self._context.units, count_of(event.get("num_turns")))
+                self._context = Context(self._context.units)
                 self._rollback = self._item(place, record, event).key
             case "token_count":
                 self._count(object_of(event.get("info")))
@@ -83,9 +102,8 @@ class Rollout:
             case "task_complete" | "turn_aborted":
                 self._context.end_turn()
 
-    def _move_on(self, context: Context) -> None:
-        self._past.append((self._context.units, self._rollback))
-        self._context, self._rollback = context, None
+    def _stage(self) -> _Stage:
+        return _Stage(self._kept, self._context.units[self._kept :], self._rollback)
 
     def _count(self, info: Json) -> None:
         """The same counts are written again whenever the rate limits are."""
