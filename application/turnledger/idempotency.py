@@ -51,13 +51,15 @@ class KeyWindow:
     def get(self, key: str) -> Recorded | None:
         return self._keyed.get(key)
 
-    def add(self, event: Recorded) -> None:
-        self.commits += event.ends_commit
-        if event.key is not None:
-            self._keyed.pop(event.key, None)
-            self._keyed[event.key] = msgspec.structs.replace(event, data=None)
-            if len(self._keyed) > WINDOW:
-                del self._keyed[next(iter(self._keyed))]
+    def add(self, events: Iterable[Recorded]) -> None:
+        for event in events:
+            if event.ends_commit:
+                self.commits += 1
+            if event.key is not None:
+                self._keyed.pop(event.key, None)
+                self._keyed[event.key] = msgspec.structs.replace(event, data=None)
+                if len(self._keyed) > WINDOW:
+                    del self._keyed[next(iter(self._keyed))]
 
     def add_older(self, newest_first: Iterable[Recorded]) -> None:
         older: dict[str, Recorded] = {}

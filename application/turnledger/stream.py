@@ -13,7 +13,7 @@ from turnledger_domain.errors import Conflict, LedgerError
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.runs import merged, to_runs, versions_in
-from turnledger_domain.session.events import ContentErased
+from turnledger_domain.session.events import Appended, ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.logs import log
@@ -191,22 +191,30 @@ class Stream(Generic[A]):
         history = self.scope.parts.reader.backward(self.id, Head(first.version, first.hash), page=8)
         return repeat_of((event for _, event in history), fingerprint)
 
-    def _take(self, events: Iterable[Recorded]) -> None:
-        last = None
+    def _take(self, events: list[Recorded]) -> None:
+        offer, count = self.state._offer, 0
         try:
             for event in events:
-                if lacking := self.state._lacks(event.data):
-                    self.state._restore(self.recall(lacking))
-                self.state._offer(event)
-                self._keys.add(event)
-                self.recent.append(event)
-                if event.data is not None and (carries := event.data._carries()) is not None:
-                    self._hashes = {v: self._hashes[v] for v in versions_in(carries)}
+                if type(event.data) is Appended:
+                    offer(event)
+                else:
+                    self._take_other(event)
                 self._hashes[event.version] = event.hash
-                last = event
+                count += 1
         finally:
-            if last:
+            if taken := events[:count]:
+                self._keys.add(taken)
+                self.recent.extend(taken)
+                last = taken[-1]
                 self.head, self.time = Head(last.version, last.hash), last.time
+
+    def _take_other(self, event: Recorded) -> None:
+        """Unlike a message, it may bring earlier events back, or leave them behind."""
+        if lacking := self.state._lacks(event.data):
+            self.state._restore(self.recall(lacking))
+        self.state._offer(event)
+        if event.data is not None and (carries := event.data._carries()) is not None:
+            self._hashes = {v: self._hashes[v] for v in versions_in(carries)}
 
     def _unseen(self) -> list[Recorded]:
         reader = self.scope.parts.reader

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 
-class _Block(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+class _Block(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     extra: dict[str, Any] | None = None
     shape: dict[str, Any] | None = None
 

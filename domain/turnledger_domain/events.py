@@ -93,7 +93,7 @@ class UnknownEvent(Event, frozen=True):
     _NO_CLASS: ClassVar[str] = "is not known here"
 
 
-class Recorded(msgspec.Struct, frozen=True):
+class Recorded(msgspec.Struct, frozen=True, gc=False):
     """A verified event from the log. `position` is its place in the order of all streams.
 
     If `erased`, `data` has only its permanent fields, or is None when it cannot do without others.

@@ -9,13 +9,14 @@ from typing import Literal, Self, TypeAlias
 
 import msgspec
 
+from turnledger_domain.blocks import ToolCall
 from turnledger_domain.messages import Message
 
 CallRef: TypeAlias = tuple[int, int]
 """The version of the message that made a call, and the call's index among that message's calls."""
 
 
-class Slot(msgspec.Struct, frozen=True, omit_defaults=True):
+class Slot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A call that awaits its result. If `reused`, its id now means a later call."""
 
     id: str
@@ -32,10 +33,13 @@ class Exchange(msgspec.Struct, omit_defaults=True):
     unreplied: bool = False
 
     def copy(self) -> Self:
-        return msgspec.structs.replace(self, open=list(self.open))
+        return type(self)(list(self.open), self.answering, self.unreplied)
 
     def slot(self, call_id: str) -> Slot | None:
-        return next((slot for slot in self.open if slot.id == call_id), None)
+        for slot in self.open:
+            if slot.id == call_id:
+                return slot
+        return None
 
     def abandons(self, message: Message) -> bool:
         """Whether this message moves on from open calls, as only a foreign history may."""
@@ -45,15 +49,17 @@ class Exchange(msgspec.Struct, omit_defaults=True):
 
     def add(self, message: Message, version: int) -> Slot | None:
         """Take the next message. Return the call that it answers, if any."""
-        if message.role == "tool":
+        if (role := message.role) == "tool":
             return self._answer(message)
-        if message.role == "user" or message.role == "assistant":
-            if self.abandons(message):
+        if role == "user" or role == "assistant":
+            if self.open and self.abandons(message):
                 self.open = []
-            self.answering = False
-            for index, call in enumerate(message.tool_calls):
-                self.open.append(Slot(call.id, (version, index)))
-            self.unreplied = message.role == "user" or bool(self.open)
+            self.answering, index = False, 0
+            for block in message.content:
+                if isinstance(block, ToolCall):
+                    self.open.append(Slot(block.id, (version, index)))
+                    index += 1
+            self.unreplied = role == "user" or bool(self.open)
         return None
 
     def _answer(self, message: Message) -> Slot | None:

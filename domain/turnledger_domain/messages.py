@@ -25,7 +25,8 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
         return sum(msgspec.structs.astuple(self))
 
 
-class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+# A load makes thousands of these and none is in a cycle, so the collector need not look at them.
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What one party said. Build it with `user`, `assistant` and the like, or with `parse`.
 
     `origin` is the format that it was parsed from; `extra` and `shape` are as on blocks. The

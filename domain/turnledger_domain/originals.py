@@ -7,16 +7,18 @@ parsed as JSON (`json`), or follows what was left in place (`tail`), such as a d
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeAlias
 
 import msgspec
 
 from turnledger_domain.blocks import Block, ToolResult
 from turnledger_domain.messages import Message
-from turnledger_domain.values import clean_json
+from turnledger_domain.values import clean_json, copy_json
 
 _Place: TypeAlias = list[str | int]
 _KEY = "original"
+_encode = msgspec.json.encode
 _FIELDS = ("text", "arguments", "data", "url", "signature", "encrypted", "value")
 
 
@@ -29,17 +31,19 @@ def with_original(message: Message, value: object) -> Message:
 
 def original_of(message: Message) -> Any:
     """A fresh copy of what `with_original` kept. None if it kept nothing that still applies."""
-    if message.clipped or not (kept := (message.shape or {}).get(_KEY)):
+    if message.clipped or not message.shape or not (kept := message.shape.get(_KEY)):
         return None
     try:
-        root = [clean_json(kept[0])]
-        for place, source, *how in kept[1:]:
-            *parents, last = [0, *list(place)]
-            holder, filling = _at(root, parents), clean_json(_at(message.content, source))
-            if how:
-                is_json = how == ["json"]
+        root = [copy_json(kept[0])]
+        for hole in kept[1:]:
+            holder: Any = root
+            last, filling = 0, _at(message.content, hole[1])
+            for step in hole[0]:
+                holder, last = holder[last], step
+            if len(hole) > 2:
+                is_json = hole[2] == "json"
                 filling = msgspec.json.decode(filling) if is_json else holder[last] + filling
-            holder[last] = filling
+            holder[last] = filling if type(filling) is str else clean_json(filling)
     except (LookupError, AttributeError, TypeError, ValueError, msgspec.DecodeError):
         return None  # A rewrite gave the message other blocks.
     return root[0]
@@ -49,8 +53,8 @@ def _fillings(blocks: Sequence[Block], place: _Place) -> Iterator[tuple[Any, lis
     for index, block in enumerate(blocks):
         if isinstance(block, ToolResult):
             yield from _fillings(block.content, [*place, index, "content"])
-        for name in _FIELDS:
-            if name in block.__struct_fields__ and (value := clean_json(getattr(block, name))):
+        for name in _fields_of(type(block)):
+            if value := clean_json(getattr(block, name)):
                 yield value, [[*place, index, name]]
                 if isinstance(value, str) and value[0] in "[{":
                     with suppress(msgspec.DecodeError, RecursionError):
@@ -60,17 +64,22 @@ def _fillings(blocks: Sequence[Block], place: _Place) -> Iterator[tuple[Any, lis
                 yield value, [[*place, index, "extra", name]]
 
 
+@cache
+def _fields_of(kind: type[Block]) -> list[str]:
+    return [name for name in _FIELDS if name in kind.__struct_fields__]
+
+
 def _hollowed(
     value: Any, place: _Place, fillings: list[tuple[Any, list[Any]]], holes: list[list[Any]]
 ) -> Any:
-    if not value or not isinstance(value, str | list | dict):
+    if not value or not isinstance(value, (str, list, dict)):
         return value
     for filling, source in fillings:
         # Equality alone would take 1 for True, and lose the order of keys.
-        if filling == value and msgspec.json.encode(filling) == msgspec.json.encode(value):
+        if filling == value and (type(value) is str or _encode(filling) == _encode(value)):
             holes.append([place, *source])
             return None
-        is_data = isinstance(filling, str) and source[-1][-1] == "data"
+        is_data = source[-1][-1] == "data" and isinstance(filling, str)
         if is_data and isinstance(value, str) and value.endswith(filling):
             holes.append([place, *source, "tail"])
             return value.removesuffix(filling)
@@ -83,10 +92,10 @@ def _hollowed(
 
 def _at(value: Any, place: Sequence[str | int]) -> Any:
     for step in place:
-        if isinstance(value, msgspec.Struct):
-            if step not in value.__struct_fields__:
-                raise KeyError(step)
+        if type(step) is int or type(value) is dict:
+            value = value[step]
+        elif step in value.__struct_fields__:
             value = getattr(value, str(step))
         else:
-            value = value[step]
+            raise KeyError(step)
     return value

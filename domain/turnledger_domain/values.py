@@ -21,7 +21,8 @@ Labels: TypeAlias = Mapping[str, str] | Iterable[str]
 
 def clean_text(text: str) -> str:
     """Replace each lone surrogate, which UTF-8 cannot hold, with U+FFFD."""
-    text = str.__str__(text)  # msgspec will not encode a subclass, such as a Summary.
+    if type(text) is not str:
+        text = str.__str__(text)  # msgspec will not encode a subclass, such as a Summary.
     if text.isascii():
         return text
     try:
@@ -41,17 +42,27 @@ def clean_json(value: Any, depth: int = 0) -> Any:
         if not math.isfinite(value):
             raise InvalidMessage(f"JSON has no {value}. Use a string or None in its place.")
         return value
-    if isinstance(value, bytes | bytearray | memoryview):
-        raise InvalidMessage("JSON has no bytes. Decode them to text or encode them as base64.")
     if depth >= MAX_DEPTH:
         raise InvalidMessage(
             f"JSON is nested over {MAX_DEPTH} deep. Flatten it or send it as text."
         )
-    if isinstance(value, list | tuple):
-        return [clean_json(item, depth + 1) for item in value]
-    if isinstance(value, Mapping):
-        return {_json_key(key): clean_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [item if type(item) is int else clean_json(item, depth + 1) for item in value]
+    if isinstance(value, (dict, Mapping)):  # Asking the abstract class alone is slow.
+        cleaned = {}
+        for key, item in value.items():  # Most keys and values are ASCII, and need no call.
+            if type(key) is not str or not key.isascii():
+                key = _json_key(key)
+            plain = type(item) is str and item.isascii()
+            cleaned[key] = item if plain else clean_json(item, depth + 1)
+        return cleaned
+    if isinstance(value, bytes | bytearray | memoryview):
+        raise InvalidMessage("JSON has no bytes. Decode them to text or encode them as base64.")
     raise InvalidMessage(f"JSON has no {type(value).__name__}. Convert it to plain values first.")
+
+
+copy_json = msgspec.to_builtins
+"""Copies a value that is already clean. Its texts are shared, so their length costs nothing."""
 
 
 def _json_key(key: object) -> str:

@@ -2,9 +2,10 @@
 
 import sqlite3
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
 
@@ -24,7 +25,7 @@ def sqlite_engine(path: Path | None, *, synchronous: Literal["FULL", "NORMAL"]) 
             path or ":memory:", timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         # Damaged text must come back as damage that can be named, not as a decoding error.
-        connection.text_factory = lambda raw: raw.decode(errors="replace")
+        connection.text_factory = _leniently
         try:
             connection.execute(f"PRAGMA synchronous = {synchronous}")
             connection.execute("PRAGMA fullfsync = ON" if synchronous == "FULL" else "")
@@ -95,6 +96,24 @@ def empty_write_ahead_log(engine: Engine) -> None:
                     retryable=True,
                 )
             time.sleep(0.01)
+
+
+def fetch(cursor: sqlite3.Cursor, statement: str, parameters: Sequence[object]) -> list[Any]:
+    """Decoding leniently costs a call for each text, so it waits until some text needs it."""
+    connection = cursor.connection
+    connection.text_factory = str
+    try:
+        return cursor.execute(statement, parameters).fetchall()
+    except sqlite3.OperationalError as error:
+        if hasattr(error, "sqlite_errorcode"):  # The driver's own decoding error has none.
+            raise
+    finally:
+        connection.text_factory = _leniently
+    return cursor.execute(statement, parameters).fetchall()
+
+
+def _leniently(raw: bytes) -> str:
+    return raw.decode(errors="replace")
 
 
 def is_busy(error: BaseException) -> bool:

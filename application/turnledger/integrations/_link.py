@@ -54,8 +54,9 @@ class Link:
                     self._handle.refresh()
                 except SessionErased:  # The id is free, and may belong to a new session by now.
                     self._handle = None
-            with suppress(SessionNotFound):
-                self._handle = self._handle or self.ledger.session(self.id)
+            if not self._handle:
+                with suppress(SessionNotFound):
+                    self._handle = self.ledger.session(self.id)
             yield self._handle
 
     def write(self, build: Callable[[SessionHandle, Batch], R], *, user: str | None = None) -> R:

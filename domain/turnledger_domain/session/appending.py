@@ -28,7 +28,8 @@ def append(session: SessionState, messages: Sequence[Message], *, lenient: bool)
     injected, unknown = session.injected, list(session.unknown)
 
     def add(event: Appended) -> None:
-        unknown[:] = session.follow(exchange, unknown, event.message, draft.next_version)
+        nonlocal unknown
+        unknown = session.follow(exchange, unknown, event.message, draft.next_version)
         draft.events.append(event)
 
     for index, message in enumerate(messages):
@@ -37,7 +38,7 @@ def append(session: SessionState, messages: Sequence[Message], *, lenient: bool)
                 raise InvalidMessage(NO_SUMMARIES)
             draft.events += compaction.adopt_summary(draft.state(), message)
             continue
-        if slot := _corrected(message, exchange, unknown):
+        if unknown and (slot := _corrected(message, exchange, unknown)):
             unknown.remove(slot)
             known = session.known if slot.ref[0] in session.known else draft.state().known
             add(correction(known[slot.ref[0]], slot, message))
@@ -74,7 +75,7 @@ def held(session: SessionState) -> CallsOpen:
 
 def _corrected(message: Message, exchange: Exchange, unknown: list[Slot]) -> Slot | None:
     result = message.result
-    if not unknown or result is None or result.outcome == "unknown":
+    if result is None or result.outcome == "unknown":
         return None
     if result.outcome != "late" and exchange.slot(result.call_id):
         return None
@@ -94,7 +95,7 @@ def _objection(
             f"Session {session.id} has no open call {result.call_id!r} for this result "
             f"(open: {open_ids}). Append the assistant message that makes the call first."
         )
-    if _interrupts(exchange, message):
+    if exchange.open and _interrupts(exchange, message):
         if exchange.open[0].ref[0] <= session.version:
             return held(session)
         return InvalidMessage(
@@ -103,7 +104,9 @@ def _objection(
         )
     if message.role == "context" and (not following or following.role not in ("context", "user")):
         return InvalidMessage(LONE_CONTEXT)
-    return check_call_ids(message, taken={slot.id for slot in exchange.open})
+    if message.role == "assistant":
+        return check_call_ids(message, taken={slot.id for slot in exchange.open})
+    return None
 
 
 def check_call_ids(message: Message, taken: set[str]) -> InvalidMessage | None:

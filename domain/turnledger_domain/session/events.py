@@ -24,11 +24,13 @@ class Tally(msgspec.Struct, omit_defaults=True):
 
     def add(self, message: Message) -> None:
         self.messages += 1
-        if message.role == "user":
+        if (role := message.role) == "user":
             self.turns += 1
-        elif message.role == "assistant":
-            self.tool_calls += len(message.tool_calls)
-        elif message.role == "summary":
+        elif role == "assistant":
+            for block in message.content:
+                if isinstance(block, ToolCall):
+                    self.tool_calls += 1
+        elif role == "summary":
             self.compactions += 1
 
 
@@ -81,7 +83,7 @@ class Forked(Event, frozen=True):
         return (self.made_from,) if self.made_from else ()
 
 
-class Appended(Event, frozen=True):
+class Appended(Event, frozen=True, gc=False):
     """One message. A `staged` one is not live until a rewrite or a placement gives it a place.
 
     `delivers` is the injection that it carries out, `corrects` the call whose unknown outcome it
@@ -102,17 +104,21 @@ class Appended(Event, frozen=True):
         return (self.made_from,) if self.made_from else ()
 
     def _facts(self) -> dict[str, Any]:
-        message, result = self.message, self.message.result
-        facts = {
-            "role": message.role,
-            "calls": [call.id for call in message.tool_calls],
-            "answers": result and [result.call_id],
-            "outcome": result and result.outcome,
-            "staged": self.staged,
-            "delivers": self.delivers,
-            "corrects": self.corrects,
-        }
-        return {name: fact for name, fact in facts.items() if fact}
+        facts: dict[str, Any] = {"role": self.message.role}
+        for block in self.message.content:
+            if isinstance(block, ToolCall):
+                facts.setdefault("calls", []).append(block.id)
+            elif isinstance(block, ToolResult):
+                facts["answers"] = [block.call_id]
+                if block.outcome:
+                    facts["outcome"] = block.outcome
+        if self.staged:
+            facts["staged"] = True
+        if self.delivers:
+            facts["delivers"] = self.delivers
+        if self.corrects:
+            facts["corrects"] = self.corrects
+        return facts
 
     @classmethod
     def _erased(cls, facts: dict[str, Any]) -> Self:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 import msgspec
+from msgspec.structs import replace
 
 from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import NewerFormat
@@ -67,13 +68,23 @@ class SessionState(Aggregate):
         self.archived_because = ""
 
     def apply(self, event: Recorded) -> None:
-        self.version = event.version
+        self.version = version = event.version
         data = event.data
-        if type(data) is ev.Appended:
-            self._add(data, self._remember_message(event))
-        else:
+        if type(data) is not ev.Appended:
             self._remember(event)
             self._advance(event)
+            return
+        message = replace(data.message, version=version, session_id=event.stream.id)
+        self._remember_message(message, event)
+        self.tally.add(message)
+        if data.staged:
+            return
+        self.live[version] = message
+        self.unknown = self.follow(self.exchange, self.unknown, message, version)
+        if data.delivers:
+            self.injected.remove(data.delivers)
+        if data.corrects:
+            self.unknown = [slot for slot in self.unknown if slot.ref != data.corrects]
 
     # Events of other types move the version, and one of an unknown core type stops the load.
     _offer = apply
@@ -91,22 +102,19 @@ class SessionState(Aggregate):
         edit = ev.Compacted | ev.Clipped | ev.Rewritten | ev.Retracted | ev.Placed
         return isinstance(event.data, ev.Appended | edit)
 
-    def _remember_message(self, event: Recorded) -> Message:
-        message = ev.message_of(event)
-        assert message is not None
+    def _remember_message(self, message: Message, event: Recorded) -> None:
         self.known[event.version] = message
         self.salts[event.version] = event.salt
         if message.role == "assistant":
             self._call_hashes[event.version] = event.hash
-        return message
 
     def _remember(self, event: Recorded) -> None:
         match data := event.data:
-            case ev.Appended() | ev.Compacted():
-                self._remember_message(event)
+            case ev.Appended() | ev.Compacted() if message := ev.message_of(event):
+                self._remember_message(message, event)
             case ev.Clipped(version=version, content=tuple(content)):
                 whole = self.known[version]
-                self.known[version] = msgspec.structs.replace(whole, content=content, clipped=True)
+                self.known[version] = replace(whole, content=content, clipped=True)
                 self.salts[version], self._clipped_by[version] = event.salt, event.version
             case ev.Injected():
                 self.known[event.version] = Message.context(data.text)
@@ -151,19 +159,8 @@ class SessionState(Aggregate):
         # A draft shares these with the real state, so none is changed in place.
         earlier = self.progress.get(call) or Progress()
         versions = [*earlier.versions, event.version]
-        self.progress[call] = msgspec.structs.replace(earlier, versions=versions)
+        self.progress[call] = replace(earlier, versions=versions)
         return self.progress[call]
-
-    def _add(self, data: ev.Appended, message: Message) -> None:
-        self.tally.add(message)
-        if data.staged:
-            return
-        self.live[message.version] = message
-        self.unknown = self.follow(self.exchange, self.unknown, message, message.version)
-        if data.delivers:
-            self.injected.remove(data.delivers)
-        if data.corrects:
-            self.unknown = [slot for slot in self.unknown if slot.ref != data.corrects]
 
     def follow(
         self, exchange: Exchange, unknown: list[Slot], message: Message, version: int
@@ -172,7 +169,7 @@ class SessionState(Aggregate):
         if exchange.open and exchange.abandons(message):
             unknown = unknown + self._started(exchange.open)
         answered = exchange.add(message, version)
-        if answered and message.result and message.result.outcome == "unknown":
+        if answered and (result := message.result) and result.outcome == "unknown":
             return [*unknown, Slot(answered.id, answered.ref)]
         if unknown and (ids := {call.id for call in message.tool_calls}):
             return [Slot(s.id, s.ref, reused=s.reused or s.id in ids) for s in unknown]
@@ -231,7 +228,7 @@ class SessionState(Aggregate):
 
     def _settle(self, point: ev.ResumePoint) -> None:
         self.live = {version: self.known[version] for version in versions_in(point.live)}
-        self.tally = msgspec.structs.replace(point.tally)
+        self.tally = replace(point.tally)
         self.pinned = set(versions_in(point.pinned))
         self.stale = set(versions_in(point.stale))
         self.injected = list(versions_in(point.injected))
@@ -261,7 +258,7 @@ class SessionState(Aggregate):
         for (version, _), progress in self.progress.items():
             if version in callers:
                 carries.update(progress.versions)
-        tally = msgspec.structs.replace(self.tally)
+        tally = replace(self.tally)
         if minted:
             tally.add(Message("summary"))
         return ev.ResumePoint(

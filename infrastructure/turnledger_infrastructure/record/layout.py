@@ -15,6 +15,8 @@ from turnledger_domain.runs import Runs
 
 T = TypeVar("T")
 
+NO_FACTS = msgspec.Raw()
+
 
 class Carry(msgspec.Struct, frozen=True):
     """The earlier events that a load starting here must read, and a digest of their hashes."""
@@ -35,7 +37,7 @@ class Header(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     parent: str | None = None
     sources: tuple[Source, ...] = ()
     carry: Carry | None = None
-    facts: msgspec.Raw = msgspec.Raw()
+    facts: msgspec.Raw = NO_FACTS
 
 
 class Body(msgspec.Struct, Generic[T], omit_defaults=True, gc=False):

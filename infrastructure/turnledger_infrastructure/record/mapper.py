@@ -20,9 +20,10 @@ _encode = msgspec.json.Encoder().encode
 _decode_untyped_body = msgspec.json.Decoder(Body[Any]).decode
 
 
-class Unsealed(msgspec.Struct, frozen=True):
+class Unsealed(msgspec.Struct, gc=False):
     """An event and its place in a chain."""
 
+    stream: StreamId
     originator_id: str
     originator_version: int
     event: Event
@@ -53,34 +54,10 @@ class RecordMapper(Mapper[str]):
         self.registry = registry
 
     def to_stored_event(self, domain_event: Unsealed) -> StoredEvent:  # type: ignore[override]
-        new, event = domain_event, domain_event.event
-        data, facts = self._fields(event)
-        body = _encode(Body(new.salt, data, new.actor, new.key, new.fingerprint))
-        if type(event) is not Appended:
-            refuse_oversized(body, "An event")
-        header = Header(
-            new.originator_id,
-            new.originator_version,
-            event.event_type,
-            new.time,
-            new.prev,
-            sha256(body).digest(),
-            event.schema_version,
-            new.more,
-            new.parent,
-            event.sources(),
-            new.carry,
-            **({"facts": msgspec.Raw(_encode(facts))} if facts else {}),
-        )
-        return StoredEvent(
-            originator_id=new.originator_id,
-            originator_version=new.originator_version,
-            topic=event.event_type,
-            state=layout.join(_encode(header), body),
-        )
+        return self.seal(domain_event)[0]
 
     def to_domain_event(self, stored_event: StoredEvent) -> Recorded:  # type: ignore[override]
-        """Open a record that needs no verifying, such as one just sealed."""
+        """Open a record that needs no verifying."""
         stored, body = layout.split(stored_event.state)
         header = layout.decode_header(stored)
         stream = StreamId.parse(header.stream)
@@ -88,11 +65,55 @@ class RecordMapper(Mapper[str]):
         position = getattr(stored_event, "id", 0)
         return self.open(stream, header, layout.hash_of(stored), body, position)
 
+    def seal(self, new: Unsealed) -> tuple[StoredEvent, Recorded]:
+        """The record, and the event read back from it, so that nothing unreadable is stored."""
+        event = new.event
+        if type(event) is Appended:  # Its message was cleaned and measured on the way in.
+            facts = event._facts()
+            body = _encode(Body(new.salt, event, new.actor, new.key, new.fingerprint))
+        else:
+            fields, facts = self._fields(event)
+            body = _encode(Body(new.salt, fields, new.actor, new.key, new.fingerprint))
+            refuse_oversized(body, "An event")
+        stored = _encode(
+            Header(
+                new.originator_id,
+                new.originator_version,
+                event.event_type,
+                new.time,
+                new.prev,
+                sha256(body).digest(),
+                event.schema_version,
+                new.more,
+                new.parent,
+                event.sources(),
+                new.carry,
+                msgspec.Raw(_encode(facts)) if facts else layout.NO_FACTS,
+            )
+        )
+        record = StoredEvent(
+            originator_id=new.originator_id,
+            originator_version=new.originator_version,
+            topic=event.event_type,
+            state=layout.join(stored, body),
+        )
+        header = layout.decode_header(stored)
+        return record, self.open(new.stream, header, sha256(stored).digest(), body, 0)
+
     def open(
         self, stream: StreamId, header: Header, hash: bytes, body: bytes | None, position: int
     ) -> Recorded:
         """Decode a verified record. No `body` means that it was erased."""
-        opened = self._erased(header) if body is None else self._body(header, body)
+        entry = self.registry.get(header.type)
+        if body is None:
+            opened = self._erased(header)
+        elif entry and entry.whole_at == header.schema:
+            try:
+                opened = entry.decode_body(body)
+            except msgspec.ValidationError:
+                opened = self._assembled(header, body)
+        else:
+            opened = self._assembled(header, body)
         return Recorded(
             stream,
             header.version,
@@ -110,7 +131,7 @@ class RecordMapper(Mapper[str]):
             opened.salt,
         )
 
-    def _fields(self, event: Event) -> tuple[Any, dict[str, Any]]:
+    def _fields(self, event: Event) -> tuple[dict[str, Any], dict[str, Any]]:
         """The event's share of the body, and of the header."""
         entry = self.registry.get(getattr(event, "event_type", ""))
         if entry is None or entry.cls is not type(event):
@@ -118,8 +139,6 @@ class RecordMapper(Mapper[str]):
                 f"{type(event).__name__} is not an event type of this ledger. "
                 "List it in the `events` of the fold, or in Ledger(events=[...])."
             )
-        if type(event) is Appended:  # Its message was cleaned on the way in.
-            return event, event._facts()
         try:
             fields = clean_json(msgspec.to_builtins(event, builtin_types=[bytes], str_keys=True))
             msgspec.convert(fields, type(event), str_keys=True)
@@ -127,13 +146,7 @@ class RecordMapper(Mapper[str]):
             raise InvalidMessage(f"{type(event).__name__} cannot be stored: {error}.") from None
         return fields, {name: fields.pop(name) for name in event.permanent if name in fields}
 
-    def _body(self, header: Header, body: bytes) -> Body[Any]:
-        entry = self.registry.get(header.type)
-        if entry and header.schema == entry.cls.schema_version and not entry.cls.permanent:
-            try:
-                return entry.decode_body(body)
-            except msgspec.ValidationError:
-                pass
+    def _assembled(self, header: Header, body: bytes) -> Body[Any]:
         opened = _decode_untyped_body(body)
         fields = (
             opened.data

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -16,9 +16,12 @@ from turnledger_infrastructure.record.layout import Body
 NAMESPACED = re.compile(r"[A-Za-z][\w-]*(\.[\w-]+)+", re.ASCII)
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True):
+    """`decode_body` gives the whole event only at schema `whole_at`, if the header has no share."""
+
     cls: type[Event]
     decode_body: Callable[[bytes], Body[Any]]
+    whole_at: int | None
 
 
 class Registry:
@@ -55,7 +58,8 @@ class Registry:
             decoder = msgspec.json.Decoder(body[cls])
         except (TypeError, NameError) as error:
             raise InvalidArgument(f"{cls.__name__} cannot be read from JSON: {error}") from None
-        self._entries[cls.event_type] = Entry(cls, decoder.decode)
+        whole_at = None if cls.permanent else cls.schema_version
+        self._entries[cls.event_type] = Entry(cls, decoder.decode, whole_at)
 
 
 def _check_extension(cls: type[Event], name: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 import msgspec
-from eventsourcing.persistence import IntegrityError
+from eventsourcing.persistence import IntegrityError, StoredEvent
 
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.runs import versions_in
@@ -67,37 +67,31 @@ class Writer:
         return max(head.version if head else 0, rows[0][1] if rows else 0)
 
     def _write(self, commit: Commit, expected: Head | None) -> list[Recorded] | None:
-        name = commit.stream.name
+        stream, name = commit.stream, commit.stream.name
         version, prev = commit.after or (0, b"")
         parent = commit.parent.name if commit.parent else None
-        salts = [os.urandom(_SALT_BYTES) for _ in commit.events]
-        keyed = None if commit.key is None else seal_fingerprint(commit.fingerprint or b"", salts)
-        stored, recorded, fresh = [], [], dict[int, bytes]()
-        for number, (event, salt) in enumerate(zip(commit.events, salts, strict=True), 1):
-            version, more = version + 1, number < len(salts)
-            carry = None
+        first, last = version + 1, version + len(commit.events)
+        random = os.urandom(_SALT_BYTES * len(commit.events))
+        stored: list[StoredEvent] = []
+        recorded: list[Recorded] = []
+        for index, event in enumerate(commit.events):
+            version += 1
+            salt = random[index * _SALT_BYTES : (index + 1) * _SALT_BYTES]
+            new = Unsealed(stream, name, version, event, commit.time, prev, salt, version < last)
+            new.parent, new.actor = parent, commit.actor
             if (runs := event._carries()) is not None:
-                hashes = (fresh.get(v) or commit.hashes[v] for v in versions_in(runs))
-                carry = Carry(runs, carry_digest(hashes))
-            key = (None, None) if more else (commit.key, keyed)
-            new = Unsealed(
-                name,
-                version,
-                event,
-                commit.time,
-                prev,
-                salt,
-                more,
-                parent,
-                carry,
-                commit.actor,
-                *key,
-            )
-            stored.append(self._mapper.to_stored_event(new))
-            # Decoding before the write means that nothing unreadable is ever stored.
-            recorded.append(self._mapper.to_domain_event(stored[-1]))
-            prev = fresh[version] = recorded[-1].hash
-            parent = None
+                hashes = (
+                    recorded[v - first].hash if v >= first else commit.hashes[v]
+                    for v in versions_in(runs)
+                )
+                new.carry = Carry(runs, carry_digest(hashes))
+            if version == last and commit.key is not None:
+                new.key = commit.key
+                new.fingerprint = seal_fingerprint(commit.fingerprint or b"", [random])
+            record, read_back = self._mapper.seal(new)
+            stored.append(record)
+            recorded.append(read_back)
+            prev, parent = read_back.hash, None
         try:
             advance = Advance(name, expected, Head(version, prev))
             positions = self._store.insert_events(stored, advance=advance)

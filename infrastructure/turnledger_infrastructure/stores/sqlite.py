@@ -5,15 +5,15 @@ going through Core adds half as much again to a durable insert.
 """
 
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
 
 from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
-from sqlalchemy import inspect
+from sqlalchemy import PoolProxiedConnection, inspect
 from sqlalchemy.exc import DBAPIError
 
 from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound, closed
@@ -21,6 +21,7 @@ from turnledger_domain.runs import Runs
 from turnledger_infrastructure.record.layout import split
 from turnledger_infrastructure.sqlite_engines import (
     empty_write_ahead_log,
+    fetch,
     is_busy,
     sqlite_engine,
     use_write_ahead_log,
@@ -37,6 +38,9 @@ from turnledger_infrastructure.stores.base import (
 )
 from turnledger_infrastructure.urls import path_in
 from turnledger_infrastructure.views.sqlite import SqliteViews
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 # SQLite lets any column hold any type. The casts hand an edited row to the reader as it expects
 # it, so that the edit is reported as damage.
@@ -77,11 +81,13 @@ class SqliteStore(Store):
     def __init__(self, path: Path, *, create: bool = True) -> None:
         self.path = path
         self._closed = False
-        self._write_lock = Lock()
+        self._lock = Lock()
         self._engine = sqlite_engine(path, synchronous="FULL")
         try:
-            self._log_id = self._open(create)
-            self._writer = self._engine.raw_connection()
+            with self._lock:  # Until there is a writer, reads go to the pool.
+                self._log_id = self._open(create)
+                self._writer = self._engine.raw_connection()
+                self._cursor = _cursor_on(self._writer)
         except BaseException as error:
             self._engine.dispose()
             if isinstance(error, DBAPIError | sqlite3.Error | OSError):
@@ -126,14 +132,10 @@ class SqliteStore(Store):
             (str(event.originator_id), event.originator_version, event.topic, *split(event.state))
             for event in stored_events
         ]
-        with self._transaction() as connection:
-            if advance:
-                _advance(connection, advance)
-            return [connection.execute(_INSERT, row).lastrowid for row in rows]
+        return self._transact(_insert, rows, advance)
 
     def blank(self, stream: str, versions: Runs) -> None:
-        with self._transaction() as connection:
-            connection.executemany(_BLANK, [(stream, *run) for run in versions])
+        self._transact(sqlite3.Cursor.executemany, _BLANK, [(stream, *run) for run in versions])
 
     def scrub(self, streams: Sequence[str]) -> None:
         try:
@@ -144,23 +146,23 @@ class SqliteStore(Store):
     def default_views(self) -> SqliteViews:
         return SqliteViews(self.path.with_name(f"{self.path.name}.views"))
 
-    @contextmanager
-    def _transaction(self) -> Iterator[Any]:
-        with self._write_lock:
+    def _transact(self, work: Callable[[sqlite3.Cursor, *Ts], T], *arguments: *Ts) -> T:
+        with self._lock:
             self._require_open()
-            connection: Any = self._writer.driver_connection
+            cursor = self._cursor
             try:
                 try:
-                    connection.execute("BEGIN IMMEDIATE")
-                    yield connection
-                    connection.execute("COMMIT")
-                finally:
-                    if connection.in_transaction:
-                        connection.execute("ROLLBACK")
+                    cursor.execute("BEGIN IMMEDIATE")
+                    result = work(cursor, *arguments)
+                    cursor.execute("COMMIT")
+                except BaseException:
+                    cursor.connection.rollback()
+                    raise
             except sqlite3.IntegrityError:
                 raise IntegrityError("The version is taken.") from None
             except sqlite3.Error as error:
                 raise self._failure(error, "written") from None
+        return result
 
     def head(self, stream: str) -> Head | None:
         rows = self._query(_HEAD, stream)
@@ -196,22 +198,22 @@ class SqliteStore(Store):
         return position
 
     def close(self) -> None:
-        with self._write_lock:
+        with self._lock:
             if not self._closed:
                 self._closed = True
                 self._writer.close()
                 self._engine.dispose()
 
     def _query(self, statement: str, *parameters: object) -> list[Any]:
-        self._require_open()
+        """Use the writer's connection if it is idle: it needs no checkout, and has the pages."""
         try:
-            pooled = self._engine.raw_connection()
-            try:
-                connection: Any = pooled.driver_connection
-                rows: list[Any] = connection.execute(statement, parameters).fetchall()
-                return rows
-            finally:
-                pooled.close()
+            if not self._lock.locked():
+                with self._lock:
+                    self._require_open()
+                    return fetch(self._cursor, statement, parameters)
+            self._require_open()
+            with closing(self._engine.raw_connection()) as pooled:
+                return fetch(_cursor_on(pooled), statement, parameters)
         except (sqlite3.Error, DBAPIError) as error:
             raise self._failure(error, "read") from None
 
@@ -231,10 +233,22 @@ class SqliteStore(Store):
         )
 
 
-def _advance(connection: sqlite3.Connection, advance: Advance) -> None:
-    if advance.expected is None:
-        connection.execute(_NEW_HEAD, (*advance.head, advance.stream))
-        return
-    moved = connection.execute(_MOVE_HEAD, (*advance.head, advance.stream, *advance.expected))
-    if not moved.rowcount:
-        raise IntegrityError("The head has moved.")
+def _cursor_on(pooled: PoolProxiedConnection) -> sqlite3.Cursor:
+    assert isinstance(pooled.driver_connection, sqlite3.Connection)
+    return pooled.driver_connection.cursor()
+
+
+def _insert(cursor: sqlite3.Cursor, rows: Sequence[Any], advance: Advance | None) -> list[int]:
+    if advance:
+        stream, expected, head = advance
+        if expected is None:
+            cursor.execute(_NEW_HEAD, (*head, stream))
+        elif not cursor.execute(_MOVE_HEAD, (*head, stream, *expected)).rowcount:
+            raise IntegrityError("The head has moved.")
+    if not rows:
+        return []
+    if len(rows) > 1:
+        cursor.executemany(_INSERT, rows[:-1])
+    # Each row takes the position after the greatest, and nobody else can write meanwhile.
+    last = cursor.execute(_INSERT, rows[-1]).lastrowid or 0
+    return list(range(last - len(rows) + 1, last + 1))

@@ -5,7 +5,7 @@ then *ahead* of the host: in the ledger, but not among its items until it is add
 """
 
 from collections.abc import Collection, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import msgspec
 from msgspec.structs import replace
@@ -53,7 +53,9 @@ def add(
     `own` is where the hooks put this very response, which another run may have written past.
     """
     live = batch.context()
-    ahead = _ahead(session, live)
+    if not (ahead := _ahead(session, live)):
+        batch.adopt(messages)
+        return
     # Ids come round again in later turns, so no other response but the latest can be this one.
     tail = takewhile(lambda m: m.version in ahead or m.role == "tool", reversed(live))
     latest = ahead.intersection(message.version for message in tail)
@@ -107,23 +109,22 @@ def _ahead(session: SessionHandle, live: Sequence[Message]) -> frozenset[int]:
 
 
 class Items:
-    """Each message's items are worked out once, and kept as JSON so that callers get copies."""
+    """Each message's items are worked out once. Callers get copies."""
 
     def __init__(self) -> None:
-        self._encoded: dict[int, tuple[Message, bytes]] = {}
+        self._messages: list[Message] = []
+        self._items: list[list[Item]] = []
         self._tokens: dict[int, int] = {}
 
-    def of(self, messages: Sequence[Message]) -> list[Item]:
-        kept, encoded = self._encoded, {}
-        for message in messages:
-            known = kept.get(message.version)
-            if known is None or known[0] is not message:
-                known = message, msgspec.json.encode(to_items(message))[1:-1]
-            encoded[message.version] = known
-        self._encoded = encoded
-        joined = b",".join(json for _, json in encoded.values() if json)
-        items: list[Item] = msgspec.json.decode(b"[%b]" % joined)
-        return items
+    def of(self, messages: list[Message], limit: int | None) -> list[Item]:
+        kept = len(self._messages)
+        if messages[:kept] != self._messages:  # An edit or an erasure. A turn only adds.
+            kept = 0
+        self._items[kept:], self._messages = [to_items(m) for m in messages[kept:]], messages
+        items = list(chain.from_iterable(self._items))
+        wanted = items if limit is None else items[max(len(items) - limit, 0) :]
+        copies: list[Item] = msgspec.to_builtins(wanted)
+        return copies
 
     def tokens(self, messages: Sequence[Message]) -> int:
         known = self._tokens

@@ -74,8 +74,7 @@ class LedgerSession:
 
         def read() -> list[Item]:
             with self._link.current() as session:
-                items = self._items.of(history.visible(session) if session else [])
-            return items if limit is None else items[max(len(items) - limit, 0) :]
+                return self._items.of(history.visible(session) if session else [], limit)
 
         return await in_thread(read)
 
