@@ -1,9 +1,14 @@
+from itertools import product
+
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from turnledger_domain.blocks import Opaque, Reasoning, Text, ToolCall, ToolResult
 from turnledger_domain.errors import InvalidMessage
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message, Usage
+from turnledger_domain.summaries import Summary
 
 
 def nested(depth):
@@ -60,3 +65,28 @@ def test_a_bad_message_is_refused_with_its_cause(message, cause):
 def test_a_message_over_64_mib_is_refused():
     with pytest.raises(InvalidMessage, match="over the limit of 64 MiB"):
         admit(Message.user("x" * (64 * 2**20 + 1)))
+
+
+def test_a_simple_message_is_judged_like_any_other():
+    """A name sends a message the long way round, through every check."""
+    texts = ["", "plain", "café", "a\ud83d", Summary("subclass"), b"bytes", None, 5]
+    extras = [{}, {"extra": {"a": (1,)}}, {"shape": {"a": float("nan")}}]
+    said = [Text(text, **extra) for text in texts for extra in extras]
+    blocks = [
+        *said,
+        *(ToolCall(*fields) for fields in product(texts, repeat=3)),
+        *(ToolResult(text, (Text("x"),)) for text in texts),
+        *(ToolResult("c", kind([block])) for block in said for kind in (tuple, list)),
+        *(ToolResult("c", (Text("x"),), *rest) for rest in product([0, True], [None, "odd"])),
+        "no block",
+    ]
+
+    def verdict(message):
+        try:
+            return msgspec.json.encode(replace(admit(message), name=None))
+        except InvalidMessage as error:
+            return str(error)
+
+    for role, block in product(["user", "assistant", "tool", "robot", None], blocks):
+        message = Message(role, (block,))
+        assert verdict(message) == verdict(replace(message, name="n")), message

@@ -1,3 +1,6 @@
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +16,24 @@ def test_a_commit_is_synced_to_disk(path):
         writer = store._writer.driver_connection
         assert writer.execute("PRAGMA synchronous").fetchone() == (2,)
         assert writer.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+
+
+def test_text_that_is_not_utf8_is_reported_as_damage(on_disk, path):
+    on_disk.create("s").append(user("one"), user("two"))
+    sql(path, "UPDATE turnledger_events SET topic = CAST(x'ff' AS TEXT) WHERE version = 2")
+    assert [(each.session_id, each.version) for each in on_disk.verify().problems] == [("s", 2)]
+
+
+def test_a_read_does_not_wait_for_a_writer_that_is_waiting_its_turn(on_disk, path):
+    session, store = on_disk.create("s"), on_disk._scope.parts.store
+    with ThreadPoolExecutor() as pool, closing(sqlite3.connect(path)) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        writing = pool.submit(session.append, user("waits"))
+        while not store._lock.locked():
+            time.sleep(0.001)
+        assert on_disk.replay("s").version == 1
+        rival.rollback()
+        assert writing.result().version == 2
 
 
 def test_a_failed_write_reaches_the_caller_and_the_next_one_works(on_disk):

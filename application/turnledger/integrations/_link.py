@@ -49,11 +49,7 @@ class Link:
     def current(self) -> Iterator[SessionHandle | None]:
         """The session as it stands, for this thread alone. Reading never creates one."""
         with self._lock:
-            if self._handle:
-                try:
-                    self._handle.refresh()
-                except SessionErased:  # The id is free, and may belong to a new session by now.
-                    self._handle = None
+            self._refresh()
             if not self._handle:
                 with suppress(SessionNotFound):
                     self._handle = self.ledger.session(self.id)
@@ -61,15 +57,22 @@ class Link:
 
     def write(self, build: Callable[[SessionHandle, Batch], R], *, user: str | None = None) -> R:
         """Commit on top of whatever other writers have. A missing session is made for `user`."""
-        while True:
-            with self.current() as found:
-                self._handle = found or self.ledger.session(self.id, create=True, user=user)
+        with self._lock:
+            while True:
+                self._handle = self._handle or self.ledger.session(self.id, create=True, user=user)
                 try:
                     return _committed(self._handle, build)
                 except CallConflict:
                     raise
                 except (Conflict, SessionErased):
-                    continue
+                    self._refresh()
+
+    def _refresh(self) -> None:
+        try:
+            if self._handle:
+                self._handle.refresh()
+        except SessionErased:  # The id is free, and may belong to a new session by now.
+            self._handle = None
 
 
 def _committed(session: SessionHandle, build: Callable[[SessionHandle, Batch], R]) -> R:

@@ -5,6 +5,7 @@ import pytest
 from eventsourcing.persistence import IntegrityError, StoredEvent
 from eventsourcing.tests import persistence as library
 
+from turnledger import StoreError
 from turnledger_infrastructure.stores.base import Advance, Head
 from turnledger_infrastructure.stores.postgres import PostgresStore
 
@@ -65,3 +66,18 @@ def test_blanking_removes_the_bodies_named_and_nothing_else(store):
     store.scrub(["s"])
     states = [found.state for found in store.select_notifications(None, 10)]
     assert states == [b"h", b"h", b"h\nb", b"h", b"h\nb", b"h\nb"]
+
+
+def test_a_commit_that_fails_after_its_row_was_sent_is_not_acknowledged(store):
+    with store._database.connection() as driver:
+        driver.execute(
+            store._database.sql("""
+                CREATE FUNCTION {}.refuse() RETURNS trigger LANGUAGE plpgsql
+                    AS $$ BEGIN RAISE 'refused at commit'; END $$;
+                CREATE CONSTRAINT TRIGGER refuse AFTER INSERT ON {}.turnledger_events
+                    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {}.refuse()
+            """)
+        )
+    with pytest.raises(StoreError, match="refused at commit"):
+        store.insert_events([record(1)])
+    assert store.read("s", 0, 9) == []

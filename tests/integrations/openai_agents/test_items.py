@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import json
 import random
 import sqlite3
@@ -80,6 +81,16 @@ async def test_reading_creates_nothing_and_limits_follow_the_protocol():
     (await session.get_items())[0]["content"] = "changed by the caller"
     assert await session.get_items() == [said("b")]
     assert await session.get_items(-1) == []
+
+
+@awaiting
+async def test_changing_an_item_that_was_read_or_added_changes_nothing_stored():
+    session, given = LedgerSession("s", Ledger("memory://")), copy.deepcopy(ITEMS)
+    await session.add_items(given)
+    for items in (given, await session.get_items()):
+        items[5]["content"][0]["annotations"][0].clear()
+        items[0]["content"] = "no"
+    assert await session.get_items() == ITEMS
 
 
 @awaiting

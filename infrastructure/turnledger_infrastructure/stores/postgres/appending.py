@@ -11,10 +11,20 @@ from eventsourcing.persistence import IntegrityError, StoredEvent
 
 from turnledger_domain.errors import StoreError
 from turnledger_infrastructure.postgres import failures
+from turnledger_infrastructure.postgres.binary import (
+    BIGINT,
+    BYTEA,
+    TEXT,
+    array,
+    bigint,
+    select_bigint,
+)
 from turnledger_infrastructure.postgres.database import Database, Driver, execute
 from turnledger_infrastructure.postgres.transactions import milliseconds
 from turnledger_infrastructure.record.layout import split
-from turnledger_infrastructure.stores.base import Advance
+from turnledger_infrastructure.stores.base import Advance, Head
+
+_Row = tuple[str, int, str, bytes, bytes | None]
 
 # A function, because the server keeps its plans, and prepared statements fail behind PgBouncer.
 # Give a changed one a new name, so that two releases can run side by side.
@@ -69,12 +79,12 @@ BEGIN
 END
 $$"""
 
-_APPEND = f"""
-    SELECT {{}}.{FUNCTION}(
-        %s, %s, %s, %s, %s, %s::bigint, %b, %s::bigint, %b,
-        %b::text[], %b::bigint[], %b::text[], %b::bytea[], %b::bytea[]
-    )
-"""
+_COLUMNS = (TEXT, BIGINT, TEXT, BYTEA, BYTEA)
+_TYPES = [
+    *(kind.oid for kind in (TEXT, TEXT, TEXT, TEXT, TEXT, BIGINT, BYTEA, BIGINT, BYTEA)),
+    *(kind.array_oid for kind in _COLUMNS),
+]
+_PLACES = ", ".join(f"${number}" for number in range(1, len(_TYPES) + 1))
 # A body may have been erased since.
 _FIND = """
     SELECT stored.position
@@ -89,7 +99,8 @@ _FIND = """
 class Appender:
     def __init__(self, database: Database, log_id: str) -> None:
         self._database = database
-        self._append, self._find = database.sql(_APPEND), database.sql(_FIND)
+        self._append = f"SELECT {database.quoted_schema}.{FUNCTION}({_PLACES})"
+        self._find = database.sql(_FIND)
         timeouts = (database.settings.lock_timeout, database.settings.idle_timeout)
         self._context = (database.quoted_schema, log_id, *map(milliseconds, timeouts))
         self._must_set_isolation = False
@@ -104,14 +115,12 @@ class Appender:
         rows = [
             (str(e.originator_id), e.originator_version, e.topic, *split(e.state)) for e in events
         ]
-        columns = [[row[index] for row in rows] for index in range(5)]
-        arguments = (*self._context, *_head_arguments(advance), *columns)
         in_doubt = False
 
         def attempt(driver: Driver) -> Sequence[int] | None:
             nonlocal in_doubt
             try:
-                last = self._send(driver, arguments)
+                last = self._send(driver, rows, advance)
             except psycopg.Error as error:
                 in_doubt |= driver.closed or failures.is_disconnection(error)
                 raise
@@ -119,6 +128,7 @@ class Appender:
                 return list(range(last + 1, last + 1 + len(rows)))
             if not in_doubt:
                 return None
+            columns = [[row[index] for row in rows] for index in range(len(_COLUMNS))]
             found = [position for (position,) in execute(driver, self._find, columns)]
             return found if len(found) == len(rows) else None
 
@@ -135,32 +145,43 @@ class Appender:
             raise IntegrityError("The version is taken, or the head has moved.")
         return positions
 
-    def _send(self, driver: Driver, arguments: Sequence[object]) -> int | None:
+    def _send(self, driver: Driver, rows: Sequence[_Row], advance: Advance | None) -> int | None:
         """The position before the commit's first, or None if it conflicts."""
         try:
             if not self._must_set_isolation:
-                rows = execute(driver, self._append, arguments)
-            else:
-                execute(driver, "BEGIN ISOLATION LEVEL READ COMMITTED")
-                try:
-                    rows = execute(driver, self._append, arguments)
-                except psycopg.Error:
-                    if not driver.closed:
-                        execute(driver, "ROLLBACK")
-                    raise
-                execute(driver, "COMMIT")
+                return self._call(driver, rows, advance)
+            execute(driver, "BEGIN ISOLATION LEVEL READ COMMITTED")
+            try:
+                last = self._call(driver, rows, advance)
+            except psycopg.Error:
+                if not driver.closed:
+                    execute(driver, "ROLLBACK")
+                raise
+            execute(driver, "COMMIT")
+            return last
         except psycopg.Error as error:
             if error.sqlstate == _TAKEN:
                 return None
             if error.sqlstate != _WRONG_ISOLATION:
                 raise
             self._must_set_isolation = True
-            return self._send(driver, arguments)
-        last: int | None = rows[0][0]
-        return last
+            return self._send(driver, rows, advance)
+
+    def _call(self, driver: Driver, rows: Sequence[_Row], advance: Advance | None) -> int | None:
+        encoding = driver.info.encoding
+        values = [
+            *[text.encode(encoding) for text in self._context],
+            advance and advance.stream.encode(encoding),
+            *_head(advance and advance.expected),
+            *_head(advance and advance.head),
+            array(TEXT.oid, [row[0].encode(encoding) for row in rows]),
+            array(BIGINT.oid, [bigint(row[1]) for row in rows]),
+            array(TEXT.oid, [row[2].encode(encoding) for row in rows]),
+            array(BYTEA.oid, [row[3] for row in rows]),
+            array(BYTEA.oid, [row[4] for row in rows]),
+        ]
+        return select_bigint(driver, self._append.encode(encoding), _TYPES, values)
 
 
-def _head_arguments(advance: Advance | None) -> tuple[object, ...]:
-    if advance is None:
-        return (None,) * 5
-    return (advance.stream, *(advance.expected or (None, None)), *advance.head)
+def _head(head: Head | None) -> tuple[bytes | None, bytes | None]:
+    return (bigint(head.version), head.hash) if head else (None, None)
