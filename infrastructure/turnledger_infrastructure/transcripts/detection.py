@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from turnledger_infrastructure.transcripts.codex.reader import ENVELOPES
 from turnledger_infrastructure.transcripts.containers import Body
 from turnledger_infrastructure.transcripts.conversation import BadLine
 from turnledger_infrastructure.transcripts.records import Record
@@ -13,7 +14,6 @@ _CHAT_PARTS = ("image_url", "input_audio", "file", "refusal")
 _ANTHROPIC_BLOCKS = ("thinking", "redacted_thinking", "compaction", "container_upload")
 _RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")
 _RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call")
-_CODEX_LINES = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
 _CLAUDE_CODE_KEYS = (
     {"uuid", "parentUuid", "message"},
     {"uuid", "parentUuid", "sessionId"},
@@ -36,7 +36,7 @@ def refuse_agent_session(record: Record) -> None:
     is_old_rollout = value.keys() >= {"id", "timestamp", "instructions"} and not (
         value.keys() & {"type", "role", "messages"}
     )
-    if is_old_rollout or ("payload" in value and value.get("type") in _CODEX_LINES):
+    if is_old_rollout or ("payload" in value and value.get("type") in ENVELOPES):
         raise BadLine(record.line, f"This is a Codex rollout. {_AS_WRITTEN}")
     if any(value.keys() >= keys for keys in _CLAUDE_CODE_KEYS):
         raise BadLine(record.line, f"This is a Claude Code session. {_AS_WRITTEN}")

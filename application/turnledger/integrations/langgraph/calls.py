@@ -12,6 +12,7 @@ from turnledger.integrations._steps import first_of_each_id
 from turnledger.integrations.langgraph import conversation
 from turnledger.integrations.langgraph.events import Checkpointed, Span
 from turnledger.integrations.langgraph.thread import PAUSE, ROOT, Step, Thread
+from turnledger.integrations.langgraph.updates import with_writes
 
 
 def may_be_behind(session: SessionHandle) -> bool:
@@ -58,7 +59,7 @@ def _histories(thread: Thread, step: Step) -> list[list[int]]:
     if not (checkpoint := step.checkpoint):
         return []
     said = thread.versions(checkpoint.conversation)
-    histories = [conversation.with_writes(said, step.updates, thread, thread.id_of)]
+    histories = [with_writes(said, step.updates, thread, thread.id_of)]
     for packed, _ in thread.values_of(step).values():
         match packed:
             case {"$messages": span} | {"$dicts": span}:

@@ -5,14 +5,14 @@ from uuid import UUID
 
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 
-from turnledger.integrations.langgraph.threads import Threads
+from turnledger.integrations.langgraph.sessions import Sessions
 
 
 class PauseCallback(GraphCallbackHandler):
     raise_error = True
 
-    def __init__(self, threads: Threads) -> None:
-        self._threads = threads
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
         self._thread_ids: dict[UUID | None, str] = {}
 
     def on_chain_start(
@@ -28,4 +28,4 @@ class PauseCallback(GraphCallbackHandler):
 
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
         if not event.interrupts and event.run_id in self._thread_ids:
-            self._threads.pause(self._thread_ids[event.run_id], event.checkpoint_id)
+            self._sessions.pause(self._thread_ids[event.run_id], event.checkpoint_id)

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from turnledger import SessionHandle
 from turnledger.extend import Batch
 from turnledger.integrations.langgraph import conversation
-from turnledger.integrations.langgraph.conversation import Update, read_update, updated, with_writes
 from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.intake import Intake
 from turnledger.integrations.langgraph.packing import Packer
 from turnledger.integrations.langgraph.references import Referrer
 from turnledger.integrations.langgraph.thread import ROOT, Step, Thread
+from turnledger.integrations.langgraph.updates import Update, read_update, updated, with_writes
 
 
 class Recording:

@@ -29,8 +29,8 @@ from turnledger.integrations.langgraph.loading import address, load
 from turnledger.integrations.langgraph.packing import Unpacker
 from turnledger.integrations.langgraph.pauses import PauseCallback
 from turnledger.integrations.langgraph.recording import Recording
+from turnledger.integrations.langgraph.sessions import Sessions
 from turnledger.integrations.langgraph.thread import ROOT, Thread
-from turnledger.integrations.langgraph.threads import Threads
 
 
 class LedgerSaver(BaseCheckpointSaver[int]):
@@ -45,7 +45,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
     def __init__(
         self, ledger: Ledger, *, channel: str = "messages", serde: SerializerProtocol | None = None
     ) -> None:
-        self._threads = Threads(ledger)
+        self._sessions = Sessions(ledger)
         if isinstance(serde, EncryptedSerializer):
             raise InvalidArgument(
                 "Messages and JSON values do not pass through the serializer, so it would not "
@@ -53,11 +53,11 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             )
         super().__init__(serde=serde or JsonPlusSerializer(allowed_msgpack_modules=None))
         self._channel = checked_id(channel, "channel")
-        self.callback: BaseCallbackHandler = PauseCallback(self._threads)
+        self.callback: BaseCallbackHandler = PauseCallback(self._sessions)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if _begins_a_run(config):
-            self._threads.begin_run(_thread_id(config))
+            self._sessions.begin_run(_thread_id(config))
         return self._get(_thread_id(config), _namespace(config), get_checkpoint_id(config))
 
     def list(
@@ -70,7 +70,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
     ) -> Iterator[CheckpointTuple]:
         """Newest first. With no thread named, it reads every thread that the ledger can see."""
         named = config.get("configurable", {}) if config else {}
-        ids = [str(named["thread_id"])] if "thread_id" in named else self._threads.ids()
+        ids = [str(named["thread_id"])] if "thread_id" in named else self._sessions.ids()
         end = get_checkpoint_id(before) if before else None
 
         def matching(thread_id: str, thread: Thread) -> builtins.list[tuple[str, str, str]]:
@@ -83,7 +83,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
                 if not filter or self._has(step.checkpoint.metadata, filter)
             ]
 
-        keys = [key for id in ids for key in self._threads.read(id, partial(matching, id))]
+        keys = [key for id in ids for key in self._sessions.read(id, partial(matching, id))]
         found = (self._get(thread, space, id) for id, thread, space in sorted(keys, reverse=True))
         yield from islice((each for each in found if each), limit and max(limit, 0))
 
@@ -111,7 +111,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Erase it for good, except for what a fork of its session inherits, and free its id."""
-        self._threads.delete(str(thread_id))
+        self._sessions.delete(str(thread_id))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await asyncio.to_thread(self.get_tuple, config)
@@ -154,10 +154,10 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             step = thread.step(namespace, id) if id else thread.last_step(namespace)
             return load(thread_id, thread, step, self.serde)
 
-        return self._threads.read(thread_id, read)
+        return self._sessions.read(thread_id, read)
 
     def _record(self, config: RunnableConfig, record: Callable[[Recording], None]) -> None:
-        self._threads.write(
+        self._sessions.write(
             _thread_id(config),
             lambda session, batch: record(Recording(session, batch, self._channel, self.serde)),
         )

@@ -118,7 +118,8 @@ def _reach(ledger: Ledger, doomed: _Doomed) -> Reach:
 def _needed(view: View, doomed: _Doomed, reach: Reach) -> Iterator[int]:
     """A copy has its original's entry id, and is erased with it."""
     for entry in view.reached():
-        if any(map(reach.takes, (entry.event, *map(view.message, entry.stored.versions)))):
+        held = map(view.message, entry.stored.versions)
+        if reach.takes(entry.event) or any(map(reach.takes, held)):
             yield from doomed.tree.stored_at.get(entry.stored.id, ())
     if view.tree.saved or not view.tree.deleted_at:
         # A fork made by the ledger itself has no record, and reaches all that it inherits.

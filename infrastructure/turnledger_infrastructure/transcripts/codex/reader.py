@@ -10,11 +10,11 @@ from turnledger_infrastructure.transcripts.agents.recording import Recording, ke
 from turnledger_infrastructure.transcripts.codex.parents import as_header, find_rollout, header_of
 from turnledger_infrastructure.transcripts.codex.rollout import Rollout
 
-_ENVELOPES = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
+ENVELOPES = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
 
 
 def recognises(record: Json) -> bool:
-    return bool(as_header(record)) or ("payload" in record and record.get("type") in _ENVELOPES)
+    return bool(as_header(record)) or ("payload" in record and record.get("type") in ENVELOPES)
 
 
 def likely_id(record: Json) -> str | None:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _LABEL = "langgraph"
 
 
-class Threads:
+class Sessions:
     def __init__(self, ledger: Ledger) -> None:
         self._links = Links(ledger)
 
