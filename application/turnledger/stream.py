@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -22,6 +23,8 @@ from turnledger_infrastructure.record.writer import Commit
 from turnledger_infrastructure.stores.base import Head
 
 A = TypeVar("A", bound=Aggregate)
+
+_sources = attrgetter("sources")
 
 _RECENT = 32
 _GAP_WORTH_READING = 16  # Each run costs several queries to find a hash to trust.
@@ -94,7 +97,8 @@ class Stream(Generic[A]):
                 events = decide(self.state)
             except LedgerError as error:
                 refusal = error
-            if events and _derived(events) and self._missed_an_erasure():
+            # Only events that may repeat earlier text make a commit look for erasures.
+            if events and any(e.sources() for e in events) and self._missed_an_erasure():
                 continue
             if events and self._write(events, key, fingerprint):
                 return Receipt(self.version)
@@ -132,7 +136,7 @@ class Stream(Generic[A]):
         recorded = self.scope.parts.writer.write(commit)
         if recorded is None:
             return None
-        self._catch_erasure_race(opening, recorded)
+        self._catch_erasure_race(recorded)
         return Head(recorded[-1].version, recorded[-1].hash)
 
     def recall(self, versions: Iterable[int]) -> list[Recorded]:
@@ -177,13 +181,13 @@ class Stream(Generic[A]):
         if recorded:
             self._take(recorded)
             self._log("committed", len(recorded), started)
-            self._catch_erasure_race(events, recorded)
+            self._catch_erasure_race(recorded)
         return recorded is not None
 
-    def _catch_erasure_race(self, events: Sequence[Event], recorded: list[Recorded]) -> None:
+    def _catch_erasure_race(self, recorded: list[Recorded]) -> None:
         # An eraser searches after it has begun, and we look after we have written, so at least
         # one of us sees the other.
-        if _derived(events) and self.scope.parts.feed.erasures() != self.erasures:
+        if any(map(_sources, recorded)) and self.scope.parts.feed.erasures() != self.erasures:
             erased = self.scope.parts.feed.targets_since(self.erasures) or []
             eraser.erase_what_came_from(self.scope, erased, recorded[0].position - 1)
 
@@ -268,8 +272,3 @@ class Stream(Generic[A]):
         log.debug(
             event, tenant=stream.tenant, session=stream.id, version=version, events=count, ms=took
         )
-
-
-def _derived(events: Sequence[Event]) -> bool:
-    """Whether the events may repeat earlier text. Only then does a commit look for erasures."""
-    return any(event.sources() for event in events)

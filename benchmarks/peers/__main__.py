@@ -11,7 +11,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.peers.databases import Skipped
-from benchmarks.peers.rows import appending, listing, resuming, size, starting, turns, writers
+from benchmarks.peers.rows import (
+    appending,
+    history,
+    listing,
+    resuming,
+    size,
+    starting,
+    turns,
+    writers,
+)
 from benchmarks.peers.run import Run
 
 ROWS = {
@@ -23,16 +32,15 @@ ROWS = {
     "start": starting.start_up,
     "postgres": appending.on_postgres,
     "writers": writers.together,
+    "history": history.long_against_short,
     "list": listing.newest,
 }
-# That row first has to make 100,000 sessions, with a synced commit for each.
-DEFAULT = [row for row in ROWS if row != "list"]
 PACKAGES = ("openai-agents", "langgraph", "eventsourcing")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default not list")
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all")
     parser.add_argument("--scale", type=float, default=1, help="0.1 does about a tenth of the work")
     options = parser.parse_args()
     if unknown := [row for row in options.rows if row not in ROWS]:
@@ -45,7 +53,7 @@ def main() -> None:
     print(", ".join(f"{package} {version(package)}" for package in PACKAGES))
     # No real process imports all these frameworks, so no contender should pay to scan them.
     gc.freeze()
-    for row in options.rows or DEFAULT:
+    for row in options.rows or ROWS:
         with TemporaryDirectory() as folder:
             try:
                 asyncio.run(ROWS[row](Run(Path(folder), options.scale)))

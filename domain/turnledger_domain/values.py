@@ -115,6 +115,8 @@ def checked_labels(labels: Labels | None) -> dict[str, str]:
 
 def checked_time(value: object, what: str) -> datetime:
     """Take a datetime or ISO 8601 text. One with no zone is read as UTC."""
+    if type(value) is datetime and value.tzinfo is UTC:
+        return value
     try:
         time = datetime.fromisoformat(value) if isinstance(value, str) else value
         if isinstance(time, datetime):
