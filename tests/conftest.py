@@ -15,6 +15,11 @@ pytest_plugins = ["support.postgres", "support.quickening"]
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite,jsonl,postgres").split(",")
 
 
+def pytest_configure(config):
+    # Each xdist worker has a thread of its own, so from Python 3.12 every fork would warn.
+    config.addinivalue_line("filterwarnings", "ignore:This process .* is multi-threaded")
+
+
 class Clock:
     def __init__(self):
         self.now = datetime(2026, 3, 1, 14, 0, tzinfo=UTC)
