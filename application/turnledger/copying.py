@@ -1,7 +1,6 @@
 """Copies a log between any two stores, and verifies both ends."""
 
 from collections.abc import Callable
-from functools import cache
 
 import msgspec
 
@@ -11,7 +10,7 @@ from turnledger_domain.ports import Problem
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record.copying import Copier
-from turnledger_infrastructure.record.diagnosis import diagnose
+from turnledger_infrastructure.record.diagnosis import Diagnosis
 from turnledger_infrastructure.record.erasures import has_ended, is_written_off
 from turnledger_infrastructure.record.verification import verify_log
 from turnledger_infrastructure.stores.base import Store
@@ -45,22 +44,24 @@ def copy(
 
     Each store has its own journal, so that is never copied.
     """
-    target, copied = destination.parts.store, set[StreamId]()
+    # These grow with the number of sessions, so they hold names, which are smaller than ids.
+    target, decided, copied = destination.parts.store, dict[str, bool](), set[str]()
 
-    @cache
     def wanted(stream: StreamId) -> bool:
-        # A session that was erased whole has no user, but its erasure must still arrive.
-        if stream == ERASURES or sees(stream):
-            return stream != ERASURES
-        return target.head(stream.name) is not None and has_ended(source, stream)
+        if (name := stream.name) not in decided:
+            # A session that was erased whole has no user, but its erasure must still arrive.
+            decided[name] = stream != ERASURES and (
+                sees(stream) or (target.head(name) is not None and has_ended(source, stream))
+            )
+        return decided[name]
 
-    damaged, _, _ = verify_log(source, wanted)
+    damaged = verify_log(source, wanted).problems
     left_out, total = {problem.stream for problem in damaged}, source.max_notification_id() or 0
 
     def takes(stream: StreamId) -> bool:
         if wanted(stream) and stream not in left_out:
-            copied.add(stream)
-        return stream in copied
+            copied.add(stream.name)
+        return stream.name in copied
 
     def report(position: int) -> None:
         if progress:
@@ -80,13 +81,13 @@ def copy(
         destination.parts.runner.purge()  # A view may have met a blank before its erasure came.
     if erasures.withheld:
         erasures.apply(takes)
-    for stream in copied:
-        _skip_earlier_generations(destination, stream)
 
-    known: dict[StreamId, Problem | None] = {}
-    arrived = sorted(copied - copier.refused.keys(), key=lambda stream: stream.name)
     damaged = [problem for problem in damaged if not is_written_off(source, problem)]
-    damaged += filter(None, (diagnose(target, stream, known) for stream in arrived))
+    diagnosis = Diagnosis(target)
+    for stream in filter(None, map(StreamId.parse, sorted(copied))):
+        _skip_earlier_generations(destination, stream)
+        if stream not in copier.refused:
+            damaged += filter(None, [diagnosis.of(stream)])
     conflicts = [
         p for s, p in copier.refused.items() if not (has_ended(source, s) and has_ended(target, s))
     ]

@@ -12,12 +12,13 @@ from turnledger_domain.runs import versions_in
 from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.record import exports
-from turnledger_infrastructure.record.diagnosis import diagnose
+from turnledger_infrastructure.record.diagnosis import Diagnosis
 from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.record.reader import quarantine
+from turnledger_infrastructure.record.scanning import rows_of
 from turnledger_infrastructure.record.verification import verify_log
-from turnledger_infrastructure.stores.base import LAST, Head, Row, Store, every_row
+from turnledger_infrastructure.stores.base import LAST, Head, Row, Store
 
 
 def export(
@@ -32,7 +33,7 @@ def export(
     if session_id is not None:
         chosen = [scope.locate(session_id, kind=kind)]
     else:
-        targets, _ = select(scope, None, None, checked_id(user, "user"), None)
+        targets = select(scope, None, None, checked_id(user, "user"), None).targets
         targets.spread(0)
         chosen = [stream for stream, _, whole in targets if whole]
         for stream, runs, whole in targets:
@@ -42,10 +43,10 @@ def export(
     # A fork's parent goes whole: the erasures that account for its gaps may lie past the fork.
     holders = {s.stream for stream in chosen for s in scope.parts.reader.lineage(stream, LAST)}
     in_order = sorted(holders, key=lambda stream: store.read(stream.name, 1, LAST, 1)[0][0])
-    heads: dict[str, Head] = {}
+    heads, diagnosis = dict[str, Head](), Diagnosis(store)
     for stream in in_order:
         head = store.head(stream.name)
-        if problem := diagnose(store, stream):
+        if problem := diagnosis.of(stream):
             raise quarantine(problem)
         heads |= {stream.name: head} if head else {}
     return exports.lines(store, heads, excerpts)
@@ -53,8 +54,7 @@ def export(
 
 def restore(scope: Scope, path: Path, user: str | None) -> list[Imported]:
     staged, excerpts = exports.read(path)
-    problems, _, _ = verify_log(staged, lambda _: True)
-    if problems:
+    if problems := verify_log(staged, lambda _: True).problems:
         raise InvalidTranscript(f"{path}: {problems[0]} Export it again.")
     streams = [
         stream
@@ -110,5 +110,5 @@ def _imported(
     head = store.head(stream.name)
     if has_ended(store, stream):
         notes = [*notes, "This session was erased, and stays so."]
-    messages = sum(row[2] in ("appended", "compacted") for row in every_row(staged, stream.name))
+    messages = sum(row[2] in ("appended", "compacted") for row in rows_of(staged, stream.name))
     return Imported(stream.id, "turnledger", messages, notes, head != before)

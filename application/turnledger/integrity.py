@@ -1,17 +1,14 @@
 """Verifying the log, and rebuilding what is derived from it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from turnledger.scope import Scope
-from turnledger_domain.errors import (
-    InvalidArgument,
-    ProjectionFailed,
-    StoreError,
-)
+from turnledger_domain.errors import InvalidArgument, StoreError
 from turnledger_domain.ports import Problem
-from turnledger_domain.streams import SESSION, StreamId
+from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_infrastructure.record import anchors
 from turnledger_infrastructure.record.diagnosis import diagnose
 from turnledger_infrastructure.record.erasures import is_written_off
@@ -50,12 +47,15 @@ def verify(
     if session_id is None:
         problems, streams, events = verify_log(store, scope.sees)
         problems += _of_unknown_user(scope)
+        warnings = _tell_views(scope, problems, lambda s: s == ERASURES or scope.sees(s))
     else:
-        problems, streams, events = _verify_one(scope, session_id)
-    warnings = _tell_views(scope, problems)
+        stream = scope.locate(session_id, even_erased=True)
+        problems = list(filter(None, [diagnose(store, stream)]))
+        streams, events = 1, scope.last_version(stream)
+        warnings = _tell_views(scope, problems, lambda s: s == stream)
     named = {problem.stream for problem in problems}
     written_off = [problem for problem in problems if is_written_off(store, problem)]
-    problems = [problem for problem in problems if problem not in written_off]
+    problems = [problem for problem in problems if not is_written_off(store, problem)]
     warnings += [f"{problem} It has since been erased whole." for problem in written_off]
     if anchored:
         problems += anchors.check(store, anchored, lambda stream: stream not in named)
@@ -76,14 +76,16 @@ def _of_unknown_user(scope: Scope) -> list[Problem]:
     return []
 
 
-def _tell_views(scope: Scope, problems: list[Problem]) -> list[str]:
+def _tell_views(
+    scope: Scope, problems: list[Problem], checked: Callable[[StreamId], bool]
+) -> list[str]:
     """Have the views mark new damage and forget what was repaired. Return their warnings."""
     runner = scope.parts.runner
     try:
         warnings = runner.notices()
         still_damaged = {problem.stream for problem in problems}
         marked = {StreamId.parse(name) for name in runner.damaged(scope.parts.catalog)}
-        if any(s and not diagnose(scope.parts.store, s) for s in marked - still_damaged):
+        if any(s and checked(s) for s in marked - still_damaged):
             for projection in runner.projections.values():
                 runner.forget(projection)
         runner.mark_damaged(problems)
@@ -92,24 +94,11 @@ def _tell_views(scope: Scope, problems: list[Problem]) -> list[str]:
     return warnings
 
 
-def _verify_one(scope: Scope, session_id: str) -> tuple[list[Problem], int, int]:
-    stream, store = scope.locate(session_id, even_erased=True), scope.parts.store
-    problem = diagnose(store, stream)
-    last = scope.last_version(stream)
-    return [problem] if problem else [], 1, last
-
-
 def rebuild(scope: Scope, name: str | None) -> list[ViewStatus]:
     runner = scope.parts.runner
     chosen = list(runner.projections.values()) if name is None else [named(scope, name)]
-    reported, failures = runner.notices(), []
-    for projection in chosen:
-        try:
-            runner.rebuild(projection)
-        except ProjectionFailed as failure:
-            failures.append(failure)
-    if failures:
-        raise failures[0]
+    reported = runner.notices()
+    runner.rebuild(*chosen)
     if name is None:
         runner.clear_notices(reported)
     return [runner.status(projection) for projection in chosen]

@@ -1,7 +1,7 @@
 """What the inner layers need from the outer ones."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -11,11 +11,16 @@ from turnledger_domain.streams import StreamId
 
 
 class Problem(msgspec.Struct, frozen=True):
-    """Damage: the first bad event of a stream. With no `stream`, damage to the log as a whole."""
+    """Damage: the first bad event of a stream. With no `stream`, damage to the log as a whole.
+
+    `reason` is for people, and `cause` for programs: the event was `changed`, is `missing`, was
+    `moved` in the log's order, or its history has `diverged` from a copy or an anchor.
+    """
 
     stream: StreamId | None
     version: int | None
     reason: str
+    cause: Literal["changed", "missing", "moved", "diverged", "unknown"] = "unknown"
 
     @property
     def session_id(self) -> str | None:

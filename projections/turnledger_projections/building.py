@@ -5,26 +5,31 @@ hold every connection. So each step reads first, and is dropped if the view has 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from threading import Lock
+from typing import TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.erasure import Target, versions_by_stream
+from turnledger_domain.erasure import versions_by_stream
 from turnledger_domain.errors import ProjectionFailed
 from turnledger_domain.events import Recorded, UnknownEvent
-from turnledger_domain.ports import Feed, Logger, Problem
+from turnledger_domain.ports import Batch, Logger, Problem
+from turnledger_domain.runs import Runs
+from turnledger_domain.streams import StreamId
 from turnledger_projections import positions, storage
 from turnledger_projections.access import ViewAccess
 from turnledger_projections.positions import Position
-from turnledger_projections.projection import Apply, Projection
+from turnledger_projections.projection import Apply, Erase, Projection, StreamFeed
+
+T = TypeVar("T")
 
 _BATCH = 500
 
 
 class Builder:
-    def __init__(self, feed: Feed, views: ViewAccess, log: Logger) -> None:
+    def __init__(self, feed: StreamFeed, views: ViewAccess, log: Logger) -> None:
         self._feed, self._views, self._log = feed, views, log
         # Threads take turns, or each would decode the same batch and all but one in vain.
         self._turns = defaultdict[str, Lock](Lock)
@@ -40,12 +45,35 @@ class Builder:
                         self._reset(projection, at, even_if_moved=False)
                 elif at.built and at.cursor.position >= target:
                     return at.cursor.position
-                elif (reached := self._advance(projection, at, target)) is not None:
-                    return reached
+                else:
+                    batch = self._feed.read(at.cursor.position, _BATCH)
+                    if (reached := self._advance(projection, at, batch, target)) is not None:
+                        return reached
 
-    def rebuild(self, projection: Projection) -> None:
+    def restart(self, projection: Projection) -> None:
         self._reset(projection, self._position(projection), even_if_moved=True)
-        self.catch_up(projection)
+
+    def advance_together(self, projections: Sequence[Projection]) -> dict[str, ProjectionFailed]:
+        """Feed views that have just started over from one reading of the log.
+
+        Return the failures. A view that someone else moves meanwhile is left for `catch_up`.
+        """
+        target, after, failures = self._feed.last_position(), 0, dict[str, ProjectionFailed]()
+        while after < target:
+            found = ((p, self._position(p)) for p in projections if p.name not in failures)
+            in_step = [
+                (p, at) for p, at in found if at and at.cursor.position == after and self.holds(at)
+            ]
+            if not in_step:
+                break
+            batch = self._feed.read(after, _BATCH)
+            for projection, at in in_step:
+                try:
+                    self._advance(projection, at, batch, target)
+                except ProjectionFailed as failure:
+                    failures[projection.name] = failure
+            after = batch.cursor.position if batch else target
+        return failures
 
     def erase(self, projection: Projection) -> bool:
         """Have the view remove what was erased since it last did. False if it must start over."""
@@ -55,25 +83,28 @@ class Builder:
             targets = at and not self.doubt(at) and self._feed.targets_since(at.erasures)
             if not at or not targets:
                 return False
+            erased = versions_by_stream(targets)
+            erase = _prepared(projection._prepare_erasure, erased, self._views.reading, self._feed)
             with self._views.writing(projection) as connection:
                 now = positions.read(connection, projection)
                 if now and now.build == at.build:
-                    return self._erase(connection, projection, targets, erasures)
+                    return self._erase(connection, projection, erase, erased, erasures)
 
     def _erase(
         self,
         connection: Connection,
         projection: Projection,
-        targets: Sequence[Target],
+        erase: Erase,
+        erased: Mapping[StreamId, Runs],
         erasures: int,
     ) -> bool:
         # Blanking a tampered body makes its stream sound again, which only a rebuild finds out.
         stops = positions.damaged(connection, projection)
-        if any(target.stream in stops for target in targets):
+        if any(stream.name in stops for stream in erased):
             return False
         try:
             with connection.begin_nested():
-                if projection.erase(connection, versions_by_stream(targets)) is not True:
+                if erase(connection, erased) is not True:
                     return False
         except Exception as error:  # Starting over erases just as well, and cannot be refused.
             self._log.warning("projection_failed", view=projection.name, error=type(error).__name__)
@@ -109,12 +140,13 @@ class Builder:
             storage.empty(connection, projection)
             positions.restart(connection, projection, self._feed.log_id, erasures)
 
-    def _advance(self, projection: Projection, at: Position, target: int) -> int | None:
+    def _advance(
+        self, projection: Projection, at: Position, batch: Batch | None, target: int
+    ) -> int | None:
         """Apply one batch. If it was the last that is needed, return the position reached."""
-        batch = self._feed.read(at.cursor.position, _BATCH)
         cursor = batch.cursor if batch else at.cursor
         done = batch is None or cursor.position >= target
-        apply = _prepared(projection, batch.events if batch else ())
+        apply = _prepared(projection._prepare, batch.events if batch else ())
         with self._views.writing(projection) as connection:
             if positions.read(connection, projection) != at:
                 return None
@@ -178,14 +210,14 @@ class Builder:
         return failure
 
 
-def _prepared(projection: Projection, events: Sequence[Recorded]) -> Apply:
-    """A failure is put off until the transaction, which records it as the view's error."""
+def _prepared(prepare: Callable[..., Callable[..., T]], *arguments: object) -> Callable[..., T]:
+    """A failure is put off until the transaction, which deals with it as the view's own."""
     try:
-        return projection._prepare(events)
+        return prepare(*arguments)
     except Exception as error:
         failure = error
 
-    def fail(*_: object) -> None:
+    def fail(*_: object) -> T:
         raise failure
 
     return fail

@@ -1,27 +1,33 @@
 """The list of sessions, most recently changed first."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
+from graphlib import TopologicalSorter
 
 import msgspec
 from sqlalchemy import BigInteger, Column, Connection, Index, LargeBinary, select, tuple_
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Problem
+from turnledger_domain.runs import Runs
 from turnledger_domain.session.events import Forked
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_projections.catalog_entry import Entry
+from turnledger_projections.catalog_labels import LabelIndex
 from turnledger_projections.columns import (
     AnyText,
-    LabelTable,
     insert,
+    label_changes,
     microseconds,
     of_sessions,
     row_limit,
 )
-from turnledger_projections.projection import BadRows, Projection
+from turnledger_projections.projection import BadRows, Erase, Projection, Reading, StreamFeed
 
 _decoder = msgspec.json.Decoder(Entry)
+
+# An erasure that reaches more sessions than this has the catalog rebuilt.
+_MOST_REFOLDED = 5000
 
 
 def _decode(stored: bytes) -> Entry:
@@ -47,6 +53,7 @@ class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):
 
 class Catalog(Projection):
     name = "catalog"
+    version = 2
 
     def __init__(self) -> None:
         self._sessions = self.table(
@@ -65,7 +72,7 @@ class Catalog(Projection):
             Index(None, "tenant", "status", "position"),
             Index(None, "tenant", "parent", "position"),
         )
-        self._labels = LabelTable(self)
+        self._labels = LabelIndex(self)
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         events = of_sessions(events)
@@ -74,10 +81,67 @@ class Catalog(Projection):
             entry = entries[event.stream]
             entry.apply(event)
             if isinstance(event.data, Forked):
-                parent = StreamId(event.tenant, SESSION, event.data.parent, event.data.generation)
-                entry.inherit(entries.get(parent) or self._load(connection, [parent])[parent])
+                self._inherit(connection, event.tenant, entry, entries)
         self._save(connection, entries)
-        self._labels.apply(connection, events)
+        relabelled = {e.stream: entries[e.stream].labels for e in events if label_changes(e)}
+        self._labels.save(connection, relabelled)
+
+    def _prepare_erasure(
+        self, erased: Mapping[StreamId, Runs], reading: Reading, feed: StreamFeed
+    ) -> Erase:
+        """An entry does not say which events it came from, so its session is folded again."""
+        with reading() as connection:
+            stale = self._reached(connection, erased)
+        if stale is None:
+            return lambda *_: False
+        entries = {stream: _folded_again(feed, stream, old) for stream, old in stale.items()}
+
+        def erase(connection: Connection, _: object) -> bool:
+            if self._reached(connection, erased) != stale:  # The view has moved meanwhile.
+                return False
+            for stream in _parents_first(entries):
+                self._inherit(connection, stream.tenant, entries[stream], entries)
+            self._save(connection, entries)
+            self._labels.save(connection, {s: entry.labels for s, entry in entries.items()})
+            return True
+
+        return erase
+
+    def _reached(
+        self, connection: Connection, erased: Collection[StreamId]
+    ) -> dict[StreamId, Entry] | None:
+        """The erased sessions and the forks that take a title from them. None if too many."""
+        streams = [stream for stream in erased if stream.kind == SESSION]
+        if len(streams) > _MOST_REFOLDED:
+            return None
+        reached = {
+            s: entry for s, entry in self._load(connection, streams).items() if entry.version
+        }
+        pending = list(reached)
+        for stream in pending:
+            for fork, entry in self._forks(connection, stream).items():
+                if fork not in reached and entry.inherits_its_request:
+                    reached[fork] = entry
+                    pending.append(fork)
+            if len(reached) > _MOST_REFOLDED:
+                return None
+        return reached
+
+    def _inherit(
+        self, connection: Connection, tenant: str, entry: Entry, unsaved: Mapping[StreamId, Entry]
+    ) -> None:
+        if parent := entry.parent_in(tenant):
+            entry.inherit(unsaved.get(parent) or self._load(connection, [parent])[parent])
+
+    def _forks(self, connection: Connection, stream: StreamId) -> dict[StreamId, Entry]:
+        """Those erased whole are included, as their own forks may live on."""
+        c = self._sessions.c
+        query = select(c.entry).where(c.tenant == stream.tenant, c.parent == stream.id)
+        return {
+            StreamId(stream.tenant, SESSION, fork.id, fork.generation): fork
+            for fork in map(_decode, connection.scalars(query))
+            if fork.parent_generation == stream.generation
+        }
 
     def mark_damaged(self, connection: Connection, problem: Problem) -> None:
         stream, version = problem.stream, problem.version or 0
@@ -86,13 +150,11 @@ class Catalog(Projection):
             entries = self._load(connection, [stream])
             entries[stream].damaged_at = version
             self._save(connection, entries)
-            forks = self.find(connection, CatalogQuery(tenant=stream.tenant, parent=stream.id))
             affected += [
-                StreamId(stream.tenant, SESSION, fork.id, fork.generation)
-                for fork in forks
-                if fork.parent_generation == stream.generation
-                and (fork.forked_at or 0) >= version
-                and (fork.damaged_at is None or fork.damaged_at > version)
+                fork
+                for fork, entry in self._forks(connection, stream).items()
+                if (entry.forked_at or 0) >= version
+                and (entry.damaged_at is None or entry.damaged_at > version)
             ]
 
     def get(self, connection: Connection, stream: StreamId) -> Entry | None:
@@ -101,7 +163,10 @@ class Catalog(Projection):
 
     def find(self, connection: Connection, query: CatalogQuery) -> list[Entry]:
         c = self._sessions.c
-        where = [c.tenant == query.tenant, *self._labels.match(c.stream, query.labels)]
+        where = self._labels.match(c.stream, query.tenant, query.labels)
+        # With a rare label the tenant goes unsaid, or SQLite would read all its sessions.
+        few = self._labels.few_with(connection, query.tenant, query.labels)
+        where.append(c.tenant == query.tenant if few is None else c.stream.in_(few))
         if query.user is not None:
             where.append(c.user == query.user)
         where.append(c.status.in_(query.statuses) if query.statuses else c.status != "erased")
@@ -144,3 +209,15 @@ class Catalog(Projection):
             for stream, entry in entries.items()
         ]
         insert(connection, self._sessions, rows)
+
+
+def _folded_again(feed: StreamFeed, stream: StreamId, old: Entry) -> Entry:
+    entry = Entry(stream.id, stream.generation, damaged_at=old.damaged_at)
+    for event in feed.events_of(stream, (old.forked_at or 0) + 1, old.version):
+        entry.apply(event)
+    return entry
+
+
+def _parents_first(entries: Mapping[StreamId, Entry]) -> Iterable[StreamId]:
+    parents = {stream: [entry.parent_in(stream.tenant)] for stream, entry in entries.items()}
+    return (s for s in TopologicalSorter(parents).static_order() if s and s in entries)

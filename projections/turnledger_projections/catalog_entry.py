@@ -10,6 +10,7 @@ from turnledger_domain.exchange import Exchange
 from turnledger_domain.folds import Owned
 from turnledger_domain.messages import Message
 from turnledger_domain.session import events as ev
+from turnledger_domain.streams import SESSION, StreamId
 
 Status: TypeAlias = Literal["active", "interrupted", "waiting", "held", "archived", "damaged"]
 
@@ -91,6 +92,15 @@ class Entry(msgspec.Struct, omit_defaults=True):
                 self.archived = True
             case ev.ContentErased():
                 self.user, self.erased = data.user or self.user, data.whole
+
+    def parent_in(self, tenant: str) -> StreamId | None:
+        if self.parent is None:
+            return None
+        return StreamId(tenant, SESSION, self.parent, self.parent_generation)
+
+    @property
+    def inherits_its_request(self) -> bool:
+        return self.first_request is not None and self.first_request[0] <= (self.forked_at or 0)
 
     def inherit(self, parent: "Entry") -> None:
         upto = self.forked_at or 0

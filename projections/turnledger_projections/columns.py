@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from hashlib import sha256
 from typing import Any
 
+import msgspec
 from sqlalchemy import (
     BigInteger,
     Column,
@@ -76,6 +78,11 @@ def position_key() -> Column[int]:
 
 def microseconds(time: datetime) -> int:
     return (time - _EPOCH) // timedelta(microseconds=1)
+
+
+def digest(tenant: str, value: object) -> bytes:
+    """Stands for a value of any length in an index."""
+    return sha256(msgspec.json.encode([tenant, value])).digest()[:16]
 
 
 def of_sessions(events: Sequence[Recorded]) -> list[Recorded]:

@@ -1,7 +1,6 @@
 """Every record of knowledge, by who may read it. They are consolidated when they are read."""
 
 from collections.abc import Mapping, Sequence
-from hashlib import sha256
 
 import msgspec
 from sqlalchemy import (
@@ -23,7 +22,7 @@ from turnledger_domain.knowledge import Record, Remembered
 from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs
 from turnledger_domain.streams import StreamId
-from turnledger_projections.columns import AnyText, insert, of_sessions
+from turnledger_projections.columns import AnyText, digest, insert, of_sessions
 from turnledger_projections.projection import BadRows, Projection
 
 _decoder = msgspec.json.Decoder(Record)
@@ -63,8 +62,8 @@ class KnowledgeView(Projection):
                 "shared": data.shared,
                 "stream": event.stream.name,
                 "version": event.version,
-                "identity": _digest(event.tenant, data.identity),
-                "key": _digest(event.tenant, data.key) if data.key else None,
+                "identity": digest(event.tenant, data.identity),
+                "key": digest(event.tenant, data.key) if data.key else None,
                 "supersedes": bool(data.supersedes),
                 "record": msgspec.json.encode(
                     Record(event.stream, event.version, event.time, data)
@@ -100,10 +99,10 @@ class KnowledgeView(Projection):
     def around(self, connection: Connection, tenant: str, new: Remembered) -> list[Record]:
         """Enough to consolidate one more: its repeats, its rivals, and all that supersede."""
         c = self._records.c
-        same = c.identity == _digest(tenant, new.identity)
+        same = c.identity == digest(tenant, new.identity)
         # A repeat need not give the key again.
         keys = {*connection.scalars(select(c.key).where(same).distinct())} - {None}
-        keys |= {_digest(tenant, new.key)} if new.key else set()
+        keys |= {digest(tenant, new.key)} if new.key else set()
         rivals = select(c.identity).where(c.key.in_(keys))
         superseding = (c.tenant == tenant) & (c.supersedes == true())
         wanted = (
@@ -122,7 +121,3 @@ class KnowledgeView(Projection):
             return list(map(_decoder.decode, rows))
         except (ValueError, TypeError):
             raise BadRows("The knowledge view has a row that cannot be read. Rebuild it.") from None
-
-
-def _digest(tenant: str, value: object) -> bytes:
-    return sha256(msgspec.json.encode([tenant, value])).digest()[:16]

@@ -1,22 +1,30 @@
 """The base of every view."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from sqlalchemy import Connection, MetaData, Table
 from sqlalchemy.schema import SchemaItem
 
 from turnledger_domain.errors import StoreError
 from turnledger_domain.events import Event, Recorded
-from turnledger_domain.ports import Problem
+from turnledger_domain.ports import Feed, Problem
 from turnledger_domain.runs import Runs
 from turnledger_domain.streams import StreamId
 
 PREFIX = "turnledger_view_"
 
 Apply: TypeAlias = Callable[[Connection, Sequence[Recorded]], None]
+Erase: TypeAlias = Callable[[Connection, Mapping[StreamId, Runs]], bool]
+Reading: TypeAlias = Callable[[], AbstractContextManager[Connection]]
+
+
+class StreamFeed(Feed, Protocol):
+    def events_of(self, stream: StreamId, first: int, last: int) -> Iterator[Recorded]:
+        """Those versions of one stream, verified, as they stand now."""
 
 
 class BadRows(StoreError):
@@ -60,6 +68,12 @@ class Projection(ABC):
         It may be told of a version twice, or of one that it has not seen.
         """
         return False
+
+    def _prepare_erasure(
+        self, erased: Mapping[StreamId, Runs], reading: Reading, feed: StreamFeed
+    ) -> Erase:
+        """Read what an erasure needs from the log, which no view's transaction may do."""
+        return self.erase
 
     def mark_damaged(self, connection: Connection, problem: Problem) -> None:  # noqa: B027
         """Hear that a stream is damaged. Its events from that version on will not be sent."""

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 import msgspec
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import InvalidArgument
-from turnledger_domain.ports import Feed, Logger, Problem
+from turnledger_domain.errors import InvalidArgument, ProjectionFailed
+from turnledger_domain.ports import Logger, Problem
 from turnledger_projections import positions, storage
 from turnledger_projections.access import ViewAccess, ViewDatabase
 from turnledger_projections.building import Builder
-from turnledger_projections.projection import Projection
+from turnledger_projections.projection import BadRows, Projection, StreamFeed
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class ViewStatus(msgspec.Struct, frozen=True):
 
 class Runner:
     def __init__(
-        self, feed: Feed, views: ViewDatabase, projections: Iterable[Projection], log: Logger
+        self, feed: StreamFeed, views: ViewDatabase, projections: Iterable[Projection], log: Logger
     ) -> None:
         self._feed = feed
         self._views = ViewAccess(views, log)
@@ -70,8 +71,21 @@ class Runner:
 
         return self._views.mending(attempt, projection)
 
-    def rebuild(self, projection: Projection) -> None:
-        self._views.mending(lambda: self._builder.rebuild(projection))
+    def rebuild(self, *projections: Projection) -> None:
+        """If one fails, that is raised once the others are built."""
+        for projection in projections:
+            self._views.mending(partial(self._builder.restart, projection))
+        failures = {}
+        with suppress(DBAPIError, BadRows):  # Catching up meets it again, and mends it.
+            failures = self._builder.advance_together(projections)
+        for projection in projections:
+            try:
+                if projection.name not in failures:
+                    self.catch_up(projection)
+            except ProjectionFailed as failure:
+                failures[projection.name] = failure
+        if failures:
+            raise next(iter(failures.values()))
 
     def forget(self, projection: Projection) -> None:
         """Have the next query rebuild the view."""

@@ -298,3 +298,46 @@ def test_an_event_moved_out_of_the_global_order_marks_its_session(ledger, path, 
     sql(path, move(version, position, "position"))
     assert ledger.info("s").status == "damaged"
     assert (ledger.verify().problems[0].version, ledger.info("other").status) == (version, "active")
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        (edit("body", "q1", "q9"), "changed"),
+        (move(4, "NULL", "body"), "changed"),
+        (delete("version = 4"), "missing"),
+        (move(4, 99, "position"), "moved"),
+    ],
+)
+def test_a_problem_has_a_cause_and_a_fork_inherits_it(ledger, path, statement, cause):
+    ledger.resume("s").fork("f")
+    sql(path, statement)
+    assert [(p.session_id, p.cause) for p in ledger.verify().problems] == [
+        ("f", cause),
+        ("s", cause),
+    ]
+
+
+@pytest.mark.parametrize("tenant", ["default", "bystander"])
+@pytest.mark.parametrize("damage", [move(4, "NULL", "body"), delete("version = 4")])
+def test_damage_to_one_session_does_not_hide_that_another_was_removed(ledger, path, damage, tenant):
+    ledger.create("last")
+    sql(path, damage)
+    for table in ("turnledger_events", "turnledger_heads"):
+        sql(path, f"DELETE FROM {table} WHERE stream = 'default/session/other'")
+    assert "positions 8 to 14" in ledger.for_tenant(tenant).verify().problems[-1].reason
+
+
+def test_a_gap_is_no_concern_of_other_tenants_even_behind_earlier_damage(ledger, path):
+    sql(path, edit("body", "q1", "q9"))
+    sql(path, delete("version = 6"))
+    assert ledger.for_tenant("bystander").verify().ok
+
+
+def test_verify_finds_a_damaged_index_over_sound_rows(ledger, url, path):
+    ledger.close()
+    whole, entry = path.read_bytes(), b"default/session/other\x07\x0e"  # Version 7, position 14.
+    assert whole.count(entry) == 1
+    path.write_bytes(whole.replace(entry, b"default/session/other\x08\x0e"))
+    with Ledger(url) as reopened:
+        assert [problem.session_id for problem in reopened.verify().problems] == ["other"]

@@ -11,10 +11,8 @@ from support.conversation import (
     turns,
     user,
 )
-from turnledger import (
-    InvalidArgument,
-    Usage,
-)
+from turnledger import InvalidArgument, Ledger, Usage
+from turnledger_projections import catalog_labels
 
 
 def ids(page):
@@ -104,3 +102,32 @@ def test_pages_neither_skip_nor_repeat_when_sessions_are_added(ledger):
 def test_a_bad_filter_is_an_error_and_not_an_empty_list(ledger, options):
     with pytest.raises(InvalidArgument):
         ledger.sessions(**options)
+
+
+@pytest.mark.parametrize("few", [0, 1, 500])
+def test_rare_and_common_labels_list_alike_and_within_the_tenant(ledger, monkeypatch, few):
+    monkeypatch.setattr(catalog_labels, "_FEW", few)
+    for tenant in (ledger, ledger.for_tenant("other")):
+        for number in range(4):
+            tenant.create(f"s{number}", labels={"env": "prod", "ticket": f"{number}\0"})
+    ledger.resume("s1").label({"env": "test"})
+    first = ledger.sessions(labels={"env": "prod"}, limit=2)
+    second = ledger.sessions(labels={"env": "prod"}, cursor=first.cursor)
+    assert ids(first + second) == ["s3", "s2", "s0"]
+    assert ids(ledger.sessions(labels={"env": "prod", "ticket": "2\0"})) == ["s2"]
+    assert ids(ledger.sessions(labels={"env": "prod", "ticket": "1\0"})) == []
+    assert ids(ledger.sessions(labels=["ticket"])) == ["s1", "s3", "s2", "s0"]
+
+
+def test_listing_by_a_rare_label_does_no_more_work_among_more_sessions():
+    def steps_among(sessions):
+        with Ledger("memory://") as ledger:
+            for number in range(sessions):
+                ledger.create(labels={"env": "prod", "ticket": str(number)})
+            steps, catalog = [], ledger._scope.parts.catalog
+            driver = ledger.query(catalog, lambda db: db.connection.driver_connection)
+            driver.set_progress_handler(lambda: steps.append(1), 1)
+            assert len(ledger.sessions(labels={"ticket": "0"}, limit=50)) == 1
+            return len(steps)
+
+    assert steps_among(200) == steps_among(20)

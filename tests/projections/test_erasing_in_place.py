@@ -9,8 +9,9 @@ from support.conversation import assistant, user
 from support.embedder import Topics
 from support.facts import note
 from support.traces import SECRET, stored_bytes, traces
-from turnledger import Ledger, SessionErased
+from turnledger import Ledger, SessionErased, Usage
 from turnledger.extend import AnyText, Projection, message_of
+from turnledger_infrastructure.record.feed import LogFeed
 
 WORDS = ["zebra", "pony", "train", "refund", "money", "yak"]
 
@@ -150,3 +151,84 @@ def test_a_teams_view_is_rebuilt_unless_it_says_that_it_has_erased(any_url, outc
         ledger.erase(session_id="s", versions=[2])
         assert ledger.query(said, lambda db: db.scalars(select(said.rows.c.text)).all()) == ["kept"]
         assert said.applied == applied
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The position from which each batch of the log is read."""
+    found, read = [], LogFeed.read
+    monkeypatch.setattr(LogFeed, "read", lambda *given: found.append(given[1]) or read(*given))
+    return found
+
+
+def listed(ledger):
+    labels = [{}, ["tier"], *({"tier": tier} for tier in "123")]
+    return [ledger.sessions(labels=chosen) for chosen in labels], ledger.sessions(user="ann")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_catalog_is_not_rebuilt_by_an_erasure_and_equals_a_rebuild(ledger, reads, seed):
+    chance, ids = random.Random(seed), ["a", "b"]
+    for id in ids:
+        ledger.create(id, user="ann", title=chance.choice([None, id]), labels={"tier": "1"})
+    for step in range(24):
+        session, spent = ledger.resume(chance.choice(ids)), Usage(input_tokens=step)
+        session.append(user(f"request {step}"), assistant("reply", usage=spent))
+        if step % 3 == 0:
+            ids.append(session.fork(f"fork {step}", version=chance.randint(1, session.version)).id)
+        elif step % 3 == 1:
+            session.label({"tier": chance.choice("23")})
+        elif step % 4 == 0:
+            session.retitle(f"title {step}")
+    listed(ledger)
+    for step in range(8):
+        id, reads[:] = chance.choice(ids[: 3 + step]), []
+        if step % 3 == 2:
+            ledger.erase(session_id=id)
+            ids.remove(id)
+        else:
+            last = ledger.info(id).version
+            ledger.erase(session_id=id, versions={min(step + 2, last), chance.randint(1, last)})
+        in_place = listed(ledger)
+        assert 0 not in reads
+        ledger.rebuild("catalog")
+        assert listed(ledger) == in_place
+
+
+def test_an_erased_request_leaves_the_titles_of_forks_however_deep(durable_url, tmp_path):
+    with Ledger(durable_url) as ledger:
+        session = ledger.create("s")
+        session.append(user(SECRET), assistant("ok"), user("second"))
+        session.fork("child").fork("grandchild").fork("early", version=3)
+        ledger.erase(session_id="child")
+        assert {info.title for info in ledger.sessions()} == {SECRET}
+        ledger.erase(session_id="s", versions=[2])
+        assert traces(durable_url, tmp_path) == 0
+        titles = {info.id: info.title for info in ledger.sessions()}
+        assert titles == {"s": "second", "grandchild": "second", "early": ""}
+
+
+def test_a_fork_listed_while_the_catalog_prepares_an_erasure_keeps_no_erased_title(
+    durable_url, tmp_path, monkeypatch
+):
+    with Ledger(durable_url) as ledger, Ledger(durable_url) as other:
+        ledger.create("s").append(user(SECRET), assistant("ok"))
+        ledger.sessions()
+        store, feed = ledger._scope.parts.store, ledger._scope.parts.feed
+        blank, events_of = store.blank, feed.events_of
+
+        def list_then_blank(*arguments):
+            other.sessions()
+            blank(*arguments)
+
+        def be_overtaken(*arguments):
+            monkeypatch.setattr(feed, "events_of", events_of)
+            other.resume("s").fork("f")
+            other.sessions()
+            return events_of(*arguments)
+
+        monkeypatch.setattr(store, "blank", list_then_blank)
+        monkeypatch.setattr(feed, "events_of", be_overtaken)
+        ledger.erase(session_id="s", versions=[2])
+        assert traces(durable_url, tmp_path) == 0
+        assert {info.id: info.title for info in ledger.sessions()} == {"s": "", "f": ""}

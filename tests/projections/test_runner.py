@@ -86,12 +86,12 @@ def overwrite(file, offset):
         lambda views: views.write_bytes(b"not a database" * 999),
         lambda views: views.write_bytes(views.read_bytes()[:20_000]),
         lambda views: overwrite(views, 8192 * 6),
-        lambda views: sql(views, "DROP TABLE turnledger_view_catalog_v1_sessions"),
+        lambda views: sql(views, "DROP TABLE turnledger_view_catalog_v2_sessions"),
         lambda views: sql(views, "DROP TABLE turnledger_view_memory_v2_terms"),
         lambda views: sql(views, "DROP TABLE turnledger_view_memory_v2_terms_data"),
         lambda views: sql(views, "DROP TABLE turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "DELETE FROM turnledger_view_runner_v1_positions"),
-        lambda views: sql(views, "UPDATE turnledger_view_catalog_v1_sessions SET entry = x'00'"),
+        lambda views: sql(views, "UPDATE turnledger_view_catalog_v2_sessions SET entry = x'00'"),
         lambda views: sql(views, "UPDATE turnledger_view_transcript_v3_lines SET hash = x'00'"),
         lambda views: sql(
             views, "UPDATE turnledger_view_memory_v2_passages SET version = version + 1"

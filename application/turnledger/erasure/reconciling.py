@@ -4,7 +4,6 @@ This erases quietly, on the journal's word alone. An `erased` event of the desti
 take a version that the source goes on to use, and the two could never be reconciled again.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from turnledger.erasure import eraser
@@ -12,10 +11,11 @@ from turnledger.erasure.targets import Targets
 from turnledger.scope import Scope
 from turnledger_domain.runs import to_runs, versions_in
 from turnledger_domain.streams import ERASURES, StreamId
-from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
-from turnledger_infrastructure.record.layout import hash_of, split
+from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended, streams_erased_in
+from turnledger_infrastructure.record.layout import hash_of
 from turnledger_infrastructure.record.ownership import NAMES_THE_USER
-from turnledger_infrastructure.stores.base import FIRST, LAST, Store, every_notification, every_row
+from turnledger_infrastructure.record.scanning import rows_of
+from turnledger_infrastructure.stores.base import FIRST, LAST, Store
 
 
 class Reconciliation:
@@ -101,7 +101,7 @@ class Reconciliation:
         return any(
             row[4] is not None and targets.has(stream, row[1], row[1])
             for stream, _, _ in targets
-            for row in every_row(self._target, stream.name)
+            for row in rows_of(self._target, stream.name)
         )
 
 
@@ -117,10 +117,9 @@ def _opens(store: Store, stream: StreamId, version: int) -> bool:
 
 def _erased_in(store: Store, wanted: Callable[[StreamId], bool]) -> dict[StreamId, list[int]]:
     """Missing bodies that an erasure accounts for. Any other is damage, and does not spread."""
-    erased, found = ErasedVersions(store), defaultdict[StreamId, list[int]](list)
-    for record in every_notification(store):
-        if split(record.state)[1] is None and (stream := StreamId.parse(str(record.originator_id))):
-            version = record.originator_version
-            if wanted(stream) and erased.include(stream, version):
-                found[stream].append(version)
-    return dict(found)
+    erased, found = ErasedVersions(store), {}
+    for stream in filter(wanted, streams_erased_in(store)):
+        blanks = (row[1] for row in rows_of(store, stream.name) if row[4] is None)
+        if versions := [version for version in blanks if erased.include(stream, version)]:
+            found[stream] = versions
+    return found

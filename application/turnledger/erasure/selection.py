@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime
 from enum import Enum
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,8 +18,8 @@ from turnledger_domain.streams import SESSION, StreamId, require_version
 from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.layout import facts_of, header_or_none
 from turnledger_infrastructure.record.ownership import owner_of
-from turnledger_infrastructure.record.verification import has_gaps
-from turnledger_infrastructure.stores.base import every_notification, every_row
+from turnledger_infrastructure.record.scanning import rows_of
+from turnledger_infrastructure.record.verification import walk_order
 
 
 class Unset(Enum):
@@ -52,6 +53,14 @@ class Erasure(msgspec.Struct, frozen=True):
     dry_run: bool
 
 
+class Selection(NamedTuple):
+    """What the selectors name, before sources are followed, and the sessions of unknown user."""
+
+    targets: Targets
+    unreadable: list[str]
+    saw_gaps: bool
+
+
 def erase(
     scope: Scope,
     *,
@@ -81,16 +90,12 @@ def erase(
     if not dry_run:
         eraser.finish(scope)
 
-    targets, unreadable = select(scope, session, chosen, owner, cutoff, kind)
+    targets, unreadable, saw_gaps = select(scope, session, chosen, owner, cutoff, kind)
     searched, _ = targets.spread(targets.first_position() - 1) if targets else (0, False)
     parts = [_part(scope, stream, runs, whole) for stream, runs, whole in targets]
     if targets and not dry_run:
         eraser.run(scope, targets, searched, reason)
-    if (
-        not dry_run
-        and session is None
-        and (scope.parts.runner.notices() or has_gaps(scope.parts.store))
-    ):
+    if not dry_run and session is None and (saw_gaps or scope.parts.runner.notices()):
         scope.parts.runner.purge()  # The views may hold the text of a session removed by hand.
     count = sum(last - first + 1 for part in parts for first, last in part.versions)
     return Erasure(parts, count, unreadable, scope.now(), dry_run)
@@ -110,41 +115,40 @@ def select(
     user: str | None,
     before: datetime | None,
     kind: str = SESSION,
-) -> tuple[Targets, list[str]]:
-    """What the selectors name, before sources are followed, and the sessions of unknown user."""
+) -> Selection:
     store, targets, unreadable = scope.parts.store, Targets(scope.parts.store), []
     user, possible = scope.user_filter(user)
-    for stream in _candidates(scope, session_id, kind) if possible else ():
-        if has_ended(store, stream):
+    candidates, saw_gaps = _candidates(scope, session_id, kind) if possible else ((), False)
+    for stream in candidates:
+        owner, sound = (None, True) if user is None else owner_of(store, stream)
+        if (owner != user and sound and session_id is None) or has_ended(store, stream):
             continue
-        if user is not None:
-            owner, sound = owner_of(store, stream)
-            if owner != user:
-                if session_id is not None:
-                    raise scope.not_found(stream)
-                unreadable += [] if sound or scope.user else [stream.id]
-                continue
+        if owner != user:
+            if session_id is not None:
+                raise scope.not_found(stream)
+            unreadable += [] if scope.user else [stream.id]
+            continue
         if versions:
             unreadable += [] if _add_versions(scope, targets, stream, versions) else [stream.id]
         elif before:
             _add_older(scope, targets, stream, before)
         else:
             targets.add(stream, (), whole=True)
-    return targets, unreadable
+    return Selection(targets, unreadable, saw_gaps)
 
 
-def _candidates(scope: Scope, session_id: str | None, kind: str) -> list[StreamId]:
-    store = scope.parts.store
+def _candidates(scope: Scope, session_id: str | None, kind: str) -> tuple[Iterable[StreamId], bool]:
+    """The streams to look at, and whether the search for them met a gap in the log."""
     if session_id is not None:
         stream = scope.stream(session_id, kind)
         if scope.last_version(stream):
-            return [stream]
+            return [stream], False
         if stream.generation > 1:
-            return []
+            return [], False
         raise scope.not_found(stream)
-    names = {*store.streams(), *(str(found.originator_id) for found in every_notification(store))}
-    streams = map(StreamId.parse, sorted(names))
-    return [stream for stream in streams if stream and stream.tenant == scope.tenant]
+    order = walk_order(scope.parts.store)  # A damaged stream may have rows and no head.
+    streams = filter(None, map(StreamId.parse, sorted(order.counts)))
+    return (stream for stream in streams if stream.tenant == scope.tenant), bool(order.gaps)
 
 
 def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: set[int]) -> bool:
@@ -170,7 +174,7 @@ def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: se
 
 def _add_older(scope: Scope, targets: Targets, stream: StreamId, before: datetime) -> None:
     older, lives_on = [], False
-    for _, version, topic, stored, body in every_row(scope.parts.store, stream.name):
+    for _, version, topic, stored, body in rows_of(scope.parts.store, stream.name):
         header = header_or_none(stored)
         if header and header.time >= before:
             lives_on = topic != ContentErased.event_type
@@ -183,6 +187,6 @@ def _add_older(scope: Scope, targets: Targets, stream: StreamId, before: datetim
 
 def _part(scope: Scope, stream: StreamId, runs: Runs, whole: bool) -> ErasedPart:
     if whole:
-        rows = every_row(scope.parts.store, stream.name)
+        rows = rows_of(scope.parts.store, stream.name)
         runs = to_runs(version for _, version, _, _, body in rows if body is not None)
     return ErasedPart(stream.id, stream.kind, runs, whole)

@@ -1,5 +1,6 @@
 """What an erasure will reach. It reads raw rows, so that damage hides nothing from it."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
 from turnledger_domain.erasure import Target
@@ -7,7 +8,8 @@ from turnledger_domain.events import Source
 from turnledger_domain.runs import Runs, merged, overlaps
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record.layout import header_or_none, split
-from turnledger_infrastructure.stores.base import FIRST, LAST, Store, every_notification
+from turnledger_infrastructure.record.scanning import in_log_order
+from turnledger_infrastructure.stores.base import FIRST, LAST, Store
 
 
 class Targets:
@@ -31,7 +33,10 @@ class Targets:
 
     def add(self, stream: StreamId, versions: Runs, *, whole: bool = False) -> None:
         if versions or whole:
-            self._versions[stream] = merged(self._versions.get(stream, ()) + versions)
+            # `spread` adds at the end, one version at a time, and must not sort all for each.
+            held = self._versions.get(stream, ())
+            settled = max(bisect_left(held, min(versions, default=(LAST, LAST))) - 1, 0)
+            self._versions[stream] = held[:settled] + merged(held[settled:] + versions)
         if whole:
             self._whole.add(stream)
 
@@ -49,16 +54,18 @@ class Targets:
         an event always comes after its sources.
         """
         tenants, grew = {stream.tenant for stream in self._versions}, False
-        for found in every_notification(self._store, after):
+        for found in in_log_order(self._store, after):
             after, version = found.id, found.originator_version
-            stream = StreamId.parse(str(found.originator_id))
-            if not stream or stream.tenant not in tenants or self.has(stream, version, version):
-                continue
             stored, body = split(found.state)
             header = header_or_none(stored)
             # An unreadable header may have named anything before it.
             sources = header.sources if header else (Source(((1, version - 1),)),)
-            if body is not None and any(self._reaches(stream, source) for source in sources):
+            if not sources or body is None:
+                continue
+            stream = StreamId.parse(str(found.originator_id))
+            if not stream or stream.tenant not in tenants or self.has(stream, version, version):
+                continue
+            if any(self._reaches(stream, source) for source in sources):
                 self.add(stream, ((version, version),))
                 grew = True
         return after, grew

@@ -37,15 +37,14 @@ def check(store: Store, anchor: Anchor, wanted: Callable[[StreamId], bool]) -> I
             continue
         rows = store.read(name, 1, min(version, LAST), 1, desc=True)
         if not rows:
-            yield Problem(
-                stream, 1, f"the anchor has it up to version {version}, and it is missing"
-            )
+            reason = f"the anchor has it up to version {version}, and it is missing"
+            yield Problem(stream, 1, reason, "missing")
         elif rows[0][1] < version:
             reason = f"the tail is missing, up to the anchor's version {version}"
-            yield Problem(stream, rows[0][1] + 1, reason)
+            yield Problem(stream, rows[0][1] + 1, reason, "missing")
         elif hash_of(rows[0][3]) != hash:
             reason = "the history up to here is not the one that was anchored, so it was rewritten"
-            yield Problem(stream, version, reason)
+            yield Problem(stream, version, reason, "diverged")
 
 
 def load(path: Path, tenant: str) -> Anchor:

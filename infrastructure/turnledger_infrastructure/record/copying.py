@@ -8,9 +8,11 @@ from eventsourcing.persistence import IntegrityError, Notification
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record.layout import decode_header, hash_of, header_or_none, split
-from turnledger_infrastructure.stores.base import Advance, Head, Store, every_notification
+from turnledger_infrastructure.record.scanning import in_log_order
+from turnledger_infrastructure.stores.base import Advance, Head, Store
 
 _MOST_EVENTS, _MOST_BYTES = 500, 8 * 2**20
+_DIVERGED = "the destination has another history from here"
 
 
 class Copier:
@@ -41,7 +43,7 @@ class Copier:
         there = self._target.read(stream.name, first, last)
         for row, record in zip(there, records, strict=False):
             if row[3] != split(record.state)[0]:
-                self._refuse(stream, record, "the destination has another history from here")
+                self._refuse(stream, record, _DIVERGED)
                 return []
         return records[len(there) :]
 
@@ -60,12 +62,12 @@ class Copier:
         try:
             self._target.insert_events(records, advance=Advance(stream.name, expected, head))
         except IntegrityError:
-            return self._refuse(stream, records[0], "the destination has another history from here")
+            return self._refuse(stream, records[0], _DIVERGED)
         self.events += len(records)
         return None
 
     def _refuse(self, stream: StreamId, record: Notification, reason: str) -> None:
-        self.refused[stream] = Problem(stream, record.originator_version, reason)
+        self.refused[stream] = Problem(stream, record.originator_version, reason, "diverged")
 
 
 def _blank(record: Notification) -> Notification:
@@ -78,7 +80,7 @@ def _commits(
     """Runs of whole commits of one stream. Joining them saves a sync for each."""
     run: list[Notification] = []
     current, size, ended = None, 0, True
-    for record in every_notification(store):
+    for record in in_log_order(store):
         stream = StreamId.parse(str(record.originator_id))
         if stream is None or not wanted(stream):
             continue

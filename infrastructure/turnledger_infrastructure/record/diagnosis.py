@@ -1,76 +1,120 @@
 """The slow, careful read that names the first bad event of a stream."""
 
-from itertools import chain, pairwise
+from collections.abc import Iterable
+from itertools import chain, islice, pairwise
+
+from msgspec.structs import replace
 
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
-from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store, every_row
+from turnledger_infrastructure.record.scanning import rows_of
+from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
 
-MISSING = "the event is missing"
+_MISSING = "the event is missing"
 _OUT_OF_PLACE = "the event is out of place in the log's order"
 
 
-def diagnose(
-    store: Store, stream: StreamId, known: dict[StreamId, Problem | None] | None = None
-) -> Problem | None:
-    """Check a stream and, for a fork, what it inherits. `known` saves reading a parent twice."""
-    known = {} if known is None else known
-    problems: list[Problem] = []
-    owner, upto, visited = stream, LAST, set()
-    while owner not in visited:
-        visited.add(owner)
-        if owner not in known:
-            known[owner] = diagnose_own(store, owner)
-        problem = known[owner]
-        if problem and (problem.version or 0) <= upto:
-            problems.append(problem)
-        rows = store.read(owner.name, FIRST, LAST, limit=1)
-        opening = header_or_none(rows[0][3]) if rows else None
+def diagnose(store: Store, stream: StreamId) -> Problem | None:
+    """Check a stream and, for a fork, what it inherits."""
+    return Diagnosis(store).of(stream)
+
+
+class Diagnosis:
+    """Diagnoses many streams. It remembers only parents, so that their forks need not read them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._erased = store, ErasedVersions(store)
+        self._parents: dict[StreamId, Problem | None] = {}
+
+    def of(self, stream: StreamId) -> Problem | None:
+        first = self._first_problem(stream)
+        if first and first.stream != stream:
+            reason = f"{first.reason} (inherited from {first.session_id})"
+            return replace(first, stream=stream, reason=reason)
+        return first
+
+    def _first_problem(self, stream: StreamId) -> Problem | None:
+        """Climb to the root or to a known parent, and then hand the damage down."""
+        climbed: dict[StreamId, tuple[Problem | None, int]] = {}
+        owner: StreamId | None = stream
+        while owner and owner not in climbed and owner not in self._parents:
+            problem, parent, forked_at = self._own_part(owner)
+            climbed[owner], owner = (problem, forked_at), parent
+        first = self._parents.get(owner) if owner else None
+        for owner, (problem, forked_at) in reversed(climbed.items()):
+            inherited = first if first and (first.version or 0) <= forked_at else None
+            first = _earliest([problem, inherited])
+            if owner != stream:
+                self._parents[owner] = first
+        return first
+
+    def _own_part(self, stream: StreamId) -> tuple[Problem | None, StreamId | None, int]:
+        """The stream's own problem, its parent, and the version at which it was forked."""
+        # The head comes first, so that a commit which lands meanwhile is not taken for a cut tail.
+        head, rows = self._store.head(stream.name), rows_of(self._store, stream.name)
+        start = list(islice(rows, 1))
+        problem = _check(self._store, stream, head, chain(start, rows), self._erased)
+        opening = header_or_none(start[0][3]) if start else None
         parent = StreamId.parse(opening.parent) if opening and opening.parent else None
-        if not opening or not parent or (problem and problem.version == rows[0][1]):
-            break
-        at = opening.version - 1
-        joint = store.read(parent.name, at, at)
-        if at <= upto and not (joint and hash_of(joint[0][3]) == opening.prev):
-            problems.append(Problem(parent, at, "the event that was forked is changed or missing"))
-        owner, upto = parent, min(upto, at)
-    first = min(problems, key=lambda problem: problem.version or 0, default=None)
-    if first and first.stream != stream:
-        return Problem(stream, first.version, f"{first.reason} (inherited from {first.session_id})")
-    return first
+        if not opening or not parent or (problem and problem.version == start[0][1]):
+            return problem, None, 0
+        at, reason = opening.version - 1, "the event that was forked is changed or missing"
+        joint = self._store.read(parent.name, at, at)
+        if not joint or hash_of(joint[0][3]) != opening.prev:
+            broken = Problem(parent, at, reason, "changed" if joint else "missing")
+            problem = _earliest([problem, broken])
+        return problem, parent, at
 
 
 def diagnose_own(store: Store, stream: StreamId) -> Problem | None:
-    head = store.head(stream.name)
+    """Check a stream, but not what it inherits."""
+    head, rows = store.head(stream.name), rows_of(store, stream.name)
+    return _check(store, stream, head, rows, ErasedVersions(store))
+
+
+def opening_of(store: Store, stream: StreamId) -> Header | None:
+    """The header of the first row that the stream holds, unverified."""
+    rows = store.read(stream.name, FIRST, LAST, 1)
+    return header_or_none(rows[0][3]) if rows else None
+
+
+def _earliest(problems: Iterable[Problem | None]) -> Problem | None:
+    return min(filter(None, problems), key=lambda problem: problem.version or 0, default=None)
+
+
+def _check(
+    store: Store, stream: StreamId, head: Head | None, rows: Iterable[Row], erased: ErasedVersions
+) -> Problem | None:
     last: Row | None = None
-    last_hash, erased = b"", ErasedVersions(store)
-    rows = ((row, header_or_none(row[3])) for row in every_row(store, stream.name))
-    for this, following in pairwise(chain(rows, [None])):
+    last_hash, records = b"", ((row, header_or_none(row[3])) for row in rows)
+    for this, following in pairwise(chain(records, [None])):
         assert this is not None
         row, header = this
         position, version, _, stored, _ = row
         if head is None or version > head.version:
             head = store.head(stream.name)  # A commit may have landed since it was read.
             if head and version > head.version and (last is None or version == last[1] + 1):
-                return Problem(stream, version, "the event lies beyond the stream's head")
+                reason = "the event lies beyond the stream's head"
+                return Problem(stream, version, reason, "changed")
         if last and version != last[1] + 1:
-            return Problem(stream, last[1] + 1, MISSING)
-        if reason := fault_in(stream, row, header, erased):
-            return Problem(stream, version, reason)
+            return Problem(stream, last[1] + 1, _MISSING, "missing")
+        if fault := fault_in(stream, row, header, erased):
+            return Problem(stream, version, fault, "changed")
         assert header is not None
         if last is None and version != 1 and not header.parent:
-            return Problem(stream, version - 1, MISSING)
+            return Problem(stream, version - 1, _MISSING, "missing")
         if last and header.prev != last_hash:
             # One of the two was changed. If what follows vouches for this one, it was the other.
             vouched = hash_of(stored) == _expected_hash(following and following[1], head, version)
-            return Problem(stream, last[1] if vouched else version, "the header was changed")
+            culprit = last[1] if vouched else version
+            return Problem(stream, culprit, "the header was changed", "changed")
         # A store that gives no positions gives 0 for all.
         if position < 0 or (last and position == 0 < last[0]):
-            return Problem(stream, version, _OUT_OF_PLACE)
+            return Problem(stream, version, _OUT_OF_PLACE, "moved")
         if last and (position < last[0] or last[0] == 0 < position):
-            return Problem(stream, last[1], _OUT_OF_PLACE)
+            return Problem(stream, last[1], _OUT_OF_PLACE, "moved")
         last, last_hash = row, hash_of(stored)
     return _check_end(stream, head, last, last_hash)
 
@@ -104,8 +148,9 @@ def misfiled(
     if stream and any(found[0] == position for found in store.read(stream.name, version, version)):
         return None
     if header and (rightful := StreamId.parse(header.stream)):
-        return Problem(rightful, header.version, "the event is filed under another name or version")
-    return Problem(None, None, f"the row at position {position} belongs to no stream")
+        reason = "the event is filed under another name or version"
+        return Problem(rightful, header.version, reason, "changed")
+    return Problem(None, None, f"the row at position {position} belongs to no stream", "changed")
 
 
 def _expected_hash(following: Header | None, head: Head | None, version: int) -> bytes | None:
@@ -118,14 +163,16 @@ def _check_end(
     stream: StreamId, head: Head | None, last: Row | None, last_hash: bytes
 ) -> Problem | None:
     if last is None:
-        return head and Problem(stream, 1, "every event of the stream is missing")
+        return head and Problem(stream, 1, "every event of the stream is missing", "missing")
     version = last[1]
     if head is None:
-        return Problem(stream, version, "the stream's head is missing, so its end is unproven")
+        reason = "the stream's head is missing, so its end is unproven"
+        return Problem(stream, version, reason, "missing")
     if head.version > version:
-        return Problem(stream, version + 1, f"the tail is missing, up to version {head.version}")
+        reason = f"the tail is missing, up to version {head.version}"
+        return Problem(stream, version + 1, reason, "missing")
     if head.hash != last_hash:
-        return Problem(stream, version, "the header, or the stream's head, was changed")
+        return Problem(stream, version, "the header, or the stream's head, was changed", "changed")
     if (header := header_or_none(last[3])) and header.more:
-        return Problem(stream, version + 1, "the rest of the last commit is missing")
+        return Problem(stream, version + 1, "the rest of the last commit is missing", "missing")
     return None

@@ -1,6 +1,8 @@
 """Reads what erasure events say. They alone can account for a missing body."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
 from typing import TypeVar
 
@@ -13,15 +15,15 @@ from turnledger_domain.runs import Runs, includes, merged
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record.layout import UNREADABLE, hash_of, header_or_none
-from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store, every_row
+from turnledger_infrastructure.record.scanning import in_log_order, rows_of
+from turnledger_infrastructure.stores.base import FIRST, Head, Row, Store
 
 _MOST_REMEMBERED = 256
-
 
 E = TypeVar("E", bound=Event)
 
 
-def erasure_in(stored_header: bytes) -> ContentErased | None:
+def _erasure_in(stored_header: bytes) -> ContentErased | None:
     return _permanent_part(stored_header, ContentErased)
 
 
@@ -36,32 +38,45 @@ def _permanent_part(stored_header: bytes, cls: type[E]) -> E | None:
 
 
 def rows_backward(store: Store, stream: StreamId, first: int = FIRST) -> Iterator[Row]:
-    last, page = LAST, 8
-    while rows := store.read(stream.name, first, last, page, desc=True):
-        yield from rows
-        last, page = rows[-1][1] - 1, min(page * 4, 512)
+    return rows_of(store, stream.name, first, desc=True)
 
 
-def ending_of(store: Store, stream: StreamId) -> ContentErased | None:
+def _ending_of(store: Store, stream: StreamId) -> ContentErased | None:
     """The event that erased the stream whole, if one has."""
     head = store.head(stream.name)
-    for _, _, topic, stored, _ in (
-        store.read(stream.name, head.version, head.version) if head else ()
-    ):
+    rows = store.read(stream.name, head.version, head.version) if head else ()
+    for _, _, topic, stored, _ in rows:
         if head and topic == ContentErased.event_type and hash_of(stored) == head.hash:
-            erasure = erasure_in(stored)
+            erasure = _erasure_in(stored)
             return erasure if erasure and erasure.whole else None
     return None
 
 
 def has_ended(store: Store, stream: StreamId) -> bool:
-    return ending_of(store, stream) is not None
+    return _ending_of(store, stream) is not None
 
 
 def is_written_off(store: Store, problem: Problem) -> bool:
     """Whether the stream was already damaged when it was erased whole."""
-    ending = problem.stream and ending_of(store, problem.stream)
+    ending = problem.stream and _ending_of(store, problem.stream)
     return bool(ending and ending.damaged_at is not None)
+
+
+def streams_erased_in(store: Store) -> list[StreamId]:
+    """Every stream that an erasure names. A copy has its streams' own events, but no journal."""
+    announced = in_log_order(store, topics=[ContentErased.event_type])
+    names = {str(found.originator_id) for found in announced}
+    names.update(target.stream for begun in _journal(store) for target in begun.targets)
+    return list(filter(None, map(StreamId.parse, sorted(names))))
+
+
+def _journal(store: Store) -> Iterator[ErasureBegun]:
+    rows = rows_of(store, ERASURES.name)
+    return filter(None, (_permanent_part(row[3], ErasureBegun) for row in rows))
+
+
+class _Found(msgspec.Struct):
+    runs: Runs = ()
 
 
 class ErasedVersions:
@@ -69,34 +84,32 @@ class ErasedVersions:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._found: dict[StreamId, Runs] = {}
-        self._quiet: tuple[Head | None, dict[str, Runs]] = (None, {})
+        self._found = lru_cache(_MOST_REMEMBERED)(lambda stream: _Found())
+        self._quiet: tuple[Head | None, dict[str, list[Runs]]] = (None, {})
 
     def include(self, stream: StreamId, version: int) -> bool:
-        found = self._found.get(stream, ())
-        if includes(found, version):
+        found = self._found(stream)
+        if includes(found.runs, version):
             return True
+        met = list(found.runs)
         for runs in chain(self._in_stream(stream, version), self._in_journal(stream)):
-            found = merged(found + runs)
-            if includes(found, version):
-                if len(self._found) >= _MOST_REMEMBERED:
-                    self._found = {}
-                self._found[stream] = found
+            met += runs
+            if includes(merged(runs), version):
+                found.runs = merged(met)
                 return True
         return False
 
     def _in_stream(self, stream: StreamId, version: int) -> Iterator[Runs]:
         for _, _, topic, stored, _ in rows_backward(self._store, stream, version + 1):
-            if topic == ContentErased.event_type and (erasure := erasure_in(stored)):
+            if topic == ContentErased.event_type and (erasure := _erasure_in(stored)):
                 yield erasure.versions
 
     def _in_journal(self, stream: StreamId) -> Iterator[Runs]:
         head = self._store.head(ERASURES.name)
         if head != self._quiet[0]:
-            quiet: dict[str, Runs] = {}
-            for row in every_row(self._store, ERASURES.name):
-                begun = _permanent_part(row[3], ErasureBegun)
-                for target in begun.targets if begun and begun.quiet else ():
-                    quiet[target.stream] = quiet.get(target.stream, ()) + target.versions
+            quiet = defaultdict[str, list[Runs]](list)
+            for begun in _journal(self._store):
+                for target in begun.targets if begun.quiet else ():
+                    quiet[target.stream].append(target.versions)
             self._quiet = (head, quiet)
-        yield self._quiet[1].get(stream.name, ())
+        yield from self._quiet[1].get(stream.name, ())

@@ -16,8 +16,9 @@ from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import UNREADABLE, decode_header, join
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.registry import Registry
+from turnledger_infrastructure.record.scanning import rows_of
 from turnledger_infrastructure.record.writer import Writer
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, every_row
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
 from turnledger_infrastructure.stores.memory import MemoryStore
 from turnledger_infrastructure.transcripts.conversation import BadLine
 from turnledger_infrastructure.transcripts.encoding import decode
@@ -43,7 +44,7 @@ def lines(store: Store, heads: dict[str, Head], excerpts: Iterable[Row]) -> Iter
     yield msgspec.json.encode(_Manifest(1, heads)) + b"\n"
     accounted = ErasedVersions(store)
     for stream in filter(None, map(StreamId.parse, heads)):
-        for row in every_row(store, stream.name):
+        for row in rows_of(store, stream.name):
             if row[1] <= heads[stream.name].version:
                 yield _line(row, erased=row[4] is None and accounted.include(stream, row[1]))
     for row in excerpts:
@@ -96,10 +97,8 @@ def read(path: Path) -> tuple[Store, int]:
         store.insert_events([], advance=Advance(name, None, head))
     if erased:  # The event that erased them may be in a journal, or later than the export.
         targets = tuple(Target(name, to_runs(versions)) for name, versions in erased.items())
-        writer, begun = (
-            Writer(store, RecordMapper(Registry())),
-            ErasureBegun(targets, 0, quiet=True),
-        )
+        writer = Writer(store, RecordMapper(Registry()))
+        begun = ErasureBegun(targets, 0, quiet=True)
         writer.write_regardless(ERASURES, None, begun, datetime.now(UTC), None)
     return store, excerpts
 

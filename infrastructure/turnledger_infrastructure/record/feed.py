@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-
-from eventsourcing.persistence import Notification
+from operator import attrgetter
+from typing import NamedTuple
 
 from turnledger_domain.erasure import ErasureBegun, Target
 from turnledger_domain.errors import SessionQuarantined
@@ -16,19 +16,31 @@ from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.reader import Reader, is_vouched_for
+from turnledger_infrastructure.record.scanning import in_log_order
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
 
 _Record = tuple[Row, Header | None, bytes]
 
+_MOST_BYTES = 8 * 2**20
+
+
+class _Search(NamedTuple):
+    """What was found when the log ended at `log_end`, and where its reader has since got to."""
+
+    log_end: int
+    problems: list[Problem]
+    reader_at: int
+
 
 class LogFeed:
-    """Implements the `Feed` port."""
+    """Implements the `Feed` port, and the projections' `StreamFeed`."""
 
     def __init__(self, store: Store, mapper: RecordMapper) -> None:
         self._store = store
         self._mapper = mapper
         self._reader = Reader(store, mapper)
         self._erased = ErasedVersions(store)
+        self._search: _Search | None = None
 
     @property
     def log_id(self) -> str:
@@ -55,19 +67,21 @@ class LogFeed:
         if position == 0:
             return Cursor()
         found = self._store.select_notifications(position, 1, stop=position)
-        return _cursor(found[0]) if found else None
+        return Cursor(found[0].id, hash_of(layout.split(found[0].state)[0])) if found else None
 
     def read(self, after: int, limit: int) -> Batch | None:
-        notifications = self._store.select_notifications(after + 1, limit)
-        if not notifications:
-            return None
         by_stream: dict[str, list[_Record]] = defaultdict(list)
-        for found in notifications:
+        cursor, count, size = None, 0, 0
+        for found in in_log_order(self._store, after, count=limit):
             stored, body = layout.split(found.state)
             row = (found.id, found.originator_version, found.topic, stored, body)
-            by_stream[str(found.originator_id)].append(
-                (row, header_or_none(stored), hash_of(stored))
-            )
+            cursor = Cursor(found.id, hash_of(stored))
+            by_stream[str(found.originator_id)].append((row, header_or_none(stored), cursor.hash))
+            count, size = count + 1, size + len(found.state)
+            if size >= _MOST_BYTES:
+                break
+        if cursor is None:
+            return None
 
         events: list[Recorded] = []
         damage: list[Problem] = []
@@ -81,10 +95,12 @@ class LogFeed:
                 for row, header, hash in records
                 if stream and header
             ]
-        if notifications[-1].id != after + len(notifications):
-            damage += self._fallen_out()
-        events.sort(key=lambda event: event.position)
-        return Batch(events, damage, _cursor(notifications[-1]))
+        damage += self._fallen_out(after, cursor, gap=cursor.position != after + count)
+        events.sort(key=attrgetter("position"))
+        return Batch(events, damage, cursor)
+
+    def events_of(self, stream: StreamId, first: int, last: int) -> Iterator[Recorded]:
+        return self._reader.forward(stream, first, self._reader.tip(stream, last))
 
     def _sound_part(
         self, stream: StreamId | None, records: list[_Record]
@@ -99,8 +115,21 @@ class LogFeed:
                 sound += [] if problem and row[1] >= (problem.version or 0) else [record]
         return sound, problems
 
-    def _fallen_out(self) -> Iterator[Problem]:
-        """A stream that has lost its first or last events from the order shows only as a gap."""
+    def _fallen_out(self, after: int, reached: Cursor, *, gap: bool) -> Sequence[Problem]:
+        """A stream that has lost its first or last events from the order shows only as a gap.
+
+        Finding those takes a look at every stream, so one look serves a reader for all its gaps.
+        """
+        search = self._search
+        if search and not (search.reader_at == after and reached.position <= search.log_end):
+            search = None
+        if gap and not search:
+            search = _Search(self.last_position(), list(self._without_ends()), after)
+        if search:
+            self._search = search._replace(reader_at=reached.position)
+        return search.problems if search and gap else ()
+
+    def _without_ends(self) -> Iterator[Problem]:
         for name in self._store.streams():
             ends = [
                 *self._store.read(name, FIRST, LAST, 1),
@@ -130,7 +159,3 @@ class LogFeed:
                 return False
             previous = Head(row[1], hash)
         return is_vouched_for(self._store, stream, previous)
-
-
-def _cursor(notification: Notification) -> Cursor:
-    return Cursor(notification.id, hash_of(layout.split(notification.state)[0]))
