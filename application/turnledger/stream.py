@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +14,7 @@ from turnledger_domain.errors import Conflict, LedgerError
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.runs import merged, to_runs, versions_in
-from turnledger_domain.session.events import ContentErased
+from turnledger_domain.session.events import Appended, ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.logs import log
@@ -22,6 +23,8 @@ from turnledger_infrastructure.record.writer import Commit
 from turnledger_infrastructure.stores.base import Head
 
 A = TypeVar("A", bound=Aggregate)
+
+_sources = attrgetter("sources")
 
 _RECENT = 32
 _GAP_WORTH_READING = 16  # Each run costs several queries to find a hash to trust.
@@ -94,7 +97,8 @@ class Stream(Generic[A]):
                 events = decide(self.state)
             except LedgerError as error:
                 refusal = error
-            if events and _derived(events) and self._missed_an_erasure():
+            # Only events that may repeat earlier text make a commit look for erasures.
+            if events and any(e.sources() for e in events) and self._missed_an_erasure():
                 continue
             if events and self._write(events, key, fingerprint):
                 return Receipt(self.version)
@@ -132,7 +136,7 @@ class Stream(Generic[A]):
         recorded = self.scope.parts.writer.write(commit)
         if recorded is None:
             return None
-        self._catch_erasure_race(opening, recorded)
+        self._catch_erasure_race(recorded)
         return Head(recorded[-1].version, recorded[-1].hash)
 
     def recall(self, versions: Iterable[int]) -> list[Recorded]:
@@ -177,13 +181,13 @@ class Stream(Generic[A]):
         if recorded:
             self._take(recorded)
             self._log("committed", len(recorded), started)
-            self._catch_erasure_race(events, recorded)
+            self._catch_erasure_race(recorded)
         return recorded is not None
 
-    def _catch_erasure_race(self, events: Sequence[Event], recorded: list[Recorded]) -> None:
+    def _catch_erasure_race(self, recorded: list[Recorded]) -> None:
         # An eraser searches after it has begun, and we look after we have written, so at least
         # one of us sees the other.
-        if _derived(events) and self.scope.parts.feed.erasures() != self.erasures:
+        if any(map(_sources, recorded)) and self.scope.parts.feed.erasures() != self.erasures:
             erased = self.scope.parts.feed.targets_since(self.erasures) or []
             eraser.erase_what_came_from(self.scope, erased, recorded[0].position - 1)
 
@@ -191,22 +195,30 @@ class Stream(Generic[A]):
         history = self.scope.parts.reader.backward(self.id, Head(first.version, first.hash), page=8)
         return repeat_of((event for _, event in history), fingerprint)
 
-    def _take(self, events: Iterable[Recorded]) -> None:
-        last = None
+    def _take(self, events: list[Recorded]) -> None:
+        offer, count = self.state._offer, 0
         try:
             for event in events:
-                if lacking := self.state._lacks(event.data):
-                    self.state._restore(self.recall(lacking))
-                self.state._offer(event)
-                self._keys.add(event)
-                self.recent.append(event)
-                if event.data is not None and (carries := event.data._carries()) is not None:
-                    self._hashes = {v: self._hashes[v] for v in versions_in(carries)}
+                if type(event.data) is Appended:
+                    offer(event)
+                else:
+                    self._take_other(event)
                 self._hashes[event.version] = event.hash
-                last = event
+                count += 1
         finally:
-            if last:
+            if taken := events[:count]:
+                self._keys.add(taken)
+                self.recent.extend(taken)
+                last = taken[-1]
                 self.head, self.time = Head(last.version, last.hash), last.time
+
+    def _take_other(self, event: Recorded) -> None:
+        """Unlike a message, it may bring earlier events back, or leave them behind."""
+        if lacking := self.state._lacks(event.data):
+            self.state._restore(self.recall(lacking))
+        self.state._offer(event)
+        if event.data is not None and (carries := event.data._carries()) is not None:
+            self._hashes = {v: self._hashes[v] for v in versions_in(carries)}
 
     def _unseen(self) -> list[Recorded]:
         reader = self.scope.parts.reader
@@ -260,8 +272,3 @@ class Stream(Generic[A]):
         log.debug(
             event, tenant=stream.tenant, session=stream.id, version=version, events=count, ms=took
         )
-
-
-def _derived(events: Sequence[Event]) -> bool:
-    """Whether the events may repeat earlier text. Only then does a commit look for erasures."""
-    return any(event.sources() for event in events)
