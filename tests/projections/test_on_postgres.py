@@ -107,7 +107,7 @@ def test_prefixes_do_not_depend_on_the_databases_collation(postgres_server):
     "harm",
     [
         "DROP SCHEMA {schema} CASCADE",
-        "DROP TABLE turnledger_view_memory_v2_terms",
+        "DROP TABLE turnledger_view_memory_v3_terms",
         "DROP TABLE turnledger_view_runner_v1_positions",
         "ALTER TABLE turnledger_view_transcript_v3_lines DROP COLUMN hash",
         "UPDATE turnledger_view_catalog_v1_sessions SET entry = 'x'",

@@ -87,14 +87,14 @@ def overwrite(file, offset):
         lambda views: views.write_bytes(views.read_bytes()[:20_000]),
         lambda views: overwrite(views, 8192 * 6),
         lambda views: sql(views, "DROP TABLE turnledger_view_catalog_v1_sessions"),
-        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v2_terms"),
-        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v2_terms_data"),
+        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v3_terms"),
+        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v3_terms_data"),
         lambda views: sql(views, "DROP TABLE turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "DELETE FROM turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "UPDATE turnledger_view_catalog_v1_sessions SET entry = x'00'"),
         lambda views: sql(views, "UPDATE turnledger_view_transcript_v3_lines SET hash = x'00'"),
         lambda views: sql(
-            views, "UPDATE turnledger_view_memory_v2_passages SET version = version + 1"
+            views, "UPDATE turnledger_view_memory_v3_passages SET version = version + 1"
         ),
     ],
 )

@@ -12,6 +12,7 @@ _UNSPACED = (
 _TOKEN = re.compile(f"([{_UNSPACED}]+)|([^\\W{_UNSPACED}]+)")
 _HUMP = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _CODE = re.compile(r"\w\w[_/\\.]\w|\w[_/\\]\w|[a-z][A-Z]")
+_SPACES = bytes(n if n > 127 or _TOKEN.match(chr(n)) else ord(" ") for n in range(256))
 _LONGEST_TERM = 64
 _MOST_QUERY_TERMS = 128
 _COUNTED_CHARACTERS = 500
@@ -30,16 +31,18 @@ def index_terms(text: str) -> str:
     """Words stay in order, so phrases match. Whole identifiers and single characters follow."""
     words: list[str] = []
     extras: list[str] = []
-    for unspaced, word in _TOKEN.findall(unicodedata.normalize("NFKC", text)):
-        if unspaced:
-            words += _bigrams(unspaced)
-            extras += unspaced if len(unspaced) > 1 else ""
-        elif word.isalpha() and word[1:].islower():
-            words.append(word[:_LONGEST_TERM])
-        else:
-            parts = _parts(word)
+    # Splitting at ASCII punctuation first leaves the patterns, which are slow, few words to see.
+    spaced = unicodedata.normalize("NFKC", text).encode(errors="replace").translate(_SPACES)
+    for piece in spaced.decode().split():
+        if piece.isascii() and piece.isalpha() and (piece.islower() or piece.istitle()):
+            words.append(piece[:_LONGEST_TERM])
+            continue
+        for unspaced, word in _TOKEN.findall(piece):
+            parts = _bigrams(unspaced) if unspaced else _parts(word)
             words += parts
-            if len(parts) > 1:
+            if len(unspaced) > 1:
+                extras += unspaced
+            elif len(parts) > 1:
                 extras.append("".join(parts)[:_LONGEST_TERM])
     return " ".join(words + extras).casefold()
 

@@ -1,58 +1,68 @@
-"""The terms of the memory index, and their ranking, on SQLite."""
+"""The inverted index on SQLite. It is given stems, and keeps no copy of them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from math import log
 
-from sqlalchemy import Connection, Row, Select, Text, column, func, literal_column, select, table
+from sqlalchemy import BigInteger, Connection, Double, TextualSelect, text
 
-from turnledger_projections.search.stemming import TOKENIZER
+from turnledger_projections.search.bm25 import Sought, Totals
 
 
 class FullText:
     def __init__(self, name: str) -> None:
-        self._table = table(name, column("rowid"), column("terms"))
+        self._name = name
 
     def create(self, connection: Connection) -> None:
         connection.exec_driver_sql(
-            f"CREATE VIRTUAL TABLE {self._table.name} USING fts5(terms, tokenize = '{TOKENIZER}')"
+            f"CREATE VIRTUAL TABLE {self._name} USING fts5(stems, content = '', tokenize = ascii)"
         )
 
     def drop(self, connection: Connection) -> None:
-        connection.exec_driver_sql(f"DROP TABLE IF EXISTS {self._table.name}")
+        connection.exec_driver_sql(f"DROP TABLE IF EXISTS {self._name}")
 
     def probe(self, connection: Connection) -> None:
-        connection.execute(self._table.select().limit(0))
+        connection.exec_driver_sql(f"SELECT stems FROM {self._name} LIMIT 0")
 
     def add(self, connection: Connection, texts: Mapping[int, str]) -> None:
-        rows = [{"rowid": position, "terms": terms} for position, terms in texts.items()]
-        connection.execute(self._table.insert(), rows)
+        statement = f"INSERT INTO {self._name} (rowid, stems) VALUES (?, ?)"
+        connection.exec_driver_sql(statement, list(texts.items()))
 
-    def remove(self, connection: Connection, positions: Sequence[int]) -> None:
-        name = self._table.name
-        connection.exec_driver_sql(
-            f"DELETE FROM {name} WHERE rowid = ?", [(at,) for at in positions]
-        )
-        # FTS5 only marks terms as deleted, until it merges the parts of its index.
-        connection.exec_driver_sql(f"INSERT INTO {name} ({name}) VALUES ('optimize')")
+    def remove(self, connection: Connection, texts: Mapping[int, str]) -> None:
+        name = self._name
+        statement = f"INSERT INTO {name} ({name}, rowid, stems) VALUES ('delete', ?, ?)"
+        connection.exec_driver_sql(statement, list(texts.items()))
 
-    def scores(self, phrases: Sequence[str]) -> Select[Any, Any]:
-        """The `position` and `score` of every message that holds any of the phrases."""
-        index = literal_column(self._table.name, Text)
-        matches = index.match(" OR ".join(f'"{phrase}"' for phrase in phrases))
-        # Looked up by rowid, FTS5 would count each phrase's holders again for every row.
-        position = (self._table.c.rowid + 0).label("position")
-        return select(position, (-func.bm25(index)).label("score")).where(matches)
+    def purge(self, connection: Connection) -> None:
+        """FTS5 only marks stems as deleted, until it merges the parts of its index."""
+        connection.exec_driver_sql(f"INSERT INTO {self._name} ({self._name}) VALUES ('optimize')")
 
-    def shares(
-        self, connection: Connection, phrases: Sequence[str], positions: Sequence[int]
-    ) -> Sequence[Row[int, int, float]]:
-        """The position, the number of a phrase, and that phrase's part of the score."""
-        name = self._table.name
-        each = (
-            f"SELECT rowid, {number}, -bm25({name}) FROM {name} "
-            f"WHERE {name} MATCH ? AND +rowid IN wanted"
-            for number in range(len(phrases))
-        )
-        statement = f"WITH wanted AS (SELECT value FROM json_each(?)) {' UNION ALL '.join(each)}"
-        given = (str(list(positions)), *(f'"{phrase}"' for phrase in phrases))
-        return connection.exec_driver_sql(statement, given).all()
+    def holders(self, connection: Connection, phrases: Sequence[str]) -> list[int]:
+        count = f"SELECT count(*) FROM {self._name} WHERE {self._name} MATCH ?"
+        return [connection.exec_driver_sql(count, (f'"{p}"',)).scalar_one() for p in phrases]
+
+    def scores(self, sought: Sequence[Sought], store: Totals) -> TextualSelect:
+        """The `position` and `score` of each candidate."""
+        name, shares, given = self._name, [], dict[str, object]()
+        for n, each in enumerate(sought):
+            # With the plus, FTS5 is not asked for each row by id, and so counts holders only once.
+            led = "" if each.leads else "AND +rowid IN led"
+            shares.append(
+                f"SELECT rowid AS position, -bm25({name}) * :weight{n} AS share FROM {name} "
+                f"WHERE {name} MATCH :phrase{n} {led}"
+            )
+            given[f"phrase{n}"] = f'"{each.phrase}"'
+            given[f"weight{n}"] = each.weight / _own_weight(each.holders, store)
+        given["leading"] = " OR ".join(f'"{each.phrase}"' for each in sought if each.leads)
+        # The limit stops SQLite from moving bm25() inside sum(), where it cannot be called.
+        statement = f"""
+            WITH led AS (SELECT rowid FROM {name} WHERE {name} MATCH :leading)
+            SELECT position, sum(share) AS score FROM ({" UNION ALL ".join(shares)} LIMIT -1)
+            GROUP BY position
+        """
+        return text(statement).bindparams(**given).columns(position=BigInteger, score=Double)
+
+
+def _own_weight(holders: int, store: Totals) -> float:
+    """What `bm25()` multiplies by. It counts the passages of every tenant, so it is divided out."""
+    rarity = (store.passages - holders + 0.5) / (holders + 0.5)
+    return log(rarity) if rarity > 1 else 1e-6

@@ -9,9 +9,9 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
-    Boolean,
     Column,
     ColumnElement,
+    CompoundSelect,
     Connection,
     Index,
     LargeBinary,
@@ -22,6 +22,9 @@ from sqlalchemy import (
     false,
     or_,
     select,
+    text,
+    true,
+    union_all,
 )
 
 from turnledger_domain.events import Recorded, Searchable
@@ -44,6 +47,7 @@ from turnledger_projections.search.sessions import SessionTables
 from turnledger_projections.search.unread import UnreadTypes
 
 _NO_FACT = Searchable("")
+_IS_SHARED = text("shared_in IS NOT NULL")
 
 
 class PassageIndex(Projection):
@@ -63,8 +67,9 @@ class PassageIndex(Projection):
             Column("speaker", AnyText, nullable=False),
             Column("fact", LargeBinary),
             Column("role", AnyText, nullable=False),
-            Column("shared", Boolean, nullable=False),
+            Column("shared_in", AnyText),  # The tenant, for a fact that all its users find.
             Index(None, "stream", "version"),
+            Index(None, "shared_in", sqlite_where=_IS_SHARED, postgresql_where=_IS_SHARED),
         )
         self._replaced = self.table(
             "replaced",
@@ -123,7 +128,7 @@ class PassageIndex(Projection):
                     "speaker": index_terms(passage.speaker or ""),
                     "fact": None if fact.id is None else _fact_key(event.tenant, fact.id),
                     "role": passage.role,
-                    "shared": fact.shared,
+                    "shared_in": event.tenant if fact.shared else None,
                 }
             )
             replaced += [
@@ -142,20 +147,36 @@ class PassageIndex(Projection):
                 one = table.delete().filter_by(position=bindparam("at"))
                 connection.execute(one, [{"at": position} for position in positions])
 
+    def _reach(self, query: SearchQuery) -> CompoundSelect[Any]:
+        """The positions in the query's sessions, and of shared facts, found through indexes.
+
+        It is a short way to the passages of `_select`, which alone decides what is seen.
+        """
+        p, s = self._passages.c, self._sessions.table.c
+        where = [s.tenant == query.tenant, *self._sessions.labels.match(s.stream, query.labels)]
+        if query.lineage is not None:
+            where += [s.stream.in_(name for name, _ in query.lineage), self._in_lineage(query)]
+        elif query.user is not None:
+            where.append(s.user == query.user)
+        ways = [select(p.position).join(self._sessions.table, s.stream == p.stream).where(*where)]
+        if query.lineage is None and query.user is not None and query.shared:
+            ways.append(select(p.position).where(p.shared_in == query.tenant))
+        return union_all(*(way.correlate(None) for way in ways))
+
     def _select(self, query: SearchQuery, *columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
         """From the passages that the query may see."""
         p, s = self._passages.c, self._sessions.table.c
         where = [
-            s.tenant == query.tenant,
+            # As a bare column, it would tempt SQLite to start from all of the tenant's sessions.
+            s.tenant + "" == query.tenant,
             s.damaged == false(),
             or_(p.fact.is_(None), ~self._is_replaced()),
             *self._sessions.labels.match(p.stream, query.labels),
+            self._in_lineage(query),
         ]
         if query.user is not None:
-            where.append(or_(s.user == query.user, p.shared if query.shared else false()))
-        if query.lineage is not None:
-            within = (and_(p.stream == name, p.version <= last) for name, last in query.lineage)
-            where.append(or_(false(), *within))
+            shared = p.shared_in.is_not(None) if query.shared else false()
+            where.append(or_(s.user == query.user, shared))
         if query.roles:
             where.append(p.role.in_(query.roles))
         if query.since:
@@ -165,6 +186,12 @@ class PassageIndex(Projection):
         joined = self._passages.join(self._sessions.table, s.stream == p.stream)
         return select(*columns).select_from(joined).where(*where)
 
+    def _in_lineage(self, query: SearchQuery) -> ColumnElement[bool]:
+        if query.lineage is None:
+            return true()
+        p = self._passages.c
+        return or_(*(and_(p.stream == name, p.version <= last) for name, last in query.lineage))
+
     def _is_replaced(self) -> ColumnElement[bool]:
         # Asked at each search: after an erasure, a session's user may come later than its facts.
         p, r, sessions = self._passages.c, self._replaced.c, self._sessions.table
@@ -173,7 +200,7 @@ class PassageIndex(Projection):
             r.fact == p.fact,
             r.position > p.position,
             replacer.stream == r.stream,
-            or_(p.shared, replacer.user.is_not_distinct_from(sessions.c.user)),
+            or_(p.shared_in.is_not(None), replacer.user.is_not_distinct_from(sessions.c.user)),
         )
 
     @staticmethod

@@ -1,10 +1,8 @@
-"""The terms of the memory index, and their ranking, on PostgreSQL.
+"""The inverted index on PostgreSQL, whose own `ts_rank` takes no account of how rare a term is."""
 
-Its own `ts_rank` takes no account of how rare a term is. This is BM25, as SQLite computes it.
-"""
-
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 import msgspec
 from sqlalchemy import (
@@ -15,7 +13,6 @@ from sqlalchemy import (
     Double,
     Integer,
     MetaData,
-    Row,
     Table,
     Text,
     TextClause,
@@ -23,34 +20,29 @@ from sqlalchemy import (
     text,
 )
 
-from turnledger_projections.search.stemming import stems
+from turnledger_projections.search.bm25 import K1, B, Sought, Totals
 
 _ROWS_AT_ONCE = 20_000
-_K1, _B, _LEAST_WEIGHT = 1.2, 0.75, 1e-6
 
-_ADD = """
-    INSERT INTO {postings} (term, position, length, places)
-    SELECT * FROM json_to_recordset(CAST(:rows AS json))
-        AS given (term text, position bigint, length integer, places integer[])
+_GIVEN = """
+    json_to_recordset(CAST(:rows AS json))
+        AS given (stem text, position bigint, length integer, places integer[])
+"""
+_ADD = f"INSERT INTO {{postings}} (stem, position, length, places) SELECT * FROM {_GIVEN}"
+_REMOVE = f"""
+    DELETE FROM {{postings}} AS held USING {_GIVEN}
+    WHERE held.stem = given.stem COLLATE "C" AND held.position = given.position
 """
 
-_REMOVE = """
-    WITH removed AS (
-        DELETE FROM {postings} WHERE position IN (SELECT unnest(CAST(:positions AS bigint[])))
-        RETURNING places
-    )
-    SELECT coalesce(sum(cardinality(places)), 0) FROM removed
-"""
-
-# A phrase occurs wherever each of its terms stands at its own step from one starting place.
-_SHARES = """
+# A phrase occurs wherever each of its stems stands at its own step from one starting place.
+_COUNTED = """
     WITH found AS (
         SELECT phrase, step, size, position, length, places
-        FROM unnest(CAST(:terms AS text[]), CAST(:phrases AS integer[]),
+        FROM unnest(CAST(:stems AS text[]), CAST(:phrases AS integer[]),
                     CAST(:steps AS integer[]), CAST(:sizes AS integer[]))
-            AS wanted (term, phrase, step, size)
-        JOIN {postings} USING (term)
-        WHERE {postings}.term = ANY(CAST(:terms AS text[]))
+            AS wanted (stem, phrase, step, size)
+        JOIN {postings} USING (stem)
+        WHERE {postings}.stem = ANY(CAST(:stems AS text[]))
     ), counted AS (
         SELECT phrase, position, length, cardinality(places) AS times FROM found WHERE size = 1
         UNION ALL
@@ -58,99 +50,80 @@ _SHARES = """
             SELECT phrase, position, length FROM found, unnest(places) AS place WHERE size > 1
             GROUP BY phrase, position, length, size, place - step HAVING count(*) = size
         ) AS occurrences GROUP BY phrase, position, length
-    ), weighed AS (
-        SELECT *, CAST(count(*) OVER (PARTITION BY phrase) AS float8) AS holders FROM counted
     )
-    SELECT position, phrase,
-        greatest(ln((messages - holders + 0.5) / (holders + 0.5)), {least})
-        * times * ({k1} + 1) / (times + {k1} * (1 - {b} + {b} * (length / average))) AS score
-    FROM weighed, (
-        SELECT max(messages) AS messages,
-            CAST(max(terms) AS float8) / nullif(max(messages), 0) AS average
-        FROM {totals}
-    ) AS totals
 """
-_SCORES = f"""
-    SELECT position, sum(score ORDER BY phrase) AS score FROM ({_SHARES}) AS shares
-    GROUP BY position
+_HOLDERS = f"{_COUNTED} SELECT phrase, count(*) FROM counted GROUP BY phrase"
+_SCORES = f"""{_COUNTED}
+    SELECT position, sum(
+        (CAST(:weights AS float8[]))[phrase + 1] * times
+        / (times + {K1} * (1 - {B} + {B} * (length / CAST(:average AS float8)))) ORDER BY phrase
+    ) AS score
+    FROM counted GROUP BY position HAVING bool_or((CAST(:leads AS boolean[]))[phrase + 1])
 """
-_SOME_SHARES = f"{_SHARES} WHERE position = ANY(CAST(:positions AS bigint[]))"
 
 
 class Postings:
     def __init__(self, name: str) -> None:
-        self._metadata = MetaData()
         self._postings = Table(
             name,
-            self._metadata,
-            Column("term", Text(collation="C"), primary_key=True),
+            MetaData(),
+            Column("stem", Text(collation="C"), primary_key=True),
             Column("position", BigInteger, primary_key=True),
             Column("length", Integer, nullable=False),
             Column("places", ARRAY(Integer), nullable=False),
         )
-        self._totals = Table(
-            f"{name}_totals",
-            self._metadata,
-            Column("id", Integer, primary_key=True, autoincrement=False),
-            Column("messages", BigInteger, nullable=False),
-            Column("terms", BigInteger, nullable=False),
-        )
 
     def create(self, connection: Connection) -> None:
-        self._metadata.create_all(connection)
+        self._postings.create(connection, checkfirst=True)
 
     def drop(self, connection: Connection) -> None:
-        self._metadata.drop_all(connection)
+        self._postings.drop(connection, checkfirst=True)
 
     def probe(self, connection: Connection) -> None:
-        for table in self._metadata.tables.values():
-            connection.execute(table.select().limit(0))
+        connection.execute(self._postings.select().limit(0))
 
     def add(self, connection: Connection, texts: Mapping[int, str]) -> None:
-        found, lengths = list(stems(texts)), Counter[int]()
-        for _, position, places in found:
-            lengths[position] += len(places)
-        statement = text(_ADD.format(postings=self._postings.name))
-        for start in range(0, len(found), _ROWS_AT_ONCE):
-            rows = [
-                {"term": term, "position": position, "length": lengths[position], "places": places}
-                for term, position, places in found[start : start + _ROWS_AT_ONCE]
-            ]
-            connection.execute(statement, {"rows": msgspec.json.encode(rows).decode()})
-        self._count(connection, messages=len(texts), terms=lengths.total())
+        self._write(connection, _ADD, texts)
 
-    def remove(self, connection: Connection, positions: Sequence[int]) -> None:
-        statement = text(_REMOVE.format(postings=self._postings.name))
-        terms = connection.scalar(statement, {"positions": list(positions)})
-        self._count(connection, messages=-len(positions), terms=-terms)
+    def remove(self, connection: Connection, texts: Mapping[int, str]) -> None:
+        self._write(connection, _REMOVE, texts)
 
-    def _count(self, connection: Connection, **added: int) -> None:
-        raised = {name: self._totals.c[name] + count for name, count in added.items()}
-        if not connection.execute(self._totals.update().values(raised)).rowcount:
-            connection.execute(self._totals.insert(), {"id": 1, **added})
+    def purge(self, connection: Connection) -> None:
+        """Deleted rows are left to the server's vacuum."""
 
-    def scores(self, phrases: Sequence[str]) -> TextualSelect:
-        """The `position` and `score` of every message that holds any of the phrases."""
-        return self._asking(_SCORES, phrases).columns(position=BigInteger, score=Double)
+    def holders(self, connection: Connection, phrases: Sequence[str]) -> list[int]:
+        counts = dict(connection.execute(self._asking(_HOLDERS, phrases)).tuples().all())
+        return [counts.get(number, 0) for number in range(len(phrases))]
 
-    def shares(
-        self, connection: Connection, phrases: Sequence[str], positions: Sequence[int]
-    ) -> Sequence[Row[int, int, float]]:
-        """The position, the number of a phrase, and that phrase's part of the score."""
-        statement = self._asking(_SOME_SHARES, phrases)
-        return connection.execute(statement, {"positions": list(positions)}).all()
+    def scores(self, sought: Sequence[Sought], store: Totals) -> TextualSelect:
+        """The `position` and `score` of each candidate, in the order that SQLite gives them."""
+        statement = self._asking(_SCORES, [each.phrase for each in sought]).bindparams(
+            weights=[each.weight for each in sought],
+            leads=[each.leads for each in sought],
+            average=store.average,
+        )
+        return statement.columns(position=BigInteger, score=Double)
+
+    def _write(self, connection: Connection, sql: str, texts: Mapping[int, str]) -> None:
+        statement, rows = text(sql.format(postings=self._postings.name)), _rows(texts)
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            connection.execute(statement, {"rows": msgspec.json.encode(some).decode()})
 
     def _asking(self, sql: str, phrases: Sequence[str]) -> TextClause:
         wanted = [
-            (term, phrase, step)
-            for term, phrase, steps in stems(dict(enumerate(phrases)))
-            for step in steps
+            (stem, number, step, len(stems))
+            for number, stems in enumerate(map(str.split, phrases))
+            for step, stem in enumerate(stems)
         ]
-        sizes = Counter(phrase for _, phrase, _ in wanted)
-        names = {"postings": self._postings.name, "totals": self._totals.name}
-        return text(sql.format(**names, k1=_K1, b=_B, least=_LEAST_WEIGHT)).bindparams(
-            terms=[term for term, _, _ in wanted],
-            phrases=[phrase for _, phrase, _ in wanted],
-            steps=[step for _, _, step in wanted],
-            sizes=[sizes[phrase] for _, phrase, _ in wanted],
-        )
+        columns = map(list, zip(*wanted, strict=True))
+        given = dict(zip(("stems", "phrases", "steps", "sizes"), columns, strict=True))
+        return text(sql.format(postings=self._postings.name)).bindparams(**given)
+
+
+def _rows(texts: Mapping[int, str]) -> Iterator[dict[str, object]]:
+    for position, stemmed in texts.items():
+        stems, found = stemmed.split(), defaultdict[str, list[int]](list)
+        for place, stem in enumerate(stems):
+            found[stem].append(place)
+        for stem, places in found.items():
+            yield {"stem": stem, "position": position, "length": len(stems), "places": places}

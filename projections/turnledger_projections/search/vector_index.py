@@ -23,6 +23,8 @@ _ROWS_AT_ONCE = 2000
 
 
 class VectorIndex(PassageIndex):
+    version = 2
+
     def __init__(self, coverage: Coverage, embedder: Embedder) -> None:
         if isinstance(embedder, type) or not callable(getattr(embedder, "embed", None)):
             raise InvalidArgument(
@@ -69,10 +71,10 @@ class VectorIndex(PassageIndex):
         Models differ in what cosine they give to unrelated texts, and this needs no threshold.
         """
         self._unread.require_none_searchable(connection)
-        v, most = self._vectors.c, max(_CANDIDATES, query.limit)
-        every = self._select(query, v.vector, *self._pointer).join(
-            self._vectors, v.position == self._passages.c.position
-        )
+        p, v, most = self._passages.c, self._vectors.c, max(_CANDIDATES, query.limit)
+        every = self._select(query, v.vector, *self._pointer)
+        every = every.join(self._vectors, v.position == p.position)
+        every = every.where(p.position.in_(self._reach(query)))
         nearest: list[tuple[float, Pointer]] = []
         with connection.execute(every.execution_options(yield_per=_ROWS_AT_ONCE)) as result:
             for rows in result.partitions():
