@@ -91,7 +91,8 @@ def pruning(search: Search, questions: Sequence[Question], messages: int) -> Non
     pairs = [(some, every) for some, every in zip(pruned, whole, strict=True) if every]
     kept = {
         "the first hit": mean(some[0] == every[0] for some, every in pairs) * 100,
-        f"the first {HITS}": mean(len({*some} & {*every}) / len(every) for some, every in pairs) * 100,
+        f"the first {HITS}": mean(len({*some} & {*every}) / len(every) for some, every in pairs)
+        * 100,
     }
     report.figures("The same as when every term of a question brings candidates", kept, "%")
 

@@ -55,7 +55,9 @@ def _vocabulary(random: Random) -> list[str]:
         kind = random.random()
         if len(words) > 2_000 and kind < 0.1:
             a, b = random.sample(roots, 2)
-            word = random.choice([f"{a}_{b}", f"{a}{b.title()}", f"src/{a}/{b}.py", f"{a}-{kind:.4f}"])
+            word = random.choice(
+                [f"{a}_{b}", f"{a}{b.title()}", f"src/{a}/{b}.py", f"{a}-{kind:.4f}"]
+            )
         elif len(words) > 200 and kind < 0.4:
             word = random.choice(roots) + random.choice(["s", "ed", "ing"])
         else:

@@ -22,6 +22,7 @@ def answers(ledger):
     ]
 
 
+@pytest.mark.usefixtures("as_if_many")
 def test_erasing_in_place_equals_a_rebuild_and_embeds_nothing_again(any_url):
     chance, embedder = random.Random(3), Topics()
 

@@ -19,6 +19,7 @@ def test_a_searchable_event_is_a_fact_at_its_session_and_version(ledger, clock):
     assert hit.text == "zebra crossing"
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_shared_fact_reaches_every_user_of_its_tenant_and_no_other_tenant(ledger):
     session = ledger.create(user="alice", labels=["vip"])
     note(session, "zebra private")

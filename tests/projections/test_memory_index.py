@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -16,6 +18,7 @@ from turnledger import (
     Ledger,
     ToolCall,
 )
+from turnledger_projections.search import memory_index
 
 DOCUMENTS = [
     "The refund for the espresso machine was approved.",
@@ -53,6 +56,7 @@ def library():
         ("CAFE", 7),
     ],
 )
+@pytest.mark.usefixtures("either_way")
 def test_the_best_hit_comes_first(library, query, best):
     hits = library.search(query)
     assert (hits[0].text, hits[0].version) == (DOCUMENTS[best], best + 2)
@@ -65,7 +69,10 @@ def test_the_best_hit_comes_first(library, query, best):
 @example("\ud83d")
 @example("x " * 50_000)
 def test_any_string_is_a_valid_query(library, query):
-    assert all(hit.text in DOCUMENTS for hit in library.search(query))
+    hits = library.search(query)
+    assert all(hit.text in DOCUMENTS for hit in hits)
+    with patch.object(memory_index, "FEW_PASSAGES", 0):
+        assert library.search(query) == hits
 
 
 def test_speech_and_calls_are_found_after_compaction_and_nothing_else_is(ledger):
@@ -78,6 +85,7 @@ def test_speech_and_calls_are_found_after_compaction_and_nothing_else_is(ledger)
     assert [hit.version for hit in ledger.search("退款")] == [5]
 
 
+@pytest.mark.usefixtures("either_way")
 def test_filters_narrow_the_hits(ledger):
     alice = ledger.create("a", user="alice", labels=["vip"])
     alice.append(user("zebra", sent_at="2020-01-01"), assistant("zebra"))
@@ -112,6 +120,16 @@ def test_tool_output_is_searched_only_where_it_is_switched_on(durable_url):
         assert [hit.version for hit in full.search("zebra", role="tool")] == [5]
         with pytest.raises(InvalidArgument, match="search_tool_output=True"):
             plain.search("zebra", role="tool")
+
+
+def test_a_search_of_one_session_that_is_told_not_to_catch_up_moves_no_view(ledger):
+    ledger.create("s", labels=["vip"]).append(user("zebra"))
+    ledger.project()
+    ledger.session("s").fork("new").append(user("zebra"))
+    before = ledger.views()
+    assert len(ledger.search("zebra", session_id="s", labels=["vip"], catch_up=False)) == 1
+    assert len(ledger.search("zebra", session_id="new", catch_up=False)) == 1
+    assert ledger.views() == before
 
 
 def sides(hit):

@@ -55,6 +55,7 @@ def answers(ledger):
     return ledger.sessions(), ledger.transcript("s"), ledger.search("q1")
 
 
+@pytest.mark.usefixtures("either_way")
 def test_postgres_and_sqlite_give_the_same_hits_and_scores(url, postgres_url):
     chance = random.Random(7)
 
@@ -73,6 +74,7 @@ def test_postgres_and_sqlite_give_the_same_hits_and_scores(url, postgres_url):
             assert found == pytest.approx(expected, rel=1e-9), query
 
 
+@pytest.mark.usefixtures("as_if_many")
 def test_any_text_can_name_a_tenant_a_user_a_session_or_a_label(ledger):
     widest = "".join(map(chr, random.Random(1).sample(range(0x20000, 0x2A000), 256)))
     names = ["\0", "\1", "\1\1", "\1\2", "a\0b", widest]
@@ -86,6 +88,7 @@ def test_any_text_can_name_a_tenant_a_user_a_session_or_a_label(ledger):
         assert [hit.text for hit in tenant.search("zebra", **filters)] == ["zebra\0"]
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_limit_may_be_any_size(ledger):
     ledger.create("s").append(user("zebra"))
     huge = {"limit": 2**40}
@@ -113,6 +116,7 @@ def test_prefixes_do_not_depend_on_the_databases_collation(postgres_server):
         "UPDATE turnledger_view_catalog_v1_sessions SET entry = 'x'",
     ],
 )
+@pytest.mark.usefixtures("as_if_many")
 def test_a_missing_or_damaged_view_is_rebuilt(postgres_url, harm):
     with Ledger("memory://", views=postgres_url) as ledger:
         ledger.create("s").append(*turns(3))

@@ -98,6 +98,7 @@ def overwrite(file, offset):
         ),
     ],
 )
+@pytest.mark.usefixtures("as_if_many")
 def test_a_missing_or_damaged_view_is_rebuilt(url, views, expected, harm):
     harm(views)
     with Ledger(url) as ledger:

@@ -1,16 +1,16 @@
 """Checks a search's arguments, gathers its candidates and returns the best."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import partial
 
-from turnledger import listing
 from turnledger.pointers import rebuilding_once
 from turnledger.scope import Scope
 from turnledger.search.hits import Hit, read_hit, widened
 from turnledger.search.meaning import by_meaning
 from turnledger_domain import values
 from turnledger_domain.errors import InvalidArgument, SessionQuarantined
+from turnledger_domain.streams import StreamId
 from turnledger_projections.search.passages import FACT
 from turnledger_projections.search.query import SearchQuery
 from turnledger_projections.search.ranking import rank
@@ -35,11 +35,9 @@ def search(
     if session_id is not None:
         stream, head = scope.find(session_id)
         lineage = scope.lineage(stream, head.version)
-        info = listing.info(scope, session_id)
-        if info.status == "damaged":
-            raise scope.parts.reader.damage(stream)
         # What a fork inherits goes by the fork's labels, not its parent's.
-        has = (k in info.labels and v in ("", info.labels[k]) for k, v in wanted.items())
+        held = _labels_of(scope, stream, catch_up)
+        has = (name in held and value in ("", held[name]) for name, value in wanted.items())
         possible, wanted = possible and all(has), {}
     query = SearchQuery(
         text=values.checked_text(text, "query"),
@@ -62,6 +60,15 @@ def search(
     by_words = partial(rebuilding_once, scope, scope.parts.memory, answer)
     vectors = scope.parts.vectors
     return rebuilding_once(scope, vectors, by_words) if vectors else by_words()
+
+
+def _labels_of(scope: Scope, stream: StreamId, catch_up: bool) -> Mapping[str, str]:
+    """Raises if the session is known to be damaged. One that the catalog has not met has none."""
+    catalog = scope.parts.catalog
+    entry = scope.parts.runner.query(catalog, lambda db: catalog.get(db, stream), catch_up=catch_up)
+    if entry and entry.info().status == "damaged":
+        raise scope.parts.reader.damage(stream)
+    return entry.labels if entry else {}
 
 
 def _roles(scope: Scope, role: str | Iterable[str] | None) -> list[str]:

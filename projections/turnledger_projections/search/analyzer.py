@@ -27,29 +27,37 @@ _STOP_WORDS = frozenset(
 )
 
 
-def index_terms(text: str) -> str:
-    """Words stay in order, so phrases match. Whole identifiers and single characters follow."""
+def pieces(text: str) -> list[str]:
+    """Cut at spaces and ASCII punctuation, which is quick, and leaves most words on their own."""
+    spaced = unicodedata.normalize("NFKC", text).encode(errors="replace").translate(_SPACES)
+    return spaced.decode().split()
+
+
+def terms_of(piece: str) -> tuple[str, str]:
+    """Its words in order, so phrases match; and its whole identifiers and single characters."""
+    if piece.isascii() and piece.isalpha() and piece[1:].islower():
+        return piece[:_LONGEST_TERM].lower(), ""
     words: list[str] = []
     extras: list[str] = []
-    # Splitting at ASCII punctuation first leaves the patterns, which are slow, few words to see.
-    spaced = unicodedata.normalize("NFKC", text).encode(errors="replace").translate(_SPACES)
-    for piece in spaced.decode().split():
-        if piece.isascii() and piece.isalpha() and (piece.islower() or piece.istitle()):
-            words.append(piece[:_LONGEST_TERM])
-            continue
-        for unspaced, word in _TOKEN.findall(piece):
-            parts = _bigrams(unspaced) if unspaced else _parts(word)
-            words += parts
-            if len(unspaced) > 1:
-                extras += unspaced
-            elif len(parts) > 1:
-                extras.append("".join(parts)[:_LONGEST_TERM])
-    return " ".join(words + extras).casefold()
+    for unspaced, word in _TOKEN.findall(piece):
+        parts = _bigrams(unspaced) if unspaced else _parts(word)
+        words += parts
+        if len(unspaced) > 1:
+            extras += unspaced
+        elif len(parts) > 1:
+            extras.append("".join(parts)[:_LONGEST_TERM])
+    return " ".join(words).casefold(), " ".join(extras).casefold()
+
+
+def name_terms(name: str) -> str:
+    return " ".join(terms for piece in pieces(name) for terms in terms_of(piece) if terms)
 
 
 def word_count(text: str) -> int:
     """Rough, and only of the start of the text. Two unspaced characters make a word."""
-    return sum(len(run) // 2 or 1 for run, _ in _TOKEN.findall(text[:_COUNTED_CHARACTERS]))
+    if (start := text[:_COUNTED_CHARACTERS]).isascii():
+        return len(pieces(start))
+    return sum(len(run) // 2 or 1 for run, _ in _TOKEN.findall(start))
 
 
 def query_phrases(query: str) -> list[str]:

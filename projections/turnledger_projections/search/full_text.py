@@ -16,6 +16,9 @@ class FullText:
         connection.exec_driver_sql(
             f"CREATE VIRTUAL TABLE {self._name} USING fts5(stems, content = '', tokenize = ascii)"
         )
+        # Merging eight parts at a time, in place of four, rewrites each stem fewer times.
+        name = self._name
+        connection.exec_driver_sql(f"INSERT INTO {name} ({name}, rank) VALUES ('automerge', 8)")
 
     def drop(self, connection: Connection) -> None:
         connection.exec_driver_sql(f"DROP TABLE IF EXISTS {self._name}")

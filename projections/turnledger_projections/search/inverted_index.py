@@ -11,7 +11,7 @@ from turnledger_projections.search.full_text import FullText
 from turnledger_projections.search.postings import Postings
 
 # A query's rarest phrases bring the candidates, until they have this many holders between them.
-ENOUGH_HOLDERS = 20_000
+ENOUGH_HOLDERS = 5_000
 
 
 class InvertedIndex:

@@ -4,11 +4,9 @@ Candidates are scored from their own stems. Where a query can reach few passages
 candidate, so the rest of the store costs nothing. Otherwise the inverted index picks them.
 """
 
-import heapq
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from math import fsum
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from sqlalchemy import BigInteger, Column, Connection, SelectBase, Text, func, select
 from sqlalchemy.exc import OperationalError
@@ -16,25 +14,17 @@ from sqlalchemy.exc import OperationalError
 from turnledger_domain.events import Recorded
 from turnledger_projections.columns import AnyText, insert, position_key, row_limit
 from turnledger_projections.projection import BadRows
-from turnledger_projections.search.analyzer import index_terms, query_phrases
-from turnledger_projections.search.bm25 import Sought, Totals
+from turnledger_projections.search.analyzer import query_phrases
+from turnledger_projections.search.bm25 import Candidates, Sought, Tally
 from turnledger_projections.search.inverted_index import InvertedIndex, length
 from turnledger_projections.search.passage_index import PassageIndex
 from turnledger_projections.search.passages import Coverage
 from turnledger_projections.search.query import Pointer, SearchQuery
-from turnledger_projections.search.stemming import Stemmer
+from turnledger_projections.search.stemming import Stemmer, stems
 
 FEW_PASSAGES = 5_000
 _SPARE_CANDIDATES = 1_000
-_ROWS_AT_ONCE = 500
-
-
-class _Match(NamedTuple):
-    """`times` says how often the passage holds each phrase, by its number."""
-
-    pointer: Pointer
-    length: int
-    times: dict[int, int]
+_ROWS_AT_ONCE = 2_000
 
 
 class MemoryIndex(PassageIndex):
@@ -68,91 +58,83 @@ class MemoryIndex(PassageIndex):
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         if not (passages := self._add(connection, events)):
             return
-        terms = (index_terms(f"{p.speaker or ''}\n{p.text}") for p in passages.values())
+        texts = [f"{passage.speaker or ''}\n{passage.text}" for passage in passages.values()]
         tenants = {event.position: event.tenant for event in events}
         rows = [
-            {"position": at, "tenant": tenants[at], "length": length(stems), "stems": stems}
-            for at, stems in zip(passages, self._stemmer.stem(terms), strict=True)
+            {"position": at, "tenant": tenants[at], "length": length(stemmed), "stems": stemmed}
+            for at, stemmed in zip(passages, self._stemmer.passages(texts), strict=True)
         ]
         insert(connection, self._stems, rows)
         self._inverted.add(connection, _by_tenant(rows))
 
     def _remove(self, connection: Connection, positions: Sequence[int]) -> None:
-        for start in range(0, len(positions), _ROWS_AT_ONCE):
-            some = self._stems.c.position.in_(positions[start : start + _ROWS_AT_ONCE])
-            rows = connection.execute(select(self._stems).where(some)).mappings().all()
+        for some in _groups(sorted(positions)):
+            chosen = select(self._stems).where(self._stems.c.position.in_(some))
+            rows = connection.execute(chosen).mappings().all()
             self._inverted.remove(connection, _by_tenant(rows))
         self._inverted.stored(connection).purge(connection)
         super()._remove(connection, positions)
+        self._stemmer = Stemmer()  # The old one remembers the erased words.
 
-    def search(self, connection: Connection, query: SearchQuery) -> dict[Pointer, dict[int, float]]:
+    def search(self, connection: Connection, query: SearchQuery) -> Candidates:
         """The best candidates, each with its BM25 score for each phrase that it holds."""
         self._unread.require_none_searchable(connection)
-        stemmed = enumerate(self._stemmer.stem(query_phrases(query.text)))
+        stemmed = enumerate(stems(query_phrases(query.text)))
         if not (phrases := {number: phrase for number, phrase in stemmed if phrase}):
             return {}
         reach = self._reach(query)
         counted = select(func.count()).select_from(reach.limit(FEW_PASSAGES + 1).subquery())
         if connection.execute(counted).scalar_one() <= FEW_PASSAGES:
-            matches, totals = self._read(connection, query, phrases, reach)
-            holders = Counter(number for match in matches for number in match.times)
-            weights = {number: totals.weight(count) for number, count in holders.items()}
-        else:
-            totals, sought, best = self._nominate(connection, query, list(phrases.values()))
-            matches, _ = self._read(connection, query, phrases, best)
-            weights = {number: each.weight for number, each in zip(phrases, sought, strict=True)}
-        scored = {match.pointer: _shares(match, weights, totals) for match in matches}
-        most = query.limit + _SPARE_CANDIDATES
-        return dict(heapq.nlargest(most, scored.items(), lambda c: (fsum(c[1].values()), c[0])))
-
-    def _nominate(
-        self, connection: Connection, query: SearchQuery, phrases: Sequence[str]
-    ) -> tuple[Totals, list[Sought], list[int]]:
-        p, most = self._passages.c, query.limit + _SPARE_CANDIDATES
-
-        def best(sought: Sequence[Sought]) -> list[int]:
-            scores = self._inverted.scores(connection, sought).subquery("scores")
-            chosen = self._select(query, p.position).join(scores, p.position == scores.c.position)
-            chosen = chosen.order_by(scores.c.score.desc(), p.position.desc())
-            return list(connection.scalars(chosen.limit(row_limit(most))))
-
+            found = Tally(phrases, self._read(connection, query, [reach]))
+            return found.best(query.limit + _SPARE_CANDIDATES, found.totals, found.holders)
         try:
-            totals, sought = self._inverted.look_up(connection, query.tenant, phrases)
-            found = best(sought)
-            # The filters may have turned away those that hold the rarest phrases.
-            if len(found) < most and not all(each.leads for each in sought):
-                found = best([each._replace(leads=True) for each in sought])
+            return self._among_many(connection, query, phrases)
         except OperationalError as error:
             # FTS5 reports some damage to its own tables as if the statement were wrong.
             if getattr(error.orig, "sqlite_errorname", None) != "SQLITE_ERROR":
                 raise
             raise BadRows("The memory index cannot be read. Rebuild it.") from None
-        return totals, sought, found
+
+    def _among_many(
+        self, connection: Connection, query: SearchQuery, phrases: Mapping[int, str]
+    ) -> Candidates:
+        totals, sought = self._inverted.look_up(connection, query.tenant, list(phrases.values()))
+        p, most = self._passages.c, query.limit + _SPARE_CANDIDATES
+
+        def pick(sought: Sequence[Sought], *, filtering: bool) -> tuple[int, Tally]:
+            scores = self._inverted.scores(connection, sought).subquery("scores")
+            passing = self._select(query, p.position).join(scores, p.position == scores.c.position)
+            best = passing if filtering else select(scores.c.position)
+            best = best.order_by(scores.c.score.desc(), scores.c.position.desc())
+            picked = connection.scalars(best.limit(row_limit(most))).all()
+            return len(picked), Tally(phrases, self._read(connection, query, _groups(picked)))
+
+        # Looking up a passage costs more than scoring it, and with no filter nearly all would pass.
+        picked, found = pick(sought, filtering=query.is_filtered)
+        others_remain = picked == most or not all(each.leads for each in sought)
+        if others_remain and found.totals.passages < most - _SPARE_CANDIDATES // 2:
+            _, found = pick([each._replace(leads=True) for each in sought], filtering=True)
+        holders = {number: each.holders for number, each in zip(phrases, sought, strict=True)}
+        return found.best(most, totals, holders)
 
     def _read(
         self,
         connection: Connection,
         query: SearchQuery,
-        phrases: Mapping[int, str],
-        positions: SelectBase | Sequence[int],
-    ) -> tuple[list[_Match], Totals]:
-        """The passages that hold any phrase, and the totals of all that passed the filters."""
+        groups: Iterable[SelectBase | Sequence[int]],
+    ) -> Iterator[tuple[Pointer, str, int]]:
+        """The passages at those positions that the query may see, with their stems and length."""
         p, s = self._passages.c, self._stems.c
-        chosen = self._select(query, s.stems, s.length, *self._pointer)
-        chosen = chosen.join(self._stems, s.position == p.position).where(p.position.in_(positions))
-        spaced = [(number, f" {phrase} ") for number, phrase in phrases.items()]
-        matches, lengths = [], []
-        for stems, size, *pointer in connection.execute(chosen):
-            lengths.append(size)
-            count = f" {stems} ".count
-            if times := {number: n for number, phrase in spaced if (n := count(phrase))}:
-                matches.append(_Match(Pointer._make(pointer), size, times))
-        return matches, Totals(len(lengths), sum(lengths))
+        seen = self._select(query, s.stems, s.length, *self._pointer)
+        seen = seen.join(self._stems, s.position == p.position)
+        for positions in groups:
+            for row in connection.execute(seen.where(p.position.in_(positions))):
+                yield Pointer._make(row[2:]), row[0], row[1]
 
 
-def _shares(match: _Match, weights: Mapping[int, float], totals: Totals) -> dict[int, float]:
-    half = totals.half_way(match.length)
-    return {number: weights[number] * n / (n + half) for number, n in match.times.items()}
+def _groups(positions: Sequence[int]) -> list[Sequence[int]]:
+    """A statement takes only so many parameters."""
+    return [positions[at : at + _ROWS_AT_ONCE] for at in range(0, len(positions), _ROWS_AT_ONCE)]
 
 
 def _by_tenant(rows: Sequence[Mapping[Any, Any]]) -> dict[str, dict[int, str]]:

@@ -40,7 +40,7 @@ from turnledger_projections.columns import (
     row_limit,
 )
 from turnledger_projections.projection import Projection
-from turnledger_projections.search.analyzer import index_terms, word_count
+from turnledger_projections.search.analyzer import name_terms, word_count
 from turnledger_projections.search.passages import Coverage, Passage
 from turnledger_projections.search.query import Pointer, SearchQuery
 from turnledger_projections.search.sessions import SessionTables
@@ -125,7 +125,7 @@ class PassageIndex(Projection):
                     "place": places.get(event.position),
                     "time": microseconds(passage.time),
                     "words": word_count(passage.text),
-                    "speaker": index_terms(passage.speaker or ""),
+                    "speaker": name_terms(passage.speaker or ""),
                     "fact": None if fact.id is None else _fact_key(event.tenant, fact.id),
                     "role": passage.role,
                     "shared_in": event.tenant if fact.shared else None,

@@ -20,7 +20,7 @@ from sqlalchemy import (
     text,
 )
 
-from turnledger_projections.search.bm25 import K1, B, Sought, Totals
+from turnledger_projections.search.bm25 import B_TO_PICK, K1, Sought, Totals
 
 _ROWS_AT_ONCE = 20_000
 
@@ -56,7 +56,8 @@ _HOLDERS = f"{_COUNTED} SELECT phrase, count(*) FROM counted GROUP BY phrase"
 _SCORES = f"""{_COUNTED}
     SELECT position, sum(
         (CAST(:weights AS float8[]))[phrase + 1] * times
-        / (times + {K1} * (1 - {B} + {B} * (length / CAST(:average AS float8)))) ORDER BY phrase
+        / (times + {K1} * (1 - {B_TO_PICK} + {B_TO_PICK} * length / CAST(:average AS float8)))
+        ORDER BY phrase
     ) AS score
     FROM counted GROUP BY position HAVING bool_or((CAST(:leads AS boolean[]))[phrase + 1])
 """
@@ -92,7 +93,7 @@ class Postings:
         """Deleted rows are left to the server's vacuum."""
 
     def holders(self, connection: Connection, phrases: Sequence[str]) -> list[int]:
-        counts = dict(connection.execute(self._asking(_HOLDERS, phrases)).tuples().all())
+        counts = dict[int, int](connection.execute(self._asking(_HOLDERS, phrases)).all())
         return [counts.get(number, 0) for number in range(len(phrases))]
 
     def scores(self, sought: Sequence[Sought], store: Totals) -> TextualSelect:

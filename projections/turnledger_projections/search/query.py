@@ -24,6 +24,10 @@ class SearchQuery(msgspec.Struct, frozen=True, kw_only=True):
     since: datetime | None = None
     until: datetime | None = None
 
+    @property
+    def is_filtered(self) -> bool:
+        return any((self.user, self.lineage, self.labels, self.roles, self.since, self.until))
+
 
 class Pointer(NamedTuple):
     """A passage in the log, and what ranking needs to know of it.

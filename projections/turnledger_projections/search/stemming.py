@@ -1,39 +1,79 @@
 """Stems and folds terms with SQLite's own tokenizer, so that every database finds the same hits."""
 
 import sqlite3
-from collections.abc import Collection, Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain, filterfalse
+
+from turnledger_projections.search.analyzer import pieces, terms_of
 
 _TOKENIZER = "porter unicode61 remove_diacritics 2"
-_MOST_REMEMBERED = 200_000
+_MOST_CHARACTERS_REMEMBERED = 4_000_000
+_PIECES_AT_ONCE = 2_000
 
 
 class Stemmer:
+    """Remembers what it made of each piece of text, as nearly all of them come again."""
+
     def __init__(self) -> None:
-        self._known: dict[str, str] = {}
+        self._forget()
 
-    def stem(self, texts: Iterable[str]) -> list[str]:
-        """The stems of each text, in order, with a space between them."""
-        if len(self._known) > _MOST_REMEMBERED:
-            self._known = {}  # Not cleared, as another thread may be reading it.
-        known, split = self._known, [text.split() for text in texts]
-        if new := set[str]().union(*split).difference(known):
-            known.update(_stems(new))
-        return [" ".join(filter(None, map(known.__getitem__, terms))) for terms in split]
+    def passages(self, texts: Iterable[str]) -> list[str]:
+        """The stems of each text's words, and after them those of its extra terms."""
+        with _scratch() as scratch:
+            return [each for cuts in _runs(texts) for each in self._run(scratch, cuts)]
+
+    def _run(self, scratch: sqlite3.Connection, cuts: Sequence[Sequence[str]]) -> list[str]:
+        words, extras = self._known
+        if new := set(filterfalse(words.__contains__, chain(*cuts))):
+            found = _stems(scratch, [terms for piece in new for terms in terms_of(piece)])
+            extras.update(pair for pair in zip(new, found[1::2], strict=True) if pair[1])
+            words.update(zip(new, found[::2], strict=True))
+            self._characters += sum(map(len, new))
+            if self._characters > _MOST_CHARACTERS_REMEMBERED:
+                self._forget()
+        stemmed = (chain(map(words.get, cut), map(extras.get, cut)) for cut in cuts)
+        return [" ".join(filter(None, each)) for each in stemmed]
+
+    def _forget(self) -> None:
+        # Replaced as a pair and never cleared, as they may be in use.
+        self._known = dict[str, str](), dict[str, str]()
+        self._characters = 0
 
 
-def _stems(terms: Collection[str]) -> dict[str, str]:
-    """The tokenizer may make several stems of a term, or none."""
-    found = [""] * len(terms)
+def stems(phrases: Sequence[str]) -> list[str]:
+    """The stems of each phrase, in order, with a space between them."""
+    with _scratch() as scratch:
+        return _stems(scratch, phrases)
+
+
+def _runs(texts: Iterable[str]) -> Iterator[list[list[str]]]:
+    """The pieces of a few texts at a time, as they take ten times the room of the text."""
+    run, size = list[list[str]](), 0
+    for cut in map(pieces, texts):
+        run.append(cut)
+        if (size := size + len(cut)) >= _PIECES_AT_ONCE:
+            yield run
+            run, size = [], 0
+    yield run
+
+
+@contextmanager
+def _scratch() -> Iterator[sqlite3.Connection]:
     with closing(sqlite3.connect(":memory:")) as scratch:
-        scratch.execute(
-            f"CREATE VIRTUAL TABLE terms USING "
-            f"fts5(term, content = '', columnsize = 0, tokenize = '{_TOKENIZER}')"
-        )
-        scratch.execute("CREATE VIRTUAL TABLE stems USING fts5vocab(terms, instance)")
-        scratch.executemany("INSERT INTO terms (rowid, term) VALUES (?, ?)", enumerate(terms))
-        in_order = "SELECT doc, CAST(term AS BLOB) FROM stems ORDER BY offset"
-        for number, stem in scratch.execute(in_order):
-            # The stemmer works on bytes, and can cut a character short.
-            found[number] += f" {stem.decode(errors='replace')}"
-    return dict(zip(terms, map(str.lstrip, found), strict=True))
+        # The stemmer works on bytes, and can cut a character short.
+        scratch.text_factory = lambda raw: raw.decode(errors="replace")
+        options = f"content = '', columnsize = 0, tokenize = '{_TOKENIZER}'"
+        scratch.execute(f"CREATE VIRTUAL TABLE phrases USING fts5(phrase, {options})")
+        scratch.execute("CREATE VIRTUAL TABLE stems USING fts5vocab(phrases, instance)")
+        yield scratch
+
+
+def _stems(scratch: sqlite3.Connection, phrases: Sequence[str]) -> list[str]:
+    given = [pair for pair in enumerate(phrases) if pair[1]]
+    scratch.executemany("INSERT INTO phrases (rowid, phrase) VALUES (?, ?)", given)
+    found: list[list[str]] = [[] for _ in phrases]
+    for number, stem in scratch.execute("SELECT doc, term FROM stems ORDER BY offset"):
+        found[number].append(stem)
+    scratch.rollback()
+    return list(map(" ".join, found))

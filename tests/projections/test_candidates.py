@@ -1,0 +1,96 @@
+import random
+
+import pytest
+
+from support.conversation import assistant, user
+from support.facts import note
+from turnledger import Ledger
+from turnledger_projections.search import inverted_index, memory_index, stemming
+
+WORDS = ["zebra", "zebras", "yak", "pony", "train", "getUserName", "user_name", "退款", "the", "…"]
+
+
+def chatter(seed, count):
+    chance = random.Random(seed)
+    return [user(" ".join(chance.choices(WORDS, k=chance.randint(1, 9)))) for _ in range(count)]
+
+
+def scores(ledger, query, **options):
+    return [(hit.text, hit.score) for hit in ledger.search(query, **options)]
+
+
+@pytest.fixture
+def tightly(as_if_many, monkeypatch):
+    """Two spare candidates, and only the rarest phrase brings any."""
+    monkeypatch.setattr(memory_index, "_SPARE_CANDIDATES", 2)
+    monkeypatch.setattr(inverted_index, "ENOUGH_HOLDERS", 1)
+
+
+def test_the_inverted_index_finds_and_scores_as_reading_every_passage_does(ledger, monkeypatch):
+    ledger.create().append(*chatter(1, 40))
+    queries = [*WORDS, "zebra yak", "user name", "yak-pony train", "unheard of yak"]
+    read = [scores(ledger, query, limit=40) for query in queries]
+    monkeypatch.setattr(memory_index, "FEW_PASSAGES", 0)
+    monkeypatch.setattr(memory_index, "_ROWS_AT_ONCE", 16)
+    assert [scores(ledger, query, limit=40) for query in queries] == read
+
+
+@pytest.mark.usefixtures("either_way")
+def test_another_tenants_text_changes_no_score(ledger):
+    ledger.create().append(*chatter(1, 20))
+    before = scores(ledger, "zebra yak")
+    ledger.for_tenant("other").create().append(*[user("zebra " * 30)] * 20)
+    assert scores(ledger, "zebra yak") == before
+
+
+def test_a_user_with_few_passages_is_scored_as_if_alone(ledger, monkeypatch):
+    monkeypatch.setattr(memory_index, "FEW_PASSAGES", 20)
+    ledger.create(user="ann").append(*chatter(1, 20))
+    alone = scores(ledger, "zebra yak", user="ann")
+    ledger.create(user="bob").append(*[user("zebra")] * 20)
+    assert scores(ledger, "zebra yak", user="ann") == alone
+
+
+@pytest.mark.usefixtures("tightly")
+def test_candidates_are_picked_by_how_rare_a_word_is_in_their_own_tenant(ledger, monkeypatch):
+    monkeypatch.setattr(inverted_index, "ENOUGH_HOLDERS", 100)
+    ledger.create().append(user("zebra crossing"), *[user("yak pony")] * 6)
+    ledger.for_tenant("other").create().append(*[user("nothing much")] * 200)
+    assert ledger.search("zebra yak pony", limit=1)[0].text == "zebra crossing"
+
+
+@pytest.mark.usefixtures("tightly")
+def test_a_common_word_brings_no_candidate_but_counts_for_those_of_a_rare_one(ledger):
+    for text in ["zebra yak", *["zebra pony"] * 4, *["yak and yak and yak"] * 6]:
+        ledger.create().append(user(text))
+    found = [hit.text for hit in ledger.search("zebra yak", limit=2)]
+    assert found == ["zebra yak", "zebra pony"]
+
+
+@pytest.mark.usefixtures("tightly")
+def test_a_common_word_brings_candidates_when_a_rare_one_has_too_few_that_pass(ledger):
+    ledger.create().append(*[user("zebra")] * 5, *[assistant("yak")] * 6)
+    assert [hit.text for hit in ledger.search("zebra yak", role="assistant", limit=1)] == ["yak"]
+    assert len(ledger.search("zebra yak", limit=8)) == 8
+
+
+@pytest.mark.usefixtures("tightly")
+def test_replaced_facts_do_not_crowd_out_what_can_be_seen(ledger):
+    session = ledger.create()
+    session.append(user("zebra in a longer message"))
+    for _ in range(5):
+        note(session, "zebra", id="old")
+    note(session, "yak", replaces=("old",))
+    assert [hit.role for hit in ledger.search("zebra", limit=1)] == ["user"]
+
+
+def test_stems_do_not_depend_on_what_the_stemmer_remembers(monkeypatch):
+    def answers():
+        with Ledger("memory://") as ledger:
+            ledger.create().append(*chatter(2, 30))
+            return [scores(ledger, word) for word in WORDS]
+
+    remembering = answers()
+    monkeypatch.setattr(stemming, "_MOST_CHARACTERS_REMEMBERED", 10)
+    monkeypatch.setattr(stemming, "_PIECES_AT_ONCE", 3)
+    assert answers() == remembering
