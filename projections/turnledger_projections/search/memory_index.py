@@ -128,8 +128,8 @@ class MemoryIndex(PassageIndex):
         seen = self._select(query, s.stems, s.length, *self._pointer)
         seen = seen.join(self._stems, s.position == p.position)
         for positions in groups:
-            for row in connection.execute(seen.where(p.position.in_(positions))):
-                yield Pointer._make(row[2:]), row[0], row[1]
+            for rows in connection.execute(seen.where(p.position.in_(positions))).partitions(100):
+                yield from ((Pointer._make(row[2:]), row[0], row[1]) for row in rows)
 
 
 def _groups(positions: Sequence[int]) -> list[Sequence[int]]:
