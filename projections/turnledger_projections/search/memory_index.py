@@ -1,82 +1,144 @@
-"""Finds passages by their words, in every session's history, compacted or not."""
+"""Finds passages by their words, in every session's history, compacted or not.
 
-from collections.abc import Sequence
+Candidates are scored from their own stems. Where a query can reach few passages, each of them is a
+candidate, so the rest of the store costs nothing. Otherwise the inverted index picks them.
+"""
 
-from sqlalchemy import Connection
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import BigInteger, Column, Connection, SelectBase, Text, func, select
 from sqlalchemy.exc import OperationalError
 
 from turnledger_domain.events import Recorded
-from turnledger_projections.columns import is_postgres, row_limit
+from turnledger_projections.columns import AnyText, insert, position_key, row_limit
 from turnledger_projections.projection import BadRows
-from turnledger_projections.search.analyzer import index_terms, query_phrases
-from turnledger_projections.search.full_text import FullText
+from turnledger_projections.search.analyzer import query_phrases
+from turnledger_projections.search.bm25 import Candidates, Sought, Tally
+from turnledger_projections.search.inverted_index import InvertedIndex, length
 from turnledger_projections.search.passage_index import PassageIndex
 from turnledger_projections.search.passages import Coverage
-from turnledger_projections.search.postings import Postings
 from turnledger_projections.search.query import Pointer, SearchQuery
+from turnledger_projections.search.stemming import Stemmer, stems
 
-_SPARE_CANDIDATES = 1000
+FEW_PASSAGES = 5_000
+_SPARE_CANDIDATES = 1_000
+_ROWS_AT_ONCE = 2_000
 
 
 class MemoryIndex(PassageIndex):
-    version = 2
+    version = 3
 
     def __init__(self, coverage: Coverage) -> None:
         # Two views, so that ledgers which cover different text can share a store.
         self.name = "memory_tools" if coverage.tool_output else "memory"  # type: ignore[misc]
         super().__init__(coverage)
-        self._full_text = FullText(self.table_name("terms"))
-        self._postings = Postings(self.table_name("terms"))
-
-    def _terms(self, connection: Connection) -> FullText | Postings:
-        return self._postings if is_postgres(connection) else self._full_text
+        self._stemmer, self._inverted = Stemmer(), InvertedIndex(self)
+        self._stems = self.table(
+            "stems",
+            position_key(),
+            Column("tenant", AnyText, nullable=False),
+            Column("length", BigInteger, nullable=False),
+            Column("stems", Text, nullable=False),
+        )
 
     def create(self, connection: Connection) -> None:
         super().create(connection)
-        self._terms(connection).create(connection)
+        self._inverted.stored(connection).create(connection)
 
     def drop(self, connection: Connection) -> None:
-        self._terms(connection).drop(connection)
+        self._inverted.stored(connection).drop(connection)
         super().drop(connection)
 
     def probe(self, connection: Connection) -> None:
         super().probe(connection)
-        self._terms(connection).probe(connection)
+        self._inverted.stored(connection).probe(connection)
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
-        terms = {
-            position: index_terms(f"{passage.speaker or ''}\n{passage.text}")
-            for position, passage in self._add(connection, events).items()
-        }
-        if terms:
-            self._terms(connection).add(connection, terms)
+        if not (passages := self._add(connection, events)):
+            return
+        texts = [f"{passage.speaker or ''}\n{passage.text}" for passage in passages.values()]
+        tenants = {event.position: event.tenant for event in events}
+        rows = [
+            {"position": at, "tenant": tenants[at], "length": length(stemmed), "stems": stemmed}
+            for at, stemmed in zip(passages, self._stemmer.passages(texts), strict=True)
+        ]
+        insert(connection, self._stems, rows)
+        self._inverted.add(connection, _by_tenant(rows))
 
     def _remove(self, connection: Connection, positions: Sequence[int]) -> None:
+        for some in _groups(sorted(positions)):
+            chosen = select(self._stems).where(self._stems.c.position.in_(some))
+            rows = connection.execute(chosen).mappings().all()
+            self._inverted.remove(connection, _by_tenant(rows))
+        self._inverted.stored(connection).purge(connection)
         super()._remove(connection, positions)
-        self._terms(connection).remove(connection, positions)
+        self._stemmer = Stemmer()  # The old one remembers the erased words.
 
-    def search(self, connection: Connection, query: SearchQuery) -> dict[Pointer, dict[int, float]]:
+    def search(self, connection: Connection, query: SearchQuery) -> Candidates:
         """The best candidates, each with its BM25 score for each phrase that it holds."""
-        phrases, terms, p = query_phrases(query.text), self._terms(connection), self._passages.c
-        if not phrases:
-            return {}
         self._unread.require_none_searchable(connection)
-        scores = terms.scores(phrases).subquery("scores")
-        best = (
-            self._select(query, *self._pointer)
-            .join(scores, p.position == scores.c.position)
-            .order_by(scores.c.score.desc(), p.position.desc())
-            .limit(row_limit(query.limit + _SPARE_CANDIDATES))
-        )
+        stemmed = enumerate(stems(query_phrases(query.text)))
+        if not (phrases := {number: phrase for number, phrase in stemmed if phrase}):
+            return {}
+        reach = self._reach(query)
+        counted = select(func.count()).select_from(reach.limit(FEW_PASSAGES + 1).subquery())
+        if connection.execute(counted).scalar_one() <= FEW_PASSAGES:
+            found = Tally(phrases, self._read(connection, query, [reach]))
+            return found.best(query.limit + _SPARE_CANDIDATES, found.totals, found.holders)
         try:
-            found = {pointer.position: pointer for pointer in self._pointers(connection, best)}
-            shares = terms.shares(connection, phrases, list(found)) if found else []
+            return self._among_many(connection, query, phrases)
         except OperationalError as error:
             # FTS5 reports some damage to its own tables as if the statement were wrong.
             if getattr(error.orig, "sqlite_errorname", None) != "SQLITE_ERROR":
                 raise
             raise BadRows("The memory index cannot be read. Rebuild it.") from None
-        candidates: dict[Pointer, dict[int, float]] = {}
-        for position, phrase, score in shares:
-            candidates.setdefault(found[position], {})[phrase] = score
-        return candidates
+
+    def _among_many(
+        self, connection: Connection, query: SearchQuery, phrases: Mapping[int, str]
+    ) -> Candidates:
+        totals, sought = self._inverted.look_up(connection, query.tenant, list(phrases.values()))
+        p, most = self._passages.c, query.limit + _SPARE_CANDIDATES
+
+        def pick(sought: Sequence[Sought], *, filtering: bool) -> tuple[int, Tally]:
+            scores = self._inverted.scores(connection, sought).subquery("scores")
+            passing = self._select(query, p.position).join(scores, p.position == scores.c.position)
+            best = passing if filtering else select(scores.c.position)
+            best = best.order_by(scores.c.score.desc(), scores.c.position.desc())
+            picked = connection.scalars(best.limit(row_limit(most))).all()
+            return len(picked), Tally(phrases, self._read(connection, query, _groups(picked)))
+
+        # Looking up a passage costs more than scoring it, and with no filter nearly all would pass.
+        picked, found = pick(sought, filtering=query.is_filtered)
+        others_remain = picked == most or not all(each.leads for each in sought)
+        if others_remain and found.totals.passages < most - _SPARE_CANDIDATES // 2:
+            _, found = pick([each._replace(leads=True) for each in sought], filtering=True)
+        holders = {number: each.holders for number, each in zip(phrases, sought, strict=True)}
+        return found.best(most, totals, holders)
+
+    def _read(
+        self,
+        connection: Connection,
+        query: SearchQuery,
+        groups: Iterable[SelectBase | Sequence[int]],
+    ) -> Iterator[tuple[Pointer, str, int]]:
+        """The passages at those positions that the query may see, with their stems and length."""
+        p, s = self._passages.c, self._stems.c
+        seen = self._select(query, s.stems, s.length, *self._pointer)
+        seen = seen.join(self._stems, s.position == p.position)
+        for positions in groups:
+            for rows in connection.execute(seen.where(p.position.in_(positions))).partitions(100):
+                yield from ((Pointer._make(row[2:]), row[0], row[1]) for row in rows)
+
+
+def _groups(positions: Sequence[int]) -> list[Sequence[int]]:
+    """A statement takes only so many parameters."""
+    return [positions[at : at + _ROWS_AT_ONCE] for at in range(0, len(positions), _ROWS_AT_ONCE)]
+
+
+def _by_tenant(rows: Sequence[Mapping[Any, Any]]) -> dict[str, dict[int, str]]:
+    tenants = defaultdict[str, dict[int, str]](dict)
+    for row in rows:
+        tenants[row["tenant"]][row["position"]] = row["stems"]
+    return tenants
