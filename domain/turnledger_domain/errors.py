@@ -193,6 +193,16 @@ class ProjectionFailed(LedgerError):
     code = "projection_failed"
 
 
+class MissingExtra(LedgerError, ImportError):
+    """An optional dependency is not installed. `extra` names the extra that brings it."""
+
+    code = "missing_extra"
+
+    def __init__(self, need: str, *, extra: str) -> None:
+        super().__init__(f"{need}. Install it:  pip install 'turnledger[{extra}]'")
+        self.extra = extra
+
+
 class StoreError(LedgerError):
     """The store could not be opened, read or written."""
 

@@ -10,7 +10,7 @@ import pytest
 from support.conversation import assistant, context, system, user
 from support.embedder import Topics
 from support.facts import Notes, note
-from turnledger import AsyncLedger, InvalidArgument, Ledger, MiniLM, StoreError, Unsupported
+from turnledger import AsyncLedger, InvalidArgument, Ledger, MiniLM, MissingExtra, StoreError
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_the_extra_is_imported_only_on_use_and_a_missing_one_is_named(monkeypatc
     subprocess.run([sys.executable, "-c", program], check=True)
     monkeypatch.setitem(sys.modules, "numpy", None)
     for use in (MiniLM, lambda: Ledger("memory://", embedder=Topics())):
-        with pytest.raises(Unsupported, match=r"pip install 'turnledger\[semantic\]'"):
+        with pytest.raises(MissingExtra, match=r"pip install 'turnledger\[semantic\]'"):
             use()
 
 

@@ -11,6 +11,7 @@ from turnledger import (
     Conflict,
     InvalidArgument,
     Ledger,
+    MissingExtra,
     SessionErased,
     SessionHandle,
     SessionNotFound,
@@ -24,9 +25,7 @@ def require_extra(module: str, extra: str) -> None:
     try:
         import_module(module)
     except ImportError:
-        raise ImportError(
-            f"This adapter needs {module}. Install it:  pip install 'turnledger[{extra}]'"
-        ) from None
+        raise MissingExtra(f"This adapter needs {module}", extra=extra) from None
 
 
 def checked_ledger(ledger: object) -> Ledger:

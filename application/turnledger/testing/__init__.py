@@ -1,13 +1,12 @@
 """The conformance kit for stores. docs/stores.md shows it in use."""
 
+from turnledger import MissingExtra
+
 try:
     import Crypto  # noqa: F401  eventsourcing's recorder cases import it.
     import pytest
-except ImportError:
-    raise ImportError(
-        "The conformance kit needs pytest and pycryptodome. Install them:  "
-        "pip install 'turnledger[testing]'"
-    ) from None
+except ImportError as missing:
+    raise MissingExtra(f"The conformance kit needs {missing.name}", extra="testing") from None
 
 # This must precede the import, or a failed case would not show the values that it compared.
 pytest.register_assert_rewrite(f"{__name__}.cases")

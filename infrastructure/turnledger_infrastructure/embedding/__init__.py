@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from turnledger_domain.errors import Unsupported
+from turnledger_domain.errors import MissingExtra
 
 
 def require_semantic_extra(*modules: str) -> None:
@@ -10,6 +10,4 @@ def require_semantic_extra(*modules: str) -> None:
         try:
             import_module(module)
         except ImportError:
-            raise Unsupported(
-                f"Semantic search needs {module}. Install it:  pip install 'turnledger[semantic]'"
-            ) from None
+            raise MissingExtra(f"Semantic search needs {module}", extra="semantic") from None

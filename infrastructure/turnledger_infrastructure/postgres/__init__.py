@@ -1,10 +1,8 @@
 """What the PostgreSQL store and its views share: settings, connections, schemas and failures."""
 
-from turnledger_domain.errors import StoreError
+from turnledger_domain.errors import MissingExtra
 
 try:
     import psycopg  # noqa: F401
 except ImportError:
-    raise StoreError(
-        "PostgreSQL needs psycopg. Install it:  pip install 'turnledger[postgres]'"
-    ) from None
+    raise MissingExtra("PostgreSQL needs psycopg", extra="postgres") from None

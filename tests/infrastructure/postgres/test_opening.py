@@ -186,13 +186,13 @@ def test_neither_a_refused_record_nor_the_password_is_quoted(url, admin, postgre
 def test_a_missing_driver_is_answered_with_its_install_command(python):
     program = """
         sys.modules["psycopg"] = None
-        from turnledger import StoreError
+        from turnledger import MissingExtra
         Ledger("sqlite:///ledger.db").sessions()
         assert "pydantic" not in sys.modules
         for store, views in ((sys.argv[1], None), ("memory://", sys.argv[1])):
             try:
                 Ledger(store, views=views)
-            except StoreError as error:
+            except MissingExtra as error:
                 print(error)
     """
     printed, _ = python(program, "postgresql://").communicate(timeout=60)

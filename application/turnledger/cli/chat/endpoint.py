@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
 
-from turnledger import InvalidArgument, LedgerError
+from turnledger import InvalidArgument, LedgerError, MissingExtra
 from turnledger.cli.chat.dialects import DIALECTS, Dialect
 from turnledger.printable import one_line
 
@@ -68,9 +68,7 @@ def connect(format: str, base_url: str | None) -> Endpoint:
     try:
         sdk = import_module(name)
     except ImportError:
-        raise InvalidArgument(
-            f"{format} needs the {name} SDK. Install it:  pip install 'turnledger[{name}]'"
-        ) from None
+        raise MissingExtra(f"{format} needs the {name} SDK", extra=name) from None
     if name == "openai":
         return Endpoint(dialect, sdk.OpenAI(base_url=base_url, **credential))
     # This SDK adds /v1 itself. Dropping it lets one URL serve every format.
