@@ -73,7 +73,7 @@ def carry_out(
 
 def review(work: WorkHandle, reviewer: str, objection: str = "") -> None:
     session = work.delegate(reviewer, agent="reviewer")
-    session.append(Message.user(work.brief()), Message.assistant(objection or "Approved."))
+    session.append(Message.user(work.briefing()), Message.assistant(objection or "Approved."))
     reopen = ["T2"] if objection else []
     work.review(reviewer, approved=not objection, reason=objection, reopen=reopen)
 

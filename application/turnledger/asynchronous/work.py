@@ -26,7 +26,7 @@ class AsyncWorkHandle(_OneAtATime):
     refresh = awaited(WorkHandle.refresh)
     replay = awaited(WorkHandle.replay)
     next = awaited(WorkHandle.next)
-    brief = awaited(WorkHandle.brief)
+    briefing = awaited(WorkHandle.briefing)
     pages = awaited(WorkHandle.pages)
     draft = awaited(WorkHandle.draft)
     answer = awaited(WorkHandle.answer)

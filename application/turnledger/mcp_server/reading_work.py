@@ -38,7 +38,7 @@ class ReadingWork:
     ) -> Document:
         """Read a work's version, goal, open tasks and reviews. Do so before you take a task."""
         handle = existing(self.ledger, work)
-        sections = list(handle.pages().values()) if full else [handle.brief(budget=3000)]
+        sections = list(handle.pages().values()) if full else [handle.briefing(budget=3000)]
         heading = f"Status: {handle.state.status}. Version: {handle.version}."
         return document("\n\n".join([heading, *sections]), cursor)
 

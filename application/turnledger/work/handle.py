@@ -61,7 +61,7 @@ class WorkHandle:
         self.refresh()
         return list(self.state.ready)
 
-    def brief(self, *, budget: int = 1000) -> Briefing:
+    def briefing(self, *, budget: int = 1000) -> Briefing:
         """What an agent needs to carry on, within an estimated `budget` of tokens."""
         self.refresh()
         return turnledger.Briefing(*brief(self.state, budget, estimate_tokens))

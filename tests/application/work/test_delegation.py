@@ -62,7 +62,11 @@ def test_asking_again_gives_the_live_successor_of_a_child_that_handed_off(ledger
     ledger.erase(session_id=first.id)
     assert work.delegate("T1", agent="explore").id == third.id
     assert work.delegate("T1", agent="explore").id == third.id
-    assert (work.version, third.id in work.brief(), first.id in work.brief()) == (4, True, False)
+    assert (work.version, third.id in work.briefing(), first.id in work.briefing()) == (
+        4,
+        True,
+        False,
+    )
 
 
 def test_an_archived_child_is_given_as_it_is_until_it_is_forked(in_memory):
@@ -171,7 +175,7 @@ def test_compactions_handoffs_briefings_and_notes_carry_the_work_until_it_is_era
     )
     for session in (tied, stranger):
         session.compact(lambda _: "Nonsense.", keep_turns=1)
-    brief, successor = work.brief(), tied.handoff()
+    brief, successor = work.briefing(), tied.handoff()
     assert child.id in brief and stranger.context()[0].text == "Nonsense."
     carriers = [tied.context()[0].text, successor.injected[0]]
     carriers += [ledger.briefing(user="alice"), ledger.briefing(user="alice", work="w")]

@@ -141,7 +141,7 @@ def test_the_rules_and_the_user_outlive_the_erasure_of_every_body(ledger):
     ledger.erase(work="w", versions=versions)
     assert [rule_facts(work.replay(version=version)) for version in versions] == before
     assert SECRET.encode() not in b"".join(ledger.export(work="w"))
-    assert SECRET not in repr([facts(work.state), work.brief(), work.pages()])
+    assert SECRET not in repr([facts(work.state), work.briefing(), work.pages()])
     assert ledger.for_user("alice").work("w").state.user == "alice"
     assert work.delegate("T1", agent=SECRET).id == work.state.delegations[0].session_id
     assert ledger.verify().ok

@@ -15,7 +15,7 @@ def test_a_work_writes_nothing_until_its_first_command(in_memory):
     work = in_memory.for_user("alice").work("w")
     with refused(work, "plan_first"):
         work.start("T1")
-    assert (work.next(), work.brief(), work.pages()) == ([], "", {})
+    assert (work.next(), work.briefing(), work.pages()) == ([], "", {})
     assert (work.version, in_memory.events(), in_memory.works()) == (0, [], [])
 
 
@@ -252,7 +252,7 @@ def test_a_finished_work_takes_no_more_commands(in_memory):
         ("needs a reason", lambda w: w.review("F1", approved=False)),
         ("Only a rejection", lambda w: w.review("F1", approved=True, reopen=["T1"])),
         ("as_of is a version", lambda w: w.review("F1", approved=True, as_of="1")),
-        ("whole number of tokens", lambda w: w.brief(budget=-1)),
+        ("whole number of tokens", lambda w: w.briefing(budget=-1)),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(work, cause, command):

@@ -28,7 +28,7 @@ def rejected(in_memory):
 
 
 def test_a_brief_carries_the_goal_tasks_agent_reviews_and_children(rejected):
-    assert rejected.brief().splitlines() == [
+    assert rejected.briefing().splitlines() == [
         "Work w (working, 0 of 2 tasks done)",
         "Goal: the goal",
         "Current agent: orchestrator",
@@ -67,9 +67,9 @@ def test_text_gives_way_before_any_id_and_what_is_urgent_before_neither(in_memor
     work.plan("goal " * 5000, tasks={f"T{n}": f"text{n} " * 200 for n in range(60)})
     work.start("T59")
     child = work.delegate("T30", agent="explore").id
-    ids = work.brief(budget=700)
+    ids = work.briefing(budget=700)
     assert (len(re.findall(r"^Task T\d+ ", ids, re.M)), child in ids) == (60, True)
-    short = work.brief(budget=180)
+    short = work.briefing(budget=180)
     assert all(part in short for part in ("Goal: goal", "text59", child, "Task T0 ", "more)"))
 
 
@@ -147,7 +147,7 @@ def test_stored_text_forges_nothing_in_a_page_or_a_brief(in_memory, text):
 
     plain, forged = saying(in_memory, "plain"), saying(in_memory, text)
     assert list(map(shape, forged.pages().values())) == list(map(shape, plain.pages().values()))
-    assert len(forged.brief().splitlines()) == len(plain.brief().splitlines())
+    assert len(forged.briefing().splitlines()) == len(plain.briefing().splitlines())
 
 
 def test_the_command_line_lists_and_shows_progress(cli, on_disk):
@@ -190,6 +190,6 @@ def test_the_terminal_is_sent_stored_text_as_text(cli, on_disk):
 def test_an_injected_brief_is_erased_with_its_work(on_disk):
     work, session = on_disk.work("w"), on_disk.create()
     work.plan("Find the zebra", tasks={"T1": "Look"})
-    session.inject(work.brief())
+    session.inject(work.briefing())
     on_disk.erase(work="w")
     assert "zebra" not in str([event.data for event in on_disk.events()])
