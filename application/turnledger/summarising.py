@@ -15,7 +15,6 @@ from turnledger_domain.session.compaction import require_text
 from turnledger_domain.summaries import Summary, SummaryRequest, pieces
 from turnledger_domain.tokens import TokenCounter, estimate_tokens, shorten
 from turnledger_domain.values import clean_text
-from turnledger_infrastructure.models.faults import classify
 from turnledger_infrastructure.models.summarizers import PROMPT_TOKENS
 
 AnySummarizer: TypeAlias = Callable[[SummaryRequest], str | Awaitable[str]]
@@ -56,6 +55,9 @@ def summarise(
         try:
             answer = yield Outside("The summarizer", partial(summarizer, piece))
         except Exception as error:
+            # Its many patterns are slow to compile, and every ledger imports this module.
+            from turnledger_infrastructure.models.faults import classify
+
             room = count(replace(piece, previous_summary=None).text) // 2
             if (
                 classify(error, patterns).kind not in ("overflow", "bytes")
