@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from turnledger import Ledger
-from turnledger.cli import main
+from turnledger.cli.app import run as run_command
 
 pytest_plugins = ["support.postgres"]
 
@@ -102,7 +102,7 @@ def cli(url, capsys, monkeypatch):
         monkeypatch.setattr(sys, "argv", ["turnledger", *chosen, *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         with pytest.raises(SystemExit) as exited:
-            main()
+            run_command()
         return Ran(exited.value.code, *capsys.readouterr())
 
     return run

@@ -4,23 +4,34 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from turnledger import opening
+from turnledger import exporting, opening
 from turnledger.agent_import.files import import_agent_file
 from turnledger.idempotency import fingerprint
 from turnledger.imported import Imported
+from turnledger.integrations.openai_agents import database
 from turnledger.scope import Scope
 from turnledger_domain.blocks import Block, ToolCall
 from turnledger_domain.errors import SessionExists
 from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
 from turnledger_domain.values import clean_text
+from turnledger_infrastructure.record.exports import is_export
 from turnledger_infrastructure.transcripts import read_conversations
 
+if TYPE_CHECKING:
+    from turnledger.ledger import Ledger
 
-def import_file(scope: Scope, path: Path, user: str | None) -> list[Imported]:
+
+def import_file(ledger: "Ledger", path: Path, user: str | None) -> list[Imported]:
+    if database.is_database(path):
+        return database.import_database(ledger, path, user)
+    scope = ledger._scope
+    if is_export(path):
+        return exporting.restore(scope, path, user)
     sessions = import_agent_file(scope, path, user)
     return _import_conversations(scope, path, user) if sessions is None else sessions
 

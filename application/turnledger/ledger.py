@@ -17,10 +17,8 @@ from turnledger import (
     audit,
     copying,
     diffs,
-    exporting,
     following,
     health,
-    importing,
     integrity,
     listing,
     opening,
@@ -62,7 +60,6 @@ from turnledger_domain.knowledge import Knowledge
 from turnledger_domain.messages import Message
 from turnledger_domain.ports import Embedder
 from turnledger_domain.values import Labels, checked_id, checked_labels
-from turnledger_infrastructure.record.exports import is_export
 from turnledger_infrastructure.stores.base import Store
 from turnledger_projections.catalog_entry import SessionInfo
 from turnledger_projections.projection import Projection
@@ -391,12 +388,9 @@ class Ledger:
 
         A coding agent's file gives its main session first, and only what is new is added.
         """
-        from turnledger.integrations.openai_agents import database  # It is built on this class.
+        from turnledger import importing  # Most programs never load the many readers.
 
-        if database.is_database(Path(path)):
-            return database.import_database(self, Path(path), user)
-        restore = exporting.restore if is_export(Path(path)) else importing.import_file
-        return restore(self._scope, Path(path), user)
+        return importing.import_file(self, Path(path), user)
 
     def export(
         self,
@@ -411,6 +405,8 @@ class Ledger:
         It holds a session with what it inherits from, one work or aggregate, or all that erasing
         a user would remove.
         """
+        from turnledger import exporting
+
         kind, id = aggregates.chosen(None, session_id, (Work, work), aggregate)
         return exporting.export(self._scope, id, user, kind)
 

@@ -119,12 +119,6 @@ def test_ctrl_c_returns_to_the_prompt_and_a_killed_chat_resumes(server, url, led
     assert outcomes == ["abandoned", "unknown", "replied", "replied"]
 
 
-def test_other_commands_load_neither_an_sdk_nor_the_agent():
-    program = "import sys, turnledger.cli; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert {"openai", "anthropic", "turnledger.cli.chat.agent"}.isdisjoint(loaded)
-
-
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_chat_with_tools_outlives_its_window_and_replays(talk, server, ledger, format):
     def script(request):

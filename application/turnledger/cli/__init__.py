@@ -1,5 +1,15 @@
 """The command line. It uses the public API and holds no rules."""
 
-from turnledger.cli.app import main
+import gc
 
-__all__ = ["main"]
+
+def main() -> None:
+    """The process's entry point."""
+    # Imports make many objects that live until exit. The collector would go over them again and
+    # again while they load, and once more at exit.
+    gc.disable()
+    from turnledger.cli.app import run
+
+    gc.freeze()
+    gc.enable()
+    run()

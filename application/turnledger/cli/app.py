@@ -1,37 +1,21 @@
-"""Registers the commands, and turns errors into one message and an exit status."""
+"""The options that every command takes, and the message and exit status that an error gets."""
 
 import io
 import logging
 import os
 import sys
-from collections.abc import Callable
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from turnledger import LedgerError, SessionHeld, SessionQuarantined
-from turnledger.cli import (
-    auditing,
-    browsing,
-    changing,
-    chat,
-    demo,
-    erasing,
-    exporting,
-    hooks,
-    importing,
-    migrating,
-    operating,
-    remembering,
-    serving,
-    serving_mcp,
-    work,
-)
+from turnledger.cli.commands import LazyGroup
+from turnledger.cli.hook_replies import never_blocking
 from turnledger.cli.options import DEFAULT_STORE, Target
 from turnledger.cli.output import note
 
 app = typer.Typer(
+    cls=LazyGroup,
     help="An event-sourced ledger of AI agent sessions.",
     epilog="Exit status: 0 done, 1 failed, 2 usage, 3 held, 4 damaged.",
     no_args_is_help=True,
@@ -39,58 +23,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Get started": {"demo": demo.demo, "chat": chat.chat, "import": importing.import_files},
-    "Find and read": {
-        "list": browsing.list_sessions,
-        "search": browsing.search,
-        "show": browsing.show,
-        "status": browsing.status,
-        "export": exporting.export,
-        "serve": serving.serve,
-    },
-    "Change a session": {
-        "new": changing.new,
-        "append": changing.append,
-        "resolve": changing.resolve,
-        "compact": changing.compact,
-        "fork": changing.fork,
-        "archive": changing.archive,
-    },
-    "Keep what matters": {
-        "remember": remembering.remember,
-        "knowledge": remembering.knowledge,
-        "brief": remembering.brief,
-        "handoff": remembering.handoff,
-        "end": remembering.end,
-        "notes": remembering.notes,
-    },
-    "Audit": {
-        "events": auditing.events,
-        "calls": auditing.calls,
-        "diff": auditing.diff,
-        "verify": auditing.verify,
-        "recover": operating.recover,
-    },
-    "Look after a store": {
-        "erase": erasing.erase,
-        "copy": operating.copy,
-        "health": operating.health,
-        "project": operating.project,
-        "migrate": migrating.migrate,
-        "rebuild": auditing.rebuild,
-    },
-}
-for panel, commands in _PANELS.items():
-    for name, command in commands.items():
-        app.command(name, rich_help_panel=panel)(command)
-app.add_typer(work.app, name="work", rich_help_panel="Find and read")
-app.command("mcp", rich_help_panel="Connect an agent")(serving_mcp.mcp)
-app.add_typer(hooks.app, name="hook", rich_help_panel="Connect an agent")
-
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"turnledger {version('turnledger')}")
         raise typer.Exit
 
@@ -145,7 +82,7 @@ class _Warnings(logging.Handler):
             note(f"Warning: {detail}")
 
 
-def main() -> None:
+def run() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -153,7 +90,7 @@ def main() -> None:
     logger.addHandler(warnings)
     try:
         try:
-            with hooks.never_blocking(app):
+            with never_blocking(app):
                 app(prog_name="turnledger")
         finally:
             logger.removeHandler(warnings)

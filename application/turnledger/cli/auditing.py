@@ -1,4 +1,4 @@
-"""Commands that examine the log, and the one that rebuilds the views from it."""
+"""Commands that examine the log."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from turnledger import ModelCall, Recorded, rebuild_order
+from turnledger import ModelCall, Recorded
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, open_ledger, replay_at
@@ -156,24 +156,3 @@ def verify(
         if save_anchor:
             out.note("No anchor was saved.")
         raise typer.Exit(4)
-
-
-def rebuild(
-    context: typer.Context,
-    view: Annotated[
-        str | None, typer.Argument(metavar="[VIEW]", help="catalog, transcript or memory.")
-    ] = None,
-    order: Annotated[
-        bool, typer.Option("--order", help="First rebuild a JSONL store's order file.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Build the views afresh from the log."""
-    if order:
-        out.note(f"The order file now ends at position {rebuild_order(context.obj.store)}.")
-    rebuilt = open_ledger(context).rebuild(view)
-    if as_json:
-        out.print_json(rebuilt)
-        return
-    for status in rebuilt:
-        out.say(f"Rebuilt {status.name} from {out.counted(status.position, 'event')}.")

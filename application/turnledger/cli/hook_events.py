@@ -3,11 +3,11 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 import msgspec
 
 from turnledger import InvalidArgument, Ledger, StoreNotFound, estimate_tokens
+from turnledger.cli.hook_replies import Reply, written
 from turnledger.cli.options import Target
 from turnledger.cli.output import note
 from turnledger.printable import one_line
@@ -15,8 +15,6 @@ from turnledger.printable import one_line
 BUDGET = 2000
 
 _CAP = 10_000
-
-Reply: TypeAlias = dict[str, object]
 
 
 class _Event(msgspec.Struct):
@@ -47,10 +45,6 @@ def respond(given: bytes, target: Target, user: str | None, budget: int) -> Repl
     elif event.hook_event_name in ("PreCompact", "SessionEnd"):
         _save(event, target, user)
     return {}
-
-
-def written(reply: Reply) -> str:
-    return json.dumps(reply, ensure_ascii=False) + "\n"
 
 
 def _save(event: _Event, target: Target, user: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Commands that look after a store: recovery, copies, workers and health."""
+"""Commands that look after a store: recovery, copies, views and health."""
 
 import shlex
 import time
@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from turnledger import Ledger, Recovery, StoreError, ViewStatus
+from turnledger import Ledger, Recovery, StoreError, ViewStatus, rebuild_order
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, open_ledger
 from turnledger.printable import one_line
@@ -136,3 +136,25 @@ def health(context: typer.Context, as_json: AsJson = False) -> None:
         out.note(f"Warning: {warning}")
     if not found.ok:
         raise typer.Exit(1)
+
+
+def rebuild(
+    context: typer.Context,
+    view: Annotated[
+        str | None,
+        typer.Argument(metavar="[VIEW]", help="By default, all of them."),
+    ] = None,
+    order: Annotated[
+        bool, typer.Option("--order", help="First rebuild a JSONL store's order file.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Build the views afresh from the log."""
+    if order:
+        out.note(f"The order file now ends at position {rebuild_order(context.obj.store)}.")
+    rebuilt = open_ledger(context).rebuild(view)
+    if as_json:
+        out.print_json(rebuilt)
+        return
+    for status in rebuilt:
+        out.say(f"Rebuilt {status.name} from {out.counted(status.position, 'event')}.")

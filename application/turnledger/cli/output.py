@@ -8,10 +8,7 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from turnledger import Message, Problem, TranscriptEntry, ViewStatus
 from turnledger.describing import parts, remarks
@@ -28,13 +25,26 @@ _STYLES = {
     "interrupted": "yellow",
     "archived": "dim",
 }
+_LAST_COLUMN = 12
 
 
 def say(text: str = "", style: str | None = None) -> None:
     if style and sys.stdout.isatty():
-        Console(soft_wrap=True).print(Text(printable(text), style))
+        _paint([(printable(text), style)])
     else:
         print(printable(text))
+
+
+def _paint(pieces: Iterable[tuple[str, str]], *, at_least: int | None = None) -> None:
+    """One line in colour. With `at_least`, it is cut at that column or at the terminal's edge."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console, line = Console(soft_wrap=True), Text.assemble(*pieces)
+    if at_least is not None:
+        line.rstrip()
+        line.truncate(max(console.width, at_least), overflow="ellipsis")
+    console.print(line)
 
 
 def note(text: str) -> None:
@@ -52,24 +62,18 @@ def print_json(value: object) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Only the last column gives way to a narrow terminal, so ids can always be copied."""
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
-    cells = [[one_line("" if cell is None else str(cell)) for cell in row] for row in rows]
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    used = 0
-    for index, heading in enumerate(headings[:-1]):
-        width = max(Text(text).cell_len for text in [heading, *(row[index] for row in cells)])
-        table.add_column(heading, min_width=width, no_wrap=True)
-        used += width + 2
-    table.add_column(headings[-1], no_wrap=True, max_width=max(console.width - used, 12))
-    for row in cells:
+    table = [headings, *([one_line("" if c is None else str(c)) for c in row] for row in rows)]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*table, strict=True)][:-1]
+    for row in table:
+        cells = [c + " " * (w - cell_len(c)) for c, w in zip(row, [*widths, 0], strict=True)]
+        if not sys.stdout.isatty():
+            print("".join(cells).rstrip())
+            continue
         styles = (
-            _STYLES.get(cell, "") if h == "STATUS" else ""
-            for h, cell in zip(headings, row, strict=True)
+            "bold" if row is headings else _STYLES.get(cell, "") if heading == "STATUS" else ""
+            for heading, cell in zip(headings, row, strict=True)
         )
-        table.add_row(*map(Text, row, styles))
-    with console.capture() as capture:
-        console.print(table, crop=False)
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+        _paint(zip(cells, styles, strict=True), at_least=sum(widths) + _LAST_COLUMN)
 
 
 def print_message(message: Message, *, remarked: Iterable[str] = (), sign: str = "") -> None:
@@ -113,6 +117,9 @@ def print_views(views: Iterable[ViewStatus]) -> None:
 @contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with what is done and the total. It draws only on a terminal."""
+    from rich.console import Console
+    from rich.progress import Progress
+
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(doing, total=None)

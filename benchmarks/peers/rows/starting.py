@@ -12,7 +12,7 @@ from benchmarks.peers.timing import medians, milliseconds
 
 
 async def start_up(run: Run) -> None:
-    file, rounds = run.file("Turnledger"), run.scaled(5)
+    file, rounds = run.file("Turnledger"), run.scaled(11)
     with open_ledger(file) as ledger:
         for number in range(20):
             ledger.create(title=f"Order {number}")
@@ -21,8 +21,9 @@ async def start_up(run: Run) -> None:
         "turnledger list": [program, "--store", f"sqlite:///{file}", "list"],
         "import agents": [sys.executable, "-c", "import agents"],
     }
-    # Where this is set, every start would compile its sources again.
+    # Both sides start from cached bytecode, as after an install, even in a read-only checkout.
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    environment["PYTHONPYCACHEPREFIX"] = str(file.with_name("bytecode"))
 
     async def start(name: str) -> None:
         subprocess.run(commands[name], check=True, capture_output=True, env=environment)

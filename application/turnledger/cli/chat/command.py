@@ -7,6 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from turnledger.cli.chat.agent import Agent, Settings
+from turnledger.cli.chat.conversation import Conversation
+from turnledger.cli.chat.endpoint import connect
+from turnledger.cli.chat.terminal import Terminal
 from turnledger.cli.options import full_id, open_ledger
 
 _SYSTEM = "You are a helpful assistant. Your replies are shown as plain text in a terminal."
@@ -56,12 +60,6 @@ def chat(
 
     The key comes from OPENAI_API_KEY or ANTHROPIC_API_KEY. A local server needs none.
     """
-    # Every other command would otherwise pay for these at start-up.
-    from turnledger.cli.chat.agent import Agent, Settings
-    from turnledger.cli.chat.conversation import Conversation
-    from turnledger.cli.chat.endpoint import connect
-    from turnledger.cli.chat.terminal import Terminal
-
     endpoint = connect(format.value, base_url)
     context.call_on_close(endpoint.client.close)
     ledger = open_ledger(context, create=True)
