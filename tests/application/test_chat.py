@@ -147,6 +147,20 @@ def test_a_new_session_says_how_to_resume_it(talk, cli, server, ledger):
     assert server.requests[1]["messages"][0] == {"role": "system", "content": "Be brief."}
 
 
+@pytest.mark.parametrize("shape", ["http://me:hunter2@{}/v1", "http://{}/v1?key=hunter2"])
+@pytest.mark.parametrize("joint", ["=", " "])
+def test_the_command_to_resume_repeats_no_password(cli, server, shape, joint):
+    url = shape.format(server.url.removeprefix("http://"))
+    ran = cli("chat", "--model", "m", *f"--base-url{joint}{url}".split())
+    assert f"--model m --base-url{joint}URL " in ran.err and "hunter2" not in ran.err
+
+
+def test_the_command_to_resume_repeats_no_url_of_a_database(cli, server, postgres_url):
+    options = ["--model", "m", "--base-url", server.url]
+    ran = cli("--views", postgres_url, "chat", *options, store=postgres_url)
+    assert f"turnledger --store URL --views URL chat {shlex.join(options)} " in ran.err
+
+
 @pytest.mark.parametrize(("format", "sdk"), [("openai-chat", "OPENAI"), ("anthropic", "ANTHROPIC")])
 def test_settings_come_from_the_environment(cli, server, monkeypatch, format, sdk):
     ours = {"MODEL": "small", "FORMAT": format, "MAX_TOKENS": "77", "TOOL_ROUNDS": "0"}

@@ -82,6 +82,11 @@ def moment_from(moment: str | None) -> dict[str, Any]:
     return {"at": moment}
 
 
+def may_hold_secret(url: str) -> bool:
+    """It does not parse the URL, because a password that was not escaped could mislead that."""
+    return not url.startswith(("sqlite:", "jsonl:")) and ("@" in url or "?" in url)
+
+
 def labels_from(pairs: list[str] | None) -> dict[str, str]:
     return {name: value for name, _, value in (pair.partition("=") for pair in pairs or ())}
 

@@ -2,7 +2,9 @@
 
 import shlex
 import sys
+from collections.abc import Iterator
 from enum import StrEnum
+from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
@@ -11,10 +13,11 @@ from turnledger.cli.chat.agent import Agent, Settings
 from turnledger.cli.chat.conversation import Conversation
 from turnledger.cli.chat.endpoint import connect
 from turnledger.cli.chat.terminal import Terminal
-from turnledger.cli.options import full_id, open_ledger
+from turnledger.cli.options import full_id, may_hold_secret, open_ledger
 
 _SYSTEM = "You are a helpful assistant. Your replies are shown as plain text in a terminal."
 _LONGEST_REPLY = 4096
+_URL_OPTIONS = ("--base-url", "--store", "--views")
 
 
 class Format(StrEnum):
@@ -79,6 +82,16 @@ def chat(
     if known:
         agent.resume()
     else:
-        again = shlex.join(["turnledger", *sys.argv[1:], *([session.id] if id is None else [])])
+        again = shlex.join(["turnledger", *_repeatable(), *([session.id] if id is None else [])])
         terminal.tell(f"Started session {session.id}. To resume it:\n  {again}")
     raise typer.Exit(Conversation(agent, terminal).run())
+
+
+def _repeatable() -> Iterator[str]:
+    """This run's arguments, with the word URL for one that may hold a password or a key."""
+    for before, word in pairwise(sys.argv):
+        name, _, value = word.partition("=")
+        if before in _URL_OPTIONS and may_hold_secret(word):
+            yield "URL"
+        else:
+            yield f"{name}=URL" if name in _URL_OPTIONS and may_hold_secret(value) else word
