@@ -8,19 +8,19 @@ from turnledger.memory import bridging, carrying
 from turnledger.memory.extraction import require_extractor
 from turnledger.steps import Steps
 from turnledger.stream import Stream
-from turnledger.summarising import AnySummarizer, require_summarizer, summarise
+from turnledger.summarising import require_summarizer, summarise
 from turnledger_domain.events import Event
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.session import compaction
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.compaction import Carried, Plan
-from turnledger_domain.summaries import plain_summary
+from turnledger_domain.summaries import Summarizer, plain_summary
 from turnledger_domain.values import checked_count
 
 
 def compact(
     stream: Stream[Session],
-    summarizer: AnySummarizer | None,
+    summarizer: Summarizer | None,
     keep_turns: int,
     budget: int,
     extractor: Extractor | None,

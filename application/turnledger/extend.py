@@ -38,7 +38,6 @@ from turnledger_domain.session.events import (
     message_of,
 )
 from turnledger_domain.streams import StreamId
-from turnledger_domain.tokens import estimate_tokens
 from turnledger_domain.values import checked_id, checked_text
 from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
@@ -96,7 +95,6 @@ __all__ = [
     "absolute_url",
     "checked_id",
     "checked_text",
-    "estimate_tokens",
     "in_thread",
     "join_record",
     "markdown_line",

@@ -1,8 +1,8 @@
 """Has a summarizer summarise any amount of history, in pieces that fit its window."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -12,12 +12,10 @@ from turnledger.stream import Stream
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.compaction import require_text
-from turnledger_domain.summaries import Summary, SummaryRequest, pieces
+from turnledger_domain.summaries import Summarizer, Summary, SummaryRequest, pieces
 from turnledger_domain.tokens import TokenCounter, estimate_tokens, shorten
 from turnledger_domain.values import clean_text
 from turnledger_infrastructure.models.summarizers import PROMPT_TOKENS
-
-AnySummarizer: TypeAlias = Callable[[SummaryRequest], str | Awaitable[str]]
 
 _SMALLEST_PIECE = 100
 
@@ -29,7 +27,7 @@ def require_summarizer(summarizer: object) -> None:
 
 def summarise(
     stream: Stream[Session],
-    summarizer: AnySummarizer,
+    summarizer: Summarizer,
     request: SummaryRequest,
     window: int | None = None,
     count: TokenCounter = estimate_tokens,

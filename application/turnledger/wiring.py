@@ -61,7 +61,7 @@ class Parts:
         self.vectors = None if embedder is None else _vector_index(coverage, embedder)
         named_views = None if views is None else open_views(views)
         self.store = url if isinstance(url, Store) else open_store(url, create=create)
-        self._views = named_views or self.store.default_views()
+        self._views = named_views or self.store._default_views()
         mapper = RecordMapper(self.registry)
         self.reader = Reader(self.store, mapper)
         self.writer = Writer(self.store, mapper)

@@ -15,11 +15,11 @@ from turnledger.replay import Replay, SessionFacts
 from turnledger.session import SessionHandle
 from turnledger.steps import Steps
 from turnledger.stream import Stream
-from turnledger.summarising import AnySummarizer
 from turnledger_domain.errors import SessionHeld
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Aggregate, Fold
 from turnledger_domain.session.aggregate import Session
+from turnledger_domain.summaries import Summarizer
 
 R = TypeVar("R")
 F = TypeVar("F", bound=Fold)
@@ -98,7 +98,7 @@ class AsyncSessionHandle(AsyncReplay):
 
     async def compact(
         self,
-        summarizer: AnySummarizer | None = None,
+        summarizer: Summarizer | None = None,
         *,
         keep_turns: int = 4,
         budget: int = 1000,

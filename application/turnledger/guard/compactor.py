@@ -12,10 +12,10 @@ from turnledger.guard.settings import Compaction
 from turnledger.memory import bridging, carrying, handoff
 from turnledger.memory.handoff_briefing import Terms
 from turnledger.steps import Outside, Steps
-from turnledger.summarising import AnySummarizer, summarise
+from turnledger.summarising import summarise
 from turnledger_domain.errors import Conflict, InvalidArgument
 from turnledger_domain.session import compaction
-from turnledger_domain.summaries import FALLBACK_HEADING, SummaryRequest, plain_summary
+from turnledger_domain.summaries import FALLBACK_HEADING, Summarizer, SummaryRequest, plain_summary
 from turnledger_domain.tokens import shorten
 from turnledger_infrastructure.logs import log
 
@@ -70,7 +70,7 @@ class Compactor:
         excerpts = plain_summary(replace(request, budget=left))
         return shorten(f"{FALLBACK_HEADING}\n{excerpts}", option.longest, count), "fallback"
 
-    def _ask(self, summarizer: AnySummarizer, request: SummaryRequest) -> Steps[str | None]:
+    def _ask(self, summarizer: Summarizer, request: SummaryRequest) -> Steps[str | None]:
         """One that has failed is not waited for again during the same call."""
         if self._summarizer_failed:
             return None

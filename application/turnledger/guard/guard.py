@@ -15,9 +15,9 @@ from turnledger.guard.settings import Hook, Mode, Settings
 from turnledger.model_calls.parameters import Parameters
 from turnledger.session import SessionHandle
 from turnledger.steps import drive
-from turnledger.summarising import AnySummarizer
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.extractions import Extractor
+from turnledger_domain.summaries import Summarizer
 from turnledger_domain.tokens import TokenCounter, estimate_tokens
 from turnledger_domain.values import checked_list
 from turnledger_infrastructure.formats import require_format
@@ -37,7 +37,7 @@ class ContextGuard:
         self,
         window: int,
         *,
-        summarizer: AnySummarizer | None = None,
+        summarizer: Summarizer | None = None,
         extractor: Extractor | None = None,
         compaction: Mode = "summarize",
         threshold: float = 0.8,

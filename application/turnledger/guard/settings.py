@@ -7,10 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from turnledger.summarising import AnySummarizer
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.extractions import Extractor
-from turnledger_domain.summaries import SummaryRequest
+from turnledger_domain.summaries import Summarizer, SummaryRequest
 from turnledger_domain.tokens import TokenCounter
 from turnledger_domain.values import checked_choices, checked_count, checked_id
 
@@ -38,7 +37,7 @@ Hook: TypeAlias = Callable[[Compaction], object]
 @dataclass(frozen=True)
 class Settings:
     window: int
-    summarizer: AnySummarizer | None
+    summarizer: Summarizer | None
     extractor: Extractor | None
     compaction: Mode
     threshold: float

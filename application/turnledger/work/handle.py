@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import turnledger
-from turnledger.extend import Event, checked_id, estimate_tokens
+from turnledger.extend import Event, checked_id
 from turnledger.work import delegation
 from turnledger.work.aggregate import Work
 from turnledger.work.brief import brief
@@ -64,7 +64,7 @@ class WorkHandle:
     def briefing(self, *, budget: int = 1000) -> Briefing:
         """What an agent needs to carry on, within an estimated `budget` of tokens."""
         self.refresh()
-        return turnledger.Briefing(*brief(self.state, budget, estimate_tokens))
+        return turnledger.Briefing(*brief(self.state, budget, turnledger.estimate_tokens))
 
     def pages(self) -> dict[str, str]:
         """The draft, the plan and the notepads as Markdown, by relative path."""

@@ -1,7 +1,7 @@
 """What a summarizer is given, and what it gives back."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Self, TypeAlias
 
 import msgspec
@@ -47,7 +47,7 @@ class Summary(str):
         return summary
 
 
-Summarizer: TypeAlias = Callable[[SummaryRequest], str]
+Summarizer: TypeAlias = Callable[[SummaryRequest], str | Awaitable[str]]
 
 
 def transcript(messages: Iterable[Message], previous_summary: str | None = None) -> str:

@@ -88,7 +88,7 @@ class Store(ApplicationRecorder):
         """
         return ()
 
-    def default_views(self) -> Views:
+    def _default_views(self) -> Views:
         """Where views go when the ledger is given no `views`."""
         return SqliteViews(None)
 

@@ -141,7 +141,7 @@ class SqliteStore(Store):
         except sqlite3.Error as error:
             raise self._failure(error, "scrubbed") from None
 
-    def default_views(self) -> SqliteViews:
+    def _default_views(self) -> SqliteViews:
         return SqliteViews(self.path.with_name(f"{self.path.name}.views"))
 
     @contextmanager

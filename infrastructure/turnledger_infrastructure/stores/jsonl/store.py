@@ -126,7 +126,7 @@ class JsonlStore(Store):
                 self._streams.extent(stream)  # A torn tail may not have been set aside yet.
             self._folder.remove_copies(set(map(file_name, streams)))
 
-    def default_views(self) -> SqliteViews:
+    def _default_views(self) -> SqliteViews:
         return SqliteViews(self.path / "views.db")
 
     def close(self) -> None:

@@ -120,7 +120,7 @@ class PostgresStore(Store):
         """For a role that does not own the table, the server leaves this to autovacuum."""
         self._execute(_VACUUM, doing="scrubbed")
 
-    def default_views(self) -> PostgresViews:
+    def _default_views(self) -> PostgresViews:
         return PostgresViews(self._database)
 
     def close(self) -> None:
