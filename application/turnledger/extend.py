@@ -12,6 +12,7 @@ from turnledger.batches import Batch
 from turnledger.extension_handles import AggregateHandle
 from turnledger.markdown import markdown_line, markdown_quote
 from turnledger.memory.events import HANDOFF_FROM, HANDOFF_TO
+from turnledger_domain.errors import MissingExtra
 from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.originals import original_of, with_original
@@ -106,9 +107,26 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    if name == "PostgresStore":  # It needs the postgres extra.
-        from turnledger_infrastructure.stores.postgres import PostgresStore
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name != "PostgresStore":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            from turnledger_infrastructure.stores.postgres import PostgresStore
+        except MissingExtra as missing:
+            return _refusing(missing)
+        return PostgresStore
+
+    def _refusing(missing: MissingExtra) -> type:
+        """`import *` and `help` ask for every name, so only making the store may fail."""
+
+        class PostgresStore:
+            def __init__(self, *arguments: object, **options: object) -> None:
+                raise missing
 
         return PostgresStore
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

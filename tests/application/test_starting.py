@@ -66,6 +66,22 @@ def test_a_message_parses_before_any_ledger_is_imported():
     assert python(program).stdout == "Hi\n"
 
 
+def test_a_missing_extra_fails_on_use_as_an_import_error_and_a_ledger_error():
+    program = """if True:
+        import sys
+        sys.modules["psycopg"] = None
+        from turnledger import *
+        from turnledger.extend import *
+        try:
+            PostgresStore("postgresql://")
+        except ImportError as error:
+            print(isinstance(error, LedgerError), error.extra, error)
+    """
+    assert python(program).stdout == (
+        "True postgres PostgreSQL needs psycopg. Install it:  pip install 'turnledger[postgres]'\n"
+    )
+
+
 def test_a_type_checker_sees_the_names_that_a_program_gets():
     source = turnledger.__loader__.get_source("turnledger")
     checked, imported = {"__name__": "checked"}, {}
