@@ -53,6 +53,7 @@ class Batch:
         return self._session.open_calls
 
     def context(self) -> list[Message]:
+        """The live messages, with the steps taken so far."""
         return list(self._session.live.values())
 
     def state(self, fold: type[F]) -> F:
@@ -74,6 +75,7 @@ class Batch:
         return self._add(checked_list(messages), lenient=True)
 
     def retract(self, versions: Iterable[int], *, reason: str = "") -> None:
+        """Take messages out of the live context. The history keeps them."""
         chosen = {checked_count(version, "version", least=1) for version in checked_list(versions)}
         self._draft.events += editing.retract(self._session, chosen, checked_text(reason, "reason"))
 
@@ -113,10 +115,12 @@ class Batch:
         self._draft.events += editing.place(session, live, checked_text(reason, "reason"))
 
     def start_call(self, call: str, *, lease: float = 60, again: bool = False) -> None:
+        """Record the intent to run a tool, which may take `lease` seconds."""
         now = self._stream.scope.now()
         self._draft.events += tool_calls.start(self._session, call, now, lease, again)
 
     def renew_lease(self, call: str, *, lease: float = 60) -> None:
+        """Say that a started tool may take `lease` seconds more."""
         self._draft.events += tool_calls.renew(self._session, call, self._stream.scope.now(), lease)
 
     def pause_call(self, call: str, *, reason: str = "") -> None:
@@ -124,6 +128,7 @@ class Batch:
         self._draft.events += tool_calls.pause(self._session, call, checked_text(reason, "reason"))
 
     def request_approval(self, call: str, *, reason: str = "") -> None:
+        """Make the call wait for `decide`."""
         reason = checked_text(reason, "reason")
         self._draft.events += tool_calls.request_approval(self._session, call, reason)
 
@@ -132,16 +137,19 @@ class Batch:
         self._draft.events += tool_calls.end_wait(self._session, call)
 
     def decide(self, call: str, *, approved: bool, reason: str = "") -> None:
+        """Record a person's choice. A denial answers the call."""
         if not isinstance(approved, bool):
             raise InvalidArgument(f"approved must be True or False, not {approved!r}.")
         reason = checked_text(reason, "reason")
         self._draft.events += tool_calls.decide(self._session, call, approved, reason)
 
     def retitle(self, title: str) -> None:
+        """Set the title, unless it is that already."""
         if (title := checked_text(title, "title")) != self._session.title:
             self._draft.events.append(Retitled(title))
 
     def label(self, labels: Labels) -> None:
+        """Set labels. The others stay as they are."""
         known = self._session.labels
         if changed := {n: v for n, v in checked_labels(labels).items() if known.get(n) != v}:
             self._draft.events.append(Labelled(changed))

@@ -132,6 +132,7 @@ class AggregateHandle(Generic[A]):
             self._admit(stream)
 
     def refresh(self) -> None:
+        """Take in what other writers have committed."""
         self._stream.refresh()
         self._admit(self._stream)
 

@@ -120,6 +120,7 @@ class Ledger:
         return self._scope.tenant
 
     def for_tenant(self, name: str) -> Self:
+        """A ledger on the same connections that reads and writes only that tenant."""
         return self._scoped(dataclasses.replace(self._scope, tenant=checked_id(name, "tenant")))
 
     def for_user(self, name: str) -> Self:
@@ -503,6 +504,7 @@ class Ledger:
         return runner.unmigrated() if check else runner.migrate()
 
     def health(self) -> Health:
+        """The schema, the head, each view's lag and unfinished erasures. No view is caught up."""
         return health.health(self._scope)
 
     def query(

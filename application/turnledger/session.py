@@ -144,9 +144,11 @@ class SessionHandle(Replay):
         return self._commit(lambda session: session.pin(_version(version), True))
 
     def unpin(self, version: int | Message) -> Receipt:
+        """Let compaction replace the message again."""
         return self._commit(lambda session: session.pin(_version(version), False))
 
     def retitle(self, title: str) -> Receipt:
+        """Set the title that lists show in place of the first request."""
         title = checked_text(title, "title")
         return self._commit(lambda session: session.retitle(title))
 

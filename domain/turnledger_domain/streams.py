@@ -34,6 +34,7 @@ class StreamId(msgspec.Struct, frozen=True):
 
     @staticmethod
     def parse(name: str) -> "StreamId | None":
+        """The stream that has this `name`, or None if that is malformed."""
         return _parse(name)
 
     def __str__(self) -> str:

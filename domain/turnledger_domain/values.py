@@ -61,6 +61,7 @@ def _json_key(key: object) -> str:
 
 
 def checked_text(value: object, what: str) -> str:
+    """Refuse all but text, naming it `what`. A lone surrogate becomes U+FFFD."""
     if not isinstance(value, str):
         raise InvalidArgument(f"The {what} must be text, not {type(value).__name__}.")
     return clean_text(value)

@@ -43,6 +43,7 @@ class Projection(ABC):
         return Table(self.table_name(name), self.metadata, *columns, **options)
 
     def table_name(self, name: str) -> str:
+        """A table's name in the database, which has the projection's name and version."""
         return f"{PREFIX}{self.name}_v{self.version}_{name}"
 
     @abstractmethod
@@ -72,6 +73,7 @@ class Projection(ABC):
         self.metadata.create_all(connection)
 
     def drop(self, connection: Connection) -> None:
+        """Remove all that `create` made."""
         self.metadata.drop_all(connection)
 
     def probe(self, connection: Connection) -> None:

@@ -127,6 +127,7 @@ class ContextGuard:
         return self._budget(_sync(session), format, Parameters(params)).size()
 
     async def ameasure(self, session: AnyHandle, /, *, format: str, **params: Any) -> ContextSize:
+        """`measure`, off the event loop."""
         inner, run = _threaded(session)
         size: ContextSize = await run(partial(self.measure, inner, format=format, **params))
         return size

@@ -50,6 +50,7 @@ class WorkHandle:
         return self._handle.state
 
     def refresh(self) -> None:
+        """Take in what other writers have committed."""
         self._handle.refresh()
 
     def replay(self, *, version: int | None = None, at: datetime | str | None = None) -> Work:
@@ -133,6 +134,7 @@ class WorkHandle:
         return self._run(tasks.block, task, reason)
 
     def unblock(self, task: str | WorkTask, *, reason: str = "") -> Receipt:
+        """Make a blocked task pending again."""
         return self._run(tasks.unblock, task, reason)
 
     def release(self, task: str | WorkTask, *, reason: str = "") -> Receipt:
@@ -144,6 +146,7 @@ class WorkHandle:
         return self._run(tasks.cancel, task, reason)
 
     def note(self, pad: Pad, text: str, *, key: str | None = None) -> Receipt:
+        """Add to a notepad. Notes are never edited."""
         return self._run(writing.note, pad, text, key=key)
 
     def delegate(self, task: str | WorkTask, *, agent: str) -> SessionHandle:

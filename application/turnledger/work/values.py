@@ -56,6 +56,8 @@ class WorkTask(msgspec.Struct, frozen=True):
 
 
 class WorkNote(msgspec.Struct, frozen=True):
+    """One entry of a notepad. `version` is where the work recorded it."""
+
     pad: Pad
     text: str
     version: int

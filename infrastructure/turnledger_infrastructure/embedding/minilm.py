@@ -39,6 +39,7 @@ class MiniLM:
         self._loaded: tuple[Any, CompiledTokenizer] | None = None
 
     def embed(self, texts: Sequence[str]) -> list[list[float]]:
+        """One vector for each text. The first call loads the model."""
         import numpy as np
 
         with self._lock:

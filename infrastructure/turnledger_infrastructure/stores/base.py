@@ -59,7 +59,8 @@ class Store(ApplicationRecorder):
         """
 
     @abstractmethod
-    def head(self, stream: str) -> Head | None: ...
+    def head(self, stream: str) -> Head | None:
+        """Where the stream's last commit left it, or None if it has had none."""
 
     @abstractmethod
     def streams(self) -> Sequence[str]:
@@ -93,7 +94,8 @@ class Store(ApplicationRecorder):
         return SqliteViews(None)
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release connections and files. Closing again does nothing."""
 
     def select_events(
         self,

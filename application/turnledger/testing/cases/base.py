@@ -31,10 +31,12 @@ class Cases:
 
     @pytest.fixture
     def location(self, tmp_path: Path) -> Path:
+        """An empty folder for one case."""
         return new_location(tmp_path)
 
     @pytest.fixture
     def store(self, location: Path) -> Iterator[Store]:
+        """A store opened there, and closed after the case."""
         with self._opened(location) as store:
             yield store
 
