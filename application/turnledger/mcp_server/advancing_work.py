@@ -20,7 +20,7 @@ RetryKey = Annotated[
 class Task(BaseModel, extra="forbid"):
     id: Annotated[Name, Field(description="Short and permanent, such as T1.")]
     text: Prose
-    depends_on: Names | None = None
+    dependencies: Names | None = None
     acceptance: Annotated[Prose | None, Field(description="What shows that it is done.")] = None
 
 
@@ -50,7 +50,7 @@ class AdvancingWork:
         listed = tasks or []
         if len(texts := {task.id: task.text for task in listed}) < len(listed):
             raise InvalidArgument("Two tasks have the same id. Give each its own.")
-        needs = {task.id: task.depends_on for task in listed if task.depends_on is not None}
+        needs = {task.id: task.dependencies for task in listed if task.dependencies is not None}
         shows = {task.id: task.acceptance for task in listed if task.acceptance is not None}
         handle = existing(self.ledger, work) if reason else self.ledger.work(work)
         if reason:

@@ -205,7 +205,10 @@ def test_a_conflict_is_reported_and_can_be_settled(client):
 
 
 def test_a_work_goes_from_plan_to_finish_and_a_broken_rule_comes_back_with_advice(client, ledger):
-    tasks = [{"id": "T1", "text": "Find routes"}, {"id": "T2", "text": "Add", "depends_on": ["T1"]}]
+    tasks = [
+        {"id": "T1", "text": "Find routes"},
+        {"id": "T2", "text": "Add", "dependencies": ["T1"]},
+    ]
     planned = client.call("plan_work", work="w", goal="Limit", tasks=tasks, reviewers=["F1"])
     assert planned["ready"] == ["T1"]
     early = client.refusal("advance_task", work="w", task="T2", action="start")
@@ -242,7 +245,7 @@ def test_bad_arguments_are_explained_and_write_nothing(client, ledger):
 def test_advice_names_tools_and_not_python_calls_or_commands(client, ledger):
     ledger.create("old", user="alice").archive()
     tasks = [{"id": id, "text": "Do"} for id in ("taken", "blocked", "free")]
-    tasks.append({"id": "later", "text": "Do", "depends_on": ["free"]})
+    tasks.append({"id": "later", "text": "Do", "dependencies": ["free"]})
     client.call("plan_work", work="w", goal="Go", tasks=tasks)
     client.call("advance_task", work="w", task="taken", action="start", agent="another")
     client.call("advance_task", work="w", task="blocked", action="block", reason="Why")
