@@ -18,3 +18,7 @@ def printable(text: str) -> str:
 def one_line(text: str, width: int | None = None) -> str:
     line = " ".join(printable(text if width is None else text[: width * 8]).split())
     return line if width is None or len(line) <= width else line[: width - 1] + "…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -12,7 +12,7 @@ from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, open_ledger, replay_at
 from turnledger.describing import describe_event
-from turnledger.printable import one_line
+from turnledger.printable import counted, one_line
 
 OptionalId = Annotated[str | None, typer.Argument(metavar="[ID]", help="By default, all sessions.")]
 
@@ -56,8 +56,7 @@ def events(
         out.print_table(["SESSION", "VERSION", "TIME", "ACTOR", "TYPE", "WHAT"], rows)
     else:
         out.note("No events.")
-    if page.cursor:
-        out.note(f"There are more: --cursor {page.cursor}")
+    out.note_more(page)
 
 
 def _event_json(event: Recorded) -> dict[str, object]:
@@ -147,10 +146,8 @@ def verify(
     else:
         for problem in report.problems:
             out.say(one_line(str(problem)), "red")
-        checked = (
-            f"{out.counted(report.events, 'event')} in {out.counted(report.streams, 'stream')}"
-        )
-        verdict = "no damage" if report.ok else out.counted(len(report.problems), "problem")
+        checked = f"{counted(report.events, 'event')} in {counted(report.streams, 'stream')}"
+        verdict = "no damage" if report.ok else counted(len(report.problems), "problem")
         out.say(f"Checked {checked}: {verdict}.")
     if not report.ok:
         if save_anchor:

@@ -51,8 +51,7 @@ def list_sessions(
         out.print_table(["ID", "STATUS", "USER", "MESSAGES", "UPDATED", "TITLE"], rows)
     else:
         out.note("No sessions.")
-    if page.cursor:
-        out.note(f"There are more: --cursor {page.cursor}")
+    out.note_more(page)
 
 
 def search(
@@ -100,9 +99,7 @@ def search(
 def show(
     context: typer.Context,
     id: Id,
-    at: Annotated[
-        str | None, typer.Option(metavar="VERSION|TIME", help="As it stood at that moment.")
-    ] = None,
+    at: options.At = None,
     whole: Annotated[
         bool, typer.Option("--all", help="The whole history, not just the live context.")
     ] = False,

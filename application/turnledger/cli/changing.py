@@ -8,10 +8,18 @@ import typer
 
 from turnledger import InvalidMessage, Message
 from turnledger.cli import options
-from turnledger.cli.options import Id, full_id, labels_from, open_ledger, open_session, text_from
-from turnledger.cli.output import counted, note, say
+from turnledger.cli.options import (
+    Id,
+    NewId,
+    full_id,
+    labels_from,
+    open_ledger,
+    open_session,
+    text_from,
+)
+from turnledger.cli.output import note, say
+from turnledger.printable import counted
 
-NewId = Annotated[str | None, typer.Argument(metavar="[NEW_ID]", help="Random if left out.")]
 Title = Annotated[str | None, typer.Option(help="By default, the first request.")]
 
 

@@ -24,7 +24,8 @@ from turnledger import (
 )
 from turnledger.cli import demo_inquiry
 from turnledger.cli.options import DEFAULT_STORE, Target, open_ledger
-from turnledger.cli.output import counted, say
+from turnledger.cli.output import say
+from turnledger.printable import counted
 
 _DETAIL = "KX-4471"
 

@@ -9,7 +9,7 @@ from turnledger import Erasure, InvalidArgument
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.describing import describe_erased
-from turnledger.printable import one_line
+from turnledger.printable import counted, one_line
 
 
 def erase(
@@ -67,4 +67,4 @@ def _confirm(plan: Erasure) -> None:
 
 def _describe(receipt: Erasure, verb: str) -> list[str]:
     lines = [one_line(describe_erased(part)) for part in receipt.parts]
-    return [*lines, f"{verb} {out.counted(receipt.events, 'event')}."]
+    return [*lines, f"{verb} {counted(receipt.events, 'event')}."]

@@ -14,6 +14,7 @@ from turnledger.printable import one_line
 
 BUDGET = 2000
 
+_ACTOR = "claude-code"
 _CAP = 10_000
 
 
@@ -38,7 +39,7 @@ def respond(given: bytes, target: Target, user: str | None, budget: int) -> Repl
     if event.hook_event_name == "SessionStart":
         try:
             with target.open(create=False) as ledger:
-                return _brief(_scoped(ledger, target, user), event, budget)
+                return _brief(target.scoped(ledger, user=user, actor=_ACTOR), event, budget)
         except StoreNotFound as error:
             # That is how every first session starts, so it is only logged.
             note(f"Warning: There is no briefing. {error}")
@@ -57,7 +58,7 @@ def _save(event: _Event, target: Target, user: str | None) -> None:
         note(one_line(f"Warning: Nothing was saved, as there is no transcript at {path}."))
         return
     with target.open(create=True) as opened:
-        ledger = _scoped(opened, target, user)
+        ledger = target.scoped(opened, user=user, actor=_ACTOR)
         for imported in ledger.import_file(path):
             for warning in imported.warnings:
                 note(one_line(f"Warning: {imported.id}: {warning}"))
@@ -82,8 +83,3 @@ def _brief(ledger: Ledger, event: _Event, budget: int) -> Reply:
         # A smaller budget drops what matters least, where a cut would drop the last heading.
         budget = int(min(budget, estimate_tokens(text)) * _CAP / length * 0.95)
     return {}
-
-
-def _scoped(ledger: Ledger, target: Target, user: str | None) -> Ledger:
-    ledger = ledger if user is None else ledger.for_user(user)
-    return ledger.acting_as(target.actor or "claude-code")

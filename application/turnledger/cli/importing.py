@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
 
 from turnledger import Imported, InvalidArgument, Ledger, SessionQuarantined
 from turnledger.cli import options
@@ -93,15 +91,13 @@ def _is_transcript(file: Path) -> bool:
 
 
 def _tracked(files: list[Path]) -> Iterator[Path]:
-    console, sizes = Console(stderr=True), list(map(_size, files))
-    columns = *Progress.get_default_columns(), DownloadColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Importing", total=sum(sizes))
+    sizes = list(map(_size, files))
+    done, total = 0, sum(sizes)
+    with out.progress("Importing", in_bytes=True) as report:
         for file, size in zip(files, sizes, strict=True):
+            report(done, total)
             yield file
-            bar.advance(task, size)
+            done += size
 
 
 def _size(file: Path) -> int:

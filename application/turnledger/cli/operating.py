@@ -12,7 +12,7 @@ import typer
 from turnledger import Ledger, Recovery, StoreError, ViewStatus, rebuild_order
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, open_ledger
-from turnledger.printable import one_line
+from turnledger.printable import counted, one_line
 
 
 def recover(
@@ -45,7 +45,7 @@ def _explain(found: Recovery) -> Iterator[str]:
         return
     yield (
         f"Versions 1 to {found.sound_until} are sound. A salvage leaves out the "
-        f"{out.counted(found.lost, 'event')} after them, and any tool call there may have run."
+        f"{counted(found.lost, 'event')} after them, and any tool call there may have run."
     )
     for call in found.open_calls:
         yield f"Open at that point: {call}."
@@ -72,7 +72,7 @@ def copy(
         }
         out.print_json({"ok": copied.ok, "events": copied.events, **lists})
     else:
-        out.say(f"Copied and verified {out.counted(copied.events, 'new event')}.")
+        out.say(f"Copied and verified {counted(copied.events, 'new event')}.")
     for problem in copied.damaged:
         out.note(one_line(f"Not copied: {problem}"))
     for problem in copied.conflicts:
@@ -157,4 +157,4 @@ def rebuild(
         out.print_json(rebuilt)
         return
     for status in rebuilt:
-        out.say(f"Rebuilt {status.name} from {out.counted(status.position, 'event')}.")
+        out.say(f"Rebuilt {status.name} from {counted(status.position, 'event')}.")

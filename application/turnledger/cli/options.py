@@ -22,6 +22,8 @@ LabelList = Annotated[
 ]
 Since = Annotated[str | None, typer.Option(metavar="TIME", help="ISO 8601; UTC unless it says.")]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="ISO 8601; UTC unless it says.")]
+NewId = Annotated[str | None, typer.Argument(metavar="[NEW_ID]", help="Random if left out.")]
+At = Annotated[str | None, typer.Option(metavar="VERSION|TIME", help="As it stood at that moment.")]
 Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page.")]
 
 
@@ -46,13 +48,25 @@ class Target:
             search_tool_output=self.search_tool_output,
         )
 
+    def scoped(self, ledger: Ledger, *, user: str | None, actor: str | None = None) -> Ledger:
+        """`actor` is named unless --actor gave another."""
+        ledger = ledger if user is None else ledger.for_user(user)
+        actor = actor if self.actor is None else self.actor
+        return ledger if actor is None else ledger.acting_as(actor)
 
-def open_ledger(context: typer.Context, *, create: bool = False) -> Ledger:
+
+def open_ledger(
+    context: typer.Context,
+    *,
+    create: bool = False,
+    user: str | None = None,
+    actor: str | None = None,
+) -> Ledger:
     """Only a command that starts a session may create the store."""
     target: Target = context.obj
     ledger = target.open(create=create)
     context.call_on_close(ledger.close)
-    return ledger if target.actor is None else ledger.acting_as(target.actor)
+    return target.scoped(ledger, user=user, actor=actor)
 
 
 def full_id(ledger: Ledger, typed: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from rich.cells import cell_len
 
-from turnledger import Message, Problem, TranscriptEntry, ViewStatus
+from turnledger import Message, Page, Problem, TranscriptEntry, ViewStatus
 from turnledger.describing import parts, remarks
 from turnledger.printable import one_line, printable
 
@@ -76,6 +76,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         _paint(zip(cells, styles, strict=True), at_least=sum(widths) + _LAST_COLUMN)
 
 
+def note_more(page: Page[Any]) -> None:
+    if page.cursor:
+        note(f"There are more: --cursor {page.cursor}")
+
+
 def print_message(message: Message, *, remarked: Iterable[str] = (), sign: str = "") -> None:
     who = f"{message.role} ({message.name})" if message.name else message.role
     heading = "  ·  ".join([f"[{message.version}] {who}", *remarked])
@@ -115,13 +120,16 @@ def print_views(views: Iterable[ViewStatus]) -> None:
 
 
 @contextmanager
-def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
+def progress(doing: str, *, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with what is done and the total. It draws only on a terminal."""
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import DownloadColumn, Progress
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    console, columns = Console(stderr=True), [*Progress.get_default_columns()]
+    columns += [DownloadColumn()] if in_bytes else []
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task(doing, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
@@ -131,7 +139,3 @@ def when(time: datetime | None, *, exact: bool = False) -> str:
     if time and exact:
         return f"{time:%Y-%m-%dT%H:%M:%S.%fZ}"
     return f"{time:%Y-%m-%dT%H:%M:%SZ}" if time else ""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

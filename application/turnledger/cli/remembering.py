@@ -8,8 +8,15 @@ import typer
 from turnledger import Knowledge
 from turnledger.cli import options
 from turnledger.cli import output as out
-from turnledger.cli.changing import NewId
-from turnledger.cli.options import AsJson, Id, labels_from, open_ledger, open_session, text_from
+from turnledger.cli.options import (
+    AsJson,
+    Id,
+    NewId,
+    labels_from,
+    open_ledger,
+    open_session,
+    text_from,
+)
 from turnledger.printable import one_line
 
 _KINDS = "decision, fact, lesson, artifact or feedback."

@@ -24,10 +24,8 @@ def mcp(
     ] = False,
 ) -> None:
     """Serve memory, sessions and work to an MCP client over stdio."""
-    # The SDK is optional, and takes longer to import than all the rest.
+    # --help loads every command, and must work without the extra.
     from turnledger.mcp_server.server import build_server
 
-    ledger = options.open_ledger(context, create=not read_only)
-    ledger = ledger if user is None else ledger.for_user(user)
-    ledger = ledger.acting_as(context.obj.actor or "mcp")
+    ledger = options.open_ledger(context, create=not read_only, user=user, actor="mcp")
     build_server(ledger, project=str(project.resolve()), read_only=read_only).run()

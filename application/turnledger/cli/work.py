@@ -46,9 +46,7 @@ def list_works(
 def show(
     context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A work's whole name.")],
-    at: Annotated[
-        str | None, typer.Option(metavar="VERSION|TIME", help="As it stood at that moment.")
-    ] = None,
+    at: options.At = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show a work's goal, tasks, reviews and delegated sessions."""

@@ -15,7 +15,7 @@ from turnledger.web.access import Gate
 from turnledger.web.rendering import asset
 from turnledger.web.visits import Visit
 
-_PAGES: dict[str, Callable[[Visit], Response]] = {
+PAGES: dict[str, Callable[[Visit], Response]] = {
     "/": tenant_pages.sessions,
     "/sessions": tenant_pages.sessions,
     "/search": tenant_pages.search,
@@ -61,7 +61,7 @@ def build(ledger: Ledger, token: str | None, hosts: Iterable[str] | None) -> ASG
             text = str(error)
         return Visit(ledger, request).show("error", code=code, heading=heading, text=text)
 
-    routes = [route(path, page) for path, page in _PAGES.items()]
+    routes = [route(path, page) for path, page in PAGES.items()]
     app = Starlette(
         routes=routes, exception_handlers={LedgerError: explain, HTTPException: explain}
     )

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from turnledger import Usage
 from turnledger.describing import describe_event
-from turnledger.printable import one_line, printable
+from turnledger.printable import counted, one_line, printable
 from turnledger.web import markup, prose
 
 
@@ -50,10 +50,6 @@ def _number(count: int | None) -> str:
     return "" if count is None else f"{count:,}"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _command(tenant: str, name: str, *ids: str, options: str = "") -> str:
     start = shlex.join(["turnledger", *([] if tenant == "default" else ["--tenant", tenant]), name])
     if any(id.startswith("-") for id in ids):
@@ -74,7 +70,7 @@ _templates.globals |= {"command": _command, "asset": asset}
 _templates.filters |= {
     "arguments": markup.arguments,
     "as_json": markup.as_json,
-    "counted": _counted,
+    "counted": counted,
     "day": _day,
     "described": describe_event,
     "digest": lambda text: b64encode(sha256(text.encode()).digest()).decode(),

@@ -8,8 +8,7 @@ from turnledger import Compaction, ContextGuard, ContextSize, Ledger, Message, S
 from turnledger.cli.chat.endpoint import Endpoint, NoReply
 from turnledger.cli.chat.terminal import Terminal
 from turnledger.cli.chat.tools import TOOLS, Fetch, Memory, answer
-from turnledger.cli.output import counted
-from turnledger.printable import one_line
+from turnledger.printable import counted, one_line
 
 # The guard clips an exchange's results to a quarter of the room. Half of that allows for a
 # tokenizer that counts higher than the estimate.

@@ -65,8 +65,7 @@ def chat(
     """
     endpoint = connect(format.value, base_url)
     context.call_on_close(endpoint.client.close)
-    ledger = open_ledger(context, create=True)
-    ledger = ledger if user is None else ledger.for_user(user)
+    ledger = open_ledger(context, create=True, user=user)
     known = id is not None and ledger.exists(id := full_id(ledger, id))
     session = ledger.create() if id is None else ledger.session(id, create=True)
 
