@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from rich.cells import cell_len
 
 from support.conversation import (
     assistant,
@@ -164,6 +165,16 @@ def test_stored_text_never_reaches_the_terminal_as_escapes_or_markup(cli, on_dis
             ran = cli(*command, *extra)
             assert "[bold red]x[/nope]" in ran.out
             assert not re.search("[\x07\x1b\x9b\u202e\r]", ran.out + ran.err)
+
+
+def test_only_the_last_column_gives_way_to_a_narrow_terminal(cli, on_disk, monkeypatch):
+    on_disk.create("注文-" + "x" * 30, title="A title that is too long for the terminal")
+    piped = cli("list").out.splitlines()
+    assert cell_len(piped[0].partition("STATUS")[0]) == cell_len(piped[1].partition("active")[0])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "40")
+    shown = re.sub(r"\x1b\[[0-9;]*m", "", cli("list").out).splitlines()
+    assert shown == [piped[0], piped[1].partition("A title")[0] + "A title tha…"]
 
 
 def test_a_reader_that_stops_early_causes_no_traceback(ledger, url):
