@@ -12,6 +12,7 @@ from turnledger.batches import Batch
 from turnledger.extension_handles import AggregateHandle
 from turnledger.markdown import markdown_line, markdown_quote
 from turnledger.memory.events import HANDOFF_FROM, HANDOFF_TO
+from turnledger_domain.errors import MissingExtra
 from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.originals import original_of, with_original
@@ -38,7 +39,6 @@ from turnledger_domain.session.events import (
     message_of,
 )
 from turnledger_domain.streams import StreamId
-from turnledger_domain.tokens import estimate_tokens
 from turnledger_domain.values import checked_id, checked_text
 from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
@@ -96,7 +96,6 @@ __all__ = [
     "absolute_url",
     "checked_id",
     "checked_text",
-    "estimate_tokens",
     "in_thread",
     "join_record",
     "markdown_line",
@@ -108,9 +107,26 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    if name == "PostgresStore":  # It needs the postgres extra.
-        from turnledger_infrastructure.stores.postgres import PostgresStore
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name != "PostgresStore":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            from turnledger_infrastructure.stores.postgres import PostgresStore
+        except MissingExtra as missing:
+            return _refusing(missing)
+        return PostgresStore
+
+    def _refusing(missing: MissingExtra) -> type:
+        """`import *` and `help` ask for every name, so only making the store may fail."""
+
+        class PostgresStore:
+            def __init__(self, *arguments: object, **options: object) -> None:
+                raise missing
 
         return PostgresStore
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

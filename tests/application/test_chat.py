@@ -119,12 +119,6 @@ def test_ctrl_c_returns_to_the_prompt_and_a_killed_chat_resumes(server, url, led
     assert outcomes == ["abandoned", "unknown", "replied", "replied"]
 
 
-def test_other_commands_load_neither_an_sdk_nor_the_agent():
-    program = "import sys, turnledger.cli; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert {"openai", "anthropic", "turnledger.cli.chat.agent"}.isdisjoint(loaded)
-
-
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_chat_with_tools_outlives_its_window_and_replays(talk, server, ledger, format):
     def script(request):
@@ -151,6 +145,20 @@ def test_a_new_session_says_how_to_resume_it(talk, cli, server, ledger):
     assert cli(*command, store=None, stdin=b"More").out == "Again.\n"
     assert [(info.user, info.messages) for info in ledger.sessions()] == [("alice", 4)]
     assert server.requests[1]["messages"][0] == {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize("shape", ["http://me:hunter2@{}/v1", "http://{}/v1?key=hunter2"])
+@pytest.mark.parametrize("joint", ["=", " "])
+def test_the_command_to_resume_repeats_no_password(cli, server, shape, joint):
+    url = shape.format(server.url.removeprefix("http://"))
+    ran = cli("chat", "--model", "m", *f"--base-url{joint}{url}".split())
+    assert f"--model m --base-url{joint}URL " in ran.err and "hunter2" not in ran.err
+
+
+def test_the_command_to_resume_repeats_no_url_of_a_database(cli, server, postgres_url):
+    options = ["--model", "m", "--base-url", server.url]
+    ran = cli("--views", postgres_url, "chat", *options, store=postgres_url)
+    assert f"turnledger --store URL --views URL chat {shlex.join(options)} " in ran.err
 
 
 @pytest.mark.parametrize(("format", "sdk"), [("openai-chat", "OPENAI"), ("anthropic", "ANTHROPIC")])

@@ -1,4 +1,4 @@
-"""Commands that examine the log, and the one that rebuilds the views from it."""
+"""Commands that examine the log."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,12 +7,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from turnledger import ModelCall, Recorded, rebuild_order
+from turnledger import ModelCall, Recorded
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, open_ledger, replay_at
 from turnledger.describing import describe_event
-from turnledger.printable import one_line
+from turnledger.printable import counted, one_line
 
 OptionalId = Annotated[str | None, typer.Argument(metavar="[ID]", help="By default, all sessions.")]
 
@@ -56,8 +56,7 @@ def events(
         out.print_table(["SESSION", "VERSION", "TIME", "ACTOR", "TYPE", "WHAT"], rows)
     else:
         out.note("No events.")
-    if page.cursor:
-        out.note(f"There are more: --cursor {page.cursor}")
+    out.note_more(page)
 
 
 def _event_json(event: Recorded) -> dict[str, object]:
@@ -147,33 +146,10 @@ def verify(
     else:
         for problem in report.problems:
             out.say(one_line(str(problem)), "red")
-        checked = (
-            f"{out.counted(report.events, 'event')} in {out.counted(report.streams, 'stream')}"
-        )
-        verdict = "no damage" if report.ok else out.counted(len(report.problems), "problem")
+        checked = f"{counted(report.events, 'event')} in {counted(report.streams, 'stream')}"
+        verdict = "no damage" if report.ok else counted(len(report.problems), "problem")
         out.say(f"Checked {checked}: {verdict}.")
     if not report.ok:
         if save_anchor:
             out.note("No anchor was saved.")
         raise typer.Exit(4)
-
-
-def rebuild(
-    context: typer.Context,
-    view: Annotated[
-        str | None, typer.Argument(metavar="[VIEW]", help="catalog, transcript or memory.")
-    ] = None,
-    order: Annotated[
-        bool, typer.Option("--order", help="First rebuild a JSONL store's order file.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Build the views afresh from the log."""
-    if order:
-        out.note(f"The order file now ends at position {rebuild_order(context.obj.store)}.")
-    rebuilt = open_ledger(context).rebuild(view)
-    if as_json:
-        out.print_json(rebuilt)
-        return
-    for status in rebuilt:
-        out.say(f"Rebuilt {status.name} from {out.counted(status.position, 'event')}.")

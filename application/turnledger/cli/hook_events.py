@@ -3,20 +3,19 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 import msgspec
 
 from turnledger import InvalidArgument, Ledger, StoreNotFound, estimate_tokens
+from turnledger.cli.hook_replies import Reply, written
 from turnledger.cli.options import Target
 from turnledger.cli.output import note
 from turnledger.printable import one_line
 
 BUDGET = 2000
 
+_ACTOR = "claude-code"
 _CAP = 10_000
-
-Reply: TypeAlias = dict[str, object]
 
 
 class _Event(msgspec.Struct):
@@ -40,17 +39,13 @@ def respond(given: bytes, target: Target, user: str | None, budget: int) -> Repl
     if event.hook_event_name == "SessionStart":
         try:
             with target.open(create=False) as ledger:
-                return _brief(_scoped(ledger, target, user), event, budget)
+                return _brief(target.scoped(ledger, user=user, actor=_ACTOR), event, budget)
         except StoreNotFound as error:
             # That is how every first session starts, so it is only logged.
             note(f"Warning: There is no briefing. {error}")
     elif event.hook_event_name in ("PreCompact", "SessionEnd"):
         _save(event, target, user)
     return {}
-
-
-def written(reply: Reply) -> str:
-    return json.dumps(reply, ensure_ascii=False) + "\n"
 
 
 def _save(event: _Event, target: Target, user: str | None) -> None:
@@ -63,7 +58,7 @@ def _save(event: _Event, target: Target, user: str | None) -> None:
         note(one_line(f"Warning: Nothing was saved, as there is no transcript at {path}."))
         return
     with target.open(create=True) as opened:
-        ledger = _scoped(opened, target, user)
+        ledger = target.scoped(opened, user=user, actor=_ACTOR)
         for imported in ledger.import_file(path):
             for warning in imported.warnings:
                 note(one_line(f"Warning: {imported.id}: {warning}"))
@@ -88,8 +83,3 @@ def _brief(ledger: Ledger, event: _Event, budget: int) -> Reply:
         # A smaller budget drops what matters least, where a cut would drop the last heading.
         budget = int(min(budget, estimate_tokens(text)) * _CAP / length * 0.95)
     return {}
-
-
-def _scoped(ledger: Ledger, target: Target, user: str | None) -> Ledger:
-    ledger = ledger if user is None else ledger.for_user(user)
-    return ledger.acting_as(target.actor or "claude-code")

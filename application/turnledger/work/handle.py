@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import turnledger
-from turnledger.extend import Event, checked_id, estimate_tokens
+from turnledger.extend import Event, checked_id
 from turnledger.work import delegation
 from turnledger.work.aggregate import Work
 from turnledger.work.brief import brief
@@ -50,6 +50,7 @@ class WorkHandle:
         return self._handle.state
 
     def refresh(self) -> None:
+        """Take in what other writers have committed."""
         self._handle.refresh()
 
     def replay(self, *, version: int | None = None, at: datetime | str | None = None) -> Work:
@@ -61,10 +62,10 @@ class WorkHandle:
         self.refresh()
         return list(self.state.ready)
 
-    def brief(self, *, budget: int = 1000) -> Briefing:
+    def briefing(self, *, budget: int = 1000) -> Briefing:
         """What an agent needs to carry on, within an estimated `budget` of tokens."""
         self.refresh()
-        return turnledger.Briefing(*brief(self.state, budget, estimate_tokens))
+        return turnledger.Briefing(*brief(self.state, budget, turnledger.estimate_tokens))
 
     def pages(self) -> dict[str, str]:
         """The draft, the plan and the notepads as Markdown, by relative path."""
@@ -133,6 +134,7 @@ class WorkHandle:
         return self._run(tasks.block, task, reason)
 
     def unblock(self, task: str | WorkTask, *, reason: str = "") -> Receipt:
+        """Make a blocked task pending again."""
         return self._run(tasks.unblock, task, reason)
 
     def release(self, task: str | WorkTask, *, reason: str = "") -> Receipt:
@@ -144,6 +146,7 @@ class WorkHandle:
         return self._run(tasks.cancel, task, reason)
 
     def note(self, pad: Pad, text: str, *, key: str | None = None) -> Receipt:
+        """Add to a notepad. Notes are never edited."""
         return self._run(writing.note, pad, text, key=key)
 
     def delegate(self, task: str | WorkTask, *, agent: str) -> SessionHandle:

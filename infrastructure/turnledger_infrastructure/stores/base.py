@@ -59,7 +59,8 @@ class Store(ApplicationRecorder):
         """
 
     @abstractmethod
-    def head(self, stream: str) -> Head | None: ...
+    def head(self, stream: str) -> Head | None:
+        """Where the stream's last commit left it, or None if it has had none."""
 
     @abstractmethod
     def streams(self) -> Sequence[str]:
@@ -88,12 +89,13 @@ class Store(ApplicationRecorder):
         """
         return ()
 
-    def default_views(self) -> Views:
+    def _default_views(self) -> Views:
         """Where views go when the ledger is given no `views`."""
         return SqliteViews(None)
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release connections and files. Closing again does nothing."""
 
     def select_events(
         self,
