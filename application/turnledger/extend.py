@@ -12,6 +12,7 @@ from turnledger.batches import Batch
 from turnledger.extension_handles import AggregateHandle
 from turnledger.markdown import markdown_line, markdown_quote
 from turnledger.memory.events import HANDOFF_FROM, HANDOFF_TO
+from turnledger.page_names import page_name
 from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.originals import original_of, with_original
@@ -103,6 +104,7 @@ __all__ = [
     "markdown_quote",
     "message_of",
     "original_of",
+    "page_name",
     "split_record",
     "with_original",
 ]

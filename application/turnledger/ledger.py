@@ -37,7 +37,7 @@ from turnledger.extension_handles import AggregateHandle
 from turnledger.health import Health
 from turnledger.imported import Imported
 from turnledger.markdown import to_markdown
-from turnledger.memory import briefing, notes, remembering
+from turnledger.memory import briefing, knowledge, notes
 from turnledger.memory.notes_folder import NotesReport
 from turnledger.memory.quotes import Briefing
 from turnledger.model_calls import replaying, stretches
@@ -349,7 +349,7 @@ class Ledger:
         superseded: bool = False,
     ) -> list[Knowledge]:
         """What a user's sessions recorded, with what is shared, consolidated and oldest first."""
-        return remembering.knowledge(
+        return knowledge.knowledge(
             self._scope, user=user, kind=kind, area=area, key=key, superseded=superseded
         )
 

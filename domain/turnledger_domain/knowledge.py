@@ -65,6 +65,8 @@ class Knowledge(msgspec.Struct, frozen=True):
 
     `cites` are the messages there that it rests on. `extracted` says that only a model vouches for
     it. `conflicts` has the ids of live entries that give the same `key` other text.
+
+    Under `for_user`, another user's has no `user`, `session_id`, `version` or `cites`.
     """
 
     id: str

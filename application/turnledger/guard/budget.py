@@ -1,8 +1,5 @@
 """How large one call's request is, and how large it may be."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator
-
 import msgspec
 
 from turnledger.guard.meter import Meter, Size
@@ -11,14 +8,12 @@ from turnledger.model_calls.events import LastCall, ModelCalled
 from turnledger.model_calls.parameters import Parameters
 from turnledger.model_calls.storing import is_unchanged
 from turnledger.session import SessionHandle
-from turnledger_domain.errors import ContextOverflow
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.live_context import stale_now
 
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _ALWAYS_USEFUL_OUTPUT = 4096
 _LEAST_OUTPUT = 16  # Responses refuses a lower limit.
-_NAMED_PARTS = 4
 
 
 class ContextSize(msgspec.Struct, frozen=True):
@@ -39,6 +34,7 @@ class Budget:
     """An `estimate` is the meter's own figure, and `tokens` is one that has been corrected.
 
     `windows` has the smaller windows that providers' errors have stated, by format and model.
+    `fixed` has the estimate of each parameter that the model reads.
     """
 
     def __init__(
@@ -53,7 +49,7 @@ class Budget:
         self.settings, self.meter, self.session = settings, meter, session
         self.format, self.params = format, params
         self._windows, self._model = windows, params.recorded.get("model")
-        self._fixed = meter.parameters(params.recorded)
+        self.fixed = meter.parameters(params.recorded)
         self._fixed_bytes = len(msgspec.json.encode(params.recorded))
         self.reasoning_from = self._reasoning_from(session.state(LastCall).attempt)
         self._sized: tuple[object, dict[int, Size]] = None, {}
@@ -100,7 +96,7 @@ class Budget:
         }
 
     def estimate(self) -> int:
-        return sum(self._fixed.values()) + sum(size.tokens for size in self.sizes().values())
+        return sum(self.fixed.values()) + sum(size.tokens for size in self.sizes().values())
 
     def tokens(self) -> int:
         return self.calibration.corrected(self.estimate())
@@ -123,9 +119,14 @@ class Budget:
             self._windows[self.format, str(self._model)] = stated
 
     @property
+    def output(self) -> int:
+        """The output limit that the request asks for, or 0."""
+        return self._output()[1]
+
+    @property
     def reserved(self) -> int:
         """Output gets half the window at most. Beyond that, it is its limit that gives way."""
-        return min(self._output()[1], self.window // 2)
+        return min(self.output, self.window // 2)
 
     @property
     def room(self) -> int:
@@ -165,45 +166,14 @@ class Budget:
 
     def halve_greedy_output(self) -> bool:
         """An output limit that takes most of the window is the likeliest cause of an overflow."""
-        return self._output()[1] > self.window * 2 // 3 and self.lower_output(self.window // 2)
+        return self.output > self.window * 2 // 3 and self.lower_output(self.window // 2)
 
     def _least_output(self) -> int:
         thinking = self.params.recorded.get("thinking")
         thought = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
         least = _LEAST_OUTPUT + (thought if isinstance(thought, int) else 0)
-        return min(least, self._output()[1] or 1)
+        return min(least, self.output or 1)
 
     def _output(self) -> tuple[str, int]:
         asked = ((name, self.params.recorded.get(name)) for name in _OUTPUT_LIMITS)
         return next(((name, n) for name, n in asked if type(n) is int and n > 0), ("", 0))
-
-    def overflow(self, why: str, among: Collection[int] | None = None) -> ContextOverflow:
-        """An error that names the largest parts of the request, or of those messages in it."""
-        parts = Counter({f"the {name} parameter": size for name, size in self._fixed.items()})
-        for version, size in self.sizes().items():
-            if among is None or version in among:
-                parts[self._part(version, size)] += size.tokens
-        rate = self.calibration.rate
-        named = [f"{name} ({round(n * rate):,})" for name, n in parts.most_common(_NAMED_PARTS)]
-        return ContextOverflow(
-            f"The request of session {self.session.id} {why}. It takes about {self.tokens():,} "
-            f"tokens and {self.bytes():,} bytes, with {self._output()[1]:,} more tokens asked for "
-            f"output, in a window of {self.window:,}. The largest parts, in tokens: "
-            f"{', '.join(named)}. {' '.join(self._advice(parts))}"
-        )
-
-    def _advice(self, parts: Counter[str]) -> Iterator[str]:
-        if self.settings.compaction == "off":
-            yield "Compaction is off: call compact()."
-        yield "Shorten, unpin or retract what is largest, or use a model with a larger window."
-        if parts["smaller system messages"] > self.window // 4:
-            yield "Every distinct system message stays, unless it is made with turn_only=True."
-        if not self.calibration.counted and self.window < self.tokens() < 2 * self.window:
-            yield "If this model counts fewer tokens, give the guard its tokenizer as count_tokens."
-
-    def _part(self, version: int, size: Size) -> str:
-        role = self.state.live[version].role
-        pinned = "pinned " if version in self.state.pinned else ""
-        if size.tokens > self.window // 10:
-            return f"the {pinned}{role} message at version {version}"
-        return f"smaller {pinned}{role} messages"

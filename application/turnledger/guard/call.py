@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from turnledger.guard.budget import Budget
 from turnledger.guard.fitting import Fitter
+from turnledger.guard.overflow import overflow
 from turnledger.model_calls.attempts import Attempt
 from turnledger.model_calls.events import Failure, LastCall, ModelCalled
 from turnledger.steps import Outside, Steps
@@ -107,15 +108,15 @@ class Call:
     def _step_up(self, error: Exception, fault: Fault) -> Steps[bool]:
         try:
             return (yield from self._fitter.after(fault))
-        except ContextOverflow as overflow:
-            _raise_for(overflow, error)
+        except ContextOverflow as hopeless:
+            _raise_for(hopeless, error)
 
     def _give_up(self, error: Exception, fault: Fault, *, exhausted: bool) -> NoReturn:
         if fault.kind != "overflow":
             raise error
         tries = self._budget.settings.max_attempts
         then = f"in each of {tries} attempts" if exhausted else "and nothing more can be left out"
-        _raise_for(self._budget.overflow(f"was refused as too long {then}"), error)
+        _raise_for(overflow(self._budget, f"was refused as too long {then}"), error)
 
     def _heed_last_ending(self) -> Steps[None]:
         """A stream that overflowed midway could not be retried, so this call takes the step."""
@@ -152,9 +153,9 @@ class Call:
         )
 
 
-def _raise_for(overflow: ContextOverflow, refusal: Exception) -> NoReturn:
-    overflow.reply = refusal.reply if isinstance(refusal, Failed) else None
-    raise overflow from refusal
+def _raise_for(error: ContextOverflow, refusal: Exception) -> NoReturn:
+    error.reply = refusal.reply if isinstance(refusal, Failed) else None
+    raise error from refusal
 
 
 def failure_of(fault: Fault, error: str | None = None) -> Failure:

@@ -5,9 +5,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from turnledger import compacting
-from turnledger.guard import options
+from turnledger.guard import choosing
 from turnledger.guard.budget import Budget
-from turnledger.guard.options import Option
+from turnledger.guard.choosing import Option
 from turnledger.guard.settings import Compaction
 from turnledger.memory import bridging, carrying, handoff
 from turnledger.memory.handoff_briefing import Terms
@@ -30,7 +30,7 @@ class Compactor:
         session, settings = self._budget.session, self._settings
         if settings.compaction == "off" or session._compacting:
             return False
-        choose = partial(options.choose, self._budget, under, needed, to_the_request)
+        choose = partial(choosing.choose, self._budget, under, needed, to_the_request)
         if (option := choose()) is None:
             return False
         session._stream.require_current()

@@ -3,6 +3,7 @@
 from turnledger.guard.budget import Budget
 from turnledger.guard.clipping import Clipper
 from turnledger.guard.compactor import Compactor
+from turnledger.guard.overflow import overflow
 from turnledger.model_calls import requests
 from turnledger.model_calls.calibration import Calibration
 from turnledger.model_calls.events import LastCall
@@ -37,7 +38,7 @@ class Fitter:
             if budget.tokens() <= self._room() or not (yield from self._shrink(self._room())):
                 break
         if budget.tokens() > budget.ceiling or budget.bytes() > budget.settings.max_bytes:
-            raise budget.overflow("cannot be made to fit")
+            raise overflow(budget, "cannot be made to fit")
         budget.fit_output()
 
     def after(self, fault: Fault) -> Steps[bool]:
@@ -112,7 +113,7 @@ class Fitter:
         """Edit nothing if what can never be taken out is too large by itself."""
         budget, (staying, least) = self._budget, self._irreducible()
         if budget.calibration.corrected(least) > budget.ceiling:
-            raise budget.overflow("cannot fit, however much is clipped or compacted", staying)
+            raise overflow(budget, "cannot fit, however much is clipped or compacted", staying)
 
     def _irreducible(self) -> tuple[set[int], int]:
         """The messages that no edit takes out, and the estimate of the request at its smallest."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
 
@@ -64,7 +64,7 @@ class Settings:
                 least[name] = optional
         for name, smallest in least.items():
             checked_count(getattr(self, name), name, least=smallest)
-        checked_choices([self.compaction], "compaction mode", ("summarize", "handoff", "off"))
+        checked_choices([self.compaction], "compaction mode", get_args(Mode))
         if type(self.threshold) not in (int, float) or not 0 < self.threshold <= 1:
             raise InvalidArgument(
                 f"threshold is a share of the window, such as 0.8, not {self.threshold!r}."

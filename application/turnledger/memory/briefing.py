@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from turnledger.memory import carrying, remembering
+from turnledger.memory import carrying, knowledge
 from turnledger.memory.composing import Line, compose, lines
 from turnledger.memory.quotes import Briefing, Quote
 from turnledger.memory.recollection import Recollection, recollect
@@ -103,7 +103,7 @@ class _Sources:
         self._ledger, self._scope, self._user, self._labels = ledger, ledger._scope, user, labels
         latest = ledger.sessions(user=user, labels=labels, limit=None if labels else 100)
         self._sessions = {s.id: s.labels for s in latest if labels or s.user == user}
-        entries = remembering.entries(self._scope, user, everyone=user is None and bool(labels))
+        entries = knowledge.entries(self._scope, user, everyone=user is None and bool(labels))
         self._live = [entry for entry in entries if not entry.superseded_by]
 
     def knowledge(self) -> list[Entry]:
@@ -113,7 +113,9 @@ class _Sources:
         """A query reaches past the labels for knowledge, since a fact may matter to any task."""
         mine = (e for e in self._live if self._is_selected(e) or _is_for(e, self._user))
         at = {(r.stream.id, r.version): entry for entry in mine for r in entry.records}
-        facts = self._search(query, ["fact"], None, _FACTS)
+        # One user's ledger would hide where a shared fact is, which is how its entry is found.
+        tenant = self._ledger._scoped(replace(self._scope, user=None))
+        facts = _relevant(tenant.search(query, user=self._user, role="fact", limit=_FACTS))
         for order, entry in enumerate(filter(None, (at.get(_place(hit)) for hit in facts))):
             yield Line(carrying.heading_of(entry), carrying.described(entry), order - _FACTS)
         for order, hit in enumerate(islice(self._said(query), _MESSAGES)):
@@ -124,7 +126,14 @@ class _Sources:
     def _said(self, query: str) -> Iterator[Hit]:
         """Agents retry calls and handoffs copy turns, so the best hits are often alike."""
         seen: list[set[str]] = []
-        for hit in self._search(query, ["user", "assistant"], self._labels, _MESSAGES_LOOKED_AT):
+        hits = self._ledger.search(
+            query,
+            user=self._user,
+            labels=self._labels,
+            role=["user", "assistant"],
+            limit=_MESSAGES_LOOKED_AT,
+        )
+        for hit in _relevant(hits):
             words = set(re.findall(r"\w+", hit.snippet.lower()))
             if any(len(words & other) >= _ALIKE * len(words | other) for other in seen):
                 continue
@@ -165,9 +174,9 @@ class _Sources:
     def _is_selected(self, entry: Entry) -> bool:
         return bool(self._labels) and any(r.stream.id in self._sessions for r in entry.records)
 
-    def _search(self, query: str, roles: list[str], labels: Labels | None, limit: int) -> list[Hit]:
-        hits = self._ledger.search(query, user=self._user, labels=labels, role=roles, limit=limit)
-        return [hit for hit in hits if hit.score >= hits[0].score * _LEAST_RELEVANCE]
+
+def _relevant(hits: list[Hit]) -> list[Hit]:
+    return [hit for hit in hits if hit.score >= hits[0].score * _LEAST_RELEVANCE]
 
 
 def _is_for(entry: Entry, user: str | None) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from turnledger.extension_handles import AggregateHandle
-from turnledger.memory import remembering
+from turnledger.memory import knowledge
 from turnledger.memory.composing import Heading, Line, compose, lines, pinned
 from turnledger.memory.quotes import Quote, as_places
 from turnledger.memory.recollection import Recollection, recollect
@@ -55,7 +55,7 @@ def standing_lines(stream: Stream[Session], known: Recollection) -> tuple[list[L
 
 def _standing(stream: Stream[Session], known: Recollection) -> list[Entry]:
     """What the session and those before it recorded, in order, or what has superseded that."""
-    reachable = remembering.reachable(stream, known.knowledge) if known.knowledge else []
+    reachable = knowledge.reachable(stream, known.knowledge) if known.knowledge else []
     by_id = {id: entry for entry in reachable for id in entry.ids}
     standing: dict[Entry, None] = {}
     for entry in filter(None, (by_id.get(record.data.id) for record in known.knowledge)):

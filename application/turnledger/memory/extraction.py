@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from turnledger.extension_handles import following
 from turnledger.memory import remembering
 from turnledger.memory.events import Extracted
+from turnledger.memory.knowledge import reachable
 from turnledger.memory.notebook import Notebook
 from turnledger.steps import Outside, Steps
 from turnledger.stream import Stream
@@ -35,14 +36,12 @@ class Findings(NamedTuple):
 
     def events(self, stream: Stream[Session]) -> list[Event]:
         """Without what another extractor has covered, or an erasure has reached, meanwhile."""
-        read, reader = (
-            following(stream, Notebook).state().extracted_until,
-            stream.scope.parts.reader,
-        )
+        read = following(stream, Notebook).state().extracted_until
+        reader = stream.scope.parts.reader
         cited = ((item, item.sources()[0].versions[0][0]) for item in self.items)
         items = [item for item, at in cited if at > read and not reader.at(stream.id, at).erased]
         knowledge = [item for item in items if isinstance(item, Remembered)]
-        known = remembering.reachable(stream, []) if knowledge else []
+        known = reachable(stream, []) if knowledge else []
         progress = (item for item in items if isinstance(item, Extracted))
         return [*remembering.identified(knowledge, stream.state.user, known), *progress]
 

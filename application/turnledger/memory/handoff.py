@@ -18,9 +18,9 @@ from turnledger.memory.handoff_briefing import Terms, brief
 from turnledger.memory.notebook import Notebook
 from turnledger.memory.quotes import Quote, as_sources
 from turnledger.memory.recollection import as_pin, recollect
+from turnledger.model_calls.requests import unproven
 from turnledger.scope import Scope
 from turnledger.stream import Stream
-from turnledger_domain.blocks import Block, Reasoning
 from turnledger_domain.errors import SessionArchived, SessionExists, SessionNotFound
 from turnledger_domain.events import Event, Source
 from turnledger_domain.intake import admit
@@ -131,10 +131,7 @@ def _metadata(old: Stream[Session]) -> Iterator[Event]:
 
 def _copy(old: Stream[Session], draft: Draft, messages: Sequence[Message]) -> None:
     """Reasoning is bound to the old context, and usage has been counted there."""
-    copies = [
-        replace(m, usage=None, content=tuple(_unbound(block) for block in m.content))
-        for m in map(admit, messages)
-    ]
+    copies = [replace(unproven(admit(message)), usage=None) for message in messages]
     originals, pins = iter(messages), list[Event]()
     for event in appending.append(draft.state(), copies, lenient=True):
         if isinstance(event, Appended) and not event.delivers:
@@ -143,7 +140,3 @@ def _copy(old: Stream[Session], draft: Draft, messages: Sequence[Message]) -> No
             pins += [Pinned(draft.next_version)] if version in old.state.pinned else []
         draft.events.append(event)
     draft.events += pins
-
-
-def _unbound(block: Block) -> Block:
-    return Reasoning(block.text) if isinstance(block, Reasoning) else block

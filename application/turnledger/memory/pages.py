@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
 from operator import itemgetter
@@ -12,8 +12,8 @@ from turnledger.markdown import markdown_line as line
 from turnledger.markdown import markdown_quote as quote
 from turnledger.memory.checkpoints import Note
 from turnledger.memory.events import HANDOFF_FROM, HANDOFF_TO
-from turnledger.memory.page_names import PageNames
 from turnledger.memory.snapshots import Snapshot, SnapshotItem
+from turnledger.page_names import page_name, slug, with_digest
 from turnledger.printable import one_line
 from turnledger_domain.knowledge import Knowledge
 from turnledger_projections.catalog_entry import SessionInfo
@@ -43,27 +43,34 @@ def pages(
     sessions: Sequence[SessionNotes], knowledge: Sequence[Knowledge], others: Mapping[str, str]
 ) -> dict[str, str]:
     """Text by relative path, with an index. The same events always give the same bytes."""
-    names, by_id = PageNames(), {entry.id: entry for entry in knowledge}
+    by_id = {entry.id: entry for entry in knowledge}
     found: dict[str, Blocks] = {}
     for session in sessions:
         if session.note.log and (info := session.info).created_at:
-            found[names.dated("sessions", info.created_at, info.title, info.id)] = _note(session)
+            found[_dated("sessions", info.created_at, info.title, info.id, found)] = _note(session)
     for day, items in _by_day(sessions).items():
         found[f"daily/{day}.md"] = _day(day, items)
     areas = defaultdict[str, list[Knowledge]](list)
     for entry in knowledge:
-        areas[entry.area].append(entry)
+        areas[entry.area.lower()].append(entry)
         if entry.kind == "decision":
-            found[names.dated("decisions", entry.time, entry.text, entry.id)] = [
+            found[_dated("decisions", entry.time, entry.text, entry.id, found)] = [
                 f"# {line(one_line(entry.text, 100))}",
                 *_entry(entry, by_id),
             ]
     for area, entries in areas.items():
-        found[names.plain("memory", area)] = _area(area, entries, by_id)
+        found[f"memory/{page_name(area)}.md"] = _area(entries, by_id)
     if artifacts := list(_artifacts(sessions, knowledge)):
         found["artifacts.md"] = ["# Artifacts", "\n".join(artifacts)]
     texts = {path: "\n\n".join(blocks) + "\n" for path, blocks in found.items()} | dict(others)
     return texts | {"index.md": "\n\n".join(_index(texts, knowledge)) + "\n"}
+
+
+def _dated(folder: str, time: datetime, title: str, id: str, taken: Container[str]) -> str:
+    """The title `a` and the id `b-c` would share a name with `a-b` and `c`. The later gives way."""
+    start = f"{folder}/{time:%Y-%m-%d}-{slug(title)}"
+    path = f"{start}-{page_name(id)}.md"
+    return f"{start}-{with_digest(id)}.md" if path in taken else path
 
 
 def _note(session: SessionNotes) -> Iterator[str]:
@@ -122,8 +129,8 @@ def _lead(item: SnapshotItem) -> str:
     return f"{item.time:%H:%M} ({item.version}) {label}:"
 
 
-def _area(area: str, entries: Sequence[Knowledge], by_id: Mapping[str, Knowledge]) -> Iterator[str]:
-    yield f"# {line(area)}"
+def _area(entries: Sequence[Knowledge], by_id: Mapping[str, Knowledge]) -> Iterator[str]:
+    yield f"# {line(entries[0].area)}"
     for entry in sorted(entries, key=lambda entry: bool(entry.superseded_by)):
         standing = "superseded" if entry.superseded_by else "in conflict" if entry.conflicts else ""
         yield f"## {entry.kind.capitalize()} {entry.id}" + (f" ({standing})" if standing else "")
@@ -147,15 +154,14 @@ def _entry(entry: Knowledge, by_id: Mapping[str, Knowledge]) -> Iterator[str]:
         *(("Conflicts with", c) for c in entry.conflicts),
     ]
     facts += [(how, f"{id}: {by_id[id].text}") for how, id in related if id and id in by_id]
-    source = f"{_who(entry.session_id, entry.user)}, version {entry.version}, {_when(entry.time)}"
+    source = f"{_source(entry)}, {_when(entry.time)}"
     yield "\n".join([*(f"- {k}: {line(v)}" for k, v in facts if v), f"- Source: {source}"])
 
 
 def _artifacts(sessions: Iterable[SessionNotes], knowledge: Iterable[Knowledge]) -> Iterator[str]:
     for entry in knowledge:
         if entry.kind == "artifact" and not entry.superseded_by:
-            source = f"{_who(entry.session_id, entry.user)}, version {entry.version}"
-            yield f"- {_item(entry.path or '')}: {line(entry.text)} ({source})"
+            yield f"- {_item(entry.path or '')}: {line(entry.text)} ({_source(entry)})"
     for info, _, snapshots in sessions:
         made = (item for snapshot in snapshots for item in snapshot.made if item.kind == "changed")
         for path, version in {item.text: item.version for item in made}.items():
@@ -182,6 +188,12 @@ def _item(text: str) -> str:
     """At the start of a list item, a few more marks would open a heading or another list."""
     escaped = line(text)
     return re.sub(r"^(\d*)([#+=.)-])", r"\1\\\2", escaped)
+
+
+def _source(entry: Knowledge) -> str:
+    if not entry.session_id:
+        return "another user's session"
+    return f"{_who(entry.session_id, entry.user)}, version {entry.version}"
 
 
 def _who(session_id: str, user: str | None) -> str:

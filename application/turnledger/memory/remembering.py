@@ -1,24 +1,22 @@
-"""Records knowledge, and reads it back consolidated."""
+"""Checks a piece of knowledge, links it to what is known, and records it."""
 
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from msgspec.structs import replace
 
-from turnledger.scope import Scope
+from turnledger.memory.knowledge import around, as_seen, entries
 from turnledger.stream import Stream
 from turnledger_domain import values
-from turnledger_domain.errors import InvalidArgument, ProjectionFailed, StoreError
+from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.knowledge import Entry, Kind, Knowledge, Record, Remembered, consolidate
 from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.events import message_of
 from turnledger_domain.streams import require_version
-from turnledger_infrastructure.logs import log
 
 _FULL_PATH = re.compile(r"(?:/|[A-Za-z]:[\\/]|\\\\|[A-Za-z][\w+.-]*://)[^\s\"'`<>]+")
 _PATH_IN_TEXT = re.compile(rf"(?<![\w.~/:-]){_FULL_PATH.pattern}(?<![.,;:)])")
@@ -70,7 +68,7 @@ def remember(
 
     def decide(session: Session) -> list[Event]:
         session.require_unarchived()
-        known[:] = entries(stream.scope, session.user) if old_ids else _around(stream, new)
+        known[:] = entries(stream.scope, session.user) if old_ids else around(stream, new)
         replaced = (id for old in old_ids for id in _to_supersede(known, old, new).ids)
         linked = replace(new, supersedes=tuple(sorted(replaced)), cites=_cited(stream, versions))
         written[:] = identified([linked], session.user, known)
@@ -80,7 +78,9 @@ def remember(
     assert stream.time is not None
     mine = Record(stream.id, version, stream.time, written[0])
     earlier = sorted((r for entry in known for r in entry.records), key=lambda record: record.time)
-    return next(e for e in consolidate([*earlier, mine]) if mine in e.records).knowledge()
+    return as_seen(
+        stream.scope, next(e for e in consolidate([*earlier, mine]) if mine in e.records)
+    )
 
 
 def identified(new: Iterable[Remembered], user: str | None, known: list[Entry]) -> list[Remembered]:
@@ -113,55 +113,3 @@ def _cited(stream: Stream[Session], versions: Iterable[int]) -> tuple[int, ...]:
         if message is None or message.erased:
             raise InvalidArgument(f"{stream.id} has no message to cite at version {version}.")
     return tuple(sorted(set(versions)))
-
-
-def entries(scope: Scope, user: str | None, *, everyone: bool = False) -> list[Entry]:
-    view = scope.parts.knowledge
-    records = scope.parts.runner.query(
-        view, lambda db: view.records(db, scope.tenant, user, everyone=everyone)
-    )
-    return consolidate(records)
-
-
-def reachable(stream: Stream[Session], instead: Iterable[Record]) -> list[Entry]:
-    """All that the session's user knows, or `instead`: a failing view must fail no commit."""
-    return _or_else(stream, partial(entries, stream.scope, stream.state.user), instead)
-
-
-def _around(stream: Stream[Session], new: Remembered) -> list[Entry]:
-    """Only what bears on a new record, so that recording does not slow as knowledge grows."""
-    parts, owned = stream.scope.parts, replace(new, user=stream.state.user)
-    read = partial(parts.knowledge.around, tenant=stream.scope.tenant, new=owned)
-    return _or_else(stream, lambda: consolidate(parts.runner.query(parts.knowledge, read)), [])
-
-
-def _or_else(
-    stream: Stream[Session], read: Callable[[], list[Entry]], instead: Iterable[Record]
-) -> list[Entry]:
-    try:
-        return read()
-    except (ProjectionFailed, StoreError) as error:
-        log.warning("knowledge_unavailable", session=stream.id.id, detail=str(error))
-        return consolidate(instead)
-
-
-def knowledge(
-    scope: Scope,
-    *,
-    user: str | None,
-    kind: str | Iterable[str] | None,
-    area: str | None,
-    key: str | None,
-    superseded: bool,
-) -> list[Knowledge]:
-    kinds = values.checked_choices(kind, "kind of knowledge", get_args(Kind))
-    user, possible = scope.user_filter(user)
-    found = entries(scope, user, everyone=user is None) if possible else []
-    return [
-        entry
-        for entry in map(Entry.knowledge, found)
-        if (not kinds or entry.kind in kinds)
-        and area in (None, entry.area)
-        and key in (None, entry.key)
-        and (superseded or not entry.superseded_by)
-    ]

@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from turnledger.model_calls import parameters, requests, storing
+from turnledger.model_calls import requests, storing
 from turnledger.model_calls.events import ModelCalled, ParameterStored
+from turnledger.model_calls.recordable import recordable
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event, Source
 from turnledger_domain.intake import admit
@@ -27,7 +28,7 @@ def begin(
     session: SessionState, last: ModelCalled, format: str, request: Mapping[str, Any]
 ) -> list[Event]:
     key, given = _conversation(format, request)
-    params = parameters.recordable(given)
+    params = recordable(given)
     pool = _context(session, format)
     size = len(pool)
     sent = to_runs(_places(params.pop(key), pool))

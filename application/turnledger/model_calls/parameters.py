@@ -1,35 +1,25 @@
-"""Splits a call's parameters into what `send` is given and what is recorded."""
+"""A guarded call's parameters: what `send` is given, kept in step with what is recorded."""
 
 from collections.abc import Callable, Iterable, Mapping
-from enum import Enum
 from inspect import signature
-from typing import Any, get_origin
+from typing import Any
 
-import msgspec
-
-from turnledger_domain.errors import InvalidArgument, InvalidMessage
-from turnledger_domain.values import MAX_DEPTH, clean_json, clean_text
+from turnledger.model_calls.recordable import is_class, is_transport, recordable
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.values import MAX_DEPTH, clean_text
 from turnledger_infrastructure.formats.fields import is_model
 
 _SUPPLY_CONTEXT = ("messages", "input", "previous_response_id", "conversation")
-# These say how to reach a provider, not what to ask it, and several hold credentials.
-_TRANSPORT = {
-    *("timeout", "max_retries", "num_retries", "client", "http_client"),
-    *("extra_headers", "extra_query", "headers", "default_headers"),
-    *("api_key", "api_base", "base_url", "api_version", "azure_ad_token", "vertex_credentials"),
-    *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
-}
-_MCP_CREDENTIALS = ("authorization", "authorization_token", "headers")
 
 
 class Parameters:
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self._transport = {n: v for n, v in given.items() if n in _TRANSPORT or _is_omitted(v)}
+        self._transport = {n: v for n, v in given.items() if is_transport(n, v)}
         self._asked = {n: _copied(v) for n, v in given.items() if n not in self._transport}
         self._transport.pop("system", None)
         for name in _SUPPLY_CONTEXT:
             self._transport.pop(name, None)
-        self.recorded = {name: _recorded(name, value) for name, value in self._asked.items()}
+        self.recorded = recordable(self._asked)
         self._guessed = False
         _refuse_other_context(self.recorded)
         _check_system(self.recorded.get("system"))
@@ -72,12 +62,6 @@ class Parameters:
         return asked | self._transport
 
 
-def recordable(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A host's own request as JSON, without what only says how to reach the provider."""
-    asked = ((n, v) for n, v in given.items() if n not in _TRANSPORT and not _is_omitted(v))
-    return {name: _recorded(name, value) for name, value in asked}
-
-
 def _refuse_other_context(params: Mapping[str, Any]) -> None:
     extra = params.get("extra_body")
     for fields in (params, extra if isinstance(extra, dict) else {}):
@@ -97,14 +81,6 @@ def _check_system(system: object) -> None:
         raise InvalidArgument(f"system= is text or a list of blocks, not {type(system).__name__}.")
 
 
-def _is_omitted(value: object) -> bool:
-    return type(value).__name__ in ("NotGiven", "Omit")
-
-
-def _is_class(value: object) -> bool:
-    return isinstance(value, type) or get_origin(value) is not None
-
-
 def _copied(value: Any, depth: int = 0) -> Any:
     """An iterator becomes a list, to outlast a retry. An SDK's own kinds of object stay as is."""
     if isinstance(value, str):
@@ -112,7 +88,7 @@ def _copied(value: Any, depth: int = 0) -> Any:
     if (
         depth > MAX_DEPTH
         or isinstance(value, bytes | bytearray)
-        or _is_class(value)
+        or is_class(value)
         or is_model(value)
     ):
         return value
@@ -121,52 +97,3 @@ def _copied(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, Mapping):
         return [_copied(item, depth + 1) for item in value]
     return value
-
-
-def _recorded(name: str, value: object) -> Any:
-    try:
-        plain = clean_json(_as_json(value, 0))
-    except InvalidMessage as error:
-        raise InvalidArgument(
-            f"{name}= cannot be recorded. {error} If it is no part of the request, bind it to "
-            "`send` with functools.partial."
-        ) from None
-    if name in ("tools", "mcp_servers") and isinstance(plain, list):
-        for entry in plain:
-            if isinstance(entry, dict) and (name == "mcp_servers" or entry.get("type") == "mcp"):
-                for field in _MCP_CREDENTIALS:
-                    entry.pop(field, None)
-    return plain
-
-
-def _as_json(value: Any, depth: int) -> Any:
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, str) or depth > MAX_DEPTH:
-        return value
-    if _is_class(value):
-        return _schema(value)
-    if is_model(value):
-        return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    if isinstance(value, Mapping):
-        given = ((key, item) for key, item in value.items() if not _is_omitted(item))
-        # As in JSON, a number that is a key becomes text. `logit_bias` is often written so.
-        return {str(k) if type(k) is int else k: _as_json(v, depth + 1) for k, v in given}
-    if isinstance(value, list | tuple):
-        return [_as_json(item, depth + 1) for item in value]
-    return value
-
-
-def _schema(cls: Any) -> Any:
-    try:
-        if hasattr(cls, "model_json_schema"):
-            return cls.model_json_schema()
-        if get_origin(cls) is None and issubclass(cls, msgspec.Struct):
-            return msgspec.json.schema(cls)
-        from pydantic import TypeAdapter
-
-        return TypeAdapter(cls).json_schema()
-    except (TypeError, RuntimeError):
-        raise InvalidMessage(
-            f"The class {getattr(cls, '__name__', cls)} has no JSON schema."
-        ) from None

@@ -35,7 +35,7 @@ class Request(NamedTuple):
 def build(
     session: SessionState, format: str, params: Mapping[str, Any], reasoning_from: int
 ) -> Request:
-    messages = [_unproven(m) if m.version < reasoning_from else m for m in session.live.values()]
+    messages = [unproven(m) if m.version < reasoning_from else m for m in session.live.values()]
     context = formats.render(format, messages, stale=stale_now(session))
     others = {name: value for name, value in params.items() if name != "system"}
     system = clean_json(params.get("system"))
@@ -59,7 +59,7 @@ def canonical(value: object) -> bytes:
     return json.dumps(value, sort_keys=True, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def _unproven(message: Message) -> Message:
+def unproven(message: Message) -> Message:
     """Every renderer leaves out reasoning that lacks its provider's proof."""
     if not any(isinstance(block, Reasoning) for block in message.content):
         return message

@@ -33,7 +33,7 @@ def split(
 def is_unchanged(last: ModelCalled, name: str, value: object) -> bool:
     """Whether a parameter that is stored apart is as it was in that attempt."""
     stored = last.stored.get(name)
-    return stored.fingerprint == _fingerprint(value) if stored else False
+    return stored is not None and stored.fingerprint == _fingerprint(value)
 
 
 def _fingerprint(value: object) -> str:

@@ -12,6 +12,7 @@ from turnledger_domain.errors import LogRewound
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.stores.base import LAST
 from turnledger_projections.search.analyzer import snippet
+from turnledger_projections.search.passages import FACT
 from turnledger_projections.search.query import Pointer, SearchQuery
 
 
@@ -19,6 +20,7 @@ class Hit(msgspec.Struct, frozen=True):
     """A message or a fact that matched. A higher `score` is a better match, within one search.
 
     `before` and `after` are the neighbours that were asked for, in order, with a score of 0.
+    Under `for_user`, a fact that another user shared has an empty `session_id` and `version` 0.
     """
 
     session_id: str
@@ -39,6 +41,8 @@ def read_hit(scope: Scope, query: SearchQuery, pointer: Pointer, score: float) -
     if (passage := scope.parts.memory.coverage.passage_of(event)) is None:
         return None
     text, role, time = passage.text, passage.role, passage.time
+    if role == FACT and not scope.sees(stream):  # Sharing a fact does not share its source.
+        return Hit("", 0, score, text, snippet(text, query.text), role, time)
     return Hit(stream.id, event.version, score, text, snippet(text, query.text), role, time)
 
 

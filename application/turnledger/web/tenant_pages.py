@@ -31,7 +31,7 @@ def search(visit: Visit) -> Response:
     hits = visit.ledger.search(
         visit.text("q") or "", user=visit.text("user"), role=visit.text("role"), limit=limit
     )
-    titles = _titles(visit, {hit.session_id for hit in hits})
+    titles = _titles(visit, {hit.session_id for hit in hits if hit.session_id})
     more = limit + _HITS if len(hits) == limit < _MOST_HITS else None
     return visit.show("search", hits=hits, titles=titles, more=more)
 
@@ -40,9 +40,7 @@ def knowledge(visit: Visit) -> Response:
     known = visit.ledger.knowledge(
         user=visit.text("user"), kind=visit.text("kind"), area=visit.text("area"), superseded=True
     )
-    entries = visit.page_of(known[::-1])
-    ids = {entry.session_id for entry in entries}
-    return visit.show("knowledge", entries=entries, unseen=ids - set(_titles(visit, ids)))
+    return visit.show("knowledge", entries=visit.page_of(known[::-1]))
 
 
 def works(visit: Visit) -> Response:
@@ -58,9 +56,8 @@ def work(visit: Visit) -> Response:
 
 
 def _titles(visit: Visit, ids: set[str]) -> dict[str, str]:
-    """A shared fact may come from another user's session, which is left out and goes unnamed."""
     titles = {}
     for id in ids:
-        with suppress(SessionNotFound):
+        with suppress(SessionNotFound):  # It may have been erased since the search.
             titles[id] = visit.ledger.info(id).title or id
     return titles

@@ -16,7 +16,7 @@ from turnledger.extend import HANDOFF_FROM, HANDOFF_TO, AggregateHandle, Event, 
 from turnledger.work import ties
 from turnledger.work.aggregate import Work
 from turnledger.work.events import Delegated
-from turnledger.work.rules.guards import broken, id_of, require_plan, task_in
+from turnledger.work.rules.checks import broken, id_of, require_plan, task_in
 from turnledger.work.values import WorkTask
 
 if TYPE_CHECKING:

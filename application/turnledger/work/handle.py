@@ -14,7 +14,7 @@ from turnledger.work.brief import brief
 from turnledger.work.events import Pad, Section
 from turnledger.work.pages import pages
 from turnledger.work.rules import planning, reviewing, tasks, writing
-from turnledger.work.rules.guards import checked_ids, id_of
+from turnledger.work.rules.checks import checked_ids, id_of
 from turnledger.work.values import DraftEntry, WorkTask
 
 if TYPE_CHECKING:

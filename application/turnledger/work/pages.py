@@ -1,24 +1,19 @@
 """A work as Markdown pages, in which no stored text can become a heading, a link or a checkbox."""
 
-import re
 from collections.abc import Iterable, Iterator
-from hashlib import sha256
 from typing import get_args
 
 from turnledger.extend import markdown_line as line
 from turnledger.extend import markdown_quote as quote
+from turnledger.extend import page_name
 from turnledger.work.aggregate import Work
 from turnledger.work.events import Pad, Section
 from turnledger.work.values import WorkPlan, WorkTask
 
-_PLAIN = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
-_DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)[0-9]")  # Windows has no files of these names.
-_LONGEST = 64
-
 
 def pages(work: Work) -> dict[str, str]:
     """Markdown by relative POSIX path. The same events always give the same bytes."""
-    stem, found = _stem(work.name), {}
+    stem, found = page_name(work.name), {}
     if work.draft:
         found[f"drafts/{stem}.md"] = _draft(work)
     if work.plan:
@@ -27,14 +22,6 @@ def pages(work: Work) -> dict[str, str]:
         if any(note.pad == pad for note in work.notes):
             found[f"notepads/{stem}/{pad}.md"] = _notepad(work, pad)
     return {path: "\n\n".join(blocks) + "\n" for path, blocks in found.items()}
-
-
-def _stem(name: str) -> str:
-    """A plain name is its own. No plain name has an underscore, so none can match a hashed one."""
-    if _PLAIN.fullmatch(name) and len(name) <= _LONGEST and not _DEVICES.fullmatch(name):
-        return name
-    slug = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:32] or "work"
-    return f"{slug}_{sha256(name.encode()).hexdigest()[:24]}"
 
 
 def _draft(work: Work) -> Iterator[str]:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support.conversation import calls, sql, turns, user
-from turnledger import InvalidArgument, Ledger, SessionArchived
+from turnledger import InvalidArgument, Ledger, Message, SessionArchived
 
 
 def texts(entries):
@@ -166,3 +166,30 @@ def test_remember_returns_the_entry_as_the_whole_of_the_users_knowledge_has_it(l
         key = chance.choice([None, None, "k", "l"])
         entry = session.remember(text, key=key, shared=shared, supersedes=replaced)
         assert session.user is None or entry in ledger.knowledge(user=session.user)
+
+
+@pytest.mark.parametrize("owner", ["alice", None])
+def test_one_users_ledger_shows_a_shared_fact_and_not_where_it_came_from(ledger, owner, tmp_path):
+    session = ledger.create("private-id", user=owner)
+    said = session.append(Message.user("Look up")).version
+    session.remember("The sky is blue", kind="decision", shared=True, cites=said)
+    session.remember("Sky maps: https://example.com/sky", kind="artifact", shared=True)
+    bob = ledger.for_user("bob")
+    bob.notes(tmp_path / "notes")
+    entry, hit = bob.knowledge()[0], bob.search("blue", neighbours=2)[0]
+    assert (entry.user, entry.session_id, entry.version, entry.cites) == (None, "", 0, ())
+    assert (hit.session_id, hit.version, hit.before) == ("", 0, ())
+    for shown in (
+        entry,
+        hit,
+        bob.briefing(query="blue"),
+        [page.read_text() for page in (tmp_path / "notes").rglob("*.md")],
+        bob.create().remember("The sky is blue", kind="decision", shared=True),
+    ):
+        assert "is blue" in str(shown) and "private-id" not in str(shown)
+        assert "alice" not in str(shown)
+
+    for reader in (ledger, *([ledger.for_user(owner)] if owner else [])):
+        entry, hit = reader.knowledge(user=owner)[0], reader.search("maps", user=owner)[0]
+        assert (entry.user, entry.cites) == (owner, (said,))
+        assert entry.session_id == hit.session_id == "private-id"

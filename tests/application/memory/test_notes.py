@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 
 from support.conversation import assistant, result, sql, user
 from turnledger import InvalidArgument, Ledger, ToolCall
+from turnledger.extend import page_name
 
 HOSTILE = "# Title\n- [x] [link](http://x.example) <script>\x1b[31m\x00 ../../up\n===\n```"
 NOTE = "sessions/2026-03-01-move-billing-chat-42.md"
@@ -183,3 +184,25 @@ def test_a_long_title_is_cut_between_words(on_disk, folder):
     on_disk.create("s", title=title).checkpoint(state="Begun")
     name = "sessions/2026-03-01-never-drop-a-table-move-billing-to-the-s.md"
     assert name in on_disk.notes(folder).written
+
+
+def test_a_work_and_an_area_and_a_session_get_their_file_names_by_one_rule(on_disk, folder):
+    for name in ("rate-limits", "rate limits", "con", "名" * 256):
+        on_disk.work(name).draft("scope", "All of it")
+        session = on_disk.create(name, title="名" * 100)
+        session.checkpoint(state="Begun")
+        session.remember(name, area=name.upper())
+        written = on_disk.notes(folder).written
+        stem = page_name(name)
+        assert {f"drafts/{stem}.md", f"memory/{stem}.md"} <= set(written)
+        assert any(
+            path.startswith("sessions/") and path.endswith(f"-{stem}.md") for path in written
+        )
+    assert page_name("rate-limits") == "rate-limits"
+    assert page_name("Rate limits").startswith("rate-limits_")
+
+
+def test_a_title_and_an_id_that_run_together_as_another_pair_do_get_their_own_page(on_disk, folder):
+    on_disk.create("b-c", title="a").checkpoint(state="One")
+    on_disk.create("c", title="a-b").checkpoint(state="Two")
+    assert sum(path.startswith("sessions/") for path in on_disk.notes(folder).written) == 2

@@ -119,7 +119,7 @@ def test_any_name_gives_a_safe_file_of_its_own(in_memory):
     paths = [path for name in names for path in planned(in_memory, name).pages()]
     paths += planned(in_memory, PurePosixPath(paths[1]).stem).pages()
     assert len({path.lower() for path in paths}) == len(names) + 1
-    assert all(re.fullmatch(r"plans/(?!con\.)[a-z0-9][a-z0-9_-]{0,63}\.md", p) for p in paths)
+    assert all(re.fullmatch(r"plans/(?!con\.)[^\W_][\w-]{0,63}\.md", p) for p in paths)
 
 
 def saying(ledger, text):

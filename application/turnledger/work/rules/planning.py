@@ -9,7 +9,7 @@ import turnledger
 from turnledger.extend import Event, checked_id, checked_text
 from turnledger.work.aggregate import Work
 from turnledger.work.events import Planned
-from turnledger.work.rules.guards import (
+from turnledger.work.rules.checks import (
     broken,
     checked_ids,
     checked_words,

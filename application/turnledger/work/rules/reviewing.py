@@ -4,7 +4,7 @@ import turnledger
 from turnledger.extend import Event, checked_id, checked_text
 from turnledger.work.aggregate import Work
 from turnledger.work.events import Finished, Reviewed
-from turnledger.work.rules.guards import broken, listed, require_plan, task_in
+from turnledger.work.rules.checks import broken, listed, require_plan, task_in
 
 
 def review(

@@ -3,7 +3,7 @@
 from turnledger.extend import Event, checked_id, checked_text
 from turnledger.work import events as ev
 from turnledger.work.aggregate import Work
-from turnledger.work.rules.guards import broken, checked_words, listed, task_in
+from turnledger.work.rules.checks import broken, checked_words, listed, task_in
 from turnledger.work.values import WorkTask
 
 

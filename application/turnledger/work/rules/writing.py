@@ -6,7 +6,7 @@ import turnledger
 from turnledger.extend import Event, checked_id, checked_text
 from turnledger.work import events as ev
 from turnledger.work.aggregate import Work
-from turnledger.work.rules.guards import (
+from turnledger.work.rules.checks import (
     broken,
     checked_choice,
     checked_words,
