@@ -27,8 +27,9 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.peers
-	$(BIN)/python benchmarks/scaling.py
+	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.search
+	$(BIN)/python -m benchmarks.million
 	$(BIN)/python benchmarks/viewer.py
 
 recall: $(VENV)/.dev

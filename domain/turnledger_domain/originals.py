@@ -43,7 +43,8 @@ def original_of(message: Message) -> Any:
             if len(hole) > 2:
                 is_json = hole[2] == "json"
                 filling = msgspec.json.decode(filling) if is_json else holder[last] + filling
-            holder[last] = filling if type(filling) is str else clean_json(filling)
+            plain = type(filling) is str and filling.isascii()
+            holder[last] = filling if plain else clean_json(filling)
     except (LookupError, AttributeError, TypeError, ValueError, msgspec.DecodeError):
         return None  # A rewrite gave the message other blocks.
     return root[0]

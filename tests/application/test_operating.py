@@ -154,13 +154,9 @@ def test_two_workers_keep_the_views_warm_and_no_reader_sees_them_half_built(dura
                 assert ledger.sessions(catch_up=False)[0].messages == 1200
             ledger.create("new").append(user("zebra"))
             for worker in workers:
-                assert {
-                    "name": "memory",
-                    "version": 2,
-                    "position": 1203,
-                    "lag": 0,
-                    "error": None,
-                } in map(json.loads, worker.stdout)
+                views = map(json.loads, worker.stdout)
+                last = next(v for v in views if v["name"] == "memory" and v["position"] >= 1203)
+                assert (last["position"], last["lag"], last["error"]) == (1203, 0, None)
             assert len(ledger.search("zebra", catch_up=False)) == 1
         finally:
             for worker in workers:

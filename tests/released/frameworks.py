@@ -52,6 +52,12 @@ def graph(ledger):
     return graphs.agent(LedgerSaver(ledger), route=graphs.a_task_for_each_call)
 
 
+def pausing_graph(ledger):
+    """It pauses before the tool of a subgraph that has a history of its own."""
+    saver, inner = LedgerSaver(ledger), graphs.agent(interrupt_before=["tools"])
+    return graphs.chain(saver, graphs.consulting(inner)).with_config(callbacks=[saver.callback])
+
+
 class Trip(MessagesState):
     stops: list[str]
 

@@ -77,6 +77,9 @@ def test_each_framework_goes_on(old):
     frameworks.graph(old).invoke(Command(resume="yes"), frameworks.thread("graph"))
     assert old.resume("graph").context()[-2].text == "the answer was yes"
 
+    frameworks.pausing_graph(old).invoke(None, frameworks.thread("graph-paused"))
+    assert "refunded" in [message.text for message in old.resume("graph-paused").history()]
+
 
 def test_erasure_follows_the_sources_that_were_recorded(old):
     def holds(text):

@@ -18,6 +18,7 @@ STORIES = (
     adapters.pydantic_ai,
     adapters.langgraph,
     adapters.langgraph_subgraph,
+    adapters.langgraph_paused,
     imports.every_format,
     erasures.by_each_selector,
     erasures.through_a_copy,

@@ -9,7 +9,14 @@ from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from openai.types.responses import ResponseReasoningItem
 from pydantic_ai import TextPart, ThinkingPart, ToolCallPart
 
-from released.frameworks import graph, nested_graph, openai_turn, pydantic_turn, thread
+from released.frameworks import (
+    graph,
+    nested_graph,
+    openai_turn,
+    pausing_graph,
+    pydantic_turn,
+    thread,
+)
 from support.graphs import say
 from turnledger import Ledger
 from turnledger.integrations.openai_agents import LedgerSession
@@ -70,3 +77,11 @@ def langgraph_subgraph(ledger):
         {"messages": [("user", "Plan a trip")], "stops": ["Lyon"]}, thread("graph-nested")
     )
     assert nested_graph(ledger).get_state(thread("graph-nested")).values == state
+
+
+def langgraph_paused(ledger):
+    agent, config = pausing_graph(ledger), thread("graph-paused")
+    say(agent, "lookup 17", config)
+    agent.invoke(None, config)
+    say(agent, "refund 17", config)
+    assert ledger.session("graph-paused").status == "waiting"
