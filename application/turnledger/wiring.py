@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from threading import Lock
+from typing import TYPE_CHECKING, NamedTuple
 
 from turnledger.agent_import.events import FileRead
 from turnledger.memory.events import EVENTS as MEMORY_EVENTS
@@ -37,6 +38,14 @@ if TYPE_CHECKING:
 Message._parser = formats.parse
 
 
+class _Declared(NamedTuple):
+    catalog: Catalog
+    transcript: Transcript
+    memory: MemoryIndex
+    knowledge: KnowledgeView
+    runner: Runner
+
+
 class Parts:
     """What a ledger shares with every ledger that is scoped from it."""
 
@@ -52,13 +61,13 @@ class Parts:
         embedder: Embedder | None,
         search_tool_output: bool,
     ) -> None:
-        projections = list(projections)
+        self._added = list(projections)
         self.clock = clock or _now
         self.registry = Registry([*_built_in_events(), *events])
-        for projection in projections:
+        for projection in self._added:
             self.registry.register(getattr(projection, "events", ()))
-        coverage = Coverage(self.registry.class_of, bool(search_tool_output))
-        self.vectors = None if embedder is None else _vector_index(coverage, embedder)
+        self._coverage = Coverage(self.registry.class_of, bool(search_tool_output))
+        self.vectors = None if embedder is None else _vector_index(self._coverage, embedder)
         named_views = None if views is None else open_views(views)
         self.store = url if isinstance(url, Store) else open_store(url, create=create)
         self._views = named_views or self.store._default_views()
@@ -66,17 +75,44 @@ class Parts:
         self.reader = Reader(self.store, mapper)
         self.writer = Writer(self.store, mapper)
         self.feed = LogFeed(self.store, mapper)
-        self.catalog, self.transcript = Catalog(), Transcript()
-        self.knowledge = KnowledgeView()
-        self.memory = MemoryIndex(coverage)
+        self._declared: _Declared | None = None
+        self._declaring = Lock()
         try:
             _require_apart(self.store, self._views)
-            every = [self.catalog, self.transcript, self.memory, self.knowledge, *projections]
-            every += [self.vectors] if self.vectors else []
-            self.runner = Runner(self.feed, self._views, every, log)
+            if self._added:  # A bad one is refused now, and not at the first query.
+                self._declare()
         except InvalidArgument:
             self.close()
             raise
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._declare().catalog
+
+    @property
+    def transcript(self) -> Transcript:
+        return self._declare().transcript
+
+    @property
+    def memory(self) -> MemoryIndex:
+        return self._declare().memory
+
+    @property
+    def knowledge(self) -> KnowledgeView:
+        return self._declare().knowledge
+
+    @property
+    def runner(self) -> Runner:
+        return self._declare().runner
+
+    def _declare(self) -> _Declared:
+        """Declaring the views' tables would be most of the cost of opening a ledger."""
+        with self._declaring:
+            if self._declared is None:
+                built_in = Catalog(), Transcript(), MemoryIndex(self._coverage), KnowledgeView()
+                every = [*built_in, *self._added, *([self.vectors] if self.vectors else [])]
+                self._declared = _Declared(*built_in, Runner(self.feed, self._views, every, log))
+            return self._declared
 
     def close(self) -> None:
         self._views.close()

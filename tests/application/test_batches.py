@@ -162,6 +162,12 @@ def test_an_original_comes_back_exactly(value, text):
     assert json.dumps(original_of(session.context()[0])) == json.dumps(value)
 
 
+def test_an_original_is_the_same_before_and_after_it_is_stored():
+    message = with_original(Message.user("a\ud800"), {"said": "a\ud800"})
+    [stored] = Ledger("memory://").create(history=[message]).context()
+    assert original_of(message) == original_of(stored) == {"said": "a\ufffd"}
+
+
 def test_an_original_repeats_no_text_and_follows_an_edit():
     message = with_original(Message.user("card 4111"), {"said": ["card 4111"]})
     assert "4111" not in str(message.shape)
