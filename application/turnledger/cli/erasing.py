@@ -1,11 +1,12 @@
 """The erase command."""
 
+import shlex
 import sys
 from typing import Annotated, Any
 
 import typer
 
-from turnledger import Erasure, InvalidArgument
+from turnledger import Erasure, InvalidArgument, Ledger, ProjectionFailed, StoreError
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.describing import describe_erased
@@ -44,6 +45,8 @@ def erase(
     else:
         for line in _describe(receipt, "Would erase" if dry_run else "Erased"):
             out.say(line)
+    if id is not None and any(part.whole and part.id == id for part in receipt.parts):
+        _note_sub_agents(ledger, id)
     if receipt.unreadable:
         out.note(
             f"Damage hid the user, or a chosen version, of: "
@@ -63,6 +66,22 @@ def _confirm(plan: Erasure) -> None:
         raise InvalidArgument(
             ("" if answer else "\n") + "Nothing was erased. To skip the question, add --yes."
         )
+
+
+def _note_sub_agents(ledger: Ledger, id: str) -> None:
+    """Only a label ties them to the session, and erasure follows no label."""
+    family = [id]
+    try:
+        for parent in family:
+            children = ledger.sessions(labels={"parent": parent}, limit=None)
+            family += sorted({child.id for child in children}.difference(family))
+    except (ProjectionFailed, StoreError) as error:  # The erasure itself has not failed.
+        out.note(f"Any sub-agents' sessions are left, and could not be listed: {error}")
+        return
+    if left := family[1:]:
+        out.note(f"This leaves {counted(len(left), 'session')} of its sub-agents. To erase them:")
+    for child in left:
+        out.note(f"  turnledger erase {'-- ' * child.startswith('-')}{shlex.quote(child)}")
 
 
 def _describe(receipt: Erasure, verb: str) -> list[str]:

@@ -5,8 +5,9 @@ from turnledger import MissingExtra
 try:
     import Crypto  # noqa: F401  eventsourcing's recorder cases import it.
     import pytest
-except ImportError as missing:
-    raise MissingExtra(f"The conformance kit needs {missing.name}", extra="testing") from None
+except ImportError:
+    need = "The conformance kit needs pytest and pycryptodome"
+    raise MissingExtra(need, extra="testing") from None
 
 # This must precede the import, or a failed case would not show the values that it compared.
 pytest.register_assert_rewrite(f"{__name__}.cases")
