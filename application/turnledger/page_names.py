@@ -28,7 +28,7 @@ def with_digest(text: str) -> str:
 
 def slug(text: str) -> str:
     # Some file systems store accents apart from their letters, and would report another name.
-    letters = unicodedata.normalize("NFKD", text[: _LONGEST_SLUG * 8].lower())
+    letters = unicodedata.normalize("NFKD", text[: _LONGEST_SLUG * 8]).casefold()
     bare = unicodedata.normalize("NFC", "".join(c for c in letters if not unicodedata.combining(c)))
     words = "-".join(re.findall(r"[^\W_]+", bare))
     if len(words) > _LONGEST_SLUG:  # Cut at a word's end, if there is one.

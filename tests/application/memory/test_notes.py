@@ -202,7 +202,11 @@ def test_a_work_and_an_area_and_a_session_get_their_file_names_by_one_rule(on_di
     assert page_name("Rate limits").startswith("rate-limits_")
 
 
-def test_a_title_and_an_id_that_run_together_as_another_pair_do_get_their_own_page(on_disk, folder):
-    on_disk.create("b-c", title="a").checkpoint(state="One")
-    on_disk.create("c", title="a-b").checkpoint(state="Two")
-    assert sum(path.startswith("sessions/") for path in on_disk.notes(folder).written) == 2
+@pytest.mark.parametrize(("one", "other"), [("a", "a-b"), ("™", "tm-b"), ("Maße", "Masse b")])
+def test_titles_and_ids_that_run_together_get_their_own_pages_even_if_case_is_ignored(
+    on_disk, folder, one, other
+):
+    on_disk.create("b-c", title=one).checkpoint(state="One")
+    on_disk.create("c", title=other).checkpoint(state="Two")
+    written = on_disk.notes(folder).written
+    assert len({path.casefold() for path in written if path.startswith("sessions/")}) == 2
