@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from turnledger import Ledger
+import turnledger  # `Ledger` imports this module, so it is named only when a hint is read.
 
 
 def create_viewer(
-    ledger: Ledger, *, token: str | None = None, hosts: Iterable[str] | None = None
+    ledger: turnledger.Ledger, *, token: str | None = None, hosts: Iterable[str] | None = None
 ) -> Callable[[Any, Any, Any], Awaitable[None]]:
     """A read-only ASGI application that shows what `ledger` can see. It needs the `web` extra.
 
@@ -22,7 +21,7 @@ def create_viewer(
     return build(ledger, token, hosts)
 
 
-def html(ledger: Ledger, id: str) -> str:
+def html(ledger: turnledger.Ledger, id: str) -> str:
     from turnledger.web.standalone import page
 
     return page(ledger, id)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import typing
 
 from surface import library, outputs, product, record, reference
 from surface.annotations import hints, is_ours, parts
@@ -59,6 +60,12 @@ def test_users_can_name_every_type_that_they_are_given_or_asked_for():
     private = {cls.__name__ for cls in used if is_ours(cls) and cls not in things.values()}
     # One is `erase`'s default, which nobody should pass, and the other lists keyword arguments.
     assert private == {"Unset", "Options"}
+
+
+def test_a_framework_can_read_the_hints_of_a_method_that_is_given_as_a_tool():
+    for name, function in signatures():
+        if "integrations" not in name and not name.endswith(".__init__"):
+            typing.get_type_hints(function)
 
 
 def test_options_are_keyword_only():

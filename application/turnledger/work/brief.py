@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum, auto
 
-import turnledger
+from turnledger import InvalidArgument
 from turnledger.extend import Source
 from turnledger.work.aggregate import Work
 from turnledger.work.fitting import Line, fit
@@ -37,7 +37,7 @@ def brief(work: Work, budget: int, count: Callable[[str], int]) -> tuple[str, tu
     It is empty if the work is, or if not even its heading fits. No id is ever cut.
     """
     if type(budget) is not int or budget < 0:
-        raise turnledger.InvalidArgument(f"budget is a whole number of tokens, not {budget!r}.")
+        raise InvalidArgument(f"budget is a whole number of tokens, not {budget!r}.")
     if not work.version:
         return "", ()
     lines = [*_overview(work), *_tasks(work), *_reviews(work), *_delegations(work)]

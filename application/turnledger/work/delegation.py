@@ -11,7 +11,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
-import turnledger
+from turnledger import LedgerError, SessionExists
 from turnledger.extend import HANDOFF_FROM, HANDOFF_TO, AggregateHandle, Event, checked_id
 from turnledger.work import ties
 from turnledger.work.aggregate import Work
@@ -38,7 +38,7 @@ def delegate(
     if id != known.session_id:
         handle.execute(lambda work: _succeed(work, Delegated(task, first, id, agent)))
     if not ledger.exists(id):
-        with suppress(turnledger.SessionExists):
+        with suppress(SessionExists):
             labels = {ties.TASK: task, ties.AGENT: agent}
             title = f"{work.name}: {task} ({agent})"
             return ledger.create(id, user=work.user, title=title, labels=labels, work=work.name)
@@ -49,7 +49,7 @@ def bridge_children(ledger: Ledger, work: Work, task: str) -> None:
     """A finished task is a moment to bridge. The task is done whatever becomes of that."""
     for given in work.delegations:
         if given.task == task:
-            with suppress(turnledger.LedgerError):
+            with suppress(LedgerError):
                 ledger.session(given.session_id).bridge(trigger="task")
 
 

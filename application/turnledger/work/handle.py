@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-import turnledger
+from turnledger import Briefing, Receipt, SessionHandle, estimate_tokens
 from turnledger.extend import Event, checked_id
 from turnledger.work import delegation
 from turnledger.work.aggregate import Work
@@ -18,7 +18,7 @@ from turnledger.work.rules.checks import checked_ids, id_of
 from turnledger.work.values import DraftEntry, WorkTask
 
 if TYPE_CHECKING:
-    from turnledger import Briefing, Ledger, Receipt, SessionHandle
+    from turnledger import Ledger
 
 
 class WorkHandle:
@@ -65,7 +65,7 @@ class WorkHandle:
     def briefing(self, *, budget: int = 1000) -> Briefing:
         """What an agent needs to carry on, within an estimated `budget` of tokens."""
         self.refresh()
-        return turnledger.Briefing(*brief(self.state, budget, turnledger.estimate_tokens))
+        return Briefing(*brief(self.state, budget, estimate_tokens))
 
     def pages(self) -> dict[str, str]:
         """The draft, the plan and the notepads as Markdown, by relative path."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-import turnledger
+from turnledger import AggregateNotFound, Erased, SessionQuarantined
 from turnledger.work.aggregate import Work
 from turnledger.work.values import Status
 
@@ -38,9 +38,9 @@ def works(ledger: Ledger, user: str | None) -> list[WorkInfo]:
     for name in ledger.aggregates(Work, user=user):
         try:
             work = ledger.aggregate(Work, name, user=user).state
-        except turnledger.SessionQuarantined:
+        except SessionQuarantined:
             found.append(WorkInfo(name, "damaged"))
-        except (turnledger.Erased, turnledger.AggregateNotFound):
+        except (Erased, AggregateNotFound):
             continue  # It was erased after it was listed.
         else:
             found += [_info(work)] if work.version else []

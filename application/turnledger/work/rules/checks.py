@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-import turnledger
+from turnledger import InvalidArgument, WorkRuleBroken
 from turnledger.extend import checked_id, checked_text
 from turnledger.work.aggregate import Work
 from turnledger.work.values import WorkPlan, WorkTask
@@ -13,9 +13,9 @@ T = TypeVar("T")
 _MOST_LISTED = 20
 
 
-def broken(work: Work, rule: str, text: str) -> "turnledger.WorkRuleBroken":
+def broken(work: Work, rule: str, text: str) -> WorkRuleBroken:
     where = f"Work {work.name}: " if work.name else ""
-    return turnledger.WorkRuleBroken(f"{where}{text} (Rule: {rule}.)", rule=rule)
+    return WorkRuleBroken(f"{where}{text} (Rule: {rule}.)", rule=rule)
 
 
 def require_unfinished(work: Work) -> None:
@@ -49,7 +49,7 @@ def id_of(task: str | WorkTask) -> str:
 def checked_ids(given: str | Iterable[str], what: str) -> tuple[str, ...]:
     """One id or several, each once."""
     if not isinstance(given, Iterable):
-        raise turnledger.InvalidArgument(f"Give a list of {what}s, not {type(given).__name__}.")
+        raise InvalidArgument(f"Give a list of {what}s, not {type(given).__name__}.")
     ids = [given] if isinstance(given, str) else given
     return tuple(dict.fromkeys(checked_id(id, what) for id in ids))
 
@@ -57,7 +57,7 @@ def checked_ids(given: str | Iterable[str], what: str) -> tuple[str, ...]:
 def checked_words(text: object, what: str) -> str:
     words = checked_text(text, what)
     if not words.strip():
-        raise turnledger.InvalidArgument(f"The {what} is blank. Give it some text.")
+        raise InvalidArgument(f"The {what} is blank. Give it some text.")
     return words
 
 
@@ -65,9 +65,7 @@ def checked_choice(choice: object, what: str, known: Sequence[T]) -> T:
     for each in known:
         if each == choice:
             return each
-    raise turnledger.InvalidArgument(
-        f"There is no {what} {choice!r}. Use one of: {listed(map(str, known))}."
-    )
+    raise InvalidArgument(f"There is no {what} {choice!r}. Use one of: {listed(map(str, known))}.")
 
 
 def listed(ids: Iterable[str]) -> str:

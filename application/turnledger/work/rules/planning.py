@@ -5,7 +5,7 @@ from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple, TypeVar
 
-import turnledger
+from turnledger import InvalidArgument
 from turnledger.extend import Event, checked_id, checked_text
 from turnledger.work.aggregate import Work
 from turnledger.work.events import Planned
@@ -53,7 +53,7 @@ def proposal(
 
 def plan(work: Work, proposed: Proposal) -> list[Event]:
     if proposed.goal is None or not proposed.tasks:
-        raise turnledger.InvalidArgument(
+        raise InvalidArgument(
             'A plan needs a goal and at least one task, such as tasks={"T1": "Add the route"}.'
         )
     require_unfinished(work)
@@ -140,7 +140,7 @@ def _by_task(given: object, what: str, check: Callable[[Any], T]) -> dict[str, T
     if given is None:
         return {}
     if not isinstance(given, Mapping):
-        raise turnledger.InvalidArgument(
+        raise InvalidArgument(
             f'{what} is a mapping by task id, such as {{"T1": ...}}, not {type(given).__name__}.'
         )
     return {checked_id(id, "task id"): check(value) for id, value in given.items()}

@@ -1,6 +1,6 @@
 """The gate at the end: every reviewer approves the work as it finally stands."""
 
-import turnledger
+from turnledger import InvalidArgument
 from turnledger.extend import Event, checked_id, checked_text
 from turnledger.work.aggregate import Work
 from turnledger.work.events import Finished, Reviewed
@@ -72,10 +72,10 @@ def _require_tasks_done(work: Work, verb: str) -> None:
 
 def _check_verdict(approved: object, reason: str, reopen: tuple[str, ...], as_of: object) -> None:
     if not isinstance(approved, bool):
-        raise turnledger.InvalidArgument(f"approved must be True or False, not {approved!r}.")
+        raise InvalidArgument(f"approved must be True or False, not {approved!r}.")
     if approved and reopen:
-        raise turnledger.InvalidArgument("Only a rejection reopens tasks. Pass approved=False.")
+        raise InvalidArgument("Only a rejection reopens tasks. Pass approved=False.")
     if not approved and not reason.strip():
-        raise turnledger.InvalidArgument("A rejection needs a reason. Say what has to change.")
+        raise InvalidArgument("A rejection needs a reason. Say what has to change.")
     if as_of is not None and type(as_of) is not int:
-        raise turnledger.InvalidArgument(f"as_of is a version of the work, not {as_of!r}.")
+        raise InvalidArgument(f"as_of is a version of the work, not {as_of!r}.")

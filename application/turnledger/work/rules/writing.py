@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-import turnledger
+from turnledger import Receipt
 from turnledger.extend import Event, checked_id, checked_text
 from turnledger.work import events as ev
 from turnledger.work.aggregate import Work
@@ -42,7 +42,7 @@ def assign(work: Work, agent: str) -> list[Event]:
 
 
 def _question(work: Work, question: object) -> DraftEntry:
-    if isinstance(question, DraftEntry | turnledger.Receipt):
+    if isinstance(question, DraftEntry | Receipt):
         question = question.version
     if type(question) is not int:
         question = checked_text(question, "question")
