@@ -165,7 +165,7 @@ def test_the_command_to_resume_repeats_no_url_of_a_database(cli, server, postgre
 def test_settings_come_from_the_environment(cli, server, monkeypatch, format, sdk):
     ours = {"MODEL": "small", "FORMAT": format, "MAX_TOKENS": "77", "TOOL_ROUNDS": "0"}
     for name, value in ours.items():
-        monkeypatch.setenv(f"TURNLEDGER_{name}", value)
+        monkeypatch.setenv(f"TURNLEDGER_CHAT_{name}", value)
     monkeypatch.setenv(f"{sdk}_BASE_URL", f"{server.url}/v1")
     server.queue("Hi.")
     assert cli("chat", stdin=b"Hello").out == "Hi.\n"

@@ -27,7 +27,8 @@ class Format(StrEnum):
 
 
 def _option(variable: str, metavar: str, help: str, **checks: Any) -> Any:
-    return typer.Option(envvar=f"TURNLEDGER_{variable}", metavar=metavar, help=help, **checks)
+    # A plain TURNLEDGER_USER would seem to confine `mcp` and every other command too.
+    return typer.Option(envvar=f"TURNLEDGER_CHAT_{variable}", metavar=metavar, help=help, **checks)
 
 
 def chat(
