@@ -20,7 +20,7 @@ Time = Annotated[Name | None, Field(description="ISO 8601, in UTC unless it name
 
 
 class Found(BaseModel):
-    session_id: str
+    session_id: str = Field(description="Empty for a fact that another user shared.")
     version: int
     role: str
     time: datetime
