@@ -94,7 +94,8 @@ def describe_event(event: Recorded) -> str:
         case ev.CallDecided():
             return f"{_call(data.call)} {'approved' if data.approved else 'denied'} {data.reason}"
     fields = data.fields if isinstance(data, UnknownEvent) else msgspec.to_builtins(data)
-    return " ".join(f"{name}={value!r}" for name, value in fields.items())
+    # A briefing's sources may be another user's sessions, which sharing a fact does not reveal.
+    return " ".join(f"{name}={value!r}" for name, value in fields.items() if name != "made_from")
 
 
 def _call(call: tuple[int, int]) -> str:

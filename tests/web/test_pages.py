@@ -273,8 +273,10 @@ def test_a_shared_fact_does_not_name_the_user_or_session_that_it_came_from(memor
     session = memory.create("private-id", user="alice")
     session.append(user("Hello"))
     session.remember("The sky is blue", shared=True)
-    for url in ("/knowledge", "/search?q=sky"):
-        page = visitor(memory.for_user("bob")).get(url)
+    bob = memory.for_user("bob")
+    briefed = bob.create("briefed").inject(bob.briefing()).version
+    for url in ("/knowledge", "/search?q=sky", f"/sessions/briefed/at/{briefed}"):
+        page = visitor(bob).get(url)
         assert "is blue" in page.text and not re.search("alice|private-id", page.text)
 
 
