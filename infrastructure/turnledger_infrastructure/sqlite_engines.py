@@ -98,18 +98,20 @@ def empty_write_ahead_log(engine: Engine) -> None:
             time.sleep(0.01)
 
 
-def fetch(cursor: sqlite3.Cursor, statement: str, parameters: Sequence[object]) -> list[Any]:
+def fetch(
+    connection: sqlite3.Connection, statement: str, parameters: Sequence[object]
+) -> list[Any]:
     """Decoding leniently costs a call for each text, so it waits until some text needs it."""
-    connection = cursor.connection
     connection.text_factory = str
     try:
-        return cursor.execute(statement, parameters).fetchall()
+        # A cursor that outlived an interrupt would hold its snapshot, and so block every erasure.
+        return connection.execute(statement, parameters).fetchall()
     except sqlite3.OperationalError as error:
         if hasattr(error, "sqlite_errorcode"):  # The driver's own decoding error has none.
             raise
     finally:
         connection.text_factory = _leniently
-    return cursor.execute(statement, parameters).fetchall()
+    return connection.execute(statement, parameters).fetchall()
 
 
 def _leniently(raw: bytes) -> str:

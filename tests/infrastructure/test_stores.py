@@ -1,7 +1,8 @@
 import sqlite3
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from turnledger_infrastructure.stores.sqlite import SqliteStore
 
 def test_a_commit_is_synced_to_disk(path):
     with closing(SqliteStore(path)) as store:
-        writer = store._writer.driver_connection
+        writer = store._idle[0].driver_connection
         assert writer.execute("PRAGMA synchronous").fetchone() == (2,)
         assert writer.execute("PRAGMA journal_mode").fetchone() == ("wal",)
 
@@ -29,16 +30,60 @@ def test_a_read_does_not_wait_for_a_writer_that_is_waiting_its_turn(on_disk, pat
     with ThreadPoolExecutor() as pool, closing(sqlite3.connect(path)) as rival:
         rival.execute("BEGIN IMMEDIATE")
         writing = pool.submit(session.append, user("waits"))
-        while not store._lock.locked():
+        while not store._write_lock.locked():
             time.sleep(0.001)
         assert on_disk.replay("s").version == 1
         rival.rollback()
         assert writing.result().version == 2
 
 
+@contextmanager
+def amid_a_read(handler):
+    """Call it where a signal's handler runs: after a statement starts and before its rows come."""
+
+    def profile(frame, event, called):
+        if event == "c_return" and called.__name__ == "execute":
+            sys.setprofile(None)
+            handler()
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def test_a_write_does_not_wait_for_a_read(on_disk):
+    session, store = on_disk.create("s"), on_disk._scope.parts.store
+    with (
+        ThreadPoolExecutor() as pool,
+        amid_a_read(lambda: pool.submit(session.append, user("meanwhile")).result(timeout=20)),
+    ):
+        store.streams()
+    assert session.version == 2
+
+
+def test_an_interrupted_read_does_not_hold_up_the_erasures_of_others(on_disk, path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    on_disk.create("s")
+    with pytest.raises(KeyboardInterrupt), amid_a_read(interrupt):
+        on_disk._scope.parts.store.streams()
+    with closing(sqlite3.connect(path, timeout=0)) as other:
+        assert other.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone() == (0, 0, 0)
+
+
+def test_closing_amid_a_read_leaves_no_file_open(path):
+    store = SqliteStore(path)
+    with amid_a_read(store.close):
+        store.max_notification_id()
+    assert [file.name for file in path.parent.glob(f"{path.name}*")] == [path.name]
+
+
 def test_a_failed_write_reaches_the_caller_and_the_next_one_works(on_disk):
     session = on_disk.create("s")
-    writer = on_disk._scope.parts.store._writer.driver_connection
+    writer = on_disk._scope.parts.store._idle[0].driver_connection
     writer.execute("PRAGMA max_page_count = 1")
     with pytest.raises(StoreError, match="full") as error:
         session.append(user("private " * 50_000))

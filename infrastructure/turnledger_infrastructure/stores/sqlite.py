@@ -6,7 +6,7 @@ going through Core adds half as much again to a durable insert.
 
 import sqlite3
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 from typing import Any, TypeVar, TypeVarTuple
@@ -81,15 +81,13 @@ class SqliteStore(Store):
     def __init__(self, path: Path, *, create: bool = True) -> None:
         self.path = path
         self._closed = False
-        self._lock = Lock()
+        self._write_lock = Lock()
+        self._idle: list[PoolProxiedConnection] = []
         self._engine = sqlite_engine(path, synchronous="FULL")
         try:
-            with self._lock:  # Until there is a writer, reads go to the pool.
-                self._log_id = self._open(create)
-                self._writer = self._engine.raw_connection()
-                self._cursor = _cursor_on(self._writer)
+            self._log_id = self._open(create)
         except BaseException as error:
-            self._engine.dispose()
+            self.close()
             if isinstance(error, DBAPIError | sqlite3.Error | OSError):
                 raise self._failure(error, "opened") from None
             raise
@@ -147,22 +145,13 @@ class SqliteStore(Store):
         return SqliteViews(self.path.with_name(f"{self.path.name}.views"))
 
     def _transact(self, work: Callable[[sqlite3.Cursor, *Ts], T], *arguments: *Ts) -> T:
-        with self._lock:
-            self._require_open()
-            cursor = self._cursor
-            try:
-                try:
-                    cursor.execute("BEGIN IMMEDIATE")
-                    result = work(cursor, *arguments)
-                    cursor.execute("COMMIT")
-                except BaseException:
-                    cursor.connection.rollback()
-                    raise
-            except sqlite3.IntegrityError:
-                raise IntegrityError("The version is taken.") from None
-            except sqlite3.Error as error:
-                raise self._failure(error, "written") from None
-        return result
+        try:
+            with self._write_lock:
+                return self._connected(_in_transaction, work, *arguments)
+        except sqlite3.IntegrityError:
+            raise IntegrityError("The version is taken.") from None
+        except (sqlite3.Error, DBAPIError) as error:
+            raise self._failure(error, "written") from None
 
     def head(self, stream: str) -> Head | None:
         rows = self._query(_HEAD, stream)
@@ -198,28 +187,43 @@ class SqliteStore(Store):
         return position
 
     def close(self) -> None:
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._writer.close()
-                self._engine.dispose()
+        with self._write_lock:
+            self._closed = True
+            self._disconnect()
 
     def _query(self, statement: str, *parameters: object) -> list[Any]:
-        """Use the writer's connection if it is idle: it needs no checkout, and has the pages."""
         try:
-            if not self._lock.locked():
-                with self._lock:
-                    self._require_open()
-                    return fetch(self._cursor, statement, parameters)
-            self._require_open()
-            with closing(self._engine.raw_connection()) as pooled:
-                return fetch(_cursor_on(pooled), statement, parameters)
+            return self._connected(fetch, statement, parameters)
         except (sqlite3.Error, DBAPIError) as error:
             raise self._failure(error, "read") from None
 
-    def _require_open(self) -> None:
+    def _connected(self, work: Callable[[sqlite3.Connection, *Ts], T], *arguments: *Ts) -> T:
+        """One connection is kept from the pool: it needs no checkout, and has the pages.
+
+        It is taken and not locked, so that a read never holds up a write, even a signal handler's.
+        """
         if self._closed:
             raise closed()
+        try:
+            pooled = self._idle.pop()
+        except IndexError:
+            pooled = self._engine.raw_connection()
+        connection: Any = pooled.dbapi_connection
+        try:
+            return work(connection, *arguments)
+        finally:
+            if self._idle or connection.in_transaction:
+                pooled.close()
+            else:
+                self._idle.append(pooled)
+            if self._closed:
+                self._disconnect()
+
+    def _disconnect(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().invalidate()
+        self._engine.dispose()
 
     def _failure(self, error: BaseException, doing: str) -> StoreError:
         cause = getattr(error, "orig", None) or error
@@ -233,9 +237,18 @@ class SqliteStore(Store):
         )
 
 
-def _cursor_on(pooled: PoolProxiedConnection) -> sqlite3.Cursor:
-    assert isinstance(pooled.driver_connection, sqlite3.Connection)
-    return pooled.driver_connection.cursor()
+def _in_transaction(
+    connection: sqlite3.Connection, work: Callable[[sqlite3.Cursor, *Ts], T], *arguments: *Ts
+) -> T:
+    cursor = connection.cursor()
+    try:
+        cursor.execute("BEGIN IMMEDIATE")
+        result = work(cursor, *arguments)
+        cursor.execute("COMMIT")
+    except BaseException:
+        connection.rollback()
+        raise
+    return result
 
 
 def _insert(cursor: sqlite3.Cursor, rows: Sequence[Any], advance: Advance | None) -> list[int]:
