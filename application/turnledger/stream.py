@@ -68,8 +68,7 @@ class Stream(Generic[A]):
         )
         touched = targets is None or any(target.stream in mine for target in targets)
         if touched:
-            fresh = Stream(self.scope, self.id, self._aggregate, self.head)
-            vars(self).update(vars(fresh), behind_since=self.behind_since)
+            self._reload(self.head)
         self.erasures = mark
         return touched
 
@@ -169,8 +168,12 @@ class Stream(Generic[A]):
         if carried:
             self.state._restore(carried)
             self._hashes = {event.version: event.hash for event in carried}
-        self._take(events)
+        self._apply(events)
         self._log("loaded", len(carried) + len(events), started)
+
+    def _reload(self, end: Head | None) -> None:
+        fresh = Stream(self.scope, self.id, self._aggregate, end)
+        vars(self).update(vars(fresh), behind_since=self.behind_since)
 
     def _write(self, events: Sequence[Event], key: str | None, fingerprint: bytes | None) -> bool:
         started, actor = perf_counter(), self.scope.actor
@@ -196,6 +199,16 @@ class Stream(Generic[A]):
         return repeat_of((event for _, event in history), fingerprint)
 
     def _take(self, events: list[Recorded]) -> None:
+        before = self.head
+        try:
+            self._apply(events)
+        except BaseException as error:
+            # An interrupt can leave an event applied but not counted, to be applied again.
+            if not isinstance(error, LedgerError):
+                self._reload(before)
+            raise
+
+    def _apply(self, events: list[Recorded]) -> None:
         offer, count = self.state._offer, 0
         try:
             for event in events:

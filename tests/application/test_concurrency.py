@@ -22,6 +22,7 @@ from turnledger import (
     Receipt,
     SessionHeld,
 )
+from turnledger_domain.session.aggregate import Session
 
 
 def test_of_two_writers_one_wins_and_the_other_writes_nothing(ledger):
@@ -224,3 +225,20 @@ def test_a_kill_during_a_tool_leaves_the_session_held_with_the_same_key(durable_
     with Ledger(durable_url) as ledger, pytest.raises(SessionHeld) as held:
         ledger.resume("s")
     assert [(c.name, c.state, c.key) for c in held.value.open_calls] == [("pay", "started", key)]
+
+
+def test_a_handle_that_is_interrupted_takes_no_event_twice(ledger, monkeypatch):
+    session, follow = ledger.create("s"), Session.follow
+
+    def interrupted(state, *arguments):
+        unknown = follow(state, *arguments)
+        if state.version == 3:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        return unknown
+
+    monkeypatch.setattr(Session, "follow", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        session.append(user("refund it"), calls("c1"))
+    session.refresh()
+    assert [call.id for call in session.open_calls] == ["c1"]
