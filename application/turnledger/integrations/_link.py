@@ -11,6 +11,7 @@ from turnledger import (
     Conflict,
     InvalidArgument,
     Ledger,
+    LedgerError,
     MissingExtra,
     SessionErased,
     SessionHandle,
@@ -76,5 +77,19 @@ class Link:
 
 def _committed(session: SessionHandle, build: Callable[[SessionHandle, Batch], R]) -> R:
     results: list[R] = []
-    session.commit(lambda batch: results.append(build(session, batch)))
+
+    def attempt(batch: Batch) -> None:
+        seen = session.version
+        try:
+            results.append(build(session, batch))
+        except LedgerError:
+            raise
+        except Exception:
+            # A commit knows to check the ledger's refusals against newer events, but not a host's.
+            session.refresh()
+            if session.version == seen:
+                raise
+            raise Conflict(f"Session {session.id} has moved on.") from None
+
+    session.commit(attempt)
     return results[-1]
