@@ -20,6 +20,7 @@ from turnledger import (
     InvalidArgument,
     Ledger,
     LogRewound,
+    NewerFormat,
 )
 
 
@@ -66,6 +67,17 @@ def test_a_bad_anchor_is_an_error_and_no_other_file_is_overwritten(cli, on_disk)
         ran = cli("verify", option, file)
         assert (ran.status, cause in ran.err) == (1, True)
     assert Path("notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("heads", [{}, ["laid out anew"]])
+def test_a_later_releases_anchor_or_export_is_not_taken_for_damage(on_disk, heads):
+    for kind in ("anchor", "export"):
+        later = {f"turnledger_{kind}": 2, "tenant": "default", "heads": heads}
+        Path(kind).write_text(json.dumps(later))
+    with pytest.raises(NewerFormat, match="Upgrade"):
+        on_disk.verify(anchor="anchor")
+    with pytest.raises(NewerFormat, match="Upgrade"):
+        on_disk.import_file("export")
 
 
 def test_the_feed_gives_one_tenant_or_all_and_goes_on_from_a_cursor(ledger):

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.errors import InvalidArgument, NewerFormat
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record.layout import hash_of
@@ -21,6 +21,12 @@ class Anchor(msgspec.Struct, frozen=True):
     turnledger_anchor: Literal[1]
     tenant: str
     heads: dict[str, Head]
+
+
+class _Format(msgspec.Struct):
+    """It is read first, because a later release may lay out the rest differently."""
+
+    turnledger_anchor: int
 
 
 def take(store: Store, tenant: str, wanted: Callable[[StreamId], bool]) -> Anchor:
@@ -49,7 +55,10 @@ def check(store: Store, anchor: Anchor, wanted: Callable[[StreamId], bool]) -> I
 
 def load(path: Path, tenant: str) -> Anchor:
     try:
-        anchor = msgspec.json.decode(decode(path.read_bytes()), type=Anchor)
+        text = decode(path.read_bytes())
+        if msgspec.json.decode(text, type=_Format).turnledger_anchor > 1:
+            raise NewerFormat(f"{path} was saved by a later release. Upgrade Turnledger.")
+        anchor = msgspec.json.decode(text, type=Anchor)
     except (OSError, ValueError, RecursionError, BadLine) as error:
         raise InvalidArgument(f"{path} cannot be read as an anchor: {error}") from None
     streams = [StreamId.parse(name) for name in anchor.heads]

@@ -26,8 +26,13 @@ from turnledger_infrastructure.transcripts.encoding import decode
 _MARK = b'"turnledger_export"'
 
 
-class _Manifest(msgspec.Struct):
+class _Format(msgspec.Struct):
+    """It is read first, because a later release may lay out the rest differently."""
+
     turnledger_export: int
+
+
+class _Manifest(_Format):
     heads: dict[str, Head]
 
 
@@ -104,10 +109,9 @@ def read(path: Path) -> tuple[Store, int]:
 
 
 def _manifest(text: str, path: Path) -> _Manifest:
-    manifest = msgspec.json.decode(text, type=_Manifest)
-    if manifest.turnledger_export != 1:
+    if msgspec.json.decode(text, type=_Format).turnledger_export != 1:
         raise NewerFormat(f"{path} was exported by a later release. Upgrade Turnledger.")
-    return manifest
+    return msgspec.json.decode(text, type=_Manifest)
 
 
 def _record(line: _Line, earlier: Store) -> StoredEvent:
