@@ -12,6 +12,8 @@ import psycopg
 
 from released.acme import Granted, Rated
 from turnledger import Ledger
+from turnledger.extend import split_record
+from turnledger_infrastructure.stores.opening import open_store
 
 HOME = Path(__file__).parent
 KINDS = ("sqlite", "jsonl", "postgres")
@@ -56,6 +58,19 @@ def restore_dump(release, server):
 def open_later(url, **options):
     """As a team would a year on, with its own event at a newer schema."""
     return Ledger(url, tenant="acme", events=[Rated, Granted], clock=Clock(2027), **options)
+
+
+def records_of(url):
+    store = open_store(url, create=False)
+    try:
+        return store.select_notifications(1, 100_000)
+    finally:
+        store.close()
+
+
+def parsed(record):
+    header, body = split_record(record.state)
+    return json.loads(header), body and json.loads(body)
 
 
 def recorded(release, kind):

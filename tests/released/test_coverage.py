@@ -14,13 +14,13 @@ import pytest
 
 import turnledger
 from released import stores
-from turnledger.extend import Event, UnknownEvent, split_record
+from released.stores import parsed, records_of
+from turnledger.extend import Event, UnknownEvent
 from turnledger_domain.messages import Role
 from turnledger_infrastructure.formats import FORMATS, REVISION
 from turnledger_infrastructure.record.layout import Body, Header
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.registry import Registry
-from turnledger_infrastructure.stores.opening import open_store
 
 PACKAGES = (
     "turnledger",
@@ -44,19 +44,6 @@ def event_classes():
         if cls.__module__.partition(".")[0] in PACKAGES and hasattr(cls, "event_type"):
             found[cls.event_type] = cls
     return found
-
-
-def records_of(url):
-    store = open_store(url, create=False)
-    try:
-        return store.select_notifications(1, 100_000)
-    finally:
-        store.close()
-
-
-def parsed(record):
-    header, body = split_record(record.state)
-    return json.loads(header), body and json.loads(body)
 
 
 @cache
