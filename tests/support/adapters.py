@@ -4,9 +4,13 @@ import asyncio
 import functools
 import os
 import signal
+import sqlite3
+from contextlib import closing, contextmanager
+from unittest.mock import patch
 
 import pytest
 
+from turnledger import Ledger
 from turnledger.testing.workers import Worker
 
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "sqlite,postgres").split(",")
@@ -35,6 +39,26 @@ def in_another_process(*scenarios):
     for worker in workers:
         with worker:
             assert list(worker.reports()) == []
+
+
+@contextmanager
+def erasure_failing(id):
+    """What runs within is cut short as it comes to erase from that session."""
+    erase = Ledger.erase
+
+    def failing(ledger, **options):
+        if options["session_id"] == id and not options.get("dry_run"):
+            raise ConnectionError
+        return erase(ledger, **options)
+
+    with patch.object(Ledger, "erase", failing), pytest.raises(ConnectionError):
+        yield
+
+
+def damage_last_event(path):
+    last = "SELECT max(position) FROM turnledger_events"
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute(f"UPDATE turnledger_events SET body = x'00' WHERE position = ({last})")
 
 
 def times_stored(ledger, text):

@@ -9,6 +9,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import add_messages
 from langgraph.types import Command
 
+from support.adapters import bytes_on_disk, damage_last_event, erasure_failing
 from support.graphs import CONFIG, a_task_for_each_call, agent, chain, model, say, texts
 from turnledger import Ledger
 from turnledger.integrations.langgraph import LedgerSaver
@@ -156,3 +157,26 @@ def test_deleting_a_thread_spares_what_a_fork_inherits_until_that_goes_too(ledge
     assert not holds(ledger, "Shared words")
     assert ledger.exists("t") == holds(ledger, "Afresh") == reused
     assert ledger.verify().ok
+
+
+@pytest.mark.parametrize("cut_at", ["t", "fork", "last"])
+def test_a_forks_delete_that_was_cut_short_still_erases_what_was_kept_for_it(cut_at):
+    saver = LedgerSaver(ledger := Ledger("memory://"))
+    say(agent(saver), "Shared words")
+    ledger.session("t").fork("fork").fork("last")
+    for id in ("t", "fork"):
+        saver.delete_thread(id)
+    with erasure_failing(cut_at):
+        saver.delete_thread("last")
+    saver.delete_thread("last")
+    assert not ledger.sessions() and ledger.verify().ok
+
+
+def test_a_fork_is_deleted_though_its_parent_is_damaged(on_disk, path):
+    say(graph := agent(saver := LedgerSaver(on_disk)), "Shared words")
+    on_disk.session("t").fork("fork")
+    say(graph, SECRET, FORK)
+    say(graph, "More")
+    damage_last_event(path)
+    saver.delete_thread("fork")
+    assert SECRET.encode() not in bytes_on_disk(path)

@@ -8,7 +8,13 @@ from pydantic_ai import messages as m
 from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import ConversationConflict, InMemoryConversationStore
 
-from support.adapters import awaiting, bytes_on_disk, times_stored
+from support.adapters import (
+    awaiting,
+    bytes_on_disk,
+    damage_last_event,
+    erasure_failing,
+    times_stored,
+)
 from turnledger import Ledger, Message
 from turnledger.integrations.pydantic_ai import LedgerConversationStore, sharing
 
@@ -247,6 +253,23 @@ async def test_what_an_archived_fork_reaches_stays_until_it_is_deleted_too(on_di
     assert not on_disk.sessions() and on_disk.verify().ok
 
 
+@pytest.mark.parametrize("order", ["abc", "ac"])
+@awaiting
+async def test_what_was_kept_for_a_copy_of_a_copy_goes_with_it(order):
+    store = LedgerConversationStore(ledger := Ledger("memory://"))
+    await stored(store, "a", asked("all-share"))
+    for lender, id in ("ab", "bc"):
+        ledger.create(id)  # A session that is there already cannot inherit, and so copies.
+        await store.fork(lender, new_conversation_id=id)
+    ledger.session("c").archive()
+    if "b" in order:
+        ledger.session("b").archive()
+    for id in order:
+        await store.delete(id)
+    assert {info.id for info in ledger.sessions()} == {"b"} - set(order)
+    assert "b" in order or await texts(store, "b") == ["all-share"]
+
+
 @pytest.mark.parametrize("forks_back", [False, True])
 @awaiting
 async def test_an_id_is_free_while_an_archived_fork_reaches_its_session(on_disk, path, forks_back):
@@ -293,6 +316,37 @@ async def test_a_delete_that_was_cut_short_is_finished_by_the_next(monkeypatch):
         await stored(store, "a", asked("anew"))
     await store.delete("a")
     assert not ledger.exists("a")
+
+
+@pytest.mark.parametrize("cut_at", "abc")
+@awaiting
+async def test_a_forks_delete_that_was_cut_short_still_erases_what_was_kept_for_it(cut_at):
+    store = LedgerConversationStore(ledger := Ledger("memory://"))
+    await stored(store, "a", asked("shared"))
+    await store.fork("a", new_conversation_id="b")
+    await stored(store, "b", answered("shared too"))
+    await store.fork("b", new_conversation_id="c")
+    for id in "bc":
+        ledger.session(id).archive()
+    for id in "ab":
+        await store.delete(id)
+    with erasure_failing(cut_at):
+        await store.delete("c")
+    await store.delete("c")
+    assert not ledger.sessions() and ledger.verify().ok
+
+
+@awaiting
+async def test_an_archived_fork_is_deleted_though_its_parent_is_damaged(on_disk, path):
+    store = LedgerConversationStore(on_disk)
+    await stored(store, "a", asked("shared"))
+    await store.fork("a", new_conversation_id="b")
+    await stored(store, "b", answered("only-b"))
+    on_disk.session("b").archive()
+    await stored(store, "a", answered("more"))
+    damage_last_event(path)
+    await LedgerConversationStore(on_disk).delete("b")
+    assert b"only-b" not in bytes_on_disk(path)
 
 
 @awaiting

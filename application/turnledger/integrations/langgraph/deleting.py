@@ -1,6 +1,9 @@
 """Erases a thread, but not the history that a fork of its session inherits."""
 
-from turnledger import Ledger, SessionHandle
+from collections.abc import Collection
+from contextlib import suppress
+
+from turnledger import Ledger, SessionHandle, SessionQuarantined
 from turnledger.extend import Batch, Forked
 from turnledger.integrations.langgraph.events import Deleted
 from turnledger.integrations.langgraph.thread import Thread
@@ -23,21 +26,24 @@ def _start_afresh(batch: Batch) -> None:
     batch.record(Deleted())
 
 
-def _erase_whole(ledger: Ledger, id: str) -> None:
-    parent = ledger.info(id).parent
+def _erase_whole(ledger: Ledger, id: str, leaving: Collection[str] = ()) -> None:
+    """Only this session leads to its parent, so it goes last, and a retry can finish the job."""
+    parent, leaving = ledger.info(id).parent, {*leaving, id}
+    # A damaged parent cannot be swept, and must not keep this one from being erased.
+    with suppress(SessionQuarantined):
+        if parent and parent not in leaving and ledger.exists(parent):
+            _sweep(ledger, ledger.session(parent), leaving)
     ledger.erase(session_id=id, reason=_REASON)
-    if parent and ledger.exists(parent):
-        _sweep(ledger, ledger.session(parent))
 
 
-def _sweep(ledger: Ledger, session: SessionHandle) -> None:
-    """Erase what a deleted thread has left that no fork reaches."""
+def _sweep(ledger: Ledger, session: SessionHandle, leaving: Collection[str] = ()) -> None:
+    """Erase what a deleted thread has left that no fork reaches, but for those `leaving`."""
     thread = session.state(Thread)
     if not thread.deleted_at:
         return
-    forks = _forked_at(ledger, session.id)
+    forks = _forked_at(ledger, session.id, leaving)
     if not (forks or thread.steps or thread.messages):
-        _erase_whole(ledger, session.id)
+        _erase_whole(ledger, session.id, leaving)
         return
     reached = [version for version in forks if version < thread.deleted_at]
     first = max([session.forked_at or 1, *reached]) + 1
@@ -45,9 +51,9 @@ def _sweep(ledger: Ledger, session: SessionHandle) -> None:
         ledger.erase(session_id=session.id, versions=unreached, reason=_REASON)
 
 
-def _forked_at(ledger: Ledger, id: str) -> list[int]:
+def _forked_at(ledger: Ledger, id: str, leaving: Collection[str] = ()) -> list[int]:
     """An earlier session with this id may have had forks too."""
-    forks = ledger.sessions(parent=id, limit=None)
+    forks = [fork for fork in ledger.sessions(parent=id, limit=None) if fork.id not in leaving]
     if not forks:
         return []
     generation = ledger.events(session_id=id, limit=1)[0].stream.generation

@@ -5,13 +5,14 @@ until that fork is deleted too.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from pydantic_ai.conversation_store import ConversationConflict
 
-from turnledger import Ledger
-from turnledger.extend import Batch
+from turnledger import Ledger, SessionHandle, SessionQuarantined
+from turnledger.extend import Appended, Batch, StreamId
 from turnledger.integrations._links import Links
 from turnledger.integrations.pydantic_ai import sharing
 from turnledger.integrations.pydantic_ai.events import DeletionBegun, Tree, deletion_of
@@ -28,16 +29,18 @@ class _Doomed(NamedTuple):
     tree: Tree
     versions: range
     whole: bool
+    archived: bool = False
 
 
 def delete(links: Links, id: str, check: Callable[[View], None]) -> None:
-    doomed, lenders = _begin(links, id, check)
-    _erase(links, doomed)
-    for lender in sorted(lenders):
-        _sweep(links, lender)
+    doomed = _begin(links, id, check)
+    # Only this session leads to them, so it goes last, and a delete that is cut short can go on.
+    for lender in _lenders(links, id) if doomed.archived else ():
+        _sweep(links, lender, leaving=id)
+    _erase(links, doomed, leaving=id)
 
 
-def _begin(links: Links, id: str, check: Callable[[View], None]) -> tuple[_Doomed, set[str]]:
+def _begin(links: Links, id: str, check: Callable[[View], None]) -> _Doomed:
     def begin(view: View, batch: Batch) -> None:
         check(view)
         batch.retract(list(view.live), reason=deletion_of(id))
@@ -46,46 +49,58 @@ def _begin(links: Links, id: str, check: Callable[[View], None]) -> tuple[_Doome
     with (link := links.to(id)).current() as session:
         if session is None:
             raise ConversationConflict(id)
-        lenders = _lenders(View(session))
-        if session.status == "archived":
+        if archived := session.status == "archived":
             check(View(session))
         else:
             link.write(lambda session, batch: begin(View(session), batch))
         own = range((session.forked_at or 0) + 1, session.version + 1)
-        return _Doomed(id, session.state(Tree), own, whole=True), lenders
+        return _Doomed(id, session.state(Tree), own, whole=True, archived=archived)
 
 
-def _lenders(view: View) -> set[str]:
-    """The sessions that may be keeping something for this one."""
-    session = view.session
-    if session.status != "archived":
-        return set()
-    record = view.record()
+def _lenders(links: Links, id: str) -> list[str]:
+    """The sessions that may be keeping something for this one, the furthest first."""
+    found, readable = [id], []
+    for each in found:
+        # A damaged lender cannot be swept, and must not keep this one from being erased.
+        with suppress(SessionQuarantined), links.to(each).current() as session:
+            if session:
+                found += sorted(_drawn_on(links.ledger, session).difference(found))
+                readable.append(each)
+    return [each for each in reversed(readable) if each != id]
+
+
+def _drawn_on(ledger: Ledger, session: SessionHandle) -> set[str]:
+    """The sessions that it was forked from, or whose messages it has inherited or copied."""
+    record = View(session).record()
+    events = ledger.events(session_id=session.id, type=Appended.event_type)
+    copied = (StreamId.parse(source.stream) for event in events for source in event.sources)
     holders = {message.session_id for message in session.history()}
-    return {id for id in (*holders, record and record.forked_from) if id} - {session.id}
+    ids = (*holders, *(stream and stream.id for stream in copied), record and record.forked_from)
+    return {id for id in ids if id}
 
 
-def _sweep(links: Links, id: str) -> None:
+def _sweep(links: Links, id: str, leaving: str) -> None:
     """Erase what a deleted conversation has left, but not a later one that has its id."""
 
     def require_unused(view: View) -> None:
-        if view.session.version > view.tree.unused_until:
+        if view.session.version > view.tree.unused_until and not view.tree.is_deleted:
             raise ConversationConflict(id)
 
     with links.to(id).current() as session:
         if session is None or not (tree := session.state(Tree)).deleted_at:
             return
         try:
-            doomed, _ = _begin(links, id, require_unused)
+            doomed = _begin(links, id, require_unused)
         except ConversationConflict:
             left = range((session.forked_at or 0) + 1, tree.deleted_at)
             doomed = _Doomed(id, tree, left, whole=False)
-    _erase(links, doomed)
+    _erase(links, doomed, leaving)
 
 
-def _erase(links: Links, doomed: _Doomed) -> None:
+def _erase(links: Links, doomed: _Doomed, leaving: str) -> None:
+    """Nothing is kept for `leaving`, the conversation that the host is deleting."""
     ledger, id = links.ledger, doomed.id
-    kept = _release(links, doomed)
+    kept = _release(links, doomed, leaving)
     if doomed.whole and not kept:
         ledger.erase(session_id=id, reason=deletion_of(id))
     elif versions := set(doomed.versions) - kept:
@@ -93,12 +108,12 @@ def _erase(links: Links, doomed: _Doomed) -> None:
         ledger.erase(session_id=id, versions=versions, reason=reason)
 
 
-def _release(links: Links, doomed: _Doomed) -> set[int]:
+def _release(links: Links, doomed: _Doomed, leaving: str) -> set[int]:
     """Give other conversations their own copies, and return the versions that must stay."""
     ledger, id, kept = links.ledger, doomed.id, set[int]()
-    sharers = sharing.sharers(ledger, id, doomed.tree.roots) | {id}
-    if doomed.whole:
-        sharers.remove(id)
+    sharers = sharing.sharers(ledger, id, doomed.tree.roots) - {id, leaving}
+    if not doomed.whole:
+        sharers.add(id)
     reach = _reach(ledger, doomed) if sharers else Reach({})
     for sharer in sorted(sharers):
         with (link := links.to(sharer)).current() as session:
