@@ -1,6 +1,6 @@
 """What the memory index and the vector index share: whose each passage is, and where.
 
-They hold no text to return. That of a hit is read from the log and checked against its hash.
+Nothing that they hold is returned. A hit's text is read from the log and checked against its hash.
 """
 
 from collections.abc import Mapping, Sequence
