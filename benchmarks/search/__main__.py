@@ -12,7 +12,7 @@ from time import perf_counter
 from unittest.mock import patch
 
 from benchmarks.peers import report
-from benchmarks.search.corpus import ONE_USER, THEIR_MESSAGES, Question, question
+from benchmarks.search.corpus import ONE_USER, THEIR_MESSAGES, Question, question, with_stray_word
 from benchmarks.search.stores import Stores, used_megabytes
 from turnledger import Ledger
 from turnledger_projections.search import inverted_index
@@ -84,7 +84,7 @@ def compare(times: Mapping[str, float], ours: str, theirs: str, target: float) -
     report.at_most(target, f"the time, {ours} against {theirs}, at p95; {p50:.2f}x at p50", p95)
 
 
-def pruning(search: Search, questions: Sequence[Question], messages: int) -> None:
+def pruning(title: str, search: Search, questions: Sequence[Question], messages: int) -> None:
     pruned = [search(text) for text, _ in questions]
     with patch.object(inverted_index, "ENOUGH_HOLDERS", messages * 1000):
         whole = [search(text) for text, _ in questions]
@@ -94,7 +94,7 @@ def pruning(search: Search, questions: Sequence[Question], messages: int) -> Non
         f"the first {HITS}": mean(len({*some} & {*every}) / len(every) for some, every in pairs)
         * 100,
     }
-    report.figures("The same as when every term of a question brings candidates", kept, "%")
+    report.figures(title, kept, "%")
 
 
 def measure(stores: Stores, messages: int, count: int) -> None:
@@ -116,7 +116,12 @@ def measure(stores: Stores, messages: int, count: int) -> None:
         compare(times, OURS, PLAIN, 1)
         searches = {AMONG: through(whole, ONE_USER), ALONE: through(alone, ONE_USER)}
         compare(race(f"One user's {len(theirs):,}", searches, about_them), AMONG, ALONE, 3)
-        pruning(through(whole), about_anyone, messages)
+        same = "The same as when every term of a question brings candidates"
+        pruning(same, through(whole), about_anyone, messages)
+        astray = [with_stray_word(random, each, random.choice(anyones)) for each in about_anyone]
+        pruning(
+            "  If the question also has a word of another message", through(whole), astray, messages
+        )
 
 
 def main() -> None:

@@ -67,11 +67,19 @@ def visits(messages: int) -> Iterator[Visit]:
 
 def question(random: Random, source: str) -> Question:
     """Its words are drawn from a message, so they are as common and as rare as those in use."""
-    words = [word.rstrip(".") for word in source.split()]
-    telling = [word for word in words if word.lower() not in FUNCTION_WORDS] or words
     asking = random.choice(_ASKINGS)
     blanks = asking.count("{}")
-    return Question(asking.format(*random.sample(telling * blanks, blanks)), source)
+    return Question(asking.format(*random.sample(_telling(source) * blanks, blanks)), source)
+
+
+def with_stray_word(random: Random, asked: Question, other: str) -> Question:
+    """A real question's rarest word is not always in its answer, which is what pruning risks."""
+    return asked._replace(text=f"{asked.text} {random.choice(_telling(other))}")
+
+
+def _telling(text: str) -> list[str]:
+    words = [word.rstrip(".") for word in text.split()]
+    return [word for word in words if word.lower() not in FUNCTION_WORDS] or words
 
 
 def _size(random: Random, number: int) -> int:

@@ -52,9 +52,12 @@ class Stores:
 
     def index_plainly(self) -> None:
         """With the views' page size and durability, then merged, which is FTS5 at its fastest."""
+        # Under another name until it is whole, or a run that was stopped would leave part to keep.
+        building = self._folder / "building.db"
         _delete(self.plain)
+        _delete(building)
         rows = ((text,) for _, text in self.texts())
-        with closing(sqlite3.connect(self.plain)) as database:
+        with closing(sqlite3.connect(building)) as database:
             for pragma in ("page_size = 8192", "journal_mode = WAL", "synchronous = NORMAL"):
                 database.execute(f"PRAGMA {pragma}")
             database.execute("CREATE VIRTUAL TABLE plain USING fts5(text, tokenize = porter)")
@@ -63,6 +66,7 @@ class Stores:
                     database.executemany("INSERT INTO plain VALUES (?)", batch)
             with database:
                 database.execute("INSERT INTO plain (plain) VALUES ('optimize')")
+        building.rename(self.plain)
 
 
 def used_megabytes(path: Path) -> float:
