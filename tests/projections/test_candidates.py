@@ -60,11 +60,31 @@ def test_candidates_are_picked_by_how_rare_a_word_is_in_their_own_tenant(ledger,
 
 
 @pytest.mark.usefixtures("tightly")
-def test_a_common_word_brings_no_candidate_but_counts_for_those_of_a_rare_one(ledger):
-    for text in ["zebra yak", *["zebra pony"] * 4, *["yak and yak and yak"] * 6]:
+def test_a_common_word_counts_for_the_candidates_of_a_rare_one(ledger):
+    for text in ["zebra yak", *["zebra pony"] * 4, *["yak and yak and yak"] * 30]:
         ledger.create().append(user(text))
     found = [hit.text for hit in ledger.search("zebra yak", limit=2)]
     assert found == ["zebra yak", "zebra pony"]
+
+
+@pytest.mark.usefixtures("tightly")
+def test_common_words_bring_candidates_when_together_they_could_win(ledger):
+    for text in ["postgres vacuum", *["explain it", "postgres it", "vacuum it"] * 5]:
+        ledger.create().append(user(text))
+    assert ledger.search("explain postgres vacuum", limit=1)[0].text == "postgres vacuum"
+
+
+def test_passing_over_common_words_loses_none_of_the_best_scores(as_if_many, monkeypatch):
+    chance, words = random.Random(3), [f"word{letter}" for letter in "abcdefghijkl"]
+    often = [1 / rank for rank in range(1, len(words) + 1)]
+    ledger = Ledger("memory://")
+    for _ in range(150):
+        ledger.create().append(user(" ".join(chance.choices(words, often, k=4))))
+    queries = [" ".join(chance.sample(words, chance.randint(2, 5))) for _ in range(40)]
+    monkeypatch.setattr(memory_index, "_SPARE_CANDIDATES", 10)
+    whole = [[score for _, score in scores(ledger, query, limit=3)] for query in queries]
+    monkeypatch.setattr(inverted_index, "ENOUGH_HOLDERS", 1)
+    assert [[score for _, score in scores(ledger, query, limit=3)] for query in queries] == whole
 
 
 @pytest.mark.usefixtures("tightly")

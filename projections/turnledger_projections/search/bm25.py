@@ -1,7 +1,7 @@
 """How much a phrase counts in a passage: more for being rare, frequent there, and in few words."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import fsum, log
 from typing import NamedTuple, TypeAlias
 
@@ -39,6 +39,18 @@ class Sought(NamedTuple):
     leads: bool
 
 
+def leading_down_to(score: float, sought: Sequence[Sought]) -> list[Sought]:
+    """Have enough phrases lead that a passage which holds none of them must score less.
+
+    A phrase adds less than its weight, however often it is held.
+    """
+    rest = [each.weight for each in sought if not each.leads]
+    return [
+        each._replace(leads=each.leads or fsum(w for w in rest if w <= each.weight) > score)
+        for each in sought
+    ]
+
+
 class Tally:
     """How often some passages hold each of a query's phrases, which go by their numbers."""
 
@@ -70,3 +82,8 @@ class Tally:
             }
         ranked = sorted(scored, key=lambda at: (fsum(scored[at].values()), at), reverse=True)
         return {pointer: scored[pointer] for pointer in ranked[:most]}
+
+    def score_at(self, place: int, among: Totals, holders: Mapping[int, int]) -> float:
+        """The score that takes that place, counting from 1. It is 0 if too few passages match."""
+        best = list(self.best(place, among, holders).values())
+        return fsum(best[-1].values()) if len(best) == place else 0

@@ -10,7 +10,7 @@ from turnledger_projections.search.bm25 import Sought, Totals
 from turnledger_projections.search.full_text import FullText
 from turnledger_projections.search.postings import Postings
 
-# A query's rarest phrases bring the candidates, until they have this many holders between them.
+# A query's rarest phrases bring the first candidates, until they have this many holders.
 ENOUGH_HOLDERS = 5_000
 
 

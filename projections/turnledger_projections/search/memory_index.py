@@ -15,7 +15,7 @@ from turnledger_domain.events import Recorded
 from turnledger_projections.columns import AnyText, insert, position_key, row_limit
 from turnledger_projections.projection import BadRows
 from turnledger_projections.search.analyzer import query_phrases
-from turnledger_projections.search.bm25 import Candidates, Sought, Tally
+from turnledger_projections.search.bm25 import Candidates, Sought, Tally, leading_down_to
 from turnledger_projections.search.inverted_index import InvertedIndex, length
 from turnledger_projections.search.passage_index import PassageIndex
 from turnledger_projections.search.passages import Coverage
@@ -109,12 +109,17 @@ class MemoryIndex(PassageIndex):
             picked = connection.scalars(best.limit(row_limit(most))).all()
             return len(picked), Tally(phrases, self._read(connection, query, _groups(picked)))
 
+        holders = {number: each.holders for number, each in zip(phrases, sought, strict=True)}
+        enough = most - _SPARE_CANDIDATES // 2
         # Looking up a passage costs more than scoring it, and with no filter nearly all would pass.
         picked, found = pick(sought, filtering=query.is_filtered)
+        if found.totals.passages >= enough:
+            wider = leading_down_to(found.score_at(query.limit, totals, holders), sought)
+            if wider != sought:
+                picked, found = pick(sought := wider, filtering=query.is_filtered)
         others_remain = picked == most or not all(each.leads for each in sought)
-        if others_remain and found.totals.passages < most - _SPARE_CANDIDATES // 2:
+        if others_remain and found.totals.passages < enough:
             _, found = pick([each._replace(leads=True) for each in sought], filtering=True)
-        holders = {number: each.holders for number, each in zip(phrases, sought, strict=True)}
         return found.best(most, totals, holders)
 
     def _read(
