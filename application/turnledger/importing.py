@@ -20,7 +20,7 @@ from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
 from turnledger_domain.values import clean_text
 from turnledger_infrastructure.record.exports import is_export
-from turnledger_infrastructure.transcripts import read_conversations
+from turnledger_infrastructure.transcripts.reader import read_conversations
 
 if TYPE_CHECKING:
     from turnledger.ledger import Ledger

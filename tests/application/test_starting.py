@@ -12,6 +12,7 @@ EXTRAS = {"agents", "anthropic", "jinja2", "langgraph", "mcp", "numpy", "openai"
 UNUSED = EXTRAS | {
     "pydantic_ai",
     "rich.console",
+    "sqlalchemy.dialects.postgresql",
     "starlette",
     "structlog",
     "turnledger.asynchronous.ledger",
@@ -21,7 +22,7 @@ UNUSED = EXTRAS | {
     "turnledger.importing",
     "turnledger_infrastructure.models.wordings",
     "turnledger_infrastructure.stores.jsonl",
-    "turnledger_infrastructure.transcripts.claude_code",
+    "turnledger_infrastructure.transcripts.reader",
 }
 
 

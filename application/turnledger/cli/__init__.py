@@ -11,5 +11,9 @@ def main() -> None:
     from turnledger.cli.app import run
 
     gc.freeze()
+    gc.set_threshold(20_000)  # The command has imports of its own still to come.
     gc.enable()
-    run()
+    try:
+        run()
+    finally:
+        gc.freeze()

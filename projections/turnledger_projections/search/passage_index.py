@@ -34,6 +34,7 @@ from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import (
     AnyText,
     insert,
+    is_postgres,
     microseconds,
     of_sessions,
     position_key,
@@ -55,6 +56,7 @@ class PassageIndex(Projection):
         self.coverage = coverage
         self._sessions = SessionTables(self)
         self._unread = UnreadTypes(self, coverage.known)
+        self._shared = Index(None, "shared_in", sqlite_where=_IS_SHARED)
         self._passages = self.table(
             "passages",
             position_key(),
@@ -69,7 +71,7 @@ class PassageIndex(Projection):
             Column("role", AnyText, nullable=False),
             Column("shared_in", AnyText),  # The tenant, for a fact that all its users find.
             Index(None, "stream", "version"),
-            Index(None, "shared_in", sqlite_where=_IS_SHARED, postgresql_where=_IS_SHARED),
+            self._shared,
         )
         self._replaced = self.table(
             "replaced",
@@ -79,6 +81,11 @@ class PassageIndex(Projection):
             Index(None, "position"),
         )
         self._pointer = [self._passages.c[name] for name in Pointer._fields]
+
+    def create(self, connection: Connection) -> None:
+        if is_postgres(connection):  # Naming the option imports the dialect, which slows a start.
+            self._shared.dialect_kwargs["postgresql_where"] = _IS_SHARED
+        super().create(connection)
 
     def erase(self, connection: Connection, erased: Mapping[StreamId, Runs]) -> bool:
         p, positions = self._passages.c, list[int]()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from turnledger_domain.errors import InvalidTranscript
-from turnledger_infrastructure.transcripts import read_conversations
+from turnledger_infrastructure.transcripts.reader import read_conversations
 
 
 @pytest.fixture(scope="session")

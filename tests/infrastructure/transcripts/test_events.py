@@ -6,7 +6,7 @@ import pytest
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
-from turnledger_infrastructure.transcripts import read_conversations
+from turnledger_infrastructure.transcripts.reader import read_conversations
 
 USER = {"type": "user", "content": "hello"}
 ASSISTANT = {"type": "assistant", "content": "On it."}

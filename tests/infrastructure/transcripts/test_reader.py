@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from turnledger_domain.errors import InvalidTranscript
 from turnledger_domain.intake import admit
-from turnledger_infrastructure.transcripts import read_conversations
+from turnledger_infrastructure.transcripts.reader import read_conversations
 
 SAMPLES = Path(__file__).parents[4] / "shared" / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="no samples beside the checkout")
