@@ -56,4 +56,4 @@ def chart(page: str) -> str:
 
 
 if __name__ == "__main__":
-    CHART.write_text(chart(PAGE.read_text()))
+    CHART.write_text(chart(PAGE.read_text("utf-8")), "utf-8")
