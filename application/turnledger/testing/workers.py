@@ -2,13 +2,15 @@
 
 import multiprocessing
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from threading import BrokenBarrierError
 from typing import Any, Self, TypeAlias
 
 PATIENCE_SECONDS = 120
 
 Report: TypeAlias = Callable[[Any], None]
+Meet: TypeAlias = Callable[[], object]
 
 
 class _Failure(str):
@@ -65,3 +67,23 @@ class Worker:
         with suppress(EOFError):
             while True:
                 yield self.next_report()
+
+
+@contextmanager
+def team(work: Callable[..., object], shares: Sequence[Sequence[object]]) -> Iterator[list[Worker]]:
+    """Runs `work(report, meet, *share)` for each share. `meet()` waits until all have called it.
+
+    When one worker fails the others end quietly, so the failure that is reported is the cause.
+    """
+    barrier = multiprocessing.get_context("fork").Barrier(len(shares))
+
+    def run(report: Report, *share: object) -> None:
+        try:
+            with suppress(BrokenBarrierError):
+                work(report, barrier.wait, *share)
+        except Exception:
+            barrier.abort()
+            raise
+
+    with ExitStack() as stack:
+        yield [stack.enter_context(Worker(run, *share)) for share in shares]

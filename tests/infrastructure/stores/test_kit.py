@@ -95,7 +95,17 @@ class NeverScrubs(Sqlite):
 class TakesNoLock(JsonlStore):
     def __init__(self, location):
         super().__init__(location)
-        self._folder.lock.held = lambda: nullcontext(time.sleep(0.001))
+        self._folder.lock.held = nullcontext
+        # A disk in memory never makes a writer wait, so on one core none would be interrupted.
+        extent = self._streams.extent
+        self._streams.extent = lambda stream: (extent(stream), time.sleep(0.001))[0]
+
+
+class RefusesForEver(Sqlite):
+    def insert_events(self, events, *, advance=None):
+        if advance.expected:
+            raise IntegrityError
+        return super().insert_events(events, advance=advance)
 
 
 CAUGHT = [
@@ -128,6 +138,11 @@ def run_case(start, kind, location, lacks=None):
 def test_a_broken_store_fails_the_case_for_its_fault(tmp_path, kind, case):
     with pytest.raises((AssertionError, pytest.fail.Exception)):
         run_case(case, kind, tmp_path)
+
+
+def test_a_store_that_refuses_every_retry_fails_with_the_cause(tmp_path):
+    with pytest.raises(AssertionError, match="A commit at the head was refused"):
+        run_case("processes_racing", RefusesForEver, tmp_path)
 
 
 def test_a_case_that_needs_what_a_store_lacks_skips_with_the_reason(tmp_path):

@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -12,9 +12,9 @@ from eventsourcing.persistence import IntegrityError
 
 from turnledger.testing.cases.base import Cases
 from turnledger.testing.records import bodies_of, commit, head_at, version_of
-from turnledger.testing.workers import PATIENCE_SECONDS, Report, Worker
+from turnledger.testing.workers import PATIENCE_SECONDS, Meet, Report, Worker, team
 
-_WRITERS, _COMMITS, _SIZE, _KILLS = 4, 15, 3, 12
+_WRITERS, _COMMITS, _SIZE, _KILLS, _TRIES = 4, 15, 3, 12, 200
 _EVENTS = _WRITERS * _COMMITS * _SIZE
 
 
@@ -24,22 +24,24 @@ class ProcessCases(Cases):
         if not hasattr(os, "fork"):
             pytest.skip("These cases fork, and this platform cannot.")
 
-    def _write(self, report: Report, location: Path, stream: str, writer: int) -> None:
+    def _write(self, report: Report, meet: Meet, location: Path, stream: str, writer: int) -> None:
+        """Writers meet before each step. Otherwise one may finish before the next has started."""
+        meet()
         with self._opened(location) as store:
-            done = 0
-            while done < _COMMITS:
-                body, after = b"[%d,%d]" % (writer, done), version_of(store, stream)
-                with suppress(IntegrityError):
-                    report((after, body, commit(store, stream, after, [body] * _SIZE)))
-                    done += 1
+            for number in range(_COMMITS):
+                meet()
+                body = b"[%d,%d]" % (writer, number)
+                for _ in range(_TRIES):
+                    after = version_of(store, stream)
+                    with suppress(IntegrityError):
+                        report((after, body, commit(store, stream, after, [body] * _SIZE)))
+                        break
+                else:
+                    raise AssertionError(f"A commit at the head was refused {_TRIES} times.")
 
     def test_processes_racing_from_first_start_never_share_a_version(self, location: Path) -> None:
         self._needs_processes()
-        with ExitStack() as stack:
-            writers = [
-                stack.enter_context(Worker(self._write, location, "a", number))
-                for number in range(_WRITERS)
-            ]
+        with team(self._write, [(location, "a", n) for n in range(_WRITERS)]) as writers:
             commits = sorted(report for writer in writers for report in writer.reports())
         assert [after for after, _, _ in commits] == list(range(0, _EVENTS, _SIZE))
         assert [p for _, _, positions in commits for p in positions] == list(range(1, _EVENTS + 1))
@@ -52,12 +54,10 @@ class ProcessCases(Cases):
         self.open_store(location).close()
         seen: list[int] = []
         deadline = time.monotonic() + PATIENCE_SECONDS
-        with ExitStack() as stack:
-            writers = [
-                stack.enter_context(Worker(self._write, location, f"s{number}", number))
-                for number in range(_WRITERS)
-            ]
-            store = stack.enter_context(self._opened(location))
+        with (
+            team(self._write, [(location, f"s{n}", n) for n in range(_WRITERS)]) as writers,
+            self._opened(location) as store,
+        ):
             while len(seen) < _EVENTS and any(not writer.has_ended for writer in writers):
                 assert time.monotonic() < deadline, "The writers did not finish."
                 page = store.select_notifications(len(seen) + 1, _EVENTS)
