@@ -118,14 +118,14 @@ def test_a_hosts_call_replays_and_copies_no_message(format):
 
 def test_input_that_is_not_in_the_context_replays_and_is_erased_with_it():
     ledger = Ledger("memory://")
-    session = ledger.create("s", history=[Message.user("card 4111"), Message.user("thanks")])
-    request = {"messages": [Message.user("CARD 4111"), session.context()[1]]}
+    session = ledger.create("s", history=[Message.user("card xyzzy"), Message.user("thanks")])
+    request = {"messages": [Message.user("CARD xyzzy"), session.context()[1]]}
     session.commit(lambda batch: batch.begin_model_call("openai-chat", request))
-    assert [m["content"] for m in ledger.request("s", 1)["messages"]] == ["CARD 4111", "thanks"]
+    assert [m["content"] for m in ledger.request("s", 1)["messages"]] == ["CARD xyzzy", "thanks"]
 
     ledger.erase(session_id="s", versions=[2])
 
-    assert "4111" not in str([event.data for event in ledger.events(session_id="s")])
+    assert "xyzzy" not in str([event.data for event in ledger.events(session_id="s")])
     with pytest.raises(Erased):
         ledger.request("s", 1)
 
@@ -169,7 +169,7 @@ def test_an_original_is_the_same_before_and_after_it_is_stored():
 
 
 def test_an_original_repeats_no_text_and_follows_an_edit():
-    message = with_original(Message.user("card 4111"), {"said": ["card 4111"]})
-    assert "4111" not in str(message.shape)
+    message = with_original(Message.user("card xyzzy"), {"said": ["card xyzzy"]})
+    assert "xyzzy" not in str(message.shape)
     assert original_of(msgspec.structs.replace(message, content=(Text("x"),))) == {"said": ["x"]}
     assert original_of(msgspec.structs.replace(message, content=())) is None

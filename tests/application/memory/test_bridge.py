@@ -153,14 +153,14 @@ def test_a_failing_extractor_loses_nothing_and_the_next_one_catches_up(on_disk):
 
 
 def test_what_is_erased_while_the_extractor_runs_is_not_recorded(on_disk):
-    session = on_disk.create("s", history=[user("My PIN is 1234")])
+    session = on_disk.create("s", history=[user("My PIN is swordfish")])
 
     def extractor(request):
         on_disk.erase(session_id="s", versions=[2])
-        return [{"kind": "fact", "text": "The PIN is 1234", "version": 2}]
+        return [{"kind": "fact", "text": "The PIN is swordfish", "version": 2}]
 
     session.bridge(extractor=extractor)
-    assert "1234" not in str([event.data for event in on_disk.events()])
+    assert "swordfish" not in str([event.data for event in on_disk.events()])
 
 
 def test_the_guard_extracts_before_it_compacts_and_carries_what_was_found(on_disk):

@@ -247,14 +247,14 @@ def test_a_briefing_has_only_what_is_relevant(ledger):
 
 
 def test_an_injected_briefing_is_erased_with_what_it_quotes(ledger):
-    ledger.create("source", user="alice").remember("The code is 1234", shared=True)
+    ledger.create("source", user="alice").remember("The code is swordfish", shared=True)
     briefing = ledger.briefing(user="bob")
     early, late = ledger.create(user="bob"), ledger.create(user="bob")
     early.inject(briefing)
     early.append(user("Hi"))
-    assert "1234" in sent(early)
+    assert "swordfish" in sent(early)
     ledger.erase(user="alice")
-    assert "1234" not in sent(early)
+    assert "swordfish" not in sent(early)
     with pytest.raises(Erased, match="briefing"):
         late.inject(briefing)
     assert late.inject(ledger.briefing(user="carol")).version == 1

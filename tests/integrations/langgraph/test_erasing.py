@@ -14,8 +14,8 @@ from support.graphs import CONFIG, a_task_for_each_call, agent, chain, model, sa
 from turnledger import Ledger
 from turnledger.integrations.langgraph import LedgerSaver
 
-SECRET = "My card is 4111 1111"
-PICTURE = {"type": "image_url", "image_url": {"url": "https://example.com/PIN.png"}}
+SECRET = "My card is under the doormat"
+PICTURE = {"type": "image_url", "image_url": {"url": "https://example.com/swordfish.png"}}
 FORK = {"configurable": {"thread_id": "fork"}}
 
 
@@ -59,7 +59,7 @@ def test_an_erased_message_is_in_no_checkpoint_or_write_and_the_thread_goes_on(
     secret, _ = say(graph, SECRET)
     checkpoints = len(list(saver.list(CONFIG)))
     erase(ledger, 0)
-    assert not holds(ledger, "4111")
+    assert not holds(ledger, "doormat")
     assert len(list(saver.list(CONFIG))) == checkpoints
     said = say(graph, "Go on")
     assert said[0] == HumanMessage("[erased]", id=secret.id)
@@ -71,21 +71,21 @@ def test_an_erased_message_is_in_no_checkpoint_or_write_and_the_thread_goes_on(
 @pytest.mark.parametrize(
     "secret",
     [
-        "PIN",
-        ["user", "PIN"],
+        "swordfish",
+        ["user", "swordfish"],
         ("user", [PICTURE]),
-        {"role": "user", "content": [{"type": "text", "text": "Card PIN"}, PICTURE]},
-        {"role": "user", "content": "Hello", "name": "PIN"},
-        {"role": "assistant", "tool_calls": [{"id": "c", "name": "f", "args": {"n": "PIN"}}]}
+        {"role": "user", "content": [{"type": "text", "text": "Card swordfish"}, PICTURE]},
+        {"role": "user", "content": "Hello", "name": "swordfish"},
+        {"role": "assistant", "tool_calls": [{"id": "c", "name": "f", "args": {"n": "swordfish"}}]}
         | {"content": ""},
     ],
 )
 def test_a_message_is_erased_whatever_form_it_came_in(ledger, saver, state, secret):
     graph = chain(saver, lambda _: {}, state=state)
     graph.invoke({"messages": [secret]}, CONFIG)
-    assert holds(ledger, "PIN")
+    assert holds(ledger, "swordfish")
     erase(ledger, 0)
-    assert not holds(ledger, "PIN")
+    assert not holds(ledger, "swordfish")
     assert len(graph.invoke({"messages": [("user", "Go on")]}, CONFIG)["messages"]) == 2
     assert texts(ledger.session("t").context()) == ["[erased]", "Go on"]
 
@@ -104,7 +104,7 @@ def test_an_erased_call_leaves_its_arguments_in_no_task_or_interrupt(ledger, sav
 
 def test_a_run_that_is_under_way_does_not_bring_an_erased_message_back(ledger, saver):
     say(chain(saver, lambda state: erase(ledger, 0), model), SECRET)
-    assert not holds(ledger, "4111")
+    assert not holds(ledger, "doormat")
     assert texts(ledger.session("t").context()) == ["[erased]", "Reply 1"]
 
 
@@ -113,7 +113,7 @@ def test_erasing_a_message_erases_its_edits(ledger, saver):
     secret, _ = say(graph, SECRET)
     graph.update_state(CONFIG, {"messages": [HumanMessage(f"{SECRET}!", id=secret.id)]})
     erase(ledger, 0)
-    assert not holds(ledger, "4111")
+    assert not holds(ledger, "doormat")
     assert texts(say(graph, "Go on"))[:2] == ["[erased]", "Reply 1"]
 
 
@@ -132,7 +132,7 @@ def test_deleting_a_thread_erases_it_and_frees_its_id_for_every_saver(ledger, sa
     other = agent(LedgerSaver(ledger))
     say(other, SECRET)
     saver.delete_thread("t")
-    assert not (holds(ledger, "4111") or ledger.exists("t") or ledger.search("card"))
+    assert not (holds(ledger, "doormat") or ledger.exists("t") or ledger.search("card"))
     saver.put(CONFIG, empty_checkpoint(), {}, {})
     assert len(list(other.checkpointer.list(CONFIG))) == 1
     assert ledger.verify().ok
@@ -145,13 +145,13 @@ def test_deleting_a_thread_spares_what_a_fork_inherits_until_that_goes_too(ledge
     ledger.session("t").fork("fork")
     say(graph, SECRET)
     saver.delete_thread("t")
-    assert not holds(ledger, "4111")
+    assert not holds(ledger, "doormat")
     assert saver.get(CONFIG) is None
     assert say(graph, "Go on", FORK)[:2] == shared
     if reused:
         say(graph, SECRET)
         saver.delete_thread("t")
-        assert not holds(ledger, "4111")
+        assert not holds(ledger, "doormat")
         assert texts(say(graph, "Afresh")) == ["Afresh", "Reply 1"]
     saver.delete_thread("fork")
     assert not holds(ledger, "Shared words")
