@@ -184,6 +184,24 @@ def test_a_lone_surrogate_is_replaced_and_its_message_is_still_recognised(ledger
     assert len(ledger.session("t").history()) == 1
 
 
+@pytest.mark.parametrize("id", ["m", None])
+@pytest.mark.parametrize("key", ["a", "$a"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda keyed: lc.AIMessage("", tool_calls=[{"id": "c", "name": "f", "args": keyed}]),
+        lambda keyed: lc.HumanMessage("Hi", additional_kwargs=keyed),
+    ],
+    ids=["arguments", "field"],
+)
+def test_a_lone_surrogate_in_a_key_does_not_repeat_its_message(ledger, saver, make, key, id):
+    sent, kept = (make({key + end: 1}).model_copy(update={"id": id}) for end in "\ud800\ufffd")
+    for _ in range(2):
+        put(saver, messages=[sent], copy=[sent])
+    assert values_in(saver) == {"messages": [kept], "copy": [kept]}
+    assert len(list(ledger.events(session_id="t", type="appended"))) == 1
+
+
 def test_types_that_the_serializer_allows_come_back_and_others_come_back_as_data(ledger, saver):
     note = Note("Call me back today", id="n", urgency=3)
     ticket = Ticket(opened=datetime(2026, 3, 1, tzinfo=UTC), about=MESSAGES[:2])

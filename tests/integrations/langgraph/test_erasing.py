@@ -4,7 +4,7 @@ from base64 import b64decode
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import add_messages
 from langgraph.types import Command
@@ -100,6 +100,22 @@ def test_an_erased_call_leaves_its_arguments_in_no_task_or_interrupt(ledger, sav
     said = say(graph, "Go on")
     assert said[1].tool_calls[0]["id"] == said[2].tool_call_id
     assert len(list(graph.get_state_history(CONFIG))) == 8
+
+
+def test_a_copy_is_erased_though_its_lone_surrogate_was_replaced(ledger, saver):
+    say(copying(saver), f"{SECRET} \ud800")
+    erase(ledger, 0)
+    assert not holds(ledger, "doormat")
+
+
+@pytest.mark.parametrize("args", [{"key": f"{SECRET} \ud800"}, {"\ud800": SECRET}])
+def test_copied_arguments_are_erased_though_a_lone_surrogate_was_replaced(ledger, saver, args):
+    reply = AIMessage("", tool_calls=[{"id": "c", "name": "f", "args": args}])
+    nodes = lambda _: {"messages": [reply]}, lambda _: {"question": reply.tool_calls[0]}
+    say(chain(saver, *nodes, state=Copying), "Hello")
+    assert holds(ledger, "doormat")
+    erase(ledger, 1)
+    assert not holds(ledger, "doormat")
 
 
 def test_a_run_that_is_under_way_does_not_bring_an_erased_message_back(ledger, saver):

@@ -8,7 +8,7 @@ from langchain_core import messages as lc
 from langchain_core.messages import BaseMessage
 
 from turnledger import Media, Message, Reasoning, Text, ToolCall, ToolResult, Usage
-from turnledger.extend import with_original
+from turnledger.extend import checked_text, with_original
 
 ORIGIN = "langchain"
 
@@ -58,7 +58,7 @@ def _blocks(content: Any) -> Iterator[Text | Media | Reasoning]:
         match part:
             case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 if text:
-                    yield Text(text)
+                    yield Text(checked_text(text, "text"))
             case {"thinking": str(text)} | {"type": "reasoning", "reasoning": str(text)}:
                 yield Reasoning(text)
             case {"type": str(kind)} if kind in _MEDIA:
@@ -80,7 +80,8 @@ def _media(kind: Literal["image", "document", "audio"], part: dict[str, Any]) ->
 
 
 def _arguments(args: object) -> str:
-    return json.dumps(args, ensure_ascii=False, separators=(",", ":"), default=str, skipkeys=True)
+    text = json.dumps(args, ensure_ascii=False, separators=(",", ":"), default=str, skipkeys=True)
+    return checked_text(text, "arguments")
 
 
 def _usage(message: lc.AIMessage) -> Usage | None:
@@ -93,4 +94,4 @@ def _usage(message: lc.AIMessage) -> Usage | None:
 
 
 def _text(value: object) -> str | None:
-    return value if isinstance(value, str) else None
+    return checked_text(value, "text") if isinstance(value, str) else None

@@ -34,7 +34,6 @@ class Intake:
         self._by_id: dict[str, list[int]] = {}
         self._by_text: dict[str, list[int]] = {}
         self._by_call: dict[str, tuple[int, int]] = {}
-        self._described: dict[int, list[Any]] = {}
         self._nameless: set[int] = set()
 
     def take(self, items: Iterable[Any], *, apart_from: Iterable[int] = ()) -> list[int]:
@@ -56,9 +55,11 @@ class Intake:
         return self.ids.get(version) or self.thread.id_of(version)
 
     def saying(self, text: str) -> list[int]:
+        text = checked_text(text, "text")
         return self.thread.by_text.get(text, []) + self._by_text.get(text, [])
 
     def call(self, id: str) -> tuple[int, int] | None:
+        id = checked_text(id, "call id")
         return self._by_call.get(id) or self.thread.by_call.get(id)
 
     def span(self, versions: Sequence[int]) -> Span:
@@ -112,7 +113,6 @@ class Intake:
             if id is None or version not in self._nameless
         ]
         version = self._same(described, alike) or self._add(made, namesakes)
-        self._described[version] = described
         if id is not None:
             self.ids[version] = id
             self._by_id.setdefault(id, []).append(version)
@@ -121,11 +121,7 @@ class Intake:
         return version
 
     def _same(self, described: list[Any], versions: Iterable[int]) -> int | None:
-        """A new message's own text is not yet clean, so it goes by what it was described as."""
-        for version in versions:
-            if (self._described.get(version) or original_of(self.message(version))) == described:
-                return version
-        return None
+        return next((v for v in versions if original_of(self.message(v)) == described), None)
 
     def _add(self, message: Message, namesakes: list[int]) -> int:
         version = self._after + len(self.new) + 1

@@ -1,7 +1,8 @@
 """Any value of a graph's state as JSON, and back.
 
 An object whose only key starts with `$` is a tag. What JSON cannot hold goes to the serializer,
-which alone decides what types may be loaded.
+which alone decides what types may be loaded. Text is packed as the ledger will store it, with
+U+FFFD for a lone surrogate, so that a value still equals its stored copy.
 """
 
 import copy
@@ -44,9 +45,9 @@ class Packer:
             return [self.pack(item, depth + 1) for item in value]
         if isinstance(value, dict):
             if all(type(key) is str and not key.startswith("$") for key in value):
-                return {key: self.pack(item, depth + 1) for key, item in value.items()}
+                return {_key(k): self.pack(item, depth + 1) for k, item in value.items()}
             if all(type(key) in (str, int) for key in value):
-                return {"$pairs": [[k, self.pack(item, depth + 1)] for k, item in value.items()]}
+                return {"$pairs": [[_key(k), self.pack(v, depth + 1)] for k, v in value.items()]}
         return self.other(value, depth)
 
     def other(self, value: Any, depth: int) -> Any:
@@ -108,6 +109,10 @@ def equal(one: object, other: object) -> bool:
         return bool(one == other)
     except (ValueError, TypeError, RuntimeError):  # Arrays and tensors refuse to say.
         return False
+
+
+def _key(key: str | int) -> str | int:
+    return checked_text(key, "key") if isinstance(key, str) else key
 
 
 def _field_names(value: Any) -> Iterable[str]:

@@ -75,7 +75,8 @@ class Referrer(Packer):
         if not isinstance(id := value.get("id"), str) or not (call := self._intake.call(id)):
             return None
         arguments = self._intake.message(call[0]).tool_calls[call[1]].arguments
-        return list(call) if repr(json.loads(arguments)) == repr(value["args"]) else None
+        stored, sent = map(Packer(self.serde).pack, (json.loads(arguments), value["args"]))
+        return list(call) if repr(stored) == repr(sent) else None
 
 
 class _ContentReferrer(Packer):
