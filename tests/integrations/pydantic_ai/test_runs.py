@@ -233,6 +233,16 @@ async def test_a_run_cannot_write_into_another_scopes_conversation():
     assert ledger.session("s").version == version
 
 
+@pytest.mark.parametrize(("prompt", "reply"), [("Hi \ud800", "Wait"), ("Hi", "Wait \ud800")])
+@awaiting
+async def test_a_message_with_a_lone_surrogate_is_stored_once(on_disk, prompt, reply):
+    support = Support(on_disk, [m.TextPart(reply), call("lookup")], "Late.")
+    await support.turn(prompt)
+    said = [event.data.message.text for event in on_disk.events(type="appended")]
+    assert said[:2] == [text.replace("\ud800", "\ufffd") for text in (prompt, reply)]
+    assert len(said) == 4
+
+
 @awaiting
 async def test_a_scope_first_named_at_the_save_owns_the_run_as_it_was_recorded(on_disk, path):
     support = Support(on_disk, [call("lookup")], "Late.")

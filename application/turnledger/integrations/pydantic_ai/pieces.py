@@ -13,6 +13,8 @@ from pydantic import TypeAdapter
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 from pydantic_core import PydanticSerializationError
 
+from turnledger.extend import checked_text
+
 Json: TypeAlias = dict[str, Any]
 
 _STANDARD_BASE64 = str.maketrans("-_", "+/")
@@ -21,8 +23,10 @@ _STANDARD_BASE64 = str.maketrans("-_", "+/")
 def as_json(adapter: TypeAdapter[Any], value: object) -> Any:
     try:
         return json.loads(adapter.dump_json(value))
-    except PydanticSerializationError:  # It refuses a lone surrogate, which the ledger replaces.
-        return adapter.dump_python(value, mode="json")
+    except PydanticSerializationError:
+        # It refuses a lone surrogate. Replace it as the ledger will, to match the stored copy.
+        text = json.dumps(adapter.dump_python(value, mode="json"), ensure_ascii=False)
+        return json.loads(checked_text(text, "message"))
 
 
 def split(message: ModelMessage) -> tuple[Json, list[Json]]:
