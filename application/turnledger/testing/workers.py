@@ -4,7 +4,8 @@ import multiprocessing
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from threading import BrokenBarrierError
+from itertools import combinations
+from multiprocessing.connection import Connection
 from typing import Any, Self, TypeAlias
 
 PATIENCE_SECONDS = 120
@@ -69,21 +70,40 @@ class Worker:
                 yield self.next_report()
 
 
+class _Abandoned(BaseException):
+    """Another worker of the team has ended."""
+
+
 @contextmanager
 def team(work: Callable[..., object], shares: Sequence[Sequence[object]]) -> Iterator[list[Worker]]:
     """Runs `work(report, meet, *share)` for each share. `meet()` waits until all have called it.
 
-    When one worker fails the others end quietly, so the failure that is reported is the cause.
+    They meet over pipes, which close however a worker ends. The others then end quietly, so
+    none is left waiting, and the failure that is reported is the cause.
     """
-    barrier = multiprocessing.get_context("fork").Barrier(len(shares))
+    ends: dict[tuple[int, int], Connection] = {}
+    for one, other in combinations(range(len(shares)), 2):
+        ends[one, other], ends[other, one] = multiprocessing.Pipe()
 
-    def run(report: Report, *share: object) -> None:
+    def keep_ends_of(worker: int | None) -> None:
+        for pair in [pair for pair in ends if pair[0] != worker]:
+            ends.pop(pair).close()
+
+    def meet() -> None:
         try:
-            with suppress(BrokenBarrierError):
-                work(report, barrier.wait, *share)
-        except Exception:
-            barrier.abort()
-            raise
+            for end in ends.values():
+                end.send_bytes(b"")
+            for end in ends.values():
+                end.recv_bytes()
+        except (EOFError, OSError):
+            raise _Abandoned from None
+
+    def run(report: Report, worker: int) -> None:
+        keep_ends_of(worker)
+        with suppress(_Abandoned):
+            work(report, meet, *shares[worker])
 
     with ExitStack() as stack:
-        yield [stack.enter_context(Worker(run, *share)) for share in shares]
+        workers = [stack.enter_context(Worker(run, number)) for number in range(len(shares))]
+        keep_ends_of(None)
+        yield workers

@@ -1,5 +1,6 @@
 """The conformance kit fails stores that are broken."""
 
+import os
 import subprocess
 import sys
 import time
@@ -108,6 +109,13 @@ class RefusesForEver(Sqlite):
         return super().insert_events(events, advance=advance)
 
 
+class Crashes(Sqlite):
+    def insert_events(self, events, *, advance=None):
+        if b"[2,3]" in events[0].state:
+            os._exit(1)
+        return super().insert_events(events, advance=advance)
+
+
 CAUGHT = [
     (Forgets, "a_reopened_log"),
     (IgnoresTheHead, "a_head_cannot_be_expected"),
@@ -143,6 +151,12 @@ def test_a_broken_store_fails_the_case_for_its_fault(tmp_path, kind, case):
 def test_a_store_that_refuses_every_retry_fails_with_the_cause(tmp_path):
     with pytest.raises(AssertionError, match="A commit at the head was refused"):
         run_case("processes_racing", RefusesForEver, tmp_path)
+
+
+def test_a_writer_that_dies_leaves_no_other_waiting_for_it(tmp_path):
+    with pytest.raises(AssertionError) as failure:
+        run_case("processes_racing", Crashes, tmp_path)
+    assert "silent" not in str(failure.value)
 
 
 def test_a_case_that_needs_what_a_store_lacks_skips_with_the_reason(tmp_path):
