@@ -4,13 +4,16 @@ from base64 import b64encode
 from dataclasses import replace
 
 import pytest
+from langchain_core.messages import AIMessage
+from langgraph.checkpoint.base import empty_checkpoint
 
 from released import stores
 from released.stores import parsed, records_of
 from support.conversation import calls, user
-from turnledger import Media, Message, Text, ToolResult
+from turnledger import Ledger, Media, Message, Text, ToolResult
 from turnledger.extend import split_record
 from turnledger.idempotency import fingerprint
+from turnledger.integrations.langgraph import LedgerSaver
 from turnledger_domain.runs import versions_in
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure import formats
@@ -89,3 +92,23 @@ def test_the_first_revision_keeps_the_words_that_recorded_calls_were_sent():
         "[System message]",
     ):
         assert words in sent
+
+
+def test_a_checkpoint_keeps_its_rarer_tags():
+    saver = LedgerSaver(ledger := Ledger("memory://"))
+    reply, asked = AIMessage(["In two", " blocks."], id="r"), {"role": "user", "content": "Why?"}
+    copies = [reply, "In two\n blocks.", "In two blocks.", {1: "one"}, asked]
+    values = {"messages": [reply, asked], "copies": copies}
+    checkpoint = empty_checkpoint() | {"channel_values": values}
+    config = saver.put({"configurable": {"thread_id": "t"}}, checkpoint, {}, {})
+
+    [stored] = ledger.events(type="turnledger.langgraph.checkpointed")
+    first, second = (message.version for message in ledger.session("t").history())
+    assert stored.data.values["copies"] == [
+        {"$message": first},
+        {"$text": first},
+        {"$joined": first},
+        {"$pairs": [[1, "one"]]},
+        {"$dict": second},
+    ]
+    assert LedgerSaver(ledger).get(config)["channel_values"] == values

@@ -1,10 +1,11 @@
 import operator
 import re
 from base64 import b64decode
+from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import add_messages
 from langgraph.types import Command
@@ -115,6 +116,31 @@ def test_copied_arguments_are_erased_though_a_lone_surrogate_was_replaced(ledger
     say(chain(saver, *nodes, state=Copying), "Hello")
     assert holds(ledger, "doormat")
     erase(ledger, 1)
+    assert not holds(ledger, "doormat")
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize("make", [AIMessage, partial(ToolMessage, tool_call_id="c")])
+def test_a_copy_of_text_in_several_blocks_reads_back_and_is_erased(ledger, saver, make, at_once):
+    reply = make([SECRET[:11], PICTURE, {"type": "text", "text": SECRET[11:]}])
+    said, copied = {"messages": [reply]}, {"question": reply.text}
+    nodes = [lambda _: said | copied] if at_once else [lambda _: said, lambda _: copied]
+    say(graph := chain(saver, *nodes, state=Copying), "Hello")
+    assert graph.get_state(CONFIG).values["question"] == SECRET
+    erase(ledger, 1)
+    assert graph.get_state(CONFIG).values["question"] == "[erased]"
+    assert not holds(ledger, "doormat")
+
+
+@pytest.mark.parametrize("id", ["c", "", None])
+def test_copies_of_calls_that_share_an_id_read_back_and_are_erased(ledger, saver, id):
+    calls = [{"id": id, "name": "f", "args": {name: SECRET}} for name in "ab"]
+    reply = AIMessage("", tool_calls=calls)
+    nodes = lambda _: {"messages": [reply]}, lambda _: {"question": reply.tool_calls}
+    say(graph := chain(saver, *nodes, state=Copying), "Hello")
+    assert graph.get_state(CONFIG).values["question"] == reply.tool_calls
+    erase(ledger, 1)
+    assert [call["args"] for call in graph.get_state(CONFIG).values["question"]] == [{}, {}]
     assert not holds(ledger, "doormat")
 
 

@@ -53,6 +53,12 @@ def ledger_message(message: BaseMessage, described: list[Any], *, is_edit: bool)
     return with_original(made, described)
 
 
+def joined_text(message: Message) -> str:
+    """What LangChain's `text` gives: unlike the ledger's, it has nothing between the blocks."""
+    blocks = message.result.content if message.result else message.content
+    return "".join(block.text for block in blocks if isinstance(block, Text))
+
+
 def _blocks(content: Any) -> Iterator[Text | Media | Reasoning]:
     for part in content if isinstance(content, list) else [content]:
         match part:

@@ -12,6 +12,7 @@ from turnledger.extend import checked_text, original_of
 from turnledger.integrations.langgraph.content import ledger_message
 from turnledger.integrations.langgraph.events import Listed, Span, Spelled
 from turnledger.integrations.langgraph.messages import describe, is_message, meant_by, restore, same
+from turnledger.integrations.langgraph.quotable import Quotable
 from turnledger.integrations.langgraph.thread import Thread
 
 _MOST_RANGES = 8
@@ -32,8 +33,7 @@ class Intake:
         self.spellings: dict[int, Spelled] = {}
         self.meant: dict[int, tuple[int, Any]] = {}
         self._by_id: dict[str, list[int]] = {}
-        self._by_text: dict[str, list[int]] = {}
-        self._by_call: dict[str, tuple[int, int]] = {}
+        self._quotable = Quotable()
         self._nameless: set[int] = set()
 
     def take(self, items: Iterable[Any], *, apart_from: Iterable[int] = ()) -> list[int]:
@@ -56,11 +56,11 @@ class Intake:
 
     def saying(self, text: str) -> list[int]:
         text = checked_text(text, "text")
-        return self.thread.by_text.get(text, []) + self._by_text.get(text, [])
+        return self.thread.quotable.by_text.get(text, []) + self._quotable.by_text.get(text, [])
 
-    def call(self, id: str) -> tuple[int, int] | None:
+    def calls(self, id: str) -> list[tuple[int, int]]:
         id = checked_text(id, "call id")
-        return self._by_call.get(id) or self.thread.by_call.get(id)
+        return self.thread.quotable.by_call.get(id, []) + self._quotable.by_call.get(id, [])
 
     def span(self, versions: Sequence[int]) -> Span:
         span = Span(self._ranges(versions))
@@ -128,7 +128,5 @@ class Intake:
         self.new[version] = message
         if namesakes:
             self.edits[version] = namesakes[-1]
-        self._by_text.setdefault(message.text, []).append(version)
-        for index, call in enumerate(message.tool_calls):
-            self._by_call[call.id] = (version, index)
+        self._quotable.add(version, message)
         return version

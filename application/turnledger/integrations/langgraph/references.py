@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from turnledger.extend import checked_text
+from turnledger.integrations.langgraph.content import joined_text
 from turnledger.integrations.langgraph.events import Span, Spelled
 from turnledger.integrations.langgraph.intake import Intake
 from turnledger.integrations.langgraph.messages import dict_for_erased, is_message, restore
@@ -52,7 +54,8 @@ class Referrer(Packer):
             return _ContentReferrer(self.serde, *meant).pack(value)
         is_text = isinstance(value, str) and not isinstance(value, Enum)
         if is_text and len(value) >= _SHORTEST_QUOTE and (versions := intake.saying(value)):
-            return {"$text": versions[-1]}
+            is_ours = intake.message(versions[-1]).text == checked_text(value, "text")
+            return {"$text" if is_ours else "$joined": versions[-1]}
         return None
 
     def _spell(self, value: Any) -> bool:
@@ -72,11 +75,16 @@ class Referrer(Packer):
 
     def _call(self, value: dict[str, Any]) -> list[int] | None:
         """A tool call on its way to a tool node."""
-        if not isinstance(id := value.get("id"), str) or not (call := self._intake.call(id)):
+        id = "" if value.get("id") is None else value["id"]
+        if not isinstance(id, str) or not (calls := self._intake.calls(id)):
             return None
-        arguments = self._intake.message(call[0]).tool_calls[call[1]].arguments
-        stored, sent = map(Packer(self.serde).pack, (json.loads(arguments), value["args"]))
-        return list(call) if repr(stored) == repr(sent) else None
+        pack = Packer(self.serde).pack
+        sent = repr(pack(value["args"]))
+        for version, index in reversed(calls):
+            arguments = self._intake.message(version).tool_calls[index].arguments
+            if repr(pack(json.loads(arguments))) == sent:
+                return [version, index]
+        return None
 
 
 class _ContentReferrer(Packer):
@@ -115,6 +123,8 @@ class Follower(Unpacker):
                 return restore(thread.messages[body], None, self.serde).content
             case "$text":
                 return thread.messages[body].text
+            case "$joined":
+                return joined_text(thread.messages[body])
             case "$arguments":
                 return json.loads(thread.messages[body[0]].tool_calls[body[1]].arguments)
         return super().tagged(tag, body)

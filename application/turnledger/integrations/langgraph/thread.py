@@ -21,6 +21,7 @@ from turnledger.integrations.langgraph.events import (
     Spelled,
     Wrote,
 )
+from turnledger.integrations.langgraph.quotable import Quotable
 
 ROOT = ""
 PAUSE = "pause"
@@ -72,8 +73,7 @@ class Thread(Fold):
         self.order: list[int] = []
         self.ids: dict[int, tuple[str, int]] = {}
         self.by_id = defaultdict[str, list[int]](list)
-        self.by_text = defaultdict[str, list[int]](list)
-        self.by_call: dict[str, tuple[int, int]] = {}
+        self.quotable = Quotable()
         self.list_from: dict[int, int] = {}
         self.spellings = defaultdict[int, list[tuple[int, Any]]](list)
         self.examples: dict[int, BaseMessage] = {}
@@ -189,9 +189,7 @@ class Thread(Fold):
             # Its own id may have gone with it, and a reducer would make up another on each run.
             self._name({message.version: f"erased-{message.version}"}, 0)
             return
-        self.by_text[message.text].append(message.version)
-        for index, call in enumerate(message.tool_calls):
-            self.by_call[call.id] = (message.version, index)
+        self.quotable.add(message.version, message)
 
     def _name(self, ids: dict[int, str], at: int) -> None:
         for version, id in ids.items():
