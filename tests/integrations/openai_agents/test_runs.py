@@ -350,3 +350,17 @@ async def test_input_that_a_filter_rewords_is_not_stored_again_for_every_call():
         )
         assert ledger.request("s", n + 1) == sent(support)[0]
     assert times_stored(ledger, "QUESTION-0.") == 5
+
+
+@awaiting
+async def test_a_call_whose_id_has_a_lone_surrogate_is_started_before_its_tool(on_disk):
+    states = []
+
+    @function_tool
+    def refund(order: int) -> str:
+        states.extend(call.state for call in on_disk.session("s").open_calls)
+        return "refunded"
+
+    support = agent([call("refund", id="c\ud800")], reply("Done."), tools=[refund])
+    await run(support, "Refund me", LedgerSession("s", on_disk))
+    assert states == ["started"]

@@ -17,7 +17,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as MadeUpModel
 
 from support.adapters import awaiting, bytes_on_disk, die, in_another_process, times_stored
-from turnledger import Ledger, SessionHeld
+from turnledger import InvalidMessage, Ledger, SessionHeld
 from turnledger.integrations.pydantic_ai import LedgerCapability, LedgerConversationStore
 
 
@@ -241,6 +241,32 @@ async def test_a_message_with_a_lone_surrogate_is_stored_once(on_disk, prompt, r
     said = [event.data.message.text for event in on_disk.events(type="appended")]
     assert said[:2] == [text.replace("\ud800", "\ufffd") for text in (prompt, reply)]
     assert len(said) == 4
+
+
+@awaiting
+async def test_a_call_whose_id_has_a_lone_surrogate_starts_waits_and_is_erased(on_disk, path):
+    states = []
+
+    def refund(card: str):
+        states.extend(call.state for call in on_disk.session("s").open_calls)
+        raise ApprovalRequired
+
+    reply = [m.ToolCallPart("refund", {"card": "swordfish"}, "c\ud800")]
+    await Support(on_disk, reply, tools=[refund]).turn("Refund me")
+    session = on_disk.session("s")
+    assert states + [call.state for call in session.open_calls] == ["started", "waiting"]
+    on_disk.erase(session_id="s", versions=[session.history()[1].version])
+    assert b"swordfish" not in bytes_on_disk(path)
+
+
+@awaiting
+async def test_a_key_that_pydantic_cannot_write_is_refused_with_the_cause(on_disk):
+    reply = m.ModelResponse([m.ToolCallPart("f", {"k": {"a\ud800": 1}}, "c")])
+    store = LedgerConversationStore(on_disk)
+    with pytest.raises(InvalidMessage, match="key that has a lone surrogate"):
+        await store.save(Conversation(conversation_id="s", messages=[reply]))
+    assert await store.load("s") is None
+    assert (await Support(on_disk, "Hello").turn("Hi", scope=None)).output == "Hello"
 
 
 @awaiting

@@ -16,6 +16,7 @@ from agents.tool_context import ToolContext
 from msgspec.structs import replace
 
 from turnledger import Message, OpenCall, Usage
+from turnledger.extend import checked_text
 from turnledger.integrations import _steps
 from turnledger.integrations.openai_agents.items import Item, to_message
 
@@ -52,7 +53,8 @@ class Intent:
     def among(self, calls: list[OpenCall]) -> OpenCall | None:
         calls = _steps.first_of_each_id(calls)
         if self._context:
-            return next((call for call in calls if call.id == self._context.tool_call_id), None)
+            id = checked_text(self._context.tool_call_id, "call id")
+            return next((call for call in calls if call.id == id), None)
         named = sorted((c for c in calls if c.name == self._name), key=lambda c: bool(c.started_at))
         return named[0] if named else None
 

@@ -16,6 +16,7 @@ from turnledger.extend import Batch, in_thread
 from turnledger.integrations._steps import first_of_each_id, start
 from turnledger.integrations.pydantic_ai import recording, saving
 from turnledger.integrations.pydantic_ai.messages import FORMAT, usage_of
+from turnledger.integrations.pydantic_ai.pieces import call_id
 from turnledger.integrations.pydantic_ai.reading import View
 from turnledger.integrations.pydantic_ai.store import LAST_LOADED, LedgerConversationStore
 
@@ -123,7 +124,7 @@ class LedgerCapability(AbstractCapability[Any]):
         def begin(view: View, batch: Batch) -> None:
             recording.catch_up(view, batch, messages, ctx.run_id)
             for open_call in first_of_each_id(batch.open_calls):
-                if open_call.id == call.tool_call_id:
+                if open_call.id == call_id(call):
                     start(batch, open_call, self.lease)
 
         await self._write(ctx, begin)

@@ -10,9 +10,10 @@ from hashlib import sha256
 from typing import Any, TypeAlias
 
 from pydantic import TypeAdapter
-from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ToolCallPart
 from pydantic_core import PydanticSerializationError
 
+from turnledger import InvalidMessage
 from turnledger.extend import checked_text
 
 Json: TypeAlias = dict[str, Any]
@@ -25,7 +26,12 @@ def as_json(adapter: TypeAdapter[Any], value: object) -> Any:
         return json.loads(adapter.dump_json(value))
     except PydanticSerializationError:
         # It refuses a lone surrogate. Replace it as the ledger will, to match the stored copy.
-        text = json.dumps(adapter.dump_python(value, mode="json"), ensure_ascii=False)
+        try:
+            text = json.dumps(adapter.dump_python(value, mode="json"), ensure_ascii=False)
+        except UnicodeEncodeError as error:
+            raise InvalidMessage(
+                "Pydantic cannot write a nested key that has a lone surrogate. Replace it first."
+            ) from error
         return json.loads(checked_text(text, "message"))
 
 
@@ -62,6 +68,11 @@ def grouped(pieces: Sequence[Json]) -> list[ModelMessage]:
 
 def key_of(piece: Json) -> bytes:
     return sha256(json.dumps(piece, sort_keys=True).encode()).digest()
+
+
+def call_id(call: ToolCallPart) -> str:
+    """As the ledger stores it."""
+    return checked_text(call.tool_call_id, "call id")
 
 
 def is_file(item: object) -> bool:

@@ -89,7 +89,7 @@ def write_record(view: View, batch: Batch, record: ConversationRecord) -> None:
     if view.tree.saved is None:
         describe(view, batch, described)
     if requests := record.deferred_tool_requests:
-        ids = {call.tool_call_id for call in (*requests.calls, *requests.approvals)}
+        ids = {pieces.call_id(call) for call in (*requests.calls, *requests.approvals)}
         batch.record(CallsDeferred(deferred, _callers(batch.context(), ids)))
         await_approval(batch, requests, just_asked=False)
 
@@ -103,7 +103,7 @@ def describe(view: View, batch: Batch, described: Described) -> None:
 
 def await_approval(batch: Batch, requests: DeferredToolRequests, *, just_asked: bool) -> None:
     """Requests that were saved earlier say nothing of a call that has started since."""
-    asked = {call.tool_call_id for call in requests.approvals}
+    asked = {pieces.call_id(call) for call in requests.approvals}
     for call in first_of_each_id(batch.open_calls):
         if call.id in asked and (just_asked or call.state != "started"):
             batch.pause_call(call.id)
