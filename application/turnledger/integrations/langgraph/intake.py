@@ -55,11 +55,9 @@ class Intake:
         return self.ids.get(version) or self.thread.id_of(version)
 
     def saying(self, text: str) -> list[int]:
-        text = checked_text(text, "text")
         return self.thread.quotable.by_text.get(text, []) + self._quotable.by_text.get(text, [])
 
     def calls(self, id: str) -> list[tuple[int, int]]:
-        id = checked_text(id, "call id")
         return self.thread.quotable.by_call.get(id, []) + self._quotable.by_call.get(id, [])
 
     def span(self, versions: Sequence[int]) -> Span:

@@ -53,10 +53,15 @@ class Referrer(Packer):
                 return {"$dict": meant[0]}
             return _ContentReferrer(self.serde, *meant).pack(value)
         is_text = isinstance(value, str) and not isinstance(value, Enum)
-        if is_text and len(value) >= _SHORTEST_QUOTE and (versions := intake.saying(value)):
-            is_ours = intake.message(versions[-1]).text == checked_text(value, "text")
-            return {"$text" if is_ours else "$joined": versions[-1]}
+        if is_text and len(value) >= _SHORTEST_QUOTE:
+            return self._quote(checked_text(value, "text"))
         return None
+
+    def _quote(self, text: str) -> dict[str, int] | None:
+        if not (versions := self._intake.saying(text)):
+            return None
+        tag = "$text" if self._intake.message(versions[-1]).text == text else "$joined"
+        return {tag: versions[-1]}
 
     def _spell(self, value: Any) -> bool:
         """Make this dict the one that its message stands for. A commit has one for each message."""
@@ -76,7 +81,7 @@ class Referrer(Packer):
     def _call(self, value: dict[str, Any]) -> list[int] | None:
         """A tool call on its way to a tool node."""
         id = "" if value.get("id") is None else value["id"]
-        if not isinstance(id, str) or not (calls := self._intake.calls(id)):
+        if not isinstance(id, str) or not (calls := self._intake.calls(checked_text(id, "id"))):
             return None
         pack = Packer(self.serde).pack
         sent = repr(pack(value["args"]))
