@@ -1,19 +1,16 @@
 """Eight processes, from the store's first start."""
 
-import multiprocessing
-from contextlib import ExitStack
-
 import pytest
 
 from support.conversation import assistant, user
 from turnledger import Conflict, Ledger
-from turnledger.testing.workers import PATIENCE_SECONDS, Worker
+from turnledger.testing.workers import team
 
 RACERS = 8
 
 
-def race(report, url, start, racer, sessions, turns):
-    start.wait(PATIENCE_SECONDS)
+def race(report, meet, url, racer, sessions, turns):
+    meet()
     written, conflicts = [], 0
     with Ledger(url) as ledger:
         handles = {}
@@ -36,12 +33,8 @@ def race(report, url, start, racer, sessions, turns):
 def test_racing_processes_never_lose_double_or_interleave_a_turn(
     kind, store_url, sessions, times, figures
 ):
-    turns, start = times(short=4, full=100), multiprocessing.get_context("fork").Barrier(RACERS)
-    with ExitStack() as stack:
-        racers = [
-            stack.enter_context(Worker(race, store_url, start, racer, sessions, turns))
-            for racer in range(RACERS)
-        ]
+    turns = times(short=4, full=100)
+    with team(race, [(store_url, racer, sessions, turns) for racer in range(RACERS)]) as racers:
         results = [racer.next_report() for racer in racers]
     written = [turn for turns, _ in results for turn in turns]
     expected = sorted((id, last - back, text) for id, last, text in written for back in (0, 1))

@@ -1,15 +1,13 @@
 import asyncio
-import multiprocessing
 import os
 import signal
-from contextlib import ExitStack
 
 import pytest
 
 from support.conversation import calls, texts, turns, user
 from support.work import do, planned, refused
 from turnledger import AsyncLedger, Ledger, WorkRuleBroken
-from turnledger.testing.workers import PATIENCE_SECONDS, Worker
+from turnledger.testing.workers import Worker, team
 
 
 def test_a_child_is_tied_to_its_work_task_agent_and_user(ledger):
@@ -104,10 +102,10 @@ def test_a_kill_between_the_two_writes_leaves_one_child(durable_url):
 
 
 def test_of_processes_that_claim_one_task_one_wins_and_all_get_one_child(durable_url):
-    def race(report, name):
+    def race(report, meet, name):
         with Ledger(durable_url) as ledger:
             work = ledger.work("w")
-            start.wait(PATIENCE_SECONDS)
+            meet()
             try:
                 work.start("T1", agent=name)
                 outcome = name
@@ -116,9 +114,7 @@ def test_of_processes_that_claim_one_task_one_wins_and_all_get_one_child(durable
             report((outcome, work.delegate("T1", agent="explore").id))
 
     plan_in(durable_url)
-    start = multiprocessing.get_context("fork").Barrier(3)
-    with ExitStack() as stack:
-        racers = [stack.enter_context(Worker(race, name)) for name in "abc"]
+    with team(race, [(name,) for name in "abc"]) as racers:
         outcomes, children = zip(*(racer.next_report() for racer in racers), strict=True)
     with Ledger(durable_url) as ledger:
         work = ledger.work("w").state

@@ -1,6 +1,5 @@
 """The conformance kit fails stores that are broken."""
 
-import os
 import subprocess
 import sys
 import time
@@ -10,6 +9,7 @@ from dataclasses import replace
 import pytest
 from eventsourcing.persistence import IntegrityError
 
+from support.adapters import die
 from turnledger.testing import StoreConformance
 from turnledger_infrastructure.stores.jsonl import JsonlStore
 from turnledger_infrastructure.stores.memory import MemoryStore
@@ -112,7 +112,7 @@ class RefusesForEver(Sqlite):
 class Crashes(Sqlite):
     def insert_events(self, events, *, advance=None):
         if b"[2,3]" in events[0].state:
-            os._exit(1)
+            die()
         return super().insert_events(events, advance=advance)
 
 
