@@ -119,6 +119,10 @@ class Ledger:
     def tenant(self) -> str:
         return self._scope.tenant
 
+    def tenants(self) -> list[str]:
+        """The name of every tenant that has stored anything here, in order."""
+        return self._scope.tenants()
+
     def for_tenant(self, name: str) -> Self:
         """A ledger on the same connections that reads and writes only that tenant."""
         return self._scoped(dataclasses.replace(self._scope, tenant=checked_id(name, "tenant")))

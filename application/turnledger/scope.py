@@ -8,13 +8,14 @@ import msgspec
 from turnledger.wiring import Parts
 from turnledger_domain.errors import (
     AggregateNotFound,
+    InvalidArgument,
     LedgerError,
     SessionErased,
     SessionNotFound,
     SessionQuarantined,
 )
 from turnledger_domain.ports import Problem
-from turnledger_domain.streams import SESSION, StreamId
+from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_domain.values import checked_id, checked_time
 from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record.erasures import has_ended
@@ -31,6 +32,12 @@ class Scope:
 
     def now(self) -> datetime:
         return checked_time(self.parts.clock(), "What the clock returns")
+
+    def tenants(self) -> list[str]:
+        if self.user is not None:
+            raise InvalidArgument("This ledger is for one user, and cannot list the tenants.")
+        streams = map(StreamId.parse, self.parts.store.streams())
+        return sorted({stream.tenant for stream in streams if stream and stream != ERASURES})
 
     def stream(self, id: str, kind: str = SESSION) -> StreamId:
         """The stream that has this id now, which may be one that has not been started."""

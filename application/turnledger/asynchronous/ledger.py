@@ -106,6 +106,7 @@ class AsyncLedger:
     def acting_as(self, actor: str) -> Self:
         return self._scoped("actor", actor)
 
+    tenants = awaited(Ledger.tenants)
     create = awaited_as(AsyncSessionHandle, Ledger.create)
     resume = awaited_as(AsyncSessionHandle, Ledger.resume)
     session = awaited_as(AsyncSessionHandle, Ledger.session)
