@@ -91,6 +91,7 @@ def copy(
     conflicts = [
         p for s, p in copier.refused.items() if not (has_ended(source, s) and has_ended(target, s))
     ]
+    target.confirm()  # What it seemed to have already was not written again.
     return Copied(copier.events, damaged, conflicts)
 
 

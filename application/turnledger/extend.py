@@ -41,6 +41,7 @@ from turnledger_domain.session.events import (
 )
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id, checked_text
+from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
@@ -72,6 +73,7 @@ __all__ = [
     "Created",
     "Event",
     "Fold",
+    "ForkSafeLock",
     "Forked",
     "Head",
     "Injected",

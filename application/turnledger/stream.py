@@ -30,6 +30,10 @@ _RECENT = 32
 _GAP_WORTH_READING = 16  # Each run costs several queries to find a hash to trust.
 
 
+def _nothing(_: Aggregate) -> Sequence[Event]:
+    return ()
+
+
 class Stream(Generic[A]):
     """An aggregate's state, and the commit token that goes with it.
 
@@ -40,6 +44,7 @@ class Stream(Generic[A]):
     def __init__(self, scope: Scope, id: StreamId, aggregate: type[A], end: Head | None) -> None:
         self.scope, self.id, self._aggregate = scope, id, aggregate
         self.behind_since: Head | None = None
+        self._confirmed: Head | None = None
         self.folds: dict[type, Any] = {}
         self.erasures = scope.parts.feed.erasures()
         self._load(end)
@@ -109,6 +114,8 @@ class Stream(Generic[A]):
             if not unseen:
                 if refusal or events:
                     raise refusal or self.scope.parts.reader.damage(self.id)
+                if decide is not _nothing:  # It may be a retry, which finds its work done.
+                    self._confirm(self.head)
                 return Receipt(self.version)
             if key is not None and (receipt := self._repeat_among(unseen, key, fingerprint)):
                 return receipt
@@ -121,7 +128,7 @@ class Stream(Generic[A]):
 
     def require_current(self) -> None:
         """Meet any conflict now, before paying for a model call or acting on what was read."""
-        self.commit(lambda _: [], exclusive=True)
+        self.commit(_nothing, exclusive=True)
 
     def start(self, opening: Sequence[Event]) -> bool:
         """Write a stream's first commit. False if its id is taken."""
@@ -183,6 +190,7 @@ class Stream(Generic[A]):
         recorded = self.scope.parts.writer.write(commit)
         if recorded:
             self._take(recorded)
+            self._confirmed = self.head
             self._log("committed", len(recorded), started)
             self._catch_erasure_race(recorded)
         return recorded is not None
@@ -195,8 +203,17 @@ class Stream(Generic[A]):
             eraser.erase_what_came_from(self.scope, erased, recorded[0].position - 1)
 
     def _repeat(self, first: Recorded, fingerprint: bytes | None) -> Receipt:
-        history = self.scope.parts.reader.backward(self.id, Head(first.version, first.hash), page=8)
-        return repeat_of((event for _, event in history), fingerprint)
+        end = Head(first.version, first.hash)
+        history = self.scope.parts.reader.backward(self.id, end, page=8)
+        receipt = repeat_of((event for _, event in history), fingerprint)
+        self._confirm(end, first.stream)
+        return receipt
+
+    def _confirm(self, seen: Head | None, holder: StreamId | None = None) -> None:
+        """A commit that was only read may not be durable yet."""
+        if seen and seen != self._confirmed:
+            self.scope.parts.store.confirm(((holder or self.id).name, seen))
+            self._confirmed = seen
 
     def _take(self, events: list[Recorded]) -> None:
         before = self.head

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
-from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple
 
 from turnledger.agent_import.events import FileRead
@@ -14,6 +13,7 @@ from turnledger_domain.messages import Message
 from turnledger_domain.ports import Embedder
 from turnledger_infrastructure import formats
 from turnledger_infrastructure.embedding import require_semantic_extra
+from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record.feed import LogFeed
 from turnledger_infrastructure.record.mapper import RecordMapper
@@ -71,12 +71,13 @@ class Parts:
         named_views = None if views is None else open_views(views)
         self.store = url if isinstance(url, Store) else open_store(url, create=create)
         self._views = named_views or self.store._default_views()
+        self._views.like = self.store._file()
         mapper = RecordMapper(self.registry)
         self.reader = Reader(self.store, mapper)
         self.writer = Writer(self.store, mapper)
         self.feed = LogFeed(self.store, mapper)
         self._declared: _Declared | None = None
-        self._declaring = Lock()
+        self._declaring = ForkSafeLock()
         try:
             _require_apart(self.store, self._views)
             if self._added:  # A bad one is refused now, and not at the first query.

@@ -1,12 +1,12 @@
 """Transactions on the views' database, which is mended when it turns out missing or damaged."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
@@ -25,8 +25,10 @@ _patience = ContextVar("patience", default=1)
 
 
 class ViewDatabase(Protocol):
-    @property
-    def engine(self) -> Engine: ...
+    def connect(self) -> AbstractContextManager[Connection]: ...
+
+    def new_lock(self) -> AbstractContextManager[None]:
+        """A lock among threads, which a forked child does not inherit held."""
 
     def recover(self, error: DBAPIError) -> bool:
         """Start afresh if the error means that the database is damaged, and say whether it did."""
@@ -41,6 +43,7 @@ class ViewDatabase(Protocol):
 class ViewAccess:
     def __init__(self, database: ViewDatabase, log: Logger) -> None:
         self._database, self._log = database, log
+        self.new_lock = database.new_lock
 
     def reading(self) -> AbstractContextManager[Connection]:
         return self._transaction(reading=True)
@@ -51,12 +54,13 @@ class ViewAccess:
 
     @contextmanager
     def _transaction(self, **options: Any) -> Iterator[Connection]:
-        try:
-            connection = self._database.engine.connect()
-        except PoolTimeout as error:
-            raise DBAPIError(None, None, error) from None
-        with connection, connection.execution_options(**options, patience=_patience.get()).begin():
-            yield connection
+        with ExitStack() as stack:
+            try:
+                connection = stack.enter_context(self._database.connect())
+            except PoolTimeout as error:
+                raise DBAPIError(None, None, error) from None
+            with connection.execution_options(**options, patience=_patience.get()).begin():
+                yield connection
 
     def read(self, work: Callable[[Connection], T]) -> T:
         return self.mending(lambda: _within(self.reading(), work))

@@ -6,7 +6,7 @@ hold every connection. So each step reads first, and is dropped if the view has 
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from threading import Lock
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -32,7 +32,7 @@ class Builder:
     def __init__(self, feed: StreamFeed, views: ViewAccess, log: Logger) -> None:
         self._feed, self._views, self._log = feed, views, log
         # Threads take turns, or each would decode the same batch and all but one in vain.
-        self._turns = defaultdict[str, Lock](Lock)
+        self._turns = defaultdict[str, AbstractContextManager[None]](views.new_lock)
 
     def catch_up(self, projection: Projection) -> int:
         """Return the position reached."""
@@ -69,7 +69,8 @@ class Builder:
             batch = self._feed.read(after, _BATCH)
             for projection, at in in_step:
                 try:
-                    self._advance(projection, at, batch, target)
+                    with self._turns[projection.name]:
+                        self._advance(projection, at, batch, target)
                 except ProjectionFailed as failure:
                     failures[projection.name] = failure
             after = batch.cursor.position if batch else target

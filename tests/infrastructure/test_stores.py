@@ -14,7 +14,7 @@ from turnledger_infrastructure.stores.sqlite import SqliteStore
 
 def test_a_commit_is_synced_to_disk(path):
     with closing(SqliteStore(path)) as store:
-        writer = store._idle[0].driver_connection
+        writer = store._database._idle[0].driver_connection
         assert writer.execute("PRAGMA synchronous").fetchone() == (2,)
         assert writer.execute("PRAGMA journal_mode").fetchone() == ("wal",)
 
@@ -30,7 +30,7 @@ def test_a_read_does_not_wait_for_a_writer_that_is_waiting_its_turn(on_disk, pat
     with ThreadPoolExecutor() as pool, closing(sqlite3.connect(path)) as rival:
         rival.execute("BEGIN IMMEDIATE")
         writing = pool.submit(session.append, user("waits"))
-        while not store._write_lock.locked():
+        while not store._write_lock._holders:
             time.sleep(0.001)
         assert on_disk.replay("s").version == 1
         rival.rollback()
@@ -83,7 +83,7 @@ def test_closing_amid_a_read_leaves_no_file_open(path):
 
 def test_a_failed_write_reaches_the_caller_and_the_next_one_works(on_disk):
     session = on_disk.create("s")
-    writer = on_disk._scope.parts.store._idle[0].driver_connection
+    writer = on_disk._scope.parts.store._database._idle[0].driver_connection
     writer.execute("PRAGMA max_page_count = 1")
     with pytest.raises(StoreError, match="full") as error:
         session.append(user("private " * 50_000))

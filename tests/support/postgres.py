@@ -132,9 +132,10 @@ class _Server:
 class PostgresServer(_Server):
     """`settings` are the server's own. fsync is off, which only a loss of power would show."""
 
-    def __init__(self, **settings):
+    def __init__(self, *, standby_of=None, **settings):
         self._initdb, self._postgres = program("initdb"), program("postgres")
-        super().__init__(secrets.token_hex(12))
+        super().__init__(standby_of.password if standby_of else secrets.token_hex(12))
+        self._primary = standby_of
         self._settings = {
             "listen_addresses": HOST,
             "unix_socket_directories": "",
@@ -146,7 +147,11 @@ class PostgresServer(_Server):
 
     def _command(self):
         data = self.folder / "data"
-        if not data.exists():
+        if self._primary and not data.exists():
+            options = ["--no-sync", "--checkpoint=fast", "--write-recovery-conf"]
+            command = [program("pg_basebackup"), *options, "-d", self._primary.url, "-D", data]
+            subprocess.run(command, check=True, capture_output=True, **self._as_user)
+        elif not data.exists():
             options = ["--no-sync", "--encoding=UTF8", "--locale=C", "--auth=scram-sha-256"]
             options += [f"--username={USER}", f"--pwfile={self._write('password', self.password)}"]
             subprocess.run(
@@ -154,6 +159,11 @@ class PostgresServer(_Server):
             )
         settings = {**self._settings, "port": self.port}
         return [self._postgres, "-D", data, *(f"--{k}={v}" for k, v in settings.items())]
+
+    def ask(self, statement):
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
 
     def _signal(self, crash):
         return signal.SIGQUIT if crash else signal.SIGINT

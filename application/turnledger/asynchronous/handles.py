@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from threading import Lock
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from turnledger import compacting
@@ -20,6 +19,7 @@ from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Aggregate, Fold
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.summaries import Summarizer
+from turnledger_infrastructure.forks import ForkSafeLock
 
 R = TypeVar("R")
 F = TypeVar("F", bound=Fold)
@@ -28,7 +28,7 @@ A = TypeVar("A", bound=Aggregate)
 
 class _OneAtATime:
     def __init__(self, inner: Any) -> None:
-        self._inner, self._lock = inner, Lock()
+        self._inner, self._lock = inner, ForkSafeLock()
 
     async def _run(self, work: Callable[[Any], R]) -> R:
         def locked() -> R:

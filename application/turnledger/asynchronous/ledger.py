@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from datetime import datetime
 from functools import partial
 from itertools import islice
-from threading import Lock
 from typing import Any, Self, TypeVar
 
 from sqlalchemy import Connection
@@ -23,6 +22,7 @@ from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_id
+from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.stores.base import Store
 from turnledger_projections.projection import Projection
 
@@ -34,7 +34,7 @@ _LINES_AT_A_TIME = 256
 
 class _OpenedOnce:
     def __init__(self, open: Callable[[], Ledger]) -> None:
-        self._open, self._lock = open, Lock()
+        self._open, self._lock = open, ForkSafeLock()
         self._ledger: Ledger | None = None
         self._closed = False
 

@@ -95,6 +95,8 @@ def erase(
     parts = [_part(scope, stream, runs, whole) for stream, runs, whole in targets]
     if targets and not dry_run:
         eraser.run(scope, targets, searched, reason)
+    if not dry_run:
+        scope.parts.store.confirm()  # A retry may have found everything erased already.
     if not dry_run and session is None and (saw_gaps or scope.parts.runner.notices()):
         scope.parts.runner.purge()  # The views may hold the text of a session removed by hand.
     count = sum(last - first + 1 for part in parts for first, last in part.versions)

@@ -16,6 +16,7 @@ from typing import Literal
 import msgspec
 
 from turnledger_domain.errors import InvalidArgument
+from turnledger_infrastructure import private_files
 
 _FOLDERS = ("sessions", "daily", "memory", "decisions", "drafts", "plans", "notepads")
 _DRAFT = ".turnledger-notes-{}.tmp"
@@ -110,9 +111,10 @@ class NotesFolder:
                 path.rmdir()
 
     def _replace(self, path: Path, content: bytes) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        private_files.make_folder(path.parent)
         draft = self._root / _DRAFT.format(secrets.token_hex(8))
         try:
+            private_files.make_file(draft, like=path)
             draft.write_bytes(content)
             draft.replace(path)
         finally:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from turnledger_domain.errors import InvalidArgument, StoreError
 from turnledger_domain.values import checked_count
+from turnledger_infrastructure import forks
 from turnledger_infrastructure.embedding import require_semantic_extra
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _MODEL, _TOKENIZER = "onnx/model.onnx", "tokenizer.json"
 _MOST_TOKENS = 256
 
 
-class MiniLM:
+class MiniLM(forks.Resource):
     """An `Embedder` for English. It needs the `semantic` extra, and loads its model on first use.
 
     The model comes from the Hugging Face hub, or from a `folder` that has `tokenizer.json` and
@@ -35,8 +35,9 @@ class MiniLM:
             require_semantic_extra("huggingface_hub")
         self._files = None if folder is None else _files_in(Path(folder))
         self._threads = 0 if threads is None else checked_count(threads, "threads", least=1)
-        self._lock = Lock()
+        self._lock = forks.ForkSafeLock()
         self._loaded: tuple[Any, CompiledTokenizer] | None = None
+        forks.watch(self)
 
     def embed(self, texts: Sequence[str]) -> list[list[float]]:
         """One vector for each text. The first call loads the model."""
@@ -55,6 +56,12 @@ class MiniLM:
             }
             vectors.append(model.run(["last_hidden_state"], given)[0][0].mean(axis=0).tolist())
         return vectors
+
+    def after_fork(self) -> None:
+        """The model's threads stayed with the parent, and freeing it would wait for them."""
+        if self._loaded:
+            forks.abandon(self._loaded)
+        self._loaded = None
 
     def _load(self) -> tuple[Any, "CompiledTokenizer"]:
         import onnxruntime  # type: ignore[import-untyped]

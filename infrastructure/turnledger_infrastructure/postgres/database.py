@@ -4,6 +4,7 @@ Nothing is kept in a server session, be it a setting, a lock or a prepared state
 may hand each transaction to a different one.
 """
 
+import copy
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +13,11 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import psycopg
 from psycopg.rows import tuple_row
-from sqlalchemy import Engine, create_engine, event
+from sqlalchemy import Engine, PoolProxiedConnection, create_engine, event
 from sqlalchemy.exc import DisconnectionError
 
 from turnledger_domain.errors import InvalidArgument, closed
+from turnledger_infrastructure import forks
 from turnledger_infrastructure.postgres import failures
 from turnledger_infrastructure.postgres.settings import Settings, checked_settings, parse_url
 
@@ -26,12 +28,13 @@ _DIALECT = "postgresql+psycopg://"
 _POOL_OPTIONS = {"pool_size", "max_overflow", "pool_timeout", "pool_recycle", "connect_timeout"}
 
 
-class Database:
+class Database(forks.Resource):
     def __init__(self, engine: Engine, settings: Settings, place: str, *, ours: bool) -> None:
         self.settings = settings
         self.quoted_schema = '"{}"'.format(settings.schema.replace('"', '""'))
         self._engine, self._place, self._ours = engine, place, ours
         self._closed = False
+        forks.watch(self)
 
     @classmethod
     def at(cls, target: str | Engine, options: Mapping[str, object]) -> Self:
@@ -99,24 +102,28 @@ class Database:
         """A driver's connection on which each statement commits by itself."""
         if self._closed:
             raise closed()
+        with forks.busy:
+            pooled, driver = self._checked_out()
+            autocommit = driver.autocommit
+            try:
+                if not autocommit:
+                    driver.autocommit = True
+                yield driver
+            finally:
+                if driver.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                    pooled.invalidate()
+                else:
+                    if not autocommit:
+                        driver.autocommit = False
+                    pooled.close()
+
+    def _checked_out(self) -> tuple[PoolProxiedConnection, Driver]:
         while True:
             pooled = self._engine.raw_connection()
             driver: Any = pooled.driver_connection
             if not _has_hung_up(driver):
-                break
+                return pooled, driver
             pooled.invalidate()
-        autocommit = driver.autocommit
-        try:
-            if not autocommit:
-                driver.autocommit = True
-            yield driver
-        finally:
-            if driver.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
-                pooled.invalidate()
-            else:
-                if not autocommit:
-                    driver.autocommit = False
-                pooled.close()
 
     def run(self, work: Callable[[Driver], T], doing: str) -> T:
         """Run work that is safe to repeat, again on a new connection each time that one is lost."""
@@ -136,8 +143,15 @@ class Database:
 
     def close(self) -> None:
         self._closed = True
-        if self._ours:
-            self._engine.dispose()
+        with forks.busy:
+            if self._ours:
+                self._engine.dispose()
+
+    def after_fork(self) -> None:
+        """The sockets are the parent's. A borrowed engine is left as it is, for its owner."""
+        forks.abandon(self._engine)
+        self._engine, self._ours = copy.copy(self._engine), True
+        self._engine.pool = self._engine.pool.recreate()
 
 
 def execute(driver: Driver, statement: str, parameters: Sequence[object] = ()) -> list[Any]:

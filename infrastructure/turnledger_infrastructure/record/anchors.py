@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Literal
 
 import msgspec
@@ -11,6 +10,7 @@ import msgspec
 from turnledger_domain.errors import InvalidArgument, NewerFormat
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.private_files import replacing
 from turnledger_infrastructure.record.layout import hash_of
 from turnledger_infrastructure.stores.base import LAST, Head, Store
 from turnledger_infrastructure.transcripts.conversation import BadLine
@@ -74,11 +74,10 @@ def save(anchor: Anchor, path: Path) -> None:
     if path.exists() and (path.is_dir() or path.stat().st_size):
         load(path, anchor.tenant)
     try:
-        with NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}", delete=False) as file:
+        with replacing(path) as file:
             file.write(msgspec.json.encode(anchor) + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        Path(file.name).replace(path)
     except OSError as error:
         raise InvalidArgument(
             f"The anchor cannot be written to {path}: {error.strerror}."

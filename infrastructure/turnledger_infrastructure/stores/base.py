@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
@@ -88,6 +89,17 @@ class Store(ApplicationRecorder):
         It lets `verify` name what is missing from a gap.
         """
         return ()
+
+    def confirm(self, seen: tuple[str, Head] | None = None) -> None:
+        """Wait until what has been read is as durable as a commit, or raise `StoreError`.
+
+        It comes before any answer that a write is there already, and `seen` is the stream and
+        event that showed it. Only a store that shows commits before they are durable needs it.
+        """
+
+    def _file(self) -> Path | None:
+        """The file whose permissions say who may read the log."""
+        return None
 
     def _default_views(self) -> Views:
         """Where views go when the ledger is given no `views`."""

@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 from itertools import islice
 from operator import itemgetter
-from threading import Lock
 from typing import Any
 from uuid import uuid4
 
@@ -12,6 +11,7 @@ from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
 
 from turnledger_domain.errors import InvalidArgument, closed
 from turnledger_domain.runs import Runs
+from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.record.layout import split
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, as_notification
 from turnledger_infrastructure.urls import EXAMPLES
@@ -28,7 +28,7 @@ def open_url(url: str, *, create: bool) -> "MemoryStore":
 class MemoryStore(Store):
     def __init__(self) -> None:
         self._log_id = uuid4().hex
-        self._lock = Lock()
+        self._lock = ForkSafeLock()
         self._closed = False
         self._order: list[tuple[str, Row]] = []
         self._rows: dict[str, list[Row]] = {}
@@ -108,7 +108,7 @@ class MemoryStore(Store):
     def close(self) -> None:
         self._closed = True
 
-    def _turn(self) -> Lock:
+    def _turn(self) -> ForkSafeLock:
         if self._closed:
             raise closed()
         return self._lock

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from threading import Condition, Lock
+from threading import Condition
 from typing import Any
 
 from eventsourcing.persistence import (
@@ -12,16 +12,20 @@ from eventsourcing.persistence import (
     OperationalError,
     StoredEvent,
 )
+from eventsourcing.popo import POPORecorder
+from eventsourcing.sqlite import SQLiteRecorder
 
 from turnledger_domain.errors import InvalidArgument, StoreError, Unsupported, closed
 from turnledger_domain.runs import Runs
+from turnledger_infrastructure import forks
 from turnledger_infrastructure.record.layout import hash_of, split
+from turnledger_infrastructure.sqlite_database import inherited
 from turnledger_infrastructure.stores.base import FIRST, LAST, Advance, Head, Row, Store
 
 _PAGE = 500
 
 
-class RecorderStore(Store):
+class RecorderStore(Store, forks.Resource):
     """Wraps an `ApplicationRecorder` that takes text ids and holds no other application's events.
 
     A recorder keeps no heads, so a stream's last event stands as its head, and a cut tail cannot be
@@ -49,9 +53,11 @@ class RecorderStore(Store):
             )
         self._recorder, self._log_id, self._close = recorder, log_id, close
         self._closed, self._in_flight, self._idle = False, 0, Condition()
-        self._opening, self._listing = Lock(), Lock()
+        self._opening, self._listing = forks.ForkSafeLock(), forks.ForkSafeLock()
         self._streams: set[str] = set()
         self._listed_to = 0
+        self._can_fork = self._is_inherited = False
+        forks.watch(self)
 
     @property
     def log_id(self) -> str:
@@ -118,27 +124,47 @@ class RecorderStore(Store):
         with self._idle:
             was_closed, self._closed = self._closed, True
             self._idle.wait_for(lambda: not self._in_flight)
-        if self._close and not was_closed:
+        if self._close and not was_closed and not self._is_inherited:
             self._close()
+
+    def before_fork(self) -> None:
+        """Of any recorder but these two, we cannot know what a child would share."""
+        recorder = self._recorder
+        self._can_fork = not self._in_flight and isinstance(recorder, POPORecorder | SQLiteRecorder)
+        if self._can_fork and isinstance(recorder, SQLiteRecorder) and not self._closed:
+            pool = recorder.datastore.pool
+            for _ in range(0 if pool.is_sqlite_memory_mode else pool.num_in_pool):
+                connection = pool.get_connection()
+                connection.close()
+                pool.put_connection(connection)
+
+    def after_fork(self) -> None:
+        self._in_flight, self._idle = 0, Condition()
+        if not self._can_fork:
+            self._is_inherited = True
+            forks.abandon(self)
 
     @contextmanager
     def _using(self, doing: str) -> Iterator[ApplicationRecorder]:
         """A recorder's errors can quote the record, so only their type is passed on."""
-        with self._idle:
-            if self._closed:
-                raise closed()
-            self._in_flight += 1
-        try:
-            yield self._recorder
-        except IntegrityError:
-            raise IntegrityError("The version is taken.") from None
-        except Exception as error:
-            raise StoreError(
-                f"The store could not be {doing}: {type(self._recorder).__name__} raised "
-                f"{type(error).__name__}. Check its database, and that its table exists.",
-                retryable=isinstance(error, OperationalError),
-            ) from None
-        finally:
+        with forks.in_sqlite:
+            if self._is_inherited:
+                raise inherited(f"the database of a {type(self._recorder).__name__}")
             with self._idle:
-                self._in_flight -= 1
-                self._idle.notify_all()
+                if self._closed:
+                    raise closed()
+                self._in_flight += 1
+            try:
+                yield self._recorder
+            except IntegrityError:
+                raise IntegrityError("The version is taken.") from None
+            except Exception as error:
+                raise StoreError(
+                    f"The store could not be {doing}: {type(self._recorder).__name__} raised "
+                    f"{type(error).__name__}. Check its database, and that its table exists.",
+                    retryable=isinstance(error, OperationalError),
+                ) from None
+            finally:
+                with self._idle:
+                    self._in_flight -= 1
+                    self._idle.notify_all()

@@ -6,26 +6,19 @@ going through Core adds half as much again to a durable insert.
 
 import sqlite3
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from threading import Lock
 from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
 
 from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
-from sqlalchemy import PoolProxiedConnection, inspect
+from sqlalchemy import inspect
 from sqlalchemy.exc import DBAPIError
 
 from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound, closed
 from turnledger_domain.runs import Runs
+from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.record.layout import split
-from turnledger_infrastructure.sqlite_engines import (
-    empty_write_ahead_log,
-    fetch,
-    is_busy,
-    sqlite_engine,
-    use_write_ahead_log,
-)
+from turnledger_infrastructure.sqlite_database import SqliteDatabase, fetch, is_busy
 from turnledger_infrastructure.stores import tables
 from turnledger_infrastructure.stores.base import (
     LAST,
@@ -81,9 +74,8 @@ class SqliteStore(Store):
     def __init__(self, path: Path, *, create: bool = True) -> None:
         self.path = path
         self._closed = False
-        self._write_lock = Lock()
-        self._idle: list[PoolProxiedConnection] = []
-        self._engine = sqlite_engine(path, synchronous="FULL")
+        self._write_lock = ForkSafeLock()
+        self._database = SqliteDatabase(path, synchronous="FULL")
         try:
             self._log_id = self._open(create)
         except BaseException as error:
@@ -99,9 +91,8 @@ class SqliteStore(Store):
                     f"There is no store at {self.path}. Check the URL, or start one with "
                     "`turnledger new`, `turnledger import` or `turnledger demo`."
                 )
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            use_write_ahead_log(self._engine)
-            with self._engine.begin() as connection:
+            self._database.use_write_ahead_log()
+            with self._database.connect() as connection, connection.begin():
                 if not inspect(connection).has_table(tables.log.name):
                     tables.metadata.create_all(connection)
                     row = {"log_id": uuid4().hex, "schema_version": tables.SCHEMA_VERSION}
@@ -137,9 +128,12 @@ class SqliteStore(Store):
 
     def scrub(self, streams: Sequence[str]) -> None:
         try:
-            empty_write_ahead_log(self._engine)
+            self._database.empty_write_ahead_log()
         except sqlite3.Error as error:
             raise self._failure(error, "scrubbed") from None
+
+    def _file(self) -> Path:
+        return self.path
 
     def _default_views(self) -> SqliteViews:
         return SqliteViews(self.path.with_name(f"{self.path.name}.views"))
@@ -147,7 +141,7 @@ class SqliteStore(Store):
     def _transact(self, work: Callable[[sqlite3.Cursor, *Ts], T], *arguments: *Ts) -> T:
         try:
             with self._write_lock:
-                return self._connected(_in_transaction, work, *arguments)
+                return self._connected(self._in_transaction, work, *arguments)
         except sqlite3.IntegrityError:
             raise IntegrityError("The version is taken.") from None
         except (sqlite3.Error, DBAPIError) as error:
@@ -189,7 +183,7 @@ class SqliteStore(Store):
     def close(self) -> None:
         with self._write_lock:
             self._closed = True
-            self._disconnect()
+            self._database.close()
 
     def _query(self, statement: str, *parameters: object) -> list[Any]:
         try:
@@ -198,32 +192,25 @@ class SqliteStore(Store):
             raise self._failure(error, "read") from None
 
     def _connected(self, work: Callable[[sqlite3.Connection, *Ts], T], *arguments: *Ts) -> T:
-        """One connection is kept from the pool: it needs no checkout, and has the pages.
-
-        It is taken and not locked, so that a read never holds up a write, even a signal handler's.
-        """
         if self._closed:
             raise closed()
-        try:
-            pooled = self._idle.pop()
-        except IndexError:
-            pooled = self._engine.raw_connection()
-        connection: Any = pooled.dbapi_connection
-        try:
-            return work(connection, *arguments)
-        finally:
-            if self._idle or connection.in_transaction:
-                pooled.close()
-            else:
-                self._idle.append(pooled)
-            if self._closed:
-                self._disconnect()
+        return self._database.run(work, *arguments)
 
-    def _disconnect(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().invalidate()
-        self._engine.dispose()
+    def _in_transaction(
+        self,
+        connection: sqlite3.Connection,
+        work: Callable[[sqlite3.Cursor, *Ts], T],
+        *arguments: *Ts,
+    ) -> T:
+        cursor = connection.cursor()
+        try:
+            self._database.begin_writing(connection)
+            result = work(cursor, *arguments)
+            cursor.execute("COMMIT")
+        except BaseException:
+            connection.rollback()
+            raise
+        return result
 
     def _failure(self, error: BaseException, doing: str) -> StoreError:
         cause = getattr(error, "orig", None) or error
@@ -235,20 +222,6 @@ class SqliteStore(Store):
             f"The store at {self.path} could not be {doing}: {cause}. {way_out}",
             retryable=full or is_busy(cause),
         )
-
-
-def _in_transaction(
-    connection: sqlite3.Connection, work: Callable[[sqlite3.Cursor, *Ts], T], *arguments: *Ts
-) -> T:
-    cursor = connection.cursor()
-    try:
-        cursor.execute("BEGIN IMMEDIATE")
-        result = work(cursor, *arguments)
-        cursor.execute("COMMIT")
-    except BaseException:
-        connection.rollback()
-        raise
-    return result
 
 
 def _insert(cursor: sqlite3.Cursor, rows: Sequence[Any], advance: Advance | None) -> list[int]:

@@ -1,34 +1,32 @@
 """What the projection runner needs of a database."""
 
 from abc import ABC, abstractmethod
-from threading import Lock
+from contextlib import AbstractContextManager
+from pathlib import Path
 
-from sqlalchemy import Engine
+from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import LedgerError, closed
+from turnledger_domain.errors import LedgerError
+from turnledger_infrastructure import forks
 
 
 class Views(ABC):
     """Nothing is opened until the first query, so a commit never depends on the views."""
 
+    like: Path | None = None
+    """The log's file, whose permissions a new file of views takes."""
+
     def __init__(self) -> None:
-        self._lock = Lock()
-        self._engine: Engine | None = None
+        self._lock = self.new_lock()
         self._closed = False
 
-    @property
-    def engine(self) -> Engine:
-        """With the execution option `reading`, a transaction sees one snapshot and never waits."""
-        with self._lock:
-            if self._closed:
-                raise closed()
-            if self._engine is None:
-                self._engine = self._open()
-            return self._engine
-
     @abstractmethod
-    def _open(self) -> Engine: ...
+    def connect(self) -> AbstractContextManager[Connection]:
+        """With the execution option `reading`, a transaction sees one snapshot and never waits."""
+
+    def new_lock(self) -> AbstractContextManager[None]:
+        return forks.ForkSafeLock()
 
     @abstractmethod
     def recover(self, error: DBAPIError) -> bool:
@@ -47,7 +45,5 @@ class Views(ABC):
             self._closed = True
             self._dispose()
 
-    def _dispose(self) -> None:
-        if self._engine:
-            self._engine.dispose()
-        self._engine = None
+    @abstractmethod
+    def _dispose(self) -> None: ...

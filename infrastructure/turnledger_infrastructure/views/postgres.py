@@ -1,9 +1,13 @@
 """Views in a PostgreSQL schema. Their pool is made on the first query, never by a commit."""
 
-from sqlalchemy import Engine
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import StoreError
+from turnledger_domain.errors import StoreError, closed
+from turnledger_infrastructure import forks
 from turnledger_infrastructure.postgres import failures
 from turnledger_infrastructure.postgres.database import Database
 from turnledger_infrastructure.postgres.transactions import guarded_engine
@@ -14,13 +18,32 @@ from turnledger_infrastructure.views.base import Views
 _SERVER_FAULTS = ("08", "25", "28", "3D", "3F", "40", "53", "55", "57", "58", "XX")
 
 
-class PostgresViews(Views):
+class PostgresViews(Views, forks.Resource):
     def __init__(self, database: Database) -> None:
-        self._database = database
         super().__init__()
+        self._database = database
+        self._engine: Engine | None = None
+        forks.watch(self)
 
-    def _open(self) -> Engine:
-        return guarded_engine(self._database)
+    @contextmanager
+    def connect(self) -> Iterator[Connection]:
+        with forks.busy:
+            with self._lock:
+                if self._closed:
+                    raise closed()
+                engine = self._engine = self._engine or guarded_engine(self._database)
+            with engine.connect() as connection:
+                yield connection
+
+    def after_fork(self) -> None:
+        if self._engine:
+            forks.abandon(self._engine)
+        self._engine = None
+
+    def _dispose(self) -> None:
+        if self._engine:
+            self._engine.dispose()
+        self._engine = None
 
     def recover(self, error: DBAPIError) -> bool:
         return False

@@ -1,19 +1,15 @@
 """The SQLite database that holds the views. It is opened on the first query, never by a commit."""
 
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import Engine
+from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import StoreError
-from turnledger_infrastructure.sqlite_engines import (
-    empty_write_ahead_log,
-    is_busy,
-    sqlite_engine,
-    use_write_ahead_log,
-)
+from turnledger_domain.errors import StoreError, closed
+from turnledger_infrastructure.sqlite_database import SqliteDatabase, is_busy
 from turnledger_infrastructure.views.base import Views
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -30,19 +26,36 @@ class SqliteViews(Views):
     """A damaged file is deleted only if it is `ours`. One that the user named is moved aside."""
 
     def __init__(self, path: Path | None, *, ours: bool = True) -> None:
-        self.path, self._ours = path, ours
         super().__init__()
+        self.path, self._ours = path, ours
+        self._database: SqliteDatabase | None = None
 
-    def _open(self) -> Engine:
-        engine = sqlite_engine(self.path, synchronous="NORMAL")
+    @contextmanager
+    def connect(self) -> Iterator[Connection]:
+        with self._opened().connect() as connection:
+            yield connection
+
+    def _opened(self) -> SqliteDatabase:
+        with self._lock:
+            if self._closed:
+                raise closed()
+            self._database = self._database or self._open()
+            return self._database
+
+    def _open(self) -> SqliteDatabase:
+        database = SqliteDatabase(self.path, synchronous="NORMAL", like=self.like)
         try:
             if self.path:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                use_write_ahead_log(engine)
-        except (sqlite3.Error, OSError) as error:
-            engine.dispose()
+                database.use_write_ahead_log()
+        except sqlite3.Error as error:
+            database.close()
             raise DBAPIError(None, None, error) from None
-        return engine
+        return database
+
+    def _dispose(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
 
     def recover(self, error: DBAPIError) -> bool:
         if _code(error) not in _DAMAGE or self.path is None:
@@ -61,9 +74,9 @@ class SqliteViews(Views):
         return True
 
     def failure(self, error: DBAPIError) -> StoreError | None:
-        cause = error.orig or error
-        if _code(error) in _STATEMENT_FAULTS and not isinstance(cause, OSError):
+        if _code(error) in _STATEMENT_FAULTS and not isinstance(error.orig, OSError):
             return None
+        cause = error.orig or error
         return StoreError(
             f"The views at {self.path or 'memory://'} could not be used: {cause}. The log is "
             "unharmed. Try again, or keep them elsewhere with views=URL (--views).",
@@ -74,9 +87,8 @@ class SqliteViews(Views):
         try:
             if self.path:
                 # secure_delete zeroes a row where it is, but not where it was before pages split.
-                with closing(self.engine.raw_connection()) as connection:
-                    connection.cursor().execute("VACUUM")
-                empty_write_ahead_log(self.engine)
+                self._opened().run(sqlite3.Connection.execute, "VACUUM")
+                self._opened().empty_write_ahead_log()
                 for suffix in ("-wal", "-shm", ""):
                     Path(f"{self.path}.damaged{suffix}").unlink(missing_ok=True)
         except (sqlite3.Error, OSError) as error:

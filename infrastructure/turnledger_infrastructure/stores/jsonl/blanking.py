@@ -18,7 +18,7 @@ def blank(folder: Folder, stream: str, extent: Extent, versions: Runs) -> None:
         return
     path = folder.events_of(stream)
     with path.open("rb") as file:
-        files.replace(path, _blanked(file, merged(versions)))
+        files.replace(path, _blanked(file, merged(versions)), like=folder.identity)
     # After a crash just here the size is out of date, which only makes reads take the slow way.
     if extent.mark:
         marks.write(folder, stream, replace(extent.mark, size=files.size_of(path)))

@@ -42,9 +42,10 @@ def commit(
 
     old_heads: dict[str, bytes | None] = {}
     try:
-        size = files.append(folder.order, checked.encode(entry)) if events else tip.size
+        line = checked.encode(entry)
+        size = files.append(folder.order, line, like=folder.identity) if events else tip.size
         for stream, new in written.items():
-            files.append(folder.events_of(stream), b"".join(new))
+            files.append(folder.events_of(stream), b"".join(new), like=folder.identity)
         for stream, extent in extents.items():
             mark = mark_after(
                 folder, entry, stream, Mark(extent.first, extent.last, head=extent.head)
@@ -98,7 +99,7 @@ def _restore_heads(folder: Folder, old_heads: Mapping[str, bytes | None]) -> Non
             if old is None:
                 files.remove(folder.head_of(stream))
             elif files.bytes_of(folder.head_of(stream)) != old:
-                files.overwrite(folder.head_of(stream), old)
+                files.overwrite(folder.head_of(stream), old, like=folder.identity)
     except OSError as error:
         raise StoreError(
             f"A write to the store at {folder.path} failed and could not be undone: "

@@ -1,16 +1,17 @@
-"""Writes that are on disk when they return."""
+"""Writes that are on disk when they return. A new file has the permissions of `like`."""
 
 import os
-import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from turnledger_infrastructure import private_files
+
 
 @contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
+    descriptor = os.open(path, flags)
     try:
         yield descriptor
     finally:
@@ -39,9 +40,9 @@ def listing(folder: Path, suffix: str = "") -> list[Path]:
         return []
 
 
-def append(path: Path, lines: bytes) -> int:
+def append(path: Path, lines: bytes, *, like: Path) -> int:
     """Start on a fresh line, whatever the file ends in, and return its new size."""
-    with _writing(path) as descriptor:
+    with _writing(path, like) as descriptor:
         size = os.fstat(descriptor).st_size
         if size and os.pread(descriptor, 1, size - 1) != b"\n":
             lines = b"\n" + lines
@@ -50,9 +51,9 @@ def append(path: Path, lines: bytes) -> int:
     return size + len(lines)
 
 
-def overwrite(path: Path, content: bytes, *, durable: bool = True) -> None:
+def overwrite(path: Path, content: bytes, *, like: Path, durable: bool = True) -> None:
     """Write in place, which needs no free space, and is atomic within the first disk sector."""
-    with _writing(path) as descriptor:
+    with _writing(path, like) as descriptor:
         _write(descriptor, content, 0)
         if os.fstat(descriptor).st_size > len(content):
             os.ftruncate(descriptor, len(content))
@@ -67,15 +68,13 @@ def cut(path: Path, size: int) -> None:
             _sync(descriptor)
 
 
-def replace(path: Path, chunks: Iterable[bytes]) -> None:
+def replace(path: Path, chunks: Iterable[bytes], *, like: Path) -> None:
     """Readers see the old file or the new one, which keeps the old one's mode and owner."""
     draft = draft_of(path)
     try:
+        draft.unlink(missing_ok=True)
+        private_files.make_file(draft, like=path if path.exists() else like)
         with draft.open("wb") as file:
-            with suppress(FileNotFoundError, PermissionError):
-                old = path.stat()
-                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-                os.fchown(file.fileno(), old.st_uid, old.st_gid)
             file.writelines(chunks)
             file.flush()
             _sync(file.fileno())
@@ -96,10 +95,10 @@ def remove(path: Path) -> None:
         sync_folder(path.parent)
 
 
-def make_folder(path: Path) -> None:
+def make_folder(path: Path, *, like: Path | None = None) -> None:
     if not path.is_dir():
         make_folder(path.parent)
-        path.mkdir(exist_ok=True)
+        private_files.make_folder(path, like=like)
         sync_folder(path.parent)
 
 
@@ -115,11 +114,12 @@ def sync_folder(path: Path) -> None:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[int]:
+def _writing(path: Path, like: Path) -> Iterator[int]:
     is_new = not size_of(path)
     if is_new:
-        make_folder(path.parent)
-    with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+        make_folder(path.parent, like=like)
+        private_files.make_file(path, like=like)
+    with opened(path, os.O_RDWR) as descriptor:
         yield descriptor
     if is_new:
         sync_folder(path.parent)

@@ -44,7 +44,7 @@ class Folder:
         self.streams = path / "streams"
         self.heads = path / "heads"
         self.aside = path / "set-aside"
-        self._identity = path / "log.json"
+        self.identity = path / "log.json"
 
     def events_of(self, stream: str) -> Path:
         return self.streams / file_name(stream)
@@ -54,14 +54,14 @@ class Folder:
 
     def open(self, *, create: bool) -> str:
         """Return the log's id."""
-        if create and not self._identity.exists():
+        if create and not self.identity.exists():
             files.make_folder(self.path)
             with self.lock.held():
-                if not self._identity.exists() and not self._has_events():
-                    files.overwrite(self.order, b"")
+                if not self.identity.exists() and not self._has_events():
+                    files.overwrite(self.order, b"", like=self.identity)
                     identity = _Identity(SCHEMA_VERSION, uuid4().hex)
-                    files.replace(self._identity, [checked.encode(identity)])
-        stored = files.bytes_of(self._identity)
+                    files.replace(self.identity, [checked.encode(identity)], like=self.identity)
+        stored = files.bytes_of(self.identity)
         if stored is None and not self._has_events():
             raise StoreNotFound(
                 f"There is no store at {self.path}. Check the URL, or start one with "
@@ -71,7 +71,7 @@ class Folder:
         if found := checked.decode(stored, _Identity):
             return found.log_id
         raise StoreError(
-            f"The store at {self.path} has lost its log id: {self._identity.name} is missing or "
+            f"The store at {self.path} has lost its log id: {self.identity.name} is missing or "
             "damaged. Restore that file from a backup."
         )
 
@@ -101,11 +101,11 @@ class Folder:
         )
 
     def keep_copy(self, path: Path, offset: int) -> Path:
-        files.make_folder(self.aside)
+        files.make_folder(self.aside, like=self.identity)
         kept = self.aside / f"{path.name}.{uuid4().hex[:12]}"
         with path.open("rb") as file:
             file.seek(offset)
-            files.replace(kept, iter(partial(file.read, _CHUNK), b""))
+            files.replace(kept, iter(partial(file.read, _CHUNK), b""), like=self.identity)
         return kept
 
     def remove_copies(self, names: set[str]) -> None:

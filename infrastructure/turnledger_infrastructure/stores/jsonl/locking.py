@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from threading import Lock
 
 from turnledger_domain.errors import StoreError, Unsupported
+from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.stores.jsonl.files import opened
 
 if sys.platform != "win32":
@@ -28,7 +28,7 @@ class FolderLock:
         if sys.platform == "win32":
             raise Unsupported("The JSONL store needs POSIX locks. On Windows, use sqlite:///file.")
         self._path = path
-        self._threads = Lock()
+        self._threads = ForkSafeLock()
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -40,7 +40,7 @@ def read(folder: Folder, stream: str) -> Mark | None:
 
 def write(folder: Folder, stream: str, mark: Mark) -> None:
     content = checked.encode(mark, _WIDTH) + checked.encode(_Owner(stream))
-    files.overwrite(folder.head_of(stream), content)
+    files.overwrite(folder.head_of(stream), content, like=folder.identity)
 
 
 def every(folder: Folder) -> Iterator[tuple[str, Mark]]:

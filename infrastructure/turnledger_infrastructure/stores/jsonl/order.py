@@ -66,7 +66,9 @@ def read_tip(folder: Folder) -> Tip | None:
 def write_tip(folder: Folder, tip: Tip) -> None:
     # The heads can supply a tip that is old or lost, so it is worth neither a sync nor an error.
     with suppress(OSError):
-        files.overwrite(folder.tip, checked.encode(tip, _TIP_WIDTH), durable=False)
+        files.overwrite(
+            folder.tip, checked.encode(tip, _TIP_WIDTH), like=folder.identity, durable=False
+        )
 
 
 def ending(folder: Folder) -> Ending:

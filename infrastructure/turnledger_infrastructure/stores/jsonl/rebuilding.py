@@ -30,7 +30,7 @@ def rebuild_order(path: str | PathLike[str]) -> int:
                 places.reach(mark.position)
             for events in files.listing(folder.streams, ".jsonl"):
                 places.read(events)
-            files.replace(folder.order, map(checked.encode, places.entries()))
+            files.replace(folder.order, map(checked.encode, places.entries()), like=folder.identity)
             order.write_tip(folder, Tip(len(places.streams), order.size(folder)))
     return len(places.streams)
 

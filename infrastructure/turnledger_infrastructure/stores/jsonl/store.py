@@ -126,6 +126,9 @@ class JsonlStore(Store):
                 self._streams.extent(stream)  # A torn tail may not have been set aside yet.
             self._folder.remove_copies(set(map(file_name, streams)))
 
+    def _file(self) -> Path:
+        return self._folder.identity
+
     def _default_views(self) -> SqliteViews:
         return SqliteViews(self.path / "views.db")
 

@@ -23,6 +23,7 @@ from turnledger_infrastructure.postgres.database import Database, Driver, execut
 from turnledger_infrastructure.postgres.transactions import milliseconds
 from turnledger_infrastructure.record.layout import split
 from turnledger_infrastructure.stores.base import Advance, Head
+from turnledger_infrastructure.stores.postgres import confirming
 
 _Row = tuple[str, int, str, bytes, bytes | None]
 
@@ -87,7 +88,7 @@ _TYPES = [
 _PLACES = ", ".join(f"${number}" for number in range(1, len(_TYPES) + 1))
 # A body may have been erased since.
 _FIND = """
-    SELECT stored.position
+    SELECT stored.position, ({wait})
     FROM unnest(%b::text[], %b::bigint[], %b::text[], %b::bytea[], %b::bytea[])
         AS given (stream, version, topic, header, body)
     JOIN {}.turnledger_events AS stored USING (stream, version, topic, header)
@@ -99,8 +100,8 @@ _FIND = """
 class Appender:
     def __init__(self, database: Database, log_id: str) -> None:
         self._database = database
-        self._append = f"SELECT {database.quoted_schema}.{FUNCTION}({_PLACES})"
-        self._find = database.sql(_FIND)
+        self._append = f"SELECT {database.quoted_schema}.{FUNCTION}({_PLACES}), {confirming.HEAR}"
+        self._find = database.sql(_FIND.replace("{wait}", confirming.WAIT))
         timeouts = (database.settings.lock_timeout, database.settings.idle_timeout)
         self._context = (database.quoted_schema, log_id, *map(milliseconds, timeouts))
         self._must_set_isolation = False
@@ -118,6 +119,10 @@ class Appender:
         in_doubt = False
 
         def attempt(driver: Driver) -> Sequence[int] | None:
+            with confirming.heeding_cancellation(driver):
+                return send_or_find(driver)
+
+        def send_or_find(driver: Driver) -> Sequence[int] | None:
             nonlocal in_doubt
             try:
                 last = self._send(driver, rows, advance)
@@ -129,7 +134,7 @@ class Appender:
             if not in_doubt:
                 return None
             columns = [[row[index] for row in rows] for index in range(len(_COLUMNS))]
-            found = [position for (position,) in execute(driver, self._find, columns)]
+            found = [position for position, _ in execute(driver, self._find, columns)]
             return found if len(found) == len(rows) else None
 
         try:

@@ -20,6 +20,7 @@ from turnledger_infrastructure.stores.base import (
     Store,
     as_notification,
 )
+from turnledger_infrastructure.stores.postgres import confirming
 from turnledger_infrastructure.stores.postgres.appending import Appender
 from turnledger_infrastructure.stores.postgres.schema import open_log
 from turnledger_infrastructure.views.postgres import PostgresViews
@@ -78,6 +79,9 @@ class PostgresStore(Store):
         self, stored_events: Sequence[StoredEvent], *, advance: Advance | None = None, **kwargs: Any
     ) -> Sequence[int]:
         return self._appender.append(stored_events, advance)
+
+    def confirm(self, seen: tuple[str, Head] | None = None) -> None:
+        confirming.confirm(self._database, seen)
 
     def head(self, stream: str) -> Head | None:
         rows = self._execute(_HEAD, stream)

@@ -1,0 +1,127 @@
+"""A real synchronous standby: whatever was acknowledged is there after its promotion."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.conversation import texts, user
+from support.postgres import PostgresServer, skip_unless_installed, with_options
+from turnledger import Ledger, StoreError
+
+WAITING = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+
+
+@pytest.fixture
+def primary():
+    with skip_unless_installed():
+        server = PostgresServer()
+    with server:
+        yield server
+
+
+@pytest.fixture
+def standby(primary):
+    with PostgresServer(standby_of=primary, wal_retrieve_retry_interval="20ms") as server:
+        primary.ask("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        primary.ask("SELECT pg_reload_conf()")
+        until(lambda: primary.ask("SELECT sync_state FROM pg_stat_replication") == [("sync",)])
+        yield server
+
+
+@pytest.fixture
+def pool(primary):
+    with ThreadPoolExecutor() as pool:
+        yield pool
+        primary.stop(crash=True)  # A failed test may have left a call waiting.
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def waits_for_the_standby(primary, *calls):
+    def waiting():
+        return primary.ask(f"SELECT count(*) {WAITING}") == [(len(calls),)]
+
+    until(lambda: waiting() or any(call.done() for call in calls))
+    return not any(call.done() for call in calls)
+
+
+def promoted(primary, standby):
+    primary.stop(crash=True)
+    standby.start()
+    assert standby.ask("SELECT pg_promote()") == [(True,)]
+    return Ledger(standby.url)
+
+
+def test_a_retry_that_finds_its_own_rows_waits_for_the_standby(primary, standby, pool, figures):
+    with Ledger(primary.url) as ledger:
+        session = ledger.create("s")
+        standby.stop()
+        append = pool.submit(session.append, user("once"))
+        assert waits_for_the_standby(primary, append)
+        primary.restart()
+        assert waits_for_the_standby(primary, append)
+        standby.start()
+        assert append.result().version == 2
+    with promoted(primary, standby) as ledger:
+        assert texts(ledger.session("s").history()) == ["once"]
+    figures("postgres: a commit retried over a restart was on the promoted standby")
+
+
+def test_nothing_that_the_standby_lacks_is_acknowledged(primary, standby, pool, tmp_path, figures):
+    # Neither a quiet client nor an asynchronous default may hide the wait.
+    options = "-cclient_min_messages=error -csynchronous_commit=off"
+    url = with_options(primary.url, reconnect_timeout=0, options=options)
+    file = tmp_path / "chat.json"
+    file.write_text('[{"role": "user", "content": "imported"}]')
+    with Ledger(url) as ledger, Ledger("memory://") as source:
+        keyed, _ = ledger.create("keyed"), ledger.create("closed")
+        source.create("copied")
+        ledger.create("erased", user="alice"), ledger.erase(user="alice")
+        standby.stop()
+        writes = [
+            lambda: keyed.append(user("once"), key="k"),
+            lambda: ledger.session("closed").archive(),
+            lambda: ledger.import_file(file),
+            lambda: source.copy_to(ledger),
+        ]
+        for write in writes:
+            first = pool.submit(write)
+            assert waits_for_the_standby(primary, first)
+            primary.ask(f"SELECT pg_cancel_backend(pid) {WAITING}")
+            with pytest.raises(StoreError, match="may not survive a failover"):
+                first.result()
+        writes.append(lambda: ledger.session("keyed").append(user("once"), key="k"))
+        writes.append(lambda: ledger.erase(user="alice"))
+        retries = [pool.submit(write) for write in writes]
+        assert waits_for_the_standby(primary, *retries)
+        primary.stop(crash=True)
+        assert all(isinstance(retry.exception(), StoreError) for retry in retries)
+    with promoted(primary, standby) as ledger:
+        assert ledger.session("keyed").append(user("once"), key="k").duplicate is False
+    figures(f"postgres: none of {len(retries)} retries was acknowledged with the standby away")
+
+
+def test_a_duplicate_that_a_failover_has_lost_is_not_acknowledged(primary, standby, pool):
+    hosts = {"host": "127.0.0.1,127.0.0.1", "port": f"{primary.port},{standby.port}"}
+    with Ledger(with_options(primary.url, **hosts, target_session_attrs="read-write")) as ledger:
+        session = ledger.create("s")
+        standby.ask("ALTER SYSTEM RESET synchronous_standby_names")
+        standby.stop()
+        first = pool.submit(session.append, user("once"), key="k")
+        assert waits_for_the_standby(primary, first)
+        primary.ask(f"SELECT pg_cancel_backend(pid) {WAITING}")
+        assert isinstance(first.exception(), StoreError)
+        store, name = ledger._scope.parts.store, "default/session/s"
+        has_read_it, seen = ledger.session("s"), store.head(name)
+        promoted(primary, standby).close()
+        with pytest.raises(StoreError, match="no longer has the event"):
+            store.confirm((name, seen))
+        with pytest.raises(StoreError, match="no longer has the history"):
+            has_read_it.append(user("once"), key="k")
+        assert not ledger.session("s").append(user("once"), key="k").duplicate
