@@ -53,7 +53,8 @@ class Call:
             self._require_sendable()
             yield from self._fitter.fit()
             self._require_sendable()
-            self.attempt, left = Attempt(self._budget.session, self._planned()), left - 1
+            self.attempt = Attempt(self._budget.session, self._planned(), self.params.credentials)
+            left -= 1
             arguments = self.attempt.context | self.params.to_send()
             try:
                 return read((yield Outside("`send`", partial(send, **arguments))))

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnledger.model_calls import requests, storing
+from turnledger.model_calls.credentials import Credentials
 from turnledger.model_calls.events import (
     Failure,
     LastCall,
@@ -14,6 +15,7 @@ from turnledger.model_calls.events import (
     Outcome,
 )
 from turnledger.session import SessionHandle
+from turnledger_domain.blocks import Block, Opaque
 from turnledger_domain.errors import Conflict, InvalidMessage, LedgerError
 from turnledger_domain.events import Event, Source
 from turnledger_domain.intake import admit
@@ -29,8 +31,10 @@ class Attempt:
     context: dict[str, Any]
     number: int
 
-    def __init__(self, session: SessionHandle, planned: ModelCalled) -> None:
-        self._session, self._stream = session, session._stream
+    def __init__(
+        self, session: SessionHandle, planned: ModelCalled, credentials: Credentials
+    ) -> None:
+        self._session, self._stream, self._credentials = session, session._stream, credentials
         self._stream.commit(lambda _: self._begin(planned), exclusive=True)
 
     def _begin(self, planned: ModelCalled) -> list[Event]:
@@ -47,6 +51,7 @@ class Attempt:
 
     def replied(self, reply: Reply, response: object, failure: Failure | None = None) -> None:
         """Append the reply. If it cannot be, keep it on the attempt and on the error."""
+        reply = self._masked(reply)
         outcome: Outcome = "cut_off" if reply.cut_off else "replied" if reply.messages else "empty"
         ending = self._ending(outcome, reply, failure)
 
@@ -68,9 +73,27 @@ class Attempt:
     ) -> None:
         """Record an end that appends nothing. It never hides the caller's error with its own."""
         ending = self._ending(outcome, reply, failure)
-        whole = replace(ending, reply=reply.messages) if reply else ending
+        whole = replace(ending, reply=self._masked(reply).messages) if reply else ending
         if not (self._record(whole) or (whole != ending and self._record(ending))):
             log.warning("outcome_unrecorded", session=self._session.id, attempt=self.number)
+
+    def _masked(self, reply: Reply) -> Reply:
+        """The error of a tool that the provider ran may quote the address or token it was given."""
+        mask = self._credentials.masked
+
+        def masked(block: Block) -> Block:
+            if not isinstance(block, Opaque):
+                return block
+            said = ("content",) if block.value.get("is_error") else ("error",)
+            errors = {name: mask(block.value[name]) for name in said if block.value.get(name)}
+            return (
+                replace(block, value=block.value | errors, text=mask(block.text))
+                if errors
+                else block
+            )
+
+        messages = (replace(m, content=tuple(map(masked, m.content))) for m in reply.messages)
+        return replace(reply, messages=tuple(messages))
 
     def _record(self, ending: ModelCallEnded) -> bool:
         with suppress(LedgerError):
@@ -88,6 +111,8 @@ class Attempt:
     def _ending(
         self, outcome: Outcome, reply: Reply | None, failure: Failure | None
     ) -> ModelCallEnded:
+        if failure:
+            failure = replace(failure, code=self._credentials.masked(failure.code))
         if reply is None:
             return ModelCallEnded(self.number, outcome, failure=failure)
         facts = reply.usage, reply.model, reply.id, reply.stop_reason

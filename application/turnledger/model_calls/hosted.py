@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnledger.model_calls import requests, storing
+from turnledger.model_calls.credentials import Credentials
 from turnledger.model_calls.events import ModelCalled, ParameterStored
 from turnledger.model_calls.recordable import recordable
 from turnledger_domain.errors import InvalidArgument
@@ -28,7 +29,7 @@ def begin(
     session: SessionState, last: ModelCalled, format: str, request: Mapping[str, Any]
 ) -> list[Event]:
     key, given = _conversation(format, request)
-    params = recordable(given)
+    params = recordable(given, Credentials())
     pool = _context(session, format)
     size = len(pool)
     sent = to_runs(_places(params.pop(key), pool))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from inspect import signature
 from typing import Any
 
+from turnledger.model_calls.credentials import Credentials
 from turnledger.model_calls.recordable import is_class, is_transport, recordable
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.values import MAX_DEPTH, clean_text
@@ -19,7 +20,9 @@ class Parameters:
         self._transport.pop("system", None)
         for name in _SUPPLY_CONTEXT:
             self._transport.pop(name, None)
-        self.recorded = recordable(self._asked)
+        self.credentials = Credentials()
+        self.credentials.taken_from(self._transport)  # Never recorded, but an error may quote them.
+        self.recorded = recordable(self._asked, self.credentials)
         self._guessed = False
         _refuse_other_context(self.recorded)
         _check_system(self.recorded.get("system"))

@@ -6,6 +6,7 @@ from typing import Any, get_origin
 
 import msgspec
 
+from turnledger.model_calls.credentials import Credentials
 from turnledger_domain.errors import InvalidArgument, InvalidMessage
 from turnledger_domain.values import MAX_DEPTH, clean_json
 from turnledger_infrastructure.formats.fields import is_model
@@ -17,11 +18,12 @@ _TRANSPORT = {
     *("api_key", "api_base", "base_url", "api_version", "azure_ad_token", "vertex_credentials"),
     *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
 }
-_MCP_CREDENTIALS = ("authorization", "authorization_token", "headers")
 
 
-def recordable(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {n: _recorded(n, value) for n, value in given.items() if not is_transport(n, value)}
+def recordable(given: Mapping[str, Any], credentials: Credentials) -> dict[str, Any]:
+    """Every digest and fingerprint is made from this, so none can confirm a guess at a secret."""
+    plain = {n: _recorded(n, value) for n, value in given.items() if not is_transport(n, value)}
+    return credentials.taken_from(plain)
 
 
 def is_transport(name: str, value: object) -> bool:
@@ -39,18 +41,12 @@ def is_class(value: object) -> bool:
 
 def _recorded(name: str, value: object) -> Any:
     try:
-        plain = clean_json(_as_json(value, 0))
+        return clean_json(_as_json(value, 0))
     except InvalidMessage as error:
         raise InvalidArgument(
             f"{name}= cannot be recorded. {error} If it is no part of the request, bind it to "
             "`send` with functools.partial."
         ) from None
-    if name in ("tools", "mcp_servers") and isinstance(plain, list):
-        for entry in plain:
-            if isinstance(entry, dict) and (name == "mcp_servers" or entry.get("type") == "mcp"):
-                for field in _MCP_CREDENTIALS:
-                    entry.pop(field, None)
-    return plain
 
 
 def _as_json(value: Any, depth: int) -> Any:
