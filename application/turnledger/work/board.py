@@ -19,6 +19,7 @@ class Board:
 
     `goal_at`, `worded_at` and `acceptance_at` are the versions that hold those texts. `seed` is the
     hash of the first plan: it is unique to this work, and outlives copying and erasure.
+    `revised_at` has the versions that changed what a task asks, after the one that added it.
     """
 
     def __init__(self) -> None:
@@ -28,6 +29,7 @@ class Board:
         self.changed_at = self.goal_at = 0
         self.worded_at: dict[str, int] = {}
         self.acceptance_at: dict[str, int] = {}
+        self.revised_at: dict[str, list[int]] = {}
         self.seed = b""
 
     def apply(self, event: Recorded) -> None:
@@ -53,6 +55,8 @@ class Board:
     def _plan(self, event: Recorded, plan: ev.Planned) -> None:
         version, tasks = event.version, self.tasks
         self.seed, self.changed_at = self.seed or event.hash, version
+        for id in tasks.keys() & {*plan.worded, *plan.has_acceptance, *plan.dependencies}:
+            self.revised_at.setdefault(id, []).append(version)
         for id in plan.worded:
             task = tasks.get(id) or WorkTask(id, "", version=version)
             tasks[id], self.worded_at[id] = replace(task, text=plan.tasks.get(id, ERASED)), version

@@ -11,9 +11,9 @@ from turnledger.extend import Event, checked_id
 from turnledger.work import delegation
 from turnledger.work.aggregate import Work
 from turnledger.work.brief import brief
-from turnledger.work.events import Pad, Section
+from turnledger.work.events import Pad, Section, TaskMoved
 from turnledger.work.pages import pages
-from turnledger.work.rules import planning, reviewing, tasks, writing
+from turnledger.work.rules import planning, reviewing, seeing, tasks, writing
 from turnledger.work.rules.checks import checked_ids, id_of
 from turnledger.work.values import DraftEntry, WorkTask
 
@@ -26,11 +26,15 @@ class WorkHandle:
 
     A command that breaks a rule raises `WorkRuleBroken` and writes nothing. One that repeats a
     `key` returns its first receipt, so it is safe to retry after a crash.
+
+    No command approves or undoes a change that this handle has not seen. It sees the work when it
+    is opened, and through `refresh`, `briefing`, `pages` and `replay`.
     """
 
     def __init__(self, ledger: Ledger, name: str, user: str | None = None) -> None:
         self._ledger = ledger
         self._handle = ledger.aggregate(Work, checked_id(name, "work's name"), user=user)
+        self._seen = seeing.Seen(self.version)
 
     def __repr__(self) -> str:
         return f"<WorkHandle {self.name!r} at version {self.version}>"
@@ -46,21 +50,26 @@ class WorkHandle:
 
     @property
     def state(self) -> Work:
-        """As this handle last saw it. `refresh` first to see what others have done since."""
+        """As this handle last loaded it. `refresh` first to see what others have done since."""
         return self._handle.state
 
     def refresh(self) -> None:
         """Take in what other writers have committed."""
         self._handle.refresh()
+        self._seen = seeing.Seen(self.version)
 
     def replay(self, *, version: int | None = None, at: datetime | str | None = None) -> Work:
         """The work as it stood at a version or a time, or else as it stands now."""
-        return self._handle.replay(version=version, at=at)
+        work = self._handle.replay(version=version, at=at)
+        self._seen.version = max(self._seen.version, work.version)
+        return work
 
     def next(self) -> list[WorkTask]:
         """The tasks that can be started now, in the plan's order."""
-        self.refresh()
-        return list(self.state.ready)
+        self._handle.refresh()
+        ready = list(self.state.ready)
+        self._seen.tasks.update((task.id, self.version) for task in ready)
+        return ready
 
     def briefing(self, *, budget: int = 1000) -> Briefing:
         """What an agent needs to carry on, within an estimated `budget` of tokens."""
@@ -119,31 +128,31 @@ class WorkHandle:
         self, task: str | WorkTask, *, agent: str | None = None, key: str | None = None
     ) -> Receipt:
         """Claim a task for `agent`, or for this ledger's actor. Of two that try, one wins."""
-        return self._run(tasks.start, id_of(task), agent, key=key)
+        return self._move(tasks.start, task, agent, key=key)
 
     def complete(
         self, task: str | WorkTask, *, evidence: str = "", key: str | None = None
     ) -> Receipt:
         """It is refused without `evidence`: what shows that the task is done."""
-        receipt = self._run(tasks.complete, id_of(task), evidence, key=key)
+        receipt = self._move(tasks.complete, task, evidence, key=key)
         delegation.bridge_children(self._ledger, self.state, id_of(task))
         return receipt
 
     def block(self, task: str | WorkTask, *, reason: str) -> Receipt:
         """Set a task aside, with any claim on it, until `unblock`."""
-        return self._run(tasks.block, task, reason)
+        return self._move(tasks.block, task, reason)
 
     def unblock(self, task: str | WorkTask, *, reason: str = "") -> Receipt:
         """Make a blocked task pending again."""
-        return self._run(tasks.unblock, task, reason)
+        return self._move(tasks.unblock, task, reason)
 
     def release(self, task: str | WorkTask, *, reason: str = "") -> Receipt:
-        """Give up a claim. Given a `WorkTask`, it releases only the claim which that one shows."""
-        return self._run(tasks.release, task, reason)
+        """Give up the claim that this handle has seen, or that the `WorkTask` shows."""
+        return self._move(tasks.release, task, reason)
 
     def cancel(self, task: str | WorkTask, *, reason: str) -> Receipt:
         """Drop a task. It stays in the plan, and what depends on it still cannot start."""
-        return self._run(tasks.cancel, task, reason)
+        return self._move(tasks.cancel, task, reason)
 
     def note(self, pad: Pad, text: str, *, key: str | None = None) -> Receipt:
         """Add to a notepad. Notes are never edited."""
@@ -168,19 +177,51 @@ class WorkHandle:
     ) -> Receipt:
         """Give a verdict once every task is done. A rejection may `reopen` tasks.
 
-        `as_of` is the version that the reviewer read, and refuses a verdict that is out of date.
+        It is refused if the work has changed since this handle saw it. If the reviewer read the
+        work some other way, give that version as `as_of`.
         """
         reopened = checked_ids(reopen, "task id")
-        return self._run(reviewing.review, reviewer, approved, reason, reopened, as_of, key=key)
+        verdict = reviewer, approved, reason, reopened, as_of
+        return self._run(reviewing.review, *verdict, key=key, vouched=as_of is not None)
 
     def finish(self) -> Receipt:
         """Close the work for good, once every reviewer has approved it as it stands."""
         return self._run(reviewing.finish)
 
-    def _run(
-        self, command: Callable[..., list[Event]], *arguments: Any, key: str | None = None
+    def _move(
+        self,
+        command: Callable[..., list[Event]],
+        task: str | WorkTask,
+        detail: str | None,
+        key: str | None = None,
     ) -> Receipt:
+        shown = task if isinstance(task, WorkTask) else None
+        return self._run(command, id_of(task), detail, key=key, shown=shown)
+
+    def _run(
+        self,
+        command: Callable[..., list[Event]],
+        *arguments: Any,
+        key: str | None = None,
+        shown: WorkTask | None = None,
+        vouched: bool = False,
+    ) -> Receipt:
+        """`vouched` says that the arguments themselves tell the command what its caller saw."""
+        events: list[Event] = []
+
+        def decide(work: Work) -> list[Event]:
+            events[:] = command(work, *arguments)
+            for event in () if vouched else events:
+                seeing.require_seen(work, event, self._seen, shown)
+            return events
+
+        # Stored keys are matched against this, so it holds nothing that differs between handles,
+        # and a command that takes a key can never be renamed.
         content = [command.__name__, *arguments]
-        return self._handle.execute(
-            lambda work: command(work, *arguments), key=key, content=content
-        )
+        receipt = self._handle.execute(decide, key=key, content=content)
+        # With nothing to write, the receipt names the latest version, which may be another's.
+        if events or receipt.duplicate:
+            self._seen.own.add(receipt.version)
+        if events and isinstance(events[0], TaskMoved) and not receipt.duplicate:
+            self._seen.tasks[events[0].task] = receipt.version
+        return receipt

@@ -18,6 +18,15 @@ def broken(work: Work, rule: str, text: str) -> WorkRuleBroken:
     return WorkRuleBroken(f"{where}{text} (Rule: {rule}.)", rule=rule)
 
 
+def claimed(work: Work, task: WorkTask, way_out: str) -> WorkRuleBroken:
+    by = f" by {task.agent}" if task.agent else ""
+    return broken(
+        work,
+        "one_claim",
+        f"Task {task.id} is in progress, claimed{by} at version {task.version}. {way_out}",
+    )
+
+
 def require_unfinished(work: Work) -> None:
     if work.status == "finished":
         raise broken(work, "finished_for_good", "It is finished. Open another work to carry on.")

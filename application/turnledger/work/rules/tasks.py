@@ -3,7 +3,7 @@
 from turnledger.extend import Event, checked_id, checked_text
 from turnledger.work import events as ev
 from turnledger.work.aggregate import Work
-from turnledger.work.rules.checks import broken, checked_words, listed, task_in
+from turnledger.work.rules.checks import broken, checked_words, claimed, listed, task_in
 from turnledger.work.values import WorkTask
 
 
@@ -11,9 +11,7 @@ def start(work: Work, which: str | WorkTask, agent: str | None) -> list[Event]:
     agent = None if agent is None else checked_id(agent, "agent")
     task = _undone(work, which)
     if task.state == "in_progress":
-        raise _claimed(
-            work, task, "Take another from next(), or release() it if its agent is gone."
-        )
+        raise claimed(work, task, "Take another from next(), or release() it if its agent is gone.")
     if task.state == "blocked":
         raise broken(work, "unblock_first", f"Task {task.id} is blocked. Call unblock() first.")
     if awaited := work.awaited(task.id):
@@ -56,11 +54,7 @@ def unblock(work: Work, which: str | WorkTask, reason: str) -> list[Event]:
 
 def release(work: Work, which: str | WorkTask, reason: str) -> list[Event]:
     reason, task = checked_text(reason, "reason"), _undone(work, which)
-    if task.state != "in_progress":
-        return []
-    if isinstance(which, WorkTask) and which.version != task.version:
-        raise _claimed(work, task, "That is a newer claim than the one you read, so leave it.")
-    return [ev.TaskReleased(task.id, reason)]
+    return [ev.TaskReleased(task.id, reason)] if task.state == "in_progress" else []
 
 
 def cancel(work: Work, which: str | WorkTask, reason: str) -> list[Event]:
@@ -79,15 +73,6 @@ def _undone(work: Work, which: str | WorkTask) -> WorkTask:
             f"Task {task.id} is already {task.state}. Only a rejection or a revision reopens it.",
         )
     return task
-
-
-def _claimed(work: Work, task: WorkTask, way_out: str) -> Exception:
-    by = f" by {task.agent}" if task.agent else ""
-    return broken(
-        work,
-        "one_claim",
-        f"Task {task.id} is in progress, claimed{by} at version {task.version}. {way_out}",
-    )
 
 
 def _words(task: WorkTask) -> str:
