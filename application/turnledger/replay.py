@@ -11,10 +11,10 @@ from turnledger.memory.snapshots import Snapshot, Snapshots
 from turnledger.stream import Stream
 from turnledger_domain.calls import OpenCall, explain_hold
 from turnledger_domain.errors import InvalidArgument, SessionHeld
-from turnledger_domain.exchange import window_start
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session
+from turnledger_domain.session.cuts import window
 from turnledger_domain.session.events import message_of
 from turnledger_domain.session.live_context import stale_now
 from turnledger_domain.streams import require_version
@@ -119,12 +119,13 @@ class Replay(SessionFacts):
     def context(self, *, last: int | None = None) -> list[Message]:
         """The live messages: what the model would be sent now.
 
-        `last` takes only that many, or a few more so as not to split a tool exchange.
+        `last` takes only that many, or a few more so as not to split a tool exchange. Standing
+        system messages stay, and those from before the window do not count.
         """
         messages = list(self._state.live.values())
         if last is None:
             return messages
-        return messages[window_start(messages, checked_count(last, "last")) :]
+        return window(messages, checked_count(last, "last"))
 
     def history(self) -> list[Message]:
         """Every message ever, summaries included, in the order recorded. It reads the whole log."""

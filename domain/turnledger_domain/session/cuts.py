@@ -1,9 +1,9 @@
-"""Where a compaction may cut the live context, and what stays whatever the cut."""
+"""Where a compaction or a window may cut the live context, and what stays whatever the cut."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from turnledger_domain.exchange import pair
+from turnledger_domain.exchange import pair, window_start
 from turnledger_domain.messages import Message
 from turnledger_domain.session.state import SessionState
 
@@ -71,8 +71,17 @@ def protected(session: SessionState) -> set[int]:
         in_turn = before.role == "context" and message.role in ("user", "context")
         if in_turn and message.version in versions:
             versions.add(before.version)
-    systems = {m.text: m.version for m in messages if is_standing(m)}
-    return versions | set(systems.values())
+    return versions | _instructions(messages)
+
+
+def window(messages: Sequence[Message], last: int) -> list[Message]:
+    """The last so many messages, after the system messages that a compaction would keep."""
+    start, kept = window_start(messages, last), _instructions(messages)
+    return [m for index, m in enumerate(messages) if index >= start or m.version in kept]
+
+
+def _instructions(messages: Sequence[Message]) -> set[int]:
+    return set({m.text: m.version for m in messages if is_standing(m)}.values())
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:
