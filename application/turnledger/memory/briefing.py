@@ -1,8 +1,9 @@
 """What a new session, or the next run of a routine, should be told."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ _OF_A_SUBAGENT = {"imported_from", "parent"}
 _FACTS, _MESSAGES = 20, 5
 _LAST_FILES = 10
 _MESSAGES_LOOKED_AT = 30
+_MOST_HITS_SIFTED = 2000
 _LEAST_RELEVANCE = 0.3
 _ALIKE = 0.8
 
@@ -56,8 +58,8 @@ def briefing(
     ranked = [] if work is None else _work(scope, work, user, budget)
     work_budget, has_own_note = 0 if work else budget // 2, False
     background: list[Line] = []
-    if session_id is not None:
-        stream = load_at(replace(scope, user=user), session_id, None)
+    stream = None if session_id is None else load_at(replace(scope, user=user), session_id, None)
+    if stream and stream.state.user == user:
         known = recollect(stream)
         decisions, others = carrying.standing_lines(stream, known)
         ranked += carrying.tied_work(stream, work_budget, estimate_tokens)
@@ -97,13 +99,14 @@ def _work(scope: Scope, name: str, user: str | None, budget: int) -> list[Line]:
 
 
 class _Sources:
-    """With no user named, nobody's private sessions are drawn on unless a label selects them."""
+    """What is shared, and what is this user's. With no user, that is what has no owner."""
 
     def __init__(self, ledger: "Ledger", user: str | None, labels: Mapping[str, str]) -> None:
         self._ledger, self._scope, self._user, self._labels = ledger, ledger._scope, user, labels
         latest = ledger.sessions(user=user, labels=labels, limit=None if labels else 100)
-        self._sessions = {s.id: s.labels for s in latest if labels or s.user == user}
-        entries = knowledge.entries(self._scope, user, everyone=user is None and bool(labels))
+        self._selected = {s.id for s in latest}
+        self._sessions = {s.id: s.labels for s in latest if s.user == user}
+        entries = knowledge.entries(self._scope, user)
         self._live = [entry for entry in entries if not entry.superseded_by]
 
     def knowledge(self) -> list[Entry]:
@@ -111,12 +114,12 @@ class _Sources:
 
     def matching(self, query: str) -> Iterator[Line]:
         """A query reaches past the labels for knowledge, since a fact may matter to any task."""
-        mine = (e for e in self._live if self._is_selected(e) or _is_for(e, self._user))
-        at = {(r.stream.id, r.version): entry for entry in mine for r in entry.records}
+        at = {(r.stream.id, r.version): entry for entry in self._live for r in entry.records}
         # One user's ledger would hide where a shared fact is, which is how its entry is found.
         tenant = self._ledger._scoped(replace(self._scope, user=None))
-        facts = _relevant(tenant.search(query, user=self._user, role="fact", limit=_FACTS))
-        for order, entry in enumerate(filter(None, (at.get(_place(hit)) for hit in facts))):
+        search = partial(tenant.search, query, user=self._user, role="fact")
+        facts = _relevant(search, _FACTS, lambda hit: _place(hit) in at)
+        for order, entry in enumerate(at[_place(hit)] for hit in facts):
             yield Line(carrying.heading_of(entry), carrying.described(entry), order - _FACTS)
         for order, hit in enumerate(islice(self._said(query), _MESSAGES)):
             text = f"{hit.time:%Y-%m-%d}, {hit.role} in {hit.session_id}: {hit.snippet}"
@@ -126,20 +129,15 @@ class _Sources:
     def _said(self, query: str) -> Iterator[Hit]:
         """Agents retry calls and handoffs copy turns, so the best hits are often alike."""
         seen: list[set[str]] = []
-        hits = self._ledger.search(
-            query,
-            user=self._user,
-            labels=self._labels,
-            role=["user", "assistant"],
-            limit=_MESSAGES_LOOKED_AT,
-        )
-        for hit in _relevant(hits):
+        ledger, user, roles = self._ledger, self._user, ["user", "assistant"]
+        search = partial(ledger.search, query, user=user, labels=self._labels, role=roles)
+        is_ours = cache(lambda id: user is not None or ledger.info(id).user is None)
+        for hit in _relevant(search, _MESSAGES_LOOKED_AT, lambda hit: is_ours(hit.session_id)):
             words = set(re.findall(r"\w+", hit.snippet.lower()))
             if any(len(words & other) >= _ALIKE * len(words | other) for other in seen):
                 continue
-            if self._labels or self._user or self._ledger.info(hit.session_id).user is None:
-                seen.append(words)
-                yield hit
+            seen.append(words)
+            yield hit
 
     def last_run(self, work_budget: int, *, requests: bool) -> list[Line]:
         """The latest note, and what was asked and touched in a later run that left none.
@@ -167,20 +165,26 @@ class _Sources:
                 known = recollect(stream)
             except (SessionNotFound, SessionQuarantined):
                 continue
+            if stream.state.user != self._user:  # It has been claimed since it was listed.
+                continue
             yield stream, known
             if known.checkpoints:
                 return
 
     def _is_selected(self, entry: Entry) -> bool:
-        return bool(self._labels) and any(r.stream.id in self._sessions for r in entry.records)
+        return any(r.stream.id in self._selected for r in entry.records)
 
 
-def _relevant(hits: list[Hit]) -> list[Hit]:
+def _relevant(
+    search: Callable[..., list[Hit]], most: int, may_quote: Callable[[Hit], bool]
+) -> list[Hit]:
+    """A search with no user finds everyone's words, which must not crowd out the rest."""
+    for limit in (most, most * 8, _MOST_HITS_SIFTED):
+        found = search(limit=limit)
+        hits = list(islice(filter(may_quote, found), most))
+        if len(hits) == most or len(found) < limit:
+            break
     return [hit for hit in hits if hit.score >= hits[0].score * _LEAST_RELEVANCE]
-
-
-def _is_for(entry: Entry, user: str | None) -> bool:
-    return entry.data.shared or entry.data.user == user
 
 
 def _place(hit: Hit) -> tuple[str, int]:

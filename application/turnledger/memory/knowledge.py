@@ -55,7 +55,10 @@ def entries(scope: Scope, user: str | None, *, everyone: bool = False) -> list[E
 
 def reachable(stream: Stream[Session], instead: Iterable[Record]) -> list[Entry]:
     """All that the session's user knows, or `instead`: a failing view must fail no commit."""
-    return _or_else(stream, partial(entries, stream.scope, stream.state.user), instead)
+    user, own = stream.state.user, list(instead)
+    # A session that was claimed still carries what it inherited from those that have no user.
+    users = [None, user] if user and any(r.data.user is None for r in own) else [user]
+    return _or_else(stream, lambda: [e for u in users for e in entries(stream.scope, u)], own)
 
 
 def around(stream: Stream[Session], new: Remembered) -> list[Entry]:
