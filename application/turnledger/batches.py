@@ -133,7 +133,7 @@ class Batch:
         self._draft.events += tool_calls.request_approval(self._session, call, reason)
 
     def end_wait(self, call: str) -> None:
-        """Say that a waiting call may now run, when only the host knows what was decided."""
+        """Say that a call waits no longer, when only the host knows what was decided."""
         self._draft.events += tool_calls.end_wait(self._session, call)
 
     def decide(self, call: str, *, approved: bool, reason: str = "") -> None:

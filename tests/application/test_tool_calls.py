@@ -8,6 +8,7 @@ from support.conversation import (
     calls,
     context,
     result,
+    system,
     texts,
     turns,
     user,
@@ -281,3 +282,52 @@ def test_a_started_call_that_a_lenient_command_drops_is_not_forgotten(ledger, se
     assert [(call.key, call.state) for call in session.unknown_calls] == [(key, "started")]
     session.resolve("a", result="it ran")
     assert all("it ran" in text for text in valid_renderings(session))
+
+
+@pytest.mark.parametrize("last", range(8))
+def test_a_window_keeps_the_last_copy_of_each_standing_system_message(ledger, last):
+    session = ledger.create()
+    session.append(system("Rules"), Message.system("Hurry", turn_only=True), user("q1"))
+    session.append(system("Limits"), system("Rules"), user("q2"), assistant("a2"))
+    kept = [m.text for m in session.context(last=last) if m.role == "system"]
+    assert kept == ["Rules"] * (last > 6) + ["Hurry"] * (last > 5) + ["Limits", "Rules"]
+    assert ledger.replay(session.id).context(last=last) == session.context(last=last)
+    for format in FORMATS if last > 1 else ():
+        request = session.render(format, last=last)
+        assert "Limits" in str(request) and problems(format, request) == []
+
+
+ANSWERS = {
+    "resolve": lambda session: session.resolve("c1", result="done"),
+    "resolve as failed": lambda session: session.resolve("c1", result="done", is_error=True),
+    "append": lambda session: session.append(result("c2"), result("c1")),
+    "batch": lambda session: session.commit(lambda batch: batch.append(result("c1"))),
+}
+
+
+@pytest.mark.parametrize("answer", ANSWERS.values(), ids=ANSWERS)
+def test_a_waiting_call_takes_no_result_until_it_is_decided(ledger, answer):
+    session = ledger.create("s", history=[user("q"), calls("c1", "c2")])
+    asked = ledger.session("s").request_approval("c1")
+    with pytest.raises(CallConflict, match="waiting for approval"):
+        answer(session)
+    assert ledger.session("s").version == asked.version
+    ledger.session("s").decide("c1", approved=True)
+    answer(session)
+    assert session.context()[-1].text == "done"
+
+
+@pytest.mark.parametrize("answer", ANSWERS.values(), ids=ANSWERS)
+def test_closing_a_waiting_call_as_unknown_is_no_way_to_give_it_a_result(ledger, answer):
+    session = ledger.create(history=[user("q"), calls("c1", "c2")])
+    session.request_approval("c1")
+    session.resolve("c1")
+    with pytest.raises(CallConflict, match="closed while it waited"):
+        answer(session)
+
+
+def test_an_adopted_result_for_a_waiting_call_is_kept_as_a_misfit(ledger):
+    session = ledger.create("s", history=[user("q"), calls("c1")])
+    session.request_approval("c1")
+    session.adopt([result("c1")])
+    assert "waiting for approval" in ledger.resume("s").context()[-1].misfit

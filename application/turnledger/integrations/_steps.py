@@ -1,6 +1,7 @@
 """Steps of a batch that more than one adapter takes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import takewhile
 
 from turnledger import Message, OpenCall
 from turnledger.extend import Batch
@@ -12,7 +13,21 @@ def settle(batch: Batch, wanted: Sequence[int | Message], reason: str) -> list[i
     placed = [item if isinstance(item, int) else batch.stage(item) for item in wanted[:end]]
     if placed != [message.version for message in batch.context()]:
         batch.place(placed, reason=reason)
-    return placed + batch.adopt(item for item in wanted[end:] if isinstance(item, Message))
+    return placed + adopt(batch, [item for item in wanted[end:] if isinstance(item, Message)])
+
+
+def adopt(batch: Batch, messages: Sequence[Message]) -> list[int]:
+    end_waits(batch, messages)
+    return batch.adopt(messages)
+
+
+def end_waits(batch: Batch, messages: Iterable[Message]) -> None:
+    """A host reports a result, or a rejection, only once the decision has been made there."""
+    same_turn = takewhile(lambda message: message.role != "user", messages)
+    if answered := {message.result.call_id for message in same_turn if message.result}:
+        for call in first_of_each_id(batch.open_calls):
+            if call.state == "waiting" and call.id in answered:
+                batch.end_wait(call.id)
 
 
 def start(batch: Batch, call: OpenCall, lease: float) -> None:

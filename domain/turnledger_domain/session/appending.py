@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import msgspec
 
 from turnledger_domain.calls import explain_hold
-from turnledger_domain.errors import CallNotFound, CallsOpen, InvalidMessage
+from turnledger_domain.errors import (
+    CallConflict,
+    CallNotFound,
+    CallsOpen,
+    InvalidMessage,
+    LedgerError,
+)
 from turnledger_domain.events import Event, Source
 from turnledger_domain.exchange import Exchange, Slot
 from turnledger_domain.messages import Message
@@ -39,6 +45,8 @@ def append(session: SessionState, messages: Sequence[Message], *, lenient: bool)
             draft.events += compaction.adopt_summary(draft.state(), message)
             continue
         if unknown and (slot := _corrected(message, exchange, unknown)):
+            if not lenient:
+                require_decided(session, slot)
             unknown.remove(slot)
             known = session.known if slot.ref[0] in session.known else draft.state().known
             add(correction(known[slot.ref[0]], slot, message))
@@ -68,6 +76,25 @@ def correction(caller: Message, slot: Slot, message: Message) -> Appended:
     )
 
 
+def require_decided(session: SessionState, slot: Slot) -> None:
+    """A result says that the tool ran, which nobody has yet allowed a waiting call to do."""
+    if (progress := session.progress.get(slot.ref)) and progress.waiting:
+        raise _undecided(session, slot)
+
+
+def _undecided(session: SessionState, slot: Slot) -> CallConflict:
+    call = f"Call {slot.id!r} of session {session.id}"
+    if not slot.waiting:
+        return CallConflict(
+            f"{call} was closed while it waited for approval, so it takes no result. "
+            "If it ran all the same, record that with adopt()."
+        )
+    return CallConflict(
+        f"{call} is waiting for approval, so it takes no result yet. "
+        f"Record the decision:  session.decide({slot.id!r}, approved=True or False)"
+    )
+
+
 def held(session: SessionState) -> CallsOpen:
     calls = session.open_calls
     return CallsOpen(explain_hold(session.id, calls), session_id=session.id, open_calls=calls)
@@ -86,10 +113,11 @@ def _corrected(message: Message, exchange: Exchange, unknown: list[Slot]) -> Slo
 
 def _objection(
     session: SessionState, exchange: Exchange, message: Message, following: Message | None
-) -> InvalidMessage | None:
+) -> LedgerError | None:
     if result := message.result:
-        if result.outcome != "late" and exchange.slot(result.call_id):
-            return None
+        if result.outcome != "late" and (slot := exchange.slot(result.call_id)):
+            is_early = slot.waiting and result.outcome != "unknown"
+            return _undecided(session, slot) if is_early else None
         open_ids = ", ".join(slot.id for slot in exchange.open) or "none"
         return CallNotFound(
             f"Session {session.id} has no open call {result.call_id!r} for this result "
@@ -126,8 +154,10 @@ def _interrupts(exchange: Exchange, message: Message) -> bool:
 
 
 def _misfit(exchange: Exchange, message: Message) -> str:
-    if message.result:
-        return f"answers no open call ({message.result.call_id})"
+    if result := message.result:
+        if result.outcome != "late" and exchange.slot(result.call_id):
+            return f"answers a call that was waiting for approval ({result.call_id})"
+        return f"answers no open call ({result.call_id})"
     if _interrupts(exchange, message):
         return f"follows a call with no result ({', '.join(slot.id for slot in exchange.open)})"
     if message.role == "context":

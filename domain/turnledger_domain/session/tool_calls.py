@@ -9,7 +9,7 @@ from turnledger_domain.events import Event
 from turnledger_domain.exchange import CallRef, Slot, pair
 from turnledger_domain.messages import Message
 from turnledger_domain.session import events as ev
-from turnledger_domain.session.appending import correction
+from turnledger_domain.session.appending import correction, require_decided
 from turnledger_domain.session.state import Progress, SessionState
 
 UNKNOWN_TEXT = (
@@ -103,10 +103,12 @@ def resolve(session: SessionState, call: str, result: str | None, is_error: bool
         _refuse_out_of_turn(session, slot)
         if result is None:
             return [_unknown(slot)]
+        require_decided(session, slot)
         return [ev.Appended(Message.tool_result(slot.id, result, is_error))]
     if slot := next((slot for slot in session.unknown if slot.ref == ref), None):
         if result is None:
             return []
+        require_decided(session, slot)
         message = Message.tool_result(slot.id, result, is_error)
         return [correction(session.known[ref[0]], slot, message)]
     if result is not None and (result, is_error) in _recorded_results(session, ref):

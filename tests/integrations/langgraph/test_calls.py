@@ -196,3 +196,12 @@ def test_the_callback_passes_over_a_graph_with_another_saver(ledger, saver):
         graph = PAUSING["before"](LedgerSaver(other)).with_config(callbacks=[saver.callback])
         say(graph, "refund 17")
     assert calls(ledger) == {"refund": "requested"}
+
+
+def test_a_rejection_written_into_the_state_ends_the_wait_and_answers_the_call(ledger, saver):
+    say(graph := agent(saver), "cancel 17")
+    rejection = ToolMessage("Not allowed", tool_call_id="cancel")
+    graph.update_state(CONFIG, {"messages": [rejection]}, as_node="tools")
+    assert len(ledger.events(type="wait_ended")) == 1 and not calls(ledger)
+    assert texts(graph.invoke(None, CONFIG)["messages"]) == live(ledger)
+    assert not any(message.misfit for message in ledger.session("t").history())

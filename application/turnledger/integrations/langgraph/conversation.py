@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from turnledger import Message, SessionHandle
 from turnledger.extend import Batch
+from turnledger.integrations._steps import end_waits
 from turnledger.integrations.langgraph.content import ORIGIN
 from turnledger.integrations.langgraph.events import Checkpointed, SetAside
 from turnledger.integrations.langgraph.intake import Intake
@@ -75,6 +76,7 @@ def store(session: SessionHandle, batch: Batch, intake: Intake, wanted: list[int
     for version, message in new.items():
         batch.stage(message, edit_of=intake.edits.get(version))
     if wanted is not None and wanted != live and (wanted or own_context(batch)):
+        end_waits(batch, (intake.message(v) for v in wanted if v in new))
         place(batch, wanted, aside, intake.message)
 
 
@@ -105,8 +107,14 @@ def open_exchange(history: Sequence[int], message: Callable[[int], Message]) -> 
 
 
 def _adopts_as_given(session: SessionHandle, messages: Collection[Message]) -> bool:
-    """`adopt` delivers injections, and turns a result that follows "unknown" into a correction."""
+    """`adopt` delivers injections, and turns a result that follows "unknown" into a correction.
+
+    A wait has to end before its result, which would move the versions that are already given out.
+    """
     if any(message.role == "user" for message in messages) and session.injected:
         return False
     answered = {message.result.call_id for message in messages if message.result}
-    return not answered or answered.isdisjoint(call.id for call in session.unknown_calls)
+    if not answered:
+        return True
+    waiting = (call for call in session.open_calls if call.state == "waiting")
+    return answered.isdisjoint(call.id for call in (*session.unknown_calls, *waiting))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from turnledger import Message, SessionHandle, estimate_tokens
 from turnledger.extend import Batch, Event, Fold, Recorded, original_of
-from turnledger.integrations._steps import settle
+from turnledger.integrations._steps import adopt, settle
 from turnledger.integrations.openai_agents.items import Item, to_items
 
 _MARK = "ahead"
@@ -54,7 +54,7 @@ def add(
     """
     live = batch.context()
     if not (ahead := _ahead(session, live)):
-        batch.adopt(messages)
+        adopt(batch, messages)
         return
     # Ids come round again in later turns, so no other response but the latest can be this one.
     tail = takewhile(lambda m: m.version in ahead or m.role == "tool", reversed(live))
@@ -64,10 +64,10 @@ def add(
     wanted = [_claim(pending, message) for message in messages]
     claimed = [item for item in wanted if isinstance(item, int)]
     if not claimed:
-        batch.adopt(messages)
+        adopt(batch, messages)
         return
     if wanted[: len(claimed)] == sorted(claimed) and latest.issuperset(claimed):
-        batch.adopt(messages[len(claimed) :])
+        adopt(batch, messages[len(claimed) :])
     else:
         others = [message.version for message in live if message.version not in claimed]
         settle(batch, [*others, *wanted], "The host stored this response in another order.")
