@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 from os import PathLike
@@ -53,7 +52,7 @@ from turnledger.work import ties
 from turnledger.work.aggregate import Work
 from turnledger.work.handle import WorkHandle
 from turnledger.work.listing import WorkInfo, works
-from turnledger_domain.errors import InvalidArgument, SessionExists, SessionNotFound
+from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.knowledge import Knowledge
@@ -164,15 +163,12 @@ class Ledger:
         return session
 
     def session(self, id: str, *, create: bool = False, user: str | None = None) -> SessionHandle:
-        """Open a session even if held or archived. `create` makes a missing one, for `user`."""
-        try:
-            return SessionHandle(opening.load(self._scope, id))
-        except SessionNotFound:
-            if not create:
-                raise
-        with suppress(SessionExists):
-            return self.create(id, user=user)
-        return SessionHandle(opening.load(self._scope, id))
+        """Open a session even if held or archived. `create` makes a missing one.
+
+        With a `user`, another's session is `SessionNotFound`, and one that has none becomes theirs.
+        """
+        load = opening.load_or_create if create else opening.load_for
+        return SessionHandle(load(self._scope, id, user))
 
     def exists(self, id: str) -> bool:
         """Whether there is such a session, even a damaged one."""
@@ -369,7 +365,8 @@ class Ledger:
         """What a new session should know, within `budget` tokens. It is empty if nothing applies.
 
         A `routine` is the sessions with that value for the label `routine`. With a `session_id`,
-        that session's own note and knowledge come first.
+        that session's own note and knowledge come first. With no `user`, it draws only on what is
+        shared or has no owner, whatever else selects it.
         """
         return briefing.briefing(
             self,

@@ -1,17 +1,25 @@
-"""The ways to come by a session: create it, load it, resume it or fork it."""
+"""The ways to come by a session: create it, load it, claim it, resume it or fork it."""
 
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 
 from turnledger.moments import load_at
 from turnledger.scope import Scope
 from turnledger.stream import Stream
-from turnledger_domain.errors import InvalidArgument, SessionExists, SessionQuarantined
+from turnledger_domain.errors import (
+    InvalidArgument,
+    SessionExists,
+    SessionNotFound,
+    SessionQuarantined,
+)
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
-from turnledger_domain.session.aggregate import Session
+from turnledger_domain.session.aggregate import Session, not_theirs
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import Labels, checked_labels, checked_list, checked_text
+from turnledger_infrastructure.record.ownership import named_since, owner_of
+from turnledger_infrastructure.stores.base import LAST
 
 
 def create(
@@ -41,6 +49,38 @@ def load(scope: Scope, id: str) -> Stream[Session]:
         raise
 
 
+def load_for(scope: Scope, id: str, user: str | None) -> Stream[Session]:
+    """Naming a user refuses another's session, and claims one that has none."""
+    if user is None:
+        return load(scope, id)
+    # Another's is refused even if it is damaged, so this comes before the load.
+    if not (scope.user_filter(user)[1] and _is_open_to(scope, scope.locate(id), user)):
+        raise not_theirs(id)
+    stream = load(scope, id)
+    if stream.state.user != user:
+        stream.commit(lambda session: session.claim(user))
+        stream.refresh()
+    return stream
+
+
+def load_or_create(scope: Scope, id: str, user: str | None) -> Stream[Session]:
+    with suppress(SessionNotFound):
+        return load_for(scope, id, user)
+    with suppress(SessionExists):
+        return create(scope, id, user, None, None)
+    return load_for(scope, id, user)
+
+
+def _is_open_to(scope: Scope, stream: StreamId, user: str) -> bool:
+    store = scope.parts.store
+    owner, sound = owner_of(store, stream)
+    if owner is not None or not sound:
+        return owner == user
+    # A fork that was made before its parent was claimed still holds that user's history.
+    ancestors = scope.parts.reader.lineage(stream, LAST)[1:]
+    return all(owner_of(store, each.stream)[0] in (None, user) for each in ancestors)
+
+
 def resume(scope: Scope, id: str, unanswered: str) -> Stream[Session]:
     if unanswered not in ("hold", "unknown"):
         raise InvalidArgument(f'unanswered is "hold" or "unknown", not {unanswered!r}.')
@@ -62,7 +102,9 @@ def fork(
     parent.heed_erasures()
     # Loading afresh means that a fork is never hung on history that has since been damaged.
     base = load_at(parent.scope, parent.id.id, parent.version if version is None else version)
-    base.state.user = parent.state.user or base.state.user  # It may have been named since.
+    # The user may have been named since that version, or since the handle last looked.
+    user = parent.state.user or named_since(parent.scope.parts.store, parent.id, parent.version)
+    base.state.user = user or base.state.user
     return branch(base, id, title, labels)
 
 
@@ -75,6 +117,8 @@ def branch(
     salvage: bool = False,
 ) -> Stream[Session]:
     child = _new(base.scope, id)
+    if salvage:  # The event that names the user may lie past the damage.
+        base.state.user = base.state.user or owner_of(base.scope.parts.store, base.id)[0]
     opening = base.state.fork(base.id, _title(title), checked_labels(labels), salvage=salvage)
     head = base.branch(child, opening)
     if head is None:

@@ -77,11 +77,11 @@ def _as_before(importer: Importer, likely_ids: list[str], digest: str) -> list[I
     """The last import's report, if that was of these very bytes."""
     for stream in (stream for id in likely_ids for stream in importer.streams(id)):
         read = importer.last_read(stream)
-        if read and read.digest == digest:
+        if read and read.digest == digest and importer.owns(stream):
             reports = [_report(stream.id, read)]
             for id in read.children:
-                child = importer.last_read(importer.scope.stream(id))
-                if not (child and child.messages):
+                child = importer.last_read(its_stream := importer.scope.stream(id))
+                if not (child and child.messages and importer.owns(its_stream)):
                     return None
                 reports.append(_report(id, child))
             return reports

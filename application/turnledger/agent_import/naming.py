@@ -12,7 +12,10 @@ from turnledger_infrastructure.record.ownership import owner_of
 
 
 class Importer(NamedTuple):
-    """Who imports, and from which agent. With no `user`, any user's session may be added to."""
+    """Who imports, and from which agent. With no `user`, any user's session may be added to.
+
+    With one, a session that was imported with none is claimed.
+    """
 
     scope: Scope
     user: str | None
@@ -33,13 +36,19 @@ class Importer(NamedTuple):
     def last_read(self, stream: StreamId) -> FileRead | None:
         """How the last import into this stream ended, if it is one that this importer adds to."""
         parts = self.scope.parts
-        if self.user is not None and owner_of(parts.store, stream)[0] != self.user:
+        if not (self.owns(stream) or self._may_claim(stream)):
             return None
         head = parts.reader.head(stream)
         for _, event in parts.reader.backward(stream, head, page=1) if head else ():
             if event.stream == stream and isinstance(event.data, FileRead):
                 return event.data if event.data.format == self.format else None
         return None
+
+    def owns(self, stream: StreamId) -> bool:
+        return self.user is None or owner_of(self.scope.parts.store, stream)[0] == self.user
+
+    def _may_claim(self, stream: StreamId) -> bool:
+        return self.scope.user is None and owner_of(self.scope.parts.store, stream) == (None, True)
 
     def parent_id(self, id: str) -> str:
         """The id that a session has here, or will have once it is imported."""

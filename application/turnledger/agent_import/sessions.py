@@ -11,7 +11,7 @@ from turnledger.agent_import.naming import Importer
 from turnledger.agent_import.progress import Progress
 from turnledger.imported import Imported
 from turnledger.stream import Stream
-from turnledger_domain.errors import InvalidTranscript, SessionErased
+from turnledger_domain.errors import InvalidTranscript, SessionNotFound
 from turnledger_domain.exchange import pair
 from turnledger_domain.session import events as ev
 from turnledger_domain.session.aggregate import Session
@@ -43,7 +43,7 @@ class Target(NamedTuple):
 
 def import_recording(importer: Importer, recording: Recording, origin: Origin) -> Imported:
     while True:
-        with suppress(Overtaken, SessionErased):
+        with suppress(Overtaken, SessionNotFound):  # It was erased, or claimed by another.
             return _import(importer, recording, origin, _locate(importer, recording))
 
 
@@ -70,6 +70,9 @@ def _import(importer: Importer, recording: Recording, origin: Origin, target: Ta
     (stream, progress), format = target, importer.format
     if progress is None:
         return Imported(stream.id.id, format, 0, [ERASED], False)
+    if (user := importer.user) and stream.version and stream.state.user != user:
+        stream.commit(lambda session: session.claim(user))
+        raise Overtaken  # The claim may have taken in other writers' events.
     if obstacle := _obstacle(stream.state, progress):
         grew = any(is_new(moment, progress.versions) for moment in recording.moments())
         warnings = [*origin.remarks(), *([obstacle] if grew else [])]

@@ -15,7 +15,6 @@ from turnledger import (
     MissingExtra,
     SessionErased,
     SessionHandle,
-    SessionNotFound,
 )
 from turnledger.extend import Batch, checked_id
 
@@ -38,7 +37,10 @@ def checked_ledger(ledger: object) -> Ledger:
 
 
 class Link:
-    """It keeps its handle, so that each use reads only what is new. Its methods block."""
+    """It keeps its handle, so that each use reads only what is new. Its methods block.
+
+    Users may share one: a kept handle serves a `user` only if the session is theirs.
+    """
 
     def __init__(self, ledger: Ledger, id: str) -> None:
         self.ledger, self.id = checked_ledger(ledger), checked_id(id, "session id")
@@ -46,26 +48,31 @@ class Link:
         self._lock = RLock()
 
     @contextmanager
-    def current(self) -> Iterator[SessionHandle | None]:
+    def current(self, *, user: str | None = None) -> Iterator[SessionHandle | None]:
         """The session as it stands, for this thread alone. Reading never creates one."""
         with self._lock:
             self._refresh()
-            if not self._handle:
-                with suppress(SessionNotFound):
-                    self._handle = self.ledger.session(self.id)
-            yield self._handle
+            session = None
+            with suppress(SessionErased):
+                if self._handle or self.ledger.exists(self.id):
+                    session = self._open(user, create=False)
+            yield session
 
     def write(self, build: Callable[[SessionHandle, Batch], R], *, user: str | None = None) -> R:
         """Commit on top of whatever other writers have. A missing session is made for `user`."""
         with self._lock:
             while True:
-                self._handle = self._handle or self.ledger.session(self.id, create=True, user=user)
                 try:
-                    return _committed(self._handle, build)
+                    return _committed(self._open(user, create=True), build)
                 except CallConflict:
                     raise
                 except (Conflict, SessionErased):
                     self._refresh()
+
+    def _open(self, user: str | None, *, create: bool) -> SessionHandle:
+        if not self._handle or (user is not None and self._handle.user != user):
+            self._handle = self.ledger.session(self.id, create=create, user=user)
+        return self._handle
 
     def _refresh(self) -> None:
         try:

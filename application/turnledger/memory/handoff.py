@@ -37,7 +37,7 @@ _TIES = ("turnledger.work", "turnledger.task")
 
 def hand_off(old: Stream[Session], id: str | None, terms: Terms) -> Stream[Session]:
     scope = old.scope
-    if id is not None and _is_taken(scope, checked_id(id, "session id"), old.id.id):
+    if id is not None and _is_taken(scope, checked_id(id, "session id"), old):
         raise SessionExists(f"Session {id} already exists. Use another id for the handoff.")
     wanted = id or secrets.token_hex(10)
 
@@ -49,7 +49,7 @@ def hand_off(old: Stream[Session], id: str | None, terms: Terms) -> Stream[Sessi
     old.commit(close, exclusive=True)
     assert old.head is not None
     chosen = successor(old)
-    if id and chosen and id != chosen and not _is_taken(scope, chosen, old.id.id):
+    if id and chosen and id != chosen and not _is_taken(scope, chosen, old):
         raise SessionArchived(
             f"Session {old.id.id} was already handed off to {chosen}. Leave out the id to get that "
             "session, and fork it if you need a second."
@@ -61,19 +61,21 @@ def hand_off(old: Stream[Session], id: str | None, terms: Terms) -> Stream[Sessi
     old.heed_erasures()
     if not scope.last_version(new.id) and new.start(_opening(old, new.state, terms)):
         return new
-    if _is_taken(scope, id, old.id.id):
+    if _is_taken(scope, id, old):
         raise SessionExists(f"Session {id} already exists. Hand off again, with another id.")
-    return opening.load(scope, id)
+    return opening.load_for(scope, id, old.state.user)
 
 
-def _is_taken(scope: Scope, id: str, predecessor: str) -> bool:
-    """By a session that does not carry on from this one, even one that is hidden from the user."""
+def _is_taken(scope: Scope, id: str, old: Stream[Session]) -> bool:
+    """By a session that does not carry on from this one, or that is another user's."""
     if not scope.last_version(scope.stream(id)):
         return False
     try:
-        return opening.load(scope, id).state.labels.get(HANDOFF_FROM) != predecessor
+        found = opening.load(scope, id).state
     except SessionNotFound:
         return True
+    is_anothers = old.state.user is not None and found.user not in (None, old.state.user)
+    return is_anothers or found.labels.get(HANDOFF_FROM) != old.id.id
 
 
 def successor(stream: Stream[Session]) -> str | None:

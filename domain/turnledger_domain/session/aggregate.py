@@ -4,7 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 from turnledger_domain.blocks import Block
-from turnledger_domain.errors import InvalidArgument, InvalidMessage, SessionArchived
+from turnledger_domain.errors import (
+    InvalidArgument,
+    InvalidMessage,
+    SessionArchived,
+    SessionNotFound,
+)
 from turnledger_domain.events import Event, Source
 from turnledger_domain.folds import Owned
 from turnledger_domain.messages import Message
@@ -14,6 +19,11 @@ from turnledger_domain.session.draft import Draft
 from turnledger_domain.session.state import SessionState
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
+
+
+def not_theirs(id: str) -> SessionNotFound:
+    """It says nothing of who has the session, or of what is in it."""
+    return SessionNotFound(f"This user has no session {id}. Check the id, or use another.")
 
 
 class Session(SessionState):
@@ -153,6 +163,14 @@ class Session(SessionState):
         if self.exchange.open:
             raise appending.held(self)
         return [ev.Archived(reason)]
+
+    def claim(self, user: str) -> list[Event]:
+        """Even an archived session takes a user, so that erasing them reaches it."""
+        if self.user == user:
+            return []
+        if self.user is not None:
+            raise not_theirs(self.id)
+        return [Owned(user)]
 
     def require_one_user(self, events: Sequence[Event]) -> None:
         """A session that has no user may be given one. It never passes to another."""

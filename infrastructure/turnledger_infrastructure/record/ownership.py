@@ -36,6 +36,14 @@ def owner_of(store: Store, stream: StreamId) -> tuple[str | None, bool]:
     return None, False
 
 
+def named_since(store: Store, stream: StreamId, version: int) -> str | None:
+    """The user that an event past this version names, at the cost of those events alone."""
+    for row in rows_backward(store, stream, version + 1):
+        if row[2] in _NAMES_THE_USER_LATER and (user := _owner_in(row)[0]) is not None:
+            return user
+    return None
+
+
 def opens_with_user(opening: Row) -> bool:
     return _owner_in(opening)[0] is not None
 

@@ -21,7 +21,7 @@ from agents.testing import ModelStep, ScriptedModel, assistant_message, function
 from openai.types.responses import ResponseFunctionShellToolCall, ResponseReasoningItem
 
 from support.adapters import awaiting, bytes_on_disk, die, in_another_process, times_stored
-from turnledger import Erased, Ledger, SessionHeld
+from turnledger import Erased, Ledger, SessionHeld, SessionNotFound
 from turnledger.integrations.openai_agents import LedgerSession
 
 
@@ -171,6 +171,9 @@ async def test_a_call_awaiting_approval_shows_as_waiting(approved, hooked):
     assert await LedgerSession("s", ledger).get_items() == await theirs.get_items()
     assert ledger.info("s").tool_calls == 2
     assert len(ledger.events(type="call_started")) == (1 + approved) * hooked
+    ended = [event.type for event in ledger.events(type=["call_decided", "wait_ended"])]
+    assert ended == ["call_decided" if approved and hooked else "wait_ended"]
+    assert not any(message.misfit for message in ledger.session("s").history())
     theirs.close()
 
 
@@ -364,3 +367,38 @@ async def test_a_call_whose_id_has_a_lone_surrogate_is_started_before_its_tool(o
     support = agent([call("refund", id="c\ud800")], reply("Done."), tools=[refund])
     await run(support, "Refund me", LedgerSession("s", on_disk))
     assert states == ["started"]
+
+
+@pytest.mark.parametrize("claimed", [False, True])
+@awaiting
+async def test_another_users_session_is_neither_read_nor_written(claimed):
+    ledger, support = Ledger("memory://"), agent(reply("Hello."), reply("Again."))
+    his = LedgerSession("s", ledger, user="bob")
+    assert await his.get_items() == []
+    await run(support, "Hi", LedgerSession("s", ledger, user=None if claimed else "alice"))
+    assert len(await LedgerSession("s", ledger, user="alice").get_items()) == 2
+    version = ledger.session("s").version
+    for use in (
+        his.get_items,
+        his.pop_item,
+        his.clear_session,
+        lambda: his.add_items([{"role": "user", "content": "Let me in"}]),
+        lambda: his.run_compaction({"force": True}),
+        lambda: run(support, "Let me in", his),
+    ):
+        with pytest.raises(SessionNotFound):
+            await use()
+    assert (ledger.session("s").version, len(support.model.calls)) == (version, 1)
+
+
+@awaiting
+async def test_importing_a_database_claims_only_the_same_conversation_with_no_user(tmp_path):
+    ledger, path = Ledger("memory://"), tmp_path / "theirs.db"
+    for id in ("same", "other"):
+        await run(agent(reply("Hello.")), "Hi", theirs := SQLiteSession(id, path))
+        theirs.close()
+    await run(agent(reply("No.")), "Unrelated", LedgerSession("other", ledger))
+    for user in (None, "alice", "bob"):
+        imported = ledger.import_file(path, user=user)
+    assert {info.id: info.user for info in ledger.sessions()} == {"same": "alice", "other": None}
+    assert all("was not imported" in each.warnings[0] for each in imported)

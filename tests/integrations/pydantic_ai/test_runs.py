@@ -17,7 +17,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as MadeUpModel
 
 from support.adapters import awaiting, bytes_on_disk, die, in_another_process, times_stored
-from turnledger import InvalidMessage, Ledger, SessionHeld
+from turnledger import InvalidMessage, Ledger, Message, SessionHeld
 from turnledger.integrations.pydantic_ai import LedgerCapability, LedgerConversationStore
 
 
@@ -168,6 +168,10 @@ async def test_a_call_awaiting_approval_shows_as_waiting(approved):
 
     assert (ledger.info("s").status, ledger.info("s").messages) == ("active", 5)
     assert statuses == ["started"] * approved
+    ended = [event.type for event in ledger.events(type=["call_decided", "wait_ended"])]
+    assert ended == ["call_decided" if approved else "wait_ended"]
+    answer = ledger.session("s").context()[-2]
+    assert (answer.result.outcome, answer.misfit) == (None if approved else "denied", None)
 
 
 @awaiting
@@ -345,3 +349,31 @@ async def test_deleting_its_parent_leaves_a_forks_started_call_held():
     await support.store.delete("s")
 
     assert [(c.name, c.state) for c in ledger.session("t").open_calls] == [("refund", "started")]
+
+
+@awaiting
+async def test_a_run_claims_a_conversation_with_no_user_but_not_another_programs():
+    support = Support(ledger := Ledger("memory://"), "Hello.", "Again.")
+    ledger.create("s", history=[Message.user("Not Pydantic AI's")])
+    with pytest.raises(ConversationConflict):
+        await support.turn("Hi", scope="bob")
+    assert ledger.info("s").user is None
+
+    ledger.erase(session_id="s")
+    await support.agent.run("Hi", conversation=Conversation(conversation_id="s"))
+    await support.store.load("s", scope="bob")
+    await support.agent.run("4111-1111", conversation=Conversation(conversation_id="s"))
+    ledger.erase(user="bob")
+    assert not times_stored(ledger, "4111-1111")
+
+
+@awaiting
+async def test_a_run_stops_when_its_id_has_gone_to_another_user():
+    def lookup(order: int):
+        ledger.erase(user="alice")
+        ledger.create("s", user="bob")
+
+    support = Support(ledger := Ledger("memory://"), [call("lookup")], "Late.", tools=[lookup])
+    with pytest.raises(ConversationConflict):
+        await support.turn("Where is it?")
+    assert ledger.session("s").version == 1

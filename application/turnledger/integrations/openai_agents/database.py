@@ -133,7 +133,10 @@ def _store(
                 return outcome(*held, new=True)
         session = ledger.session(id)
         stored = session.history()
-        if user in (None, session.user) and all(map(_same, stored, messages)):
+        if all(map(_same, stored, messages)):
+            if user is not None:  # Only now, so that it never claims some other conversation.
+                session = ledger.session(id, user=user)
+                stored = session.history()
             if rest := messages[len(stored) :]:
                 session.adopt(rest)
             return outcome(new=bool(rest))

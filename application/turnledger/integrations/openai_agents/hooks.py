@@ -101,7 +101,7 @@ class LedgerHooks(RunHooks[Any]):
         )
 
     def _last_item(self) -> list[Item]:
-        with self._link.current() as session:
+        with self._link.current(user=self._user) as session:
             live = session.context() if session else []
         return to_items(live[-1])[-1:] if live else []
 

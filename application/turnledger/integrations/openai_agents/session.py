@@ -28,8 +28,9 @@ _log = logging.getLogger("turnledger")
 class LedgerSession:
     """Pass it to `Runner.run` as `session`, with its `hooks`. The first write creates the session.
 
-    `user` will own a new session. Between turns, a context of more than `compact_above` tokens is
-    compacted to a summary and `keep_turns` turns. `lease` is how many seconds a tool may take.
+    With a `user`, every method refuses another's session, and claims one that has none. Between
+    turns, a context of more than `compact_above` tokens is compacted to a summary and `keep_turns`
+    turns. `lease` is how many seconds a tool may take.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class LedgerSession:
         self._hooks.input_is_due = True
 
         def read() -> list[Item]:
-            with self._link.current() as session:
+            with self._link.current(user=self._user) as session:
                 return self._items.of(history.visible(session) if session else [], limit)
 
         return await in_thread(read)
@@ -132,7 +133,7 @@ class LedgerSession:
 
     async def _edit(self, build: Callable[[SessionHandle, Batch], Any]) -> Any:
         def edit() -> Any:
-            with self._link.current() as session:
+            with self._link.current(user=self._user) as session:
                 return self._link.write(build, user=self._user) if session else None
 
         return await in_thread(edit)
@@ -148,7 +149,7 @@ class LedgerSession:
 
     def _is_due(self) -> bool:
         """Once for each state of the conversation, so a failing summarizer is asked once a turn."""
-        with self._link.current() as session:
+        with self._link.current(user=self._user) as session:
             live = session.context() if session and not session.open_calls else []
             if not live or live[-1] is self._considered:
                 return False
@@ -156,9 +157,11 @@ class LedgerSession:
             return self._items.tokens(live) > (self._above or 0)
 
     async def _compact(self) -> None:
-        ledger, id = self._link.ledger, self._link.id
+        ledger, id, user = self._link.ledger, self._link.id, self._user
         # On a handle of its own, a slow summarizer holds up nothing else.
-        session = await in_thread(lambda: ledger.session(id) if ledger.exists(id) else None)
+        session = await in_thread(
+            lambda: ledger.session(id, user=user) if ledger.exists(id) else None
+        )
         if session and not (handle := AsyncSessionHandle(session)).open_calls:
             await handle.compact(self._summarizer, keep_turns=self._keep_turns)
 

@@ -29,8 +29,8 @@ _CALLERS_SCOPE: ContextVar[str | None] = ContextVar("callers_scope", default=Non
 class LedgerCapability(AbstractCapability[Any]):
     """Records a run in its conversation's session as it goes. Saving it then repeats nothing.
 
-    `scope` owns a new conversation, and defaults to the one that this task loaded it with, or
-    else to that of the run whose tool began this one.
+    `scope` owns the conversation, and a run in another's is refused. It defaults to the one that
+    this task loaded it with, or else to that of the run whose tool began this one.
     `lease` is how many seconds a tool may take.
     """
 
@@ -58,7 +58,7 @@ class LedgerCapability(AbstractCapability[Any]):
         history = list(ctx.messages)
 
         def begin(view: View, batch: Batch) -> str | None:
-            saving.require_ours(view, self.scope)
+            saving.require_ours(view)
             if saving.LABEL not in view.session.labels:
                 batch.label([saving.LABEL])
             recording.drop_other_runs(view, batch, history)
@@ -148,4 +148,4 @@ class LedgerCapability(AbstractCapability[Any]):
 
     async def _write(self, ctx: RunContext[Any], build: Callable[[View, Batch], R]) -> R:
         id, conversations = str(ctx.conversation_id), self.store._conversations
-        return await in_thread(lambda: conversations.write(id, self.scope, build))
+        return await in_thread(lambda: conversations.write(id, self.scope or self._user, build))

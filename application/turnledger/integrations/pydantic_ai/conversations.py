@@ -29,9 +29,13 @@ class Conversations:
             return read(View(session)) if session else None
 
     def write(self, id: str, scope: str | None, build: Callable[[View, Batch], R]) -> R:
+        link = self._links.to(id)
         try:
-            return self._links.to(id).write(lambda s, b: build(View(s), b), user=scope or None)
-        except SessionNotFound:  # The id is taken by a session that this ledger may not see.
+            with link.current() as session:
+                if scope and session and session.user is None:
+                    saving.require_ours(View(session))  # A refused write must claim nothing.
+                return link.write(lambda s, b: build(View(s), b), user=scope or None)
+        except SessionNotFound:  # The id is taken by another user's session.
             raise ConversationConflict(id) from None
 
     def with_entry(self, entry_id: str, likely: str | None, read: Callable[[View], R]) -> R:
@@ -57,7 +61,7 @@ class Conversations:
         def build(view: View, batch: Batch) -> None:
             saving.require_revision(view, id, expected)
             if expected is None:
-                saving.claim(view, batch, record.scope)
+                saving.require_ours(view)
             placed = sharing.borrow(view, batch, loan) if loan else None
             saving.add_entries(view, batch, record.head_id, new, placed)
             saving.write_record(view, batch, record)

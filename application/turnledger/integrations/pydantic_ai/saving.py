@@ -11,7 +11,7 @@ from pydantic_ai.conversation_store import (
 )
 
 from turnledger import Message
-from turnledger.extend import Batch, Owned
+from turnledger.extend import Batch
 from turnledger.integrations._steps import first_of_each_id, settle
 from turnledger.integrations.pydantic_ai import pieces
 from turnledger.integrations.pydantic_ai.events import CallsDeferred, Described, EntryStored, Saved
@@ -30,23 +30,14 @@ def require_revision(view: View | None, id: str, expected: str | None) -> None:
         raise ConversationConflict(id)
 
 
-def require_ours(view: View, scope: str | None) -> None:
-    """A session that has no record yet may still be another program's, or another owner's."""
+def require_ours(view: View) -> None:
+    """A session that has no record yet may still be another program's."""
     session, id = view.session, view.session.id
     if view.tree.is_deleted:
         require_revision(view, id, None)
     if LABEL not in session.labels and view.live and not (view.tree.saved or view.tree.entries):
         message = f"The id {id!r} belongs to a session that Pydantic AI did not write. Use another."
         raise ConversationConflict(id, message=message)
-    if scope and session.user not in (None, scope):
-        raise ConversationConflict(id)
-
-
-def claim(view: View, batch: Batch, scope: str | None) -> None:
-    """A run may have begun the session before its scope was named. Erasing that user needs it."""
-    require_ours(view, scope)
-    if scope and view.session.user is None:
-        batch.record(Owned(scope))
 
 
 def add_entries(

@@ -47,8 +47,8 @@ class LedgerConversationStore(ConversationStore):
         def recovered(view: View) -> list[ModelMessage]:
             with suppress(ConversationConflict):
                 saving.require_revision(view, conversation_id, stored.revision if stored else None)
-                saving.require_ours(view, scope)
-                if stored or scope in (None, view.session.user):
+                saving.require_ours(view)
+                if scope in (None, view.session.user) or (stored and view.session.user is None):
                     return view.recovered()
             return []
 
