@@ -13,8 +13,8 @@ def create_viewer(
 ) -> Callable[[Any, Any, Any], Awaitable[None]]:
     """A read-only ASGI application that shows what `ledger` can see. It needs the `web` extra.
 
-    It answers only on loopback, unless visitors must give a `token`, or `hosts` names the hosts
-    of an application that does its own authentication. It never closes the ledger.
+    Give the `token` that visitors must have, or else the `hosts` of an application that does its
+    own authentication. It never closes the ledger.
     """
     from turnledger.web.app import build
 

@@ -1,7 +1,10 @@
 """Ways to visit the viewer: in process, or through a server on loopback."""
 
 import html
+import os
 import re
+import subprocess
+import sys
 from contextlib import contextmanager
 from threading import Thread
 
@@ -15,7 +18,9 @@ TOKEN = "a-token-for-these-tests"
 
 def visitor(ledger, address="http://localhost", **options):
     """It opens no socket, whatever the address."""
-    return TestClient(create_viewer(ledger, **options), base_url=address)
+    return TestClient(
+        create_viewer(ledger, **options or {"hosts": ["localhost"]}), base_url=address
+    )
 
 
 def words(response):
@@ -29,6 +34,19 @@ def links(response, text=None):
 
 def versions(response):
     return [int(version) for version in re.findall(r' id="v(\d+)"', response.text)]
+
+
+@contextmanager
+def serving(url):
+    """The address that `turnledger serve` prints when it is given no token."""
+    command = [sys.executable, "-m", "turnledger", "--store", url, "serve", "--port", "0"]
+    environment = {**os.environ, "TURNLEDGER_VIEWER_TOKEN": ""}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield re.search(r"http://\S+", process.stderr.readline())[0]
+        finally:
+            process.terminate()
+        assert process.stderr.read() == ""
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 
 from support.conversation import sql, turns
-from support.viewer import TOKEN, served
+from support.viewer import TOKEN, served, serving
 from turnledger import Ledger, Media, Message, Reasoning, Text, ToolCall, create_viewer
 from turnledger.cli import demo_inquiry
 
@@ -42,7 +42,7 @@ class Site:
         self.ledger, self.baited = ledger, []
         self.app = Starlette(
             routes=[
-                Mount("/audit", create_viewer(ledger)),
+                Mount("/audit", create_viewer(ledger, hosts=["127.0.0.1"])),
                 Mount("/locked", create_viewer(ledger, token=TOKEN)),
                 Route("/bait", lambda request: self.baited.append(request.url) or Response()),
             ]
@@ -188,11 +188,42 @@ def test_signing_in_and_time_travel_work_without_scripts_on_any_id(browser, site
         assert TOKEN not in page.url + str(context.cookies())
 
 
+def test_the_printed_address_signs_in_and_another_port_learns_nothing(browser, on_disk, url):
+    heard = []
+    neighbour = Starlette(
+        routes=[Route("/{path:path}", lambda request: heard.append(request.headers) or Response())]
+    )
+    with served(neighbour) as next_door, serving(url) as address, browser.new_context() as context:
+        plain, token = address.split("?token=")
+        on_disk.create("s").append(Message.user(f"See [next door]({next_door}sessions/s)"))
+        page = context.new_page()
+        page.goto(f"{plain}sessions/s")
+        expect(page.get_by_label("Token")).to_be_visible()
+
+        page.goto(address)
+        page.locator(".name a").click()
+        page.go_back()
+        expect(page.locator(".name a")).to_be_visible()
+        assert token not in page.url + page.content() + page.evaluate("document.referrer")
+
+        page = context.new_page()
+        page.goto(f"{plain}sessions/s?around=2#v2")
+        expect(page.locator("article:target")).to_contain_text("next door")
+        [cookie] = context.cookies()
+        page.get_by_role("link", name="next door").evaluate("link => link.target = ''")
+        with page.expect_response(f"{next_door}sessions/s"):
+            page.get_by_role("link", name="next door").click()
+        context.new_page().goto(next_door)
+    assert len(heard) >= 2
+    for secret in (token, cookie["value"], cookie["path"]):
+        assert secret not in str(heard)
+
+
 def test_damage_found_after_a_page_opens_takes_its_messages_away(page, on_disk, path):
     on_disk.create("s").append(*turns(300))
     on_disk.project()
     sql(path, "UPDATE turnledger_events SET body = x'7b7d' WHERE version = 9")
-    with served(create_viewer(on_disk)) as url:
+    with served(create_viewer(on_disk, hosts=["127.0.0.1"])) as url:
         page.goto(f"{url}sessions/s", wait_until="commit")
         expect(page.locator(".notice")).to_contain_text("Quarantined at version 9")
         expect(page.locator("article")).to_have_count(0)

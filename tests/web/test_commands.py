@@ -5,10 +5,11 @@ import sys
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
-from support.viewer import TOKEN
+from support.viewer import TOKEN, serving
 from turnledger.cli import demo_inquiry
 from turnledger.web import server
 
@@ -30,15 +31,28 @@ def test_serve_alone_loads_the_web_stack_and_it_logs_no_request(on_disk, url, mo
         stderr=subprocess.STDOUT,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as serving:
+    ) as process:
         try:
-            port = re.search(r"http://127\.0\.0\.1:(\d+)/ ", serving.stdout.readline())[1]
+            port = re.search(r"http://127\.0\.0\.1:(\d+)/ ", process.stdout.readline())[1]
             with closing(HTTPConnection("127.0.0.1", int(port))) as connection:
                 connection.request("GET", "/", headers={"Authorization": f"Bearer {TOKEN}"})
                 assert b"chat-42" in connection.getresponse().read()
         finally:
-            serving.send_signal(signal.SIGINT)
-        assert (serving.stdout.read(), serving.wait()) == ("", 0)
+            process.send_signal(signal.SIGINT)
+        assert (process.stdout.read(), process.wait()) == ("", 0)
+
+
+def test_each_start_of_serve_has_a_token_of_its_own(on_disk, url):
+    on_disk.create("chat-42")
+
+    def status(address, query):
+        with closing(HTTPConnection(urlsplit(address).netloc)) as connection:
+            connection.request("GET", f"/sessions/chat-42?{query}")
+            return connection.getresponse().status
+
+    with serving(url) as first, serving(url) as second:
+        queries = ["", urlsplit(first).query, urlsplit(second).query]
+        assert [status(second, query) for query in queries] == [401, 401, 303]
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "audit.example"])
@@ -61,13 +75,13 @@ def test_a_taken_port_is_one_message(cli, on_disk):
 
 def test_an_exported_page_is_whole_and_refers_only_to_itself(cli, on_disk):
     demo_inquiry.run(on_disk, "demo")
-    page = cli("export", "demo-inq", "--html").out
-    assert cli("export", "demo-inq", "-o", "page.html").status == 0
+    page = cli("export", "demo-inquiry", "--html").out
+    assert cli("export", "demo-inquiry", "-o", "page.html").status == 0
     assert Path("page.html").read_text("utf-8") == page == on_disk.html("demo-inquiry")
     targets = set(re.findall(r'(?:href|src)="(?!data:)([^"]*)"', page))
     assert targets and targets <= {f"#{id}" for id in re.findall(r' id="([^"]*)"', page)}
     assert "<script" not in page and "cycle 159" in page
-    assert cli("export", "demo-inq", "--html", "--json").status == 2
+    assert cli("export", "demo-inquiry", "--html", "--json").status == 2
 
 
 def test_a_missing_extra_is_answered_with_its_install_command(cli, on_disk, monkeypatch):

@@ -56,7 +56,7 @@ def test_the_list_filters_and_pages(memory, client):
 @pytest.mark.parametrize("id", ["..", "%2F~2F", "a/\0\n?#é😀", "/" * 256])
 def test_any_id_has_an_address_under_any_prefix(memory, id):
     memory.create(id, title="Odd").append(user("needle"))
-    host = Starlette(routes=[Mount("/my audit", create_viewer(memory))])
+    host = Starlette(routes=[Mount("/my audit", create_viewer(memory, hosts=["localhost"]))])
     client = TestClient(host, base_url="http://localhost")
     [url] = links(client.get("/my audit/"), "Odd")
     assert url.startswith("/my%20audit/") and "needle" in words(client.get(url))

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from secrets import token_urlsafe
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from turnledger import InvalidArgument, create_viewer
 from turnledger.cli import options
 from turnledger.cli import output as out
+from turnledger.printable import one_line
 
 # Not an option, because arguments show in `ps` and in a shell's history.
 _TOKEN = "TURNLEDGER_VIEWER_TOKEN"
@@ -24,14 +26,16 @@ def serve(
     """Show this tenant's sessions in a browser, read-only. It needs the web extra."""
     from turnledger.web import access, server
 
-    token = os.environ.get(_TOKEN) or None
-    if token is None and not access.is_loopback(host):
+    configured = os.environ.get(_TOKEN)
+    if not configured and not access.is_loopback(host):
         raise InvalidArgument(
-            f"Other machines can reach {host or 'every address'}, so the viewer needs a token. "
+            f"Other machines can reach {host or 'every address'}, so choose the token yourself. "
             f"Set {_TOKEN} to a secret of {access.SHORTEST_TOKEN} characters or more."
         )
-    ledger = options.open_ledger(context)
+    ledger, token = options.open_ledger(context), configured or token_urlsafe()
     viewer = create_viewer(ledger, token=token)
     with server.listen(host, port) as listener, suppress(KeyboardInterrupt):
-        out.note(f"Showing tenant {ledger.tenant} at {server.url_of(listener)}  (Ctrl+C stops it)")
+        # A configured token outlives this run, so it is kept out of whatever logs the output.
+        address = server.url_of(listener) + ("" if configured else f"?token={token}")
+        out.note(f"Showing tenant {one_line(ledger.tenant)} at {address}  (Ctrl+C stops it)")
         server.Server(viewer).run([listener])

@@ -4,7 +4,8 @@ from contextlib import suppress
 
 from starlette.responses import Response
 
-from turnledger import AggregateNotFound, SessionNotFound
+from turnledger import SessionNotFound
+from turnledger.existing_work import existing_work
 from turnledger.web.visits import ROWS, Visit
 
 _HITS, _MOST_HITS = 20, 200
@@ -48,9 +49,7 @@ def works(visit: Visit) -> Response:
 
 
 def work(visit: Visit) -> Response:
-    handle = visit.ledger.work(visit.id)
-    if not handle.version:
-        raise AggregateNotFound(f"Tenant {visit.ledger.tenant} has no work {visit.id}.")
+    handle = existing_work(visit.ledger, visit.id, "The page Work lists them all.")
     tied = visit.ledger.sessions(labels={"turnledger.work": visit.id}, limit=ROWS)
     return visit.show("work", work=handle.state, sessions=tied)
 

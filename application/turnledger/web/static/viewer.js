@@ -1,5 +1,25 @@
 // Everything here improves on a link or a form that works without it.
 
+// The cookie is for a secret path. Storage, unlike a cookie, is this port's own, so it can keep that
+// path and lead a plain address to it.
+function keepSecretPath() {
+  const root = new URL(document.currentScript.src).pathname.replace(/\/viewer\.js$/, "");
+  const mount = root.replace(/\/~[0-9a-f]+$/, "");
+  const name = `turnledger ${mount}`;
+  if (root !== mount) return localStorage.setItem(name, root);
+  const known = localStorage.getItem(name);
+  const page = location.pathname.slice(mount.length);
+  if (known && document.querySelector("[name=token]") && !page.startsWith("/~")) {
+    location.replace(known + page + location.search + location.hash);
+  }
+}
+
+try {
+  keepSecretPath();
+} catch {
+  // Storage is switched off, so a plain address asks for the token.
+}
+
 async function fetchPart(url) {
   const address = new URL(url, location.href);
   address.searchParams.set("part", "1");
