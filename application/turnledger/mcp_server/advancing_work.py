@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from turnledger import InvalidArgument, Ledger, WorkHandle
+from turnledger import InvalidArgument, WorkHandle
 from turnledger.mcp_server.arguments import Name, Prose
-from turnledger.mcp_server.reading_work import existing
+from turnledger.mcp_server.reach import Reach
 
 _MOST_READY = 10
 
@@ -33,7 +33,7 @@ class Progress(BaseModel):
 
 @dataclass(frozen=True)
 class AdvancingWork:
-    ledger: Ledger
+    reach: Reach
 
     def plan_work(
         self,
@@ -52,7 +52,7 @@ class AdvancingWork:
             raise InvalidArgument("Two tasks have the same id. Give each its own.")
         needs = {task.id: task.dependencies for task in listed if task.dependencies is not None}
         shows = {task.id: task.acceptance for task in listed if task.acceptance is not None}
-        handle = existing(self.ledger, work) if reason else self.ledger.work(work)
+        handle = self.reach.work(work, may_be_new=not reason)
         if reason:
             handle.revise(
                 reason=reason,
@@ -86,7 +86,7 @@ class AdvancingWork:
 
         A task starts only when those that it depends on are completed and nobody has claimed it.
         """
-        handle = existing(self.ledger, work)
+        handle = self.reach.work(work)
         if action == "start":
             handle.start(task, agent=agent, key=retry_key)
         elif action == "complete":
@@ -103,7 +103,7 @@ class AdvancingWork:
         retry_key: RetryKey = None,
     ) -> Progress:
         """Add a note for the other sessions and agents that share a work."""
-        handle = existing(self.ledger, work)
+        handle = self.reach.work(work)
         handle.note(pad, text, key=retry_key)
         return _progress(handle)
 
@@ -117,13 +117,13 @@ class AdvancingWork:
         as_of: Annotated[int | None, Field(description="The version that you reviewed.")] = None,
     ) -> Progress:
         """Give the verdict of one of the plan's reviewers, once every task is done."""
-        handle = existing(self.ledger, work)
+        handle = self.reach.work(work)
         handle.review(reviewer, approved=approved, reason=reason, reopen=reopen or (), as_of=as_of)
         return _progress(handle)
 
     def finish_work(self, work: Name) -> Progress:
         """Close a work for good, once every task is done and every reviewer has approved."""
-        handle = existing(self.ledger, work)
+        handle = self.reach.work(work)
         handle.finish()
         return _progress(handle)
 

@@ -8,10 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from turnledger import Ledger, SessionInfo, TranscriptEntry
+from turnledger import SessionInfo, TranscriptEntry
 from turnledger.describing import parts, remarks
 from turnledger.mcp_server.arguments import PROJECT, Cursor, Limit, Name, ThisProject, in_project
 from turnledger.mcp_server.pages import ROOM, Piece, Results, page_of, place_of, size
+from turnledger.mcp_server.reach import Reach
 from turnledger.printable import one_line
 
 _BATCH = 20
@@ -39,7 +40,7 @@ class Said(Piece):
 
 @dataclass(frozen=True)
 class Reading:
-    ledger: Ledger
+    reach: Reach
     project: str
 
     def list_sessions(
@@ -52,13 +53,16 @@ class Reading:
         """List sessions, the most recently changed first. To find one by topic, search_memory."""
         labels = in_project(self.project, this_project)
         while True:
-            page = self.ledger.sessions(
+            page = self.reach.ledger.sessions(
                 labels=labels, status=status, limit=limit, cursor=cursor or None
             )
-            items = [_listed(info) for info in page]
-            if limit == 1 or size(*items) <= ROOM:
+            items = [_listed(info) for info in page if self.reach.includes(info.user)]
+            if page.cursor and not items:
+                cursor = page.cursor
+            elif limit == 1 or size(*items) <= ROOM:
                 return Results(items=items, next_cursor=page.cursor)
-            limit //= 2
+            else:
+                limit //= 2
 
     def read_session(
         self,
@@ -75,15 +79,15 @@ class Reading:
         its last_version. A long message comes in parts.
         """
         place = place_of(cursor, first=start)
-        entries = self._entries(session_id, max(place.number, 1))
+        entries = self._entries(self.reach.session(session_id), max(place.number, 1))
         wanted = takewhile(lambda entry: end is None or entry.version <= end, entries)
         return page_of(((entry.version, _said(entry)) for entry in wanted), place, limit)
 
     def _entries(self, session_id: str, start: int) -> Iterator[TranscriptEntry]:
-        page = self.ledger.transcript(session_id, start=start, limit=_BATCH)
+        page = self.reach.ledger.transcript(session_id, start=start, limit=_BATCH)
         yield from page
         while page.cursor:
-            page = self.ledger.transcript(session_id, cursor=page.cursor, limit=_BATCH)
+            page = self.reach.ledger.transcript(session_id, cursor=page.cursor, limit=_BATCH)
             yield from page
 
 

@@ -6,9 +6,10 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from turnledger import AggregateNotFound, Ledger, WorkHandle, WorkInfo
+from turnledger import WorkInfo
 from turnledger.mcp_server.arguments import Cursor, Limit, Name
 from turnledger.mcp_server.pages import Document, Results, document, page_of, place_of
+from turnledger.mcp_server.reach import Reach
 from turnledger.printable import one_line
 
 
@@ -22,12 +23,13 @@ class Summary(BaseModel):
 
 @dataclass(frozen=True)
 class ReadingWork:
-    ledger: Ledger
+    reach: Reach
 
     def list_works(self, limit: Limit = 20, cursor: Cursor = None) -> Results[Summary]:
         """List works. A work is a plan of tasks that several sessions or agents share."""
         start = place_of(cursor)
-        numbered = islice(enumerate(map(_summary, self.ledger.works())), start.number, None)
+        works = (info for info in self.reach.ledger.works() if self.reach.includes(info.user))
+        numbered = islice(enumerate(map(_summary, works)), start.number, None)
         return page_of(numbered, start, limit)
 
     def read_work(
@@ -37,18 +39,10 @@ class ReadingWork:
         cursor: Cursor = None,
     ) -> Document:
         """Read a work's version, goal, open tasks and reviews. Do so before you take a task."""
-        handle = existing(self.ledger, work)
+        handle = self.reach.work(work)
         sections = list(handle.pages().values()) if full else [handle.briefing(budget=3000)]
         heading = f"Status: {handle.state.status}. Version: {handle.version}."
         return document("\n\n".join([heading, *sections]), cursor)
-
-
-def existing(ledger: Ledger, name: str) -> WorkHandle:
-    """A mistyped name would otherwise start a new work."""
-    handle = ledger.work(name)
-    if not handle.version:
-        raise AggregateNotFound(f"There is no work {name}. Take the name from list_works.")
-    return handle
 
 
 def _summary(info: WorkInfo) -> Summary:

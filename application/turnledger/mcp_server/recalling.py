@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from turnledger import Hit, Knowledge, Ledger
+from turnledger import Hit, Knowledge
 from turnledger.mcp_server.arguments import Cursor, Limit, Name, Prose, ThisProject, in_project
 from turnledger.mcp_server.pages import Document, Piece, Results, document, page_of, place_of
+from turnledger.mcp_server.reach import Reach
 
 _LONGEST_WHOLE_HIT = 600
 _DEEPEST_HIT = 500
@@ -39,7 +41,7 @@ class Known(Piece):
 
 @dataclass(frozen=True)
 class Recalling:
-    ledger: Ledger
+    reach: Reach
     project: str
 
     def search_memory(
@@ -60,15 +62,19 @@ class Recalling:
         session_id and version to read_session. For a whole remembered entry, use list_knowledge.
         """
         start = place_of(cursor)
-        hits = self.ledger.search(
+        search = partial(
+            self.reach.ledger.search,
             query,
-            session_id=session_id,
+            session_id=session_id and self.reach.session(session_id),
             labels=in_project(self.project, this_project),
             role=role,
             since=since,
             until=until,
-            limit=min(start.number + limit + 1, _DEEPEST_HIT),
         )
+        wanted = min(start.number + limit + 1, _DEEPEST_HIT)
+        hits = list(self.reach.hits(found := search(limit=wanted)))
+        if len(hits) < len(found) == wanted:  # Users' own hits have taken some of the places.
+            hits = list(self.reach.hits(search(limit=_DEEPEST_HIT)))
         return page_of(enumerate(map(_found, hits[start.number :]), start.number), start, limit)
 
     def get_briefing(
@@ -87,7 +93,8 @@ class Recalling:
         With a query, it adds what matches that. The text is empty if there is nothing to tell.
         """
         labels = in_project(self.project, this_project)
-        text = self.ledger.briefing(
+        session_id = session_id and self.reach.session(session_id)
+        text = self.reach.ledger.briefing(
             query=query or None, labels=labels, session_id=session_id, work=work, budget=budget
         )
         return document(text, cursor)
@@ -104,7 +111,8 @@ class Recalling:
 
         Use it to find the id of an entry that has become wrong, so that it can be superseded.
         """
-        start, entries = place_of(cursor), self.ledger.knowledge(kind=kind, area=area, key=key)
+        start, known = place_of(cursor), self.reach.ledger.knowledge(kind=kind, area=area, key=key)
+        entries = [entry for entry in known if entry.shared or self.reach.includes(entry.user)]
         numbered = islice(enumerate(reversed(entries)), start.number, None)
         return page_of(((number, _known(entry)) for number, entry in numbered), start, limit)
 

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from turnledger import Ledger, SessionHandle, SessionNotFound
+from turnledger import SessionHandle, SessionNotFound
 from turnledger.mcp_server.arguments import PROJECT, Name, Prose
+from turnledger.mcp_server.reach import Reach
 from turnledger.mcp_server.recalling import Kind, conflicts_of
 
 Items = Annotated[list[Prose] | None, Field(max_length=50)]
@@ -31,8 +32,8 @@ class Checkpointed(BaseModel):
 class Recording:
     """A client seldom has a session, so its first write starts one that the project will find."""
 
-    def __init__(self, ledger: Ledger, project: str) -> None:
-        self._ledger, self._project = ledger, project
+    def __init__(self, reach: Reach, project: str) -> None:
+        self._reach, self._ledger, self._project = reach, reach.ledger, project
         self._own: str | None = None
         self._lock = Lock()  # The SDK runs calls on several threads.
 
@@ -101,11 +102,11 @@ class Recording:
 
     def _session(self, id: str | None) -> SessionHandle:
         if id is not None:
-            return self._ledger.session(id)
+            return self._ledger.session(self._reach.session(id))
         with self._lock:
-            # Someone may have archived or erased it while the server ran.
+            # Someone may have archived, erased or claimed it while the server ran.
             with suppress(SessionNotFound):
-                if self._own and (own := self._ledger.session(self._own)).status != "archived":
+                if self._own and (own := self._session(self._own)).status != "archived":
                     return own
             own = self._ledger.create(title="Notes from MCP", labels={PROJECT: self._project})
             self._own = own.id

@@ -13,6 +13,7 @@ from mcp.types import ToolAnnotations
 from turnledger import Ledger, LedgerError
 from turnledger.mcp_server.advancing_work import AdvancingWork
 from turnledger.mcp_server.advice import advice_for
+from turnledger.mcp_server.reach import Reach
 from turnledger.mcp_server.reading import Reading
 from turnledger.mcp_server.reading_work import ReadingWork
 from turnledger.mcp_server.recalling import Recalling
@@ -29,8 +30,11 @@ _READING = (
 _WRITING = " Call remember for what a later session should know, and checkpoint at each milestone."
 
 
-def build_server(ledger: Ledger, *, project: str, read_only: bool) -> MCPServer[None]:
-    """No tool takes a tenant or a user, so a client reaches just what `ledger` is scoped to."""
+def build_server(
+    ledger: Ledger, *, project: str, read_only: bool, user: str | None = None
+) -> MCPServer[None]:
+    """No tool takes a tenant or a user, so a client reaches just what `user` may see."""
+    reach = Reach(ledger if user is None else ledger.for_user(user), has_user=user is not None)
     server: MCPServer[None] = MCPServer(
         "turnledger",
         version=version("turnledger"),
@@ -51,13 +55,13 @@ def build_server(ledger: Ledger, *, project: str, read_only: bool) -> MCPServer[
                 _advising(tool), title=title, description=inspect.getdoc(tool), annotations=hints
             )
 
-    recalling, reading = Recalling(ledger, project), Reading(ledger, project)
+    recalling, reading = Recalling(reach, project), Reading(reach, project)
     offer(recalling.search_memory, recalling.get_briefing, recalling.list_knowledge, reads=True)
     offer(reading.list_sessions, reading.read_session, reads=True)
-    works = ReadingWork(ledger)
+    works = ReadingWork(reach)
     offer(works.list_works, works.read_work, reads=True)
     if not read_only:
-        recording, work = Recording(ledger, project), AdvancingWork(ledger)
+        recording, work = Recording(reach, project), AdvancingWork(reach)
         offer(recording.remember, recording.checkpoint)
         offer(work.plan_work, work.advance_task, work.note_work, work.review_work)
         offer(work.finish_work, final=True)

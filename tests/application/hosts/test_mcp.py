@@ -69,7 +69,7 @@ def ledger():
 
 @pytest.fixture
 def client(ledger):
-    with connected(build_server(ledger.for_user("alice"), project=PROJECT, read_only=False)) as c:
+    with connected(build_server(ledger, user="alice", project=PROJECT, read_only=False)) as c:
         yield c
 
 
@@ -103,6 +103,45 @@ def test_a_client_on_stdio_reaches_one_user_of_one_tenant_and_briefs_the_project
         briefing = ledger.briefing(user="alice", labels={"cwd": str(tmp_path / "shop")})
         assert "Use PostgreSQL" in briefing and "Copy rows" in briefing
         assert [event.type for event in ledger.events(actor="mcp")] != []
+
+
+def test_with_no_user_a_client_reaches_only_what_is_shared_or_has_no_owner(ledger):
+    ledger.create("open").append(user("A refund is due, some day or other, to someone"))
+    ledger.work("open-plan").plan("Tidy", tasks={"T1": "Sweep"})
+    for number in range(3):
+        session = ledger.create(f"hers-{number}", user="alice")
+        session.append(user("refund PRIVATE"))
+        session.remember(f"refund PRIVATE {number}")
+    session.remember("A refund takes a week", shared=True)
+    ledger.work("her-plan", user="alice").plan("PRIVATE", tasks={"T1": "Hide"})
+    head = ledger.health().head
+
+    with connected(build_server(ledger, project=PROJECT, read_only=False)) as client:
+        hits = client.items("search_memory", query="refund", limit=1)
+        assert sorted((hit["session_id"], hit["text"][:10]) for hit in hits) == [
+            ("", "A refund t"),
+            ("open", "A refund i"),
+        ]
+        assert [e["text"] for e in client.items("list_knowledge")] == ["A refund takes a week"]
+        assert [s["session_id"] for s in client.call("list_sessions", limit=1)["items"]] == ["open"]
+        assert [work["work"] for work in client.items("list_works")] == ["open-plan"]
+        assert "PRIVATE" not in client.call("get_briefing", work="her-plan")["text"]
+        for tool in ("read_session", "search_memory", "get_briefing", "checkpoint", "remember"):
+            refusal = client.refusal(tool, session_id="hers-0", text="x", query="refund")
+            assert "session_not_found" in refusal
+        for tool in ("read_work", "plan_work", "note_work", "finish_work"):
+            assert "no work" in client.refusal(tool, work="her-plan", pad="issues", text="x")
+    assert ledger.health().head == head
+
+
+def test_an_erased_session_or_work_is_reported_as_erased(client, ledger):
+    ledger.create("chat-4", user="alice")
+    ledger.work("plan", user="alice").plan("Tidy", tasks={"T1": "Sweep"})
+    ledger.erase(user="alice")
+    ledger.create("chat-42", user="alice")
+    for tool in ("read_session", "search_memory", "get_briefing", "remember"):
+        assert "was erased" in client.refusal(tool, session_id="chat-4", text="x", query="x")
+    assert "was erased" in client.refusal("read_work", work="plan")
 
 
 def test_read_only_has_no_tool_that_writes_and_creates_no_store(cli, url, tmp_path, monkeypatch):
