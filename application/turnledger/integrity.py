@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from turnledger.following import visible
 from turnledger.scope import Scope
 from turnledger_domain.errors import InvalidArgument, StoreError
 from turnledger_domain.ports import Problem
@@ -16,6 +17,8 @@ from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.record.verification import verify_log
 from turnledger_projections.projection import Projection
 from turnledger_projections.runner import ViewStatus
+
+_GLANCED_AT = 16
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -36,18 +39,24 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def verify(
-    scope: Scope, session_id: str | None, anchor: Path | None, save_anchor: Path | None
+    scope: Scope,
+    session_id: str | None,
+    anchor: Path | None,
+    save_anchor: Path | None,
+    *,
+    all_tenants: bool = False,
 ) -> Report:
-    store = scope.parts.store
+    """`all_tenants` costs the same one walk of the log. An anchor is still of this tenant alone."""
+    store, sees = scope.parts.store, visible(scope, all_tenants)
     if (anchor or save_anchor) and (session_id is not None or scope.user is not None):
         raise InvalidArgument("An anchor covers a whole tenant, not one session or user.")
     anchored = anchor and anchors.load(anchor, scope.tenant)
     # The heads are read first, so that the new anchor vouches for nothing unverified.
     fresh = save_anchor and anchors.take(store, scope.tenant, scope.sees)
     if session_id is None:
-        problems, streams, events = verify_log(store, scope.sees)
+        problems, streams, events = verify_log(store, sees)
         problems += _of_unknown_user(scope)
-        warnings = _tell_views(scope, problems, lambda s: s == ERASURES or scope.sees(s))
+        warnings = _tell_views(scope, problems, lambda s: s == ERASURES or sees(s))
     else:
         stream = scope.locate(session_id, even_erased=True)
         problems = list(filter(None, [diagnose(store, stream)]))
@@ -62,6 +71,20 @@ def verify(
     if fresh and save_anchor and not problems:
         anchors.save(fresh, save_anchor)
     return Report(problems, streams, events, warnings)
+
+
+def tenants_instead(scope: Scope) -> list[str]:
+    """The store's tenants, if this one has stored nothing.
+
+    Listing them reads every stream's name, which a glance at the latest events usually spares.
+    """
+    store = scope.parts.store
+    start = max((store.max_notification_id() or 0) - _GLANCED_AT, 0) + 1
+    for found in store.select_notifications(start, _GLANCED_AT):
+        if (stream := StreamId.parse(str(found.originator_id))) and stream.tenant == scope.tenant:
+            return []
+    tenants = scope.tenants()
+    return [] if scope.tenant in tenants else tenants
 
 
 def _of_unknown_user(scope: Scope) -> list[Problem]:

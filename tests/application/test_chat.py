@@ -370,3 +370,12 @@ def test_what_is_missing_is_named_before_anything_is_written(talk, monkeypatch, 
     ran = talk(format=format)
     assert (ran.status, ran.err.startswith(key), "cret" in ran.err) == (1, True, False)
     assert not path.exists()
+
+
+@pytest.mark.parametrize(("id", "told"), [("chat", "Did you mean chat-42?"), ("chat-4", "erased")])
+def test_the_start_of_an_id_never_resumes_that_session(talk, ledger, id, told):
+    ledger.create("chat-4")
+    ledger.erase(session_id="chat-4")
+    ledger.create("chat-42")
+    ran = talk(id=id)
+    assert told in ran.err and f"Started session {id}." in ran.err

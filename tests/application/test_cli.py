@@ -121,9 +121,9 @@ def test_the_store_and_tenant_come_from_the_environment(cli, ledger, url, monkey
         ("show chat --at noon", 1, "must be a time"),
         ("show chat --format gemini", 1, "no format 'gemini'"),
         ("new chat-42", 1, "already exists"),
-        ("append chat { --format anthropic", 1, "must be JSON"),
-        ("export chat -o no/such/folder.md", 1, "No such file"),
-        ("export chat -o ledger.db", 1, "--force"),
+        ("append chat-42 { --format anthropic", 1, "must be JSON"),
+        ("export chat-42 -o no/such/folder.md", 1, "No such file"),
+        ("export chat-42 -o ledger.db", 1, "--force"),
         ("list --status busy", 1, "no status 'busy'"),
         ("resolve chat", 2, "--unknown"),
         ("diff chat", 2, "--from"),
@@ -138,7 +138,7 @@ def test_a_failure_is_one_message_on_stderr(cli, ledger, command, status, messag
 
 def test_damage_exits_with_4(cli, ledger, path):
     sql(path, "DELETE FROM turnledger_events WHERE version = 3")
-    for command in ("verify", "verify chat", "show chat", "show chat-42 --all", "export chat"):
+    for command in ("verify", "verify chat", "show chat", "show chat-42 --all", "export chat-42"):
         ran = cli(*command.split())
         assert (ran.status, "version 3" in ran.out + ran.err) == (4, True)
     assert "Warning" in cli("events").err

@@ -10,8 +10,9 @@ import typer
 
 from turnledger import LedgerError, SessionHeld, SessionQuarantined
 from turnledger.cli.commands import LazyGroup
+from turnledger.cli.default_stores import PER_USER
 from turnledger.cli.hook_replies import never_blocking
-from turnledger.cli.options import DEFAULT_STORE, Target
+from turnledger.cli.options import Target
 from turnledger.cli.output import note
 
 app = typer.Typer(
@@ -36,11 +37,21 @@ def _print_version(asked: bool) -> None:
 def choose_store(
     context: typer.Context,
     store: Annotated[
-        str, typer.Option(metavar="URL", envvar="TURNLEDGER_STORE", help="Where the log is.")
-    ] = DEFAULT_STORE,
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="TURNLEDGER_STORE",
+            help=f"Where the log is, or {PER_USER}. By default, in ./.turnledger.",
+        ),
+    ] = None,
     tenant: Annotated[
-        str, typer.Option(metavar="NAME", envvar="TURNLEDGER_TENANT", help="Whose sessions.")
-    ] = "default",
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            envvar="TURNLEDGER_TENANT",
+            help="Whose sessions. The tenant default, if left out.",
+        ),
+    ] = None,
     views: Annotated[
         str | None,
         typer.Option(metavar="URL", envvar="TURNLEDGER_VIEWS", help="If not beside the log."),

@@ -7,10 +7,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from turnledger import ModelCall, Recorded
+from turnledger import InvalidArgument, ModelCall, Recorded, Report, integrity
 from turnledger.cli import options
 from turnledger.cli import output as out
-from turnledger.cli.options import AsJson, Id, full_id, open_ledger, replay_at
+from turnledger.cli.ids import full_id
+from turnledger.cli.options import AsJson, Id, open_ledger, replay_at
+from turnledger.cli.tenants import mistaken_tenant
 from turnledger.describing import describe_event
 from turnledger.printable import counted, one_line
 
@@ -29,7 +31,7 @@ def events(
     as_json: AsJson = False,
 ) -> None:
     """List events: who did what, and when."""
-    ledger = open_ledger(context)
+    ledger = open_ledger(context, id=id)
     page = ledger.events(
         session_id=None if id is None else full_id(ledger, id),
         type=type,
@@ -66,7 +68,7 @@ def _event_json(event: Recorded) -> dict[str, object]:
 
 def calls(context: typer.Context, id: Id, as_json: AsJson = False) -> None:
     """List a session's model calls, with their outcomes and tokens."""
-    ledger = open_ledger(context)
+    ledger = open_ledger(context, id=id)
     made = ledger.calls(full_id(ledger, id))
     if as_json:
         out.print_json(made)
@@ -103,7 +105,7 @@ def diff(
     """Compare the live context at two versions, or of two sessions."""
     if other is None and start is None:
         raise typer.BadParameter("name a second session, or an earlier moment with --from")
-    ledger = open_ledger(context)
+    ledger = open_ledger(context, id=id)
     before = replay_at(ledger, full_id(ledger, id), start)
     after = replay_at(ledger, before.id if other is None else full_id(ledger, other), end)
     found = ledger.diff(before, after)
@@ -133,23 +135,49 @@ def verify(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check every hash, and name any event that is changed, missing or out of order."""
-    ledger = open_ledger(context)
-    report = ledger.verify(
-        session_id=id and full_id(ledger, id), anchor=anchor, save_anchor=save_anchor
-    )
-    for warning in report.warnings:
+    """Check every hash, and name any event that is changed, missing or out of order.
+
+    With no tenant and no ID, it checks every tenant.
+    """
+    ledger = open_ledger(context, id=id, check_tenant=id is not None)
+    everyone = id is None and context.obj.named_tenant is None
+    about_one_tenant = id is None and (not everyone or anchor or save_anchor)
+    mistake = mistaken_tenant(ledger) if about_one_tenant else None
+    # An empty tenant is checked all the same, because it may be empty through damage.
+    saved = None if mistake else save_anchor
+    if everyone:
+        report = integrity.verify(ledger._scope, None, anchor, saved, all_tenants=True)
+    else:
+        report = ledger.verify(
+            session_id=id and full_id(ledger, id), anchor=anchor, save_anchor=saved
+        )
+    if mistake and report.ok:
+        raise InvalidArgument(mistake)
+    tenants = ledger.tenants() if everyone else [ledger.tenant]
+    warnings = [*report.warnings, *filter(None, [mistake])]
+    if (anchor or saved) and len(tenants) > 1:
+        warnings.append(f"The anchor covers only tenant {ledger.tenant}. Give each its own.")
+    for warning in warnings:
         out.note(f"Warning: {warning}")
     if as_json:
-        problems = list(map(out.problem_json, report.problems))
-        out.print_json({"ok": report.ok, **msgspec.structs.asdict(report), "problems": problems})
+        details = {"problems": list(map(out.problem_json, report.problems)), "tenants": tenants}
+        out.print_json({"ok": report.ok, **msgspec.structs.asdict(report), **details})
     else:
-        for problem in report.problems:
-            out.say(one_line(str(problem)), "red")
-        checked = f"{counted(report.events, 'event')} in {counted(report.streams, 'stream')}"
-        verdict = "no damage" if report.ok else counted(len(report.problems), "problem")
-        out.say(f"Checked {checked}: {verdict}.")
+        _print_report(report, tenants, ledger.tenant)
     if not report.ok:
         if save_anchor:
             out.note("No anchor was saved.")
         raise typer.Exit(4)
+
+
+def _print_report(report: Report, tenants: list[str], own: str) -> None:
+    """It names tenants only if it went beyond the one that other commands would act on."""
+    beyond = any(tenant != own for tenant in tenants)
+    for problem in report.problems:
+        tenant = problem.stream.tenant if problem.stream else None
+        whose = f"Tenant {tenant}: " if tenant and (beyond or tenant != own) else ""
+        out.say(one_line(f"{whose}{problem}"), "red")
+    checked = f"{counted(report.events, 'event')} in {counted(report.streams, 'stream')}"
+    checked += f" of {counted(len(tenants), 'tenant')}" if beyond else ""
+    verdict = "no damage" if report.ok else counted(len(report.problems), "problem")
+    out.say(f"Checked {checked}: {verdict}.")

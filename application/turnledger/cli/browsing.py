@@ -8,7 +8,8 @@ import typer
 from turnledger import Ledger
 from turnledger.cli import options
 from turnledger.cli import output as out
-from turnledger.cli.options import AsJson, Id, full_id, labels_from, open_ledger, replay_at
+from turnledger.cli.ids import full_id
+from turnledger.cli.options import AsJson, Id, labels_from, open_ledger, replay_at
 from turnledger.printable import one_line
 
 _TABLE_ROWS = 50
@@ -117,7 +118,7 @@ def show(
         raise typer.BadParameter("a call has its own moment and format, so give --call alone")
     if whole and format is not None:
         raise typer.BadParameter("a request holds the live context only, so leave out --all")
-    ledger = open_ledger(context)
+    ledger = open_ledger(context, id=id)
     if call is not None:
         out.print_json(ledger.request(full_id(ledger, id), call))
         return
@@ -157,7 +158,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a session can resume, and if not, why."""
-    ledger = open_ledger(context)
+    ledger = open_ledger(context, id=id)
     session = ledger.session(full_id(ledger, id))
     facts = msgspec.structs.asdict(ledger.info(session.id))
     facts |= {"status": session.status, "live_messages": len(session.context())}

@@ -1,24 +1,25 @@
 """Commands that write to one session."""
 
 import json
+import shlex
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from turnledger import InvalidMessage, Message
+from turnledger import InvalidArgument, InvalidMessage, Message, SessionHandle
 from turnledger.cli import options
+from turnledger.cli.ids import whole_id
 from turnledger.cli.options import (
-    Id,
     NewId,
-    full_id,
+    WholeId,
     labels_from,
     open_ledger,
     open_session,
     text_from,
 )
 from turnledger.cli.output import note, say
-from turnledger.printable import counted
+from turnledger.printable import counted, one_line
 
 Title = Annotated[str | None, typer.Option(help="By default, the first request.")]
 
@@ -45,7 +46,7 @@ def new(
 
 def append(
     context: typer.Context,
-    id: Id,
+    id: WholeId,
     text: Annotated[str, typer.Argument(metavar="TEXT", help="Or - to read standard input.")],
     role: Annotated[
         Speaker | None,
@@ -80,10 +81,12 @@ def _json(text: str) -> object:
 
 def resolve(
     context: typer.Context,
-    id: Id,
+    id: WholeId,
     call: Annotated[
         str | None,
-        typer.Argument(metavar="[CALL]", help="An id or key. All open ones if left out."),
+        typer.Argument(
+            metavar="[CALL]", help="An id or key. A result needs one if several are open."
+        ),
     ] = None,
     unknown: Annotated[bool, typer.Option("--unknown", help="Nobody knows if it ran.")] = False,
     result: Annotated[
@@ -94,8 +97,9 @@ def resolve(
     """Record how an open tool call ended."""
     if unknown == (result is not None) or (unknown and error):
         raise typer.BadParameter("give either --unknown or --result TEXT")
-    session, text = open_session(context, id), None if result is None else text_from(result)
-    calls = [(c.key, c.id) for c in session.open_calls] if call is None else [(call, call)]
+    ledger, text = open_ledger(context, id=id), None if result is None else text_from(result)
+    session = ledger.session(whole_id(ledger, id))
+    calls = _meant(session, unknown) if call is None else [(call, call)]
     for key, name in calls:
         version = session.version
         session.resolve(key, result=text, is_error=error)
@@ -103,15 +107,36 @@ def resolve(
         note(
             f"{name}: {what} {'recorded' if session.version > version else 'was already recorded'}."
         )
-    if not calls:
+    if not calls and session.open_calls:
+        ledger.resume(session.id)  # It raises the hold, which says how to record a decision.
+    elif not calls:
         note(f"Session {session.id} has no open call.")
     elif session.open_calls:
         note(f"Still open: {', '.join(call.id for call in session.open_calls)}.")
 
 
+def _meant(session: SessionHandle, unknown: bool) -> list[tuple[str, str]]:
+    """The key and id of each call that is meant when none is named."""
+    calls = session.open_calls
+    if unknown:  # One that awaits approval is known not to have run.
+        calls = [call for call in calls if call.state != "waiting"]
+    elif not calls:
+        raise InvalidArgument(
+            f"Session {session.id} has no open call, so nothing was recorded. "
+            "To correct an unknown outcome, name its call."
+        )
+    elif len(calls) > 1:
+        raise InvalidArgument(
+            f"Session {session.id} has {len(calls)} open calls, and a result answers one: "
+            f"{one_line('; '.join(map(str, calls)))}.\nName it:  "
+            f"{shlex.join(['turnledger', 'resolve', session.id])} CALL --result TEXT"
+        )
+    return [(call.key, call.id) for call in calls]
+
+
 def compact(
     context: typer.Context,
-    id: Id,
+    id: WholeId,
     keep_turns: Annotated[int, typer.Option(min=0, help="Recent turns to keep whole.")] = 4,
     summary: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Your own summary, or - for standard input.")
@@ -130,7 +155,7 @@ def compact(
 
 def fork(
     context: typer.Context,
-    id: Id,
+    id: WholeId,
     new_id: NewId = None,
     at: Annotated[
         str | None, typer.Option(metavar="VERSION|TIME", help="By default, the latest version.")
@@ -139,15 +164,15 @@ def fork(
     label: options.LabelList = None,
 ) -> None:
     """Start a session from a moment in another, and print its id."""
-    ledger = open_ledger(context)
-    session = ledger.session(full_id(ledger, id))
+    ledger = open_ledger(context, id=id)
+    session = ledger.session(whole_id(ledger, id))
     version = options.replay_at(ledger, session.id, at).version
     say(session.fork(new_id, version=version, title=title, labels=labels_from(label)).id)
 
 
 def archive(
     context: typer.Context,
-    id: Id,
+    id: WholeId,
     reason: Annotated[str, typer.Option(help="Recorded with the event.")] = "",
 ) -> None:
     """Close a session for good. It still reads, replays and forks."""

@@ -23,7 +23,8 @@ from turnledger import (
     SessionHeld,
 )
 from turnledger.cli import demo_inquiry
-from turnledger.cli.options import DEFAULT_STORE, Target, open_ledger
+from turnledger.cli.default_stores import DEFAULT_STORE, url_for
+from turnledger.cli.options import Target, open_ledger
 from turnledger.cli.output import say
 from turnledger.printable import counted
 
@@ -147,7 +148,7 @@ def _suggest(target: Target, session: SessionHandle) -> None:
     start = [program]
     start += (
         []
-        if target.store == os.environ.get("TURNLEDGER_STORE", DEFAULT_STORE)
+        if target.store == url_for(os.environ.get("TURNLEDGER_STORE", DEFAULT_STORE))
         else ["--store", shown]
     )
     start += [] if target.tenant == "default" else ["--tenant", target.tenant]

@@ -2,13 +2,24 @@
 
 import shlex
 import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
-from turnledger import Erasure, InvalidArgument, Ledger, ProjectionFailed, StoreError
+from turnledger import (
+    AggregateNotFound,
+    Erasure,
+    InvalidArgument,
+    Ledger,
+    ProjectionFailed,
+    SessionNotFound,
+    StoreError,
+)
 from turnledger.cli import options
 from turnledger.cli import output as out
+from turnledger.cli.ids import was_erased, whole_id
+from turnledger.cli.tenants import mistaken_tenant
 from turnledger.describing import describe_erased
 from turnledger.printable import counted, one_line
 
@@ -36,7 +47,14 @@ def erase(
     selectors: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if not selectors:
         raise typer.BadParameter("say what to erase: an ID, --work, --user or --before")
-    ledger = options.open_ledger(context)
+    ledger = options.open_ledger(context, check_tenant=False)
+    # A tenant that has lost its heads looks empty, and still has text to erase.
+    if (mistake := mistaken_tenant(ledger)) and not _finds_anything(ledger, selectors):
+        raise InvalidArgument(f"Nothing was erased. {mistake}")
+    if id is not None and was_erased(ledger, id):
+        out.note(one_line(f"Session {id} was erased already."))
+    elif id is not None:
+        whole_id(ledger, id)
     if not (dry_run or yes):
         _confirm(ledger.erase(**selectors, dry_run=True))
     receipt = ledger.erase(**selectors, reason=reason, dry_run=dry_run)
@@ -45,6 +63,8 @@ def erase(
     else:
         for line in _describe(receipt, "Would erase" if dry_run else "Erased"):
             out.say(line)
+    if not receipt.parts and id is None and work is None:
+        _note_other_tenants(ledger)
     if id is not None and any(part.whole and part.id == id for part in receipt.parts):
         _note_sub_agents(ledger, id)
     if receipt.unreadable:
@@ -53,6 +73,21 @@ def erase(
             f"{one_line(', '.join(receipt.unreadable))}. Erase them whole, by id."
         )
         raise typer.Exit(4)
+
+
+def _finds_anything(ledger: Ledger, selectors: dict[str, Any]) -> bool:
+    with suppress(SessionNotFound, AggregateNotFound):
+        plan = ledger.erase(**selectors, dry_run=True)
+        return bool(plan.parts or plan.unreadable)
+    return False
+
+
+def _note_other_tenants(ledger: Ledger) -> None:
+    if others := [tenant for tenant in ledger.tenants() if tenant != ledger.tenant]:
+        out.note(
+            f"Nothing matched in tenant {one_line(ledger.tenant)}. "
+            f"These tenants were not searched: {out.listed(others)}."
+        )
 
 
 def _confirm(plan: Erasure) -> None:

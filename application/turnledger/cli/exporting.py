@@ -1,6 +1,5 @@
 """The export command."""
 
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,11 +10,15 @@ import typer
 from turnledger import InvalidArgument
 from turnledger.cli import options
 from turnledger.cli import output as out
+from turnledger.cli.ids import whole_id
+from turnledger_infrastructure.private_files import replacing
 
 
 def export(
     context: typer.Context,
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Or --user or --work.")] = None,
+    id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A whole id. Or --user or --work.")
+    ] = None,
     record: Annotated[
         bool, typer.Option("--record", help="Events with their hashes, which `import` restores.")
     ] = False,
@@ -46,8 +49,8 @@ def export(
         raise typer.BadParameter(
             "give an ID, --user or --work, and at most one of --record, --html and --json"
         )
-    ledger = options.open_ledger(context)
-    id = id and options.full_id(ledger, id)
+    ledger = options.open_ledger(context, id=id)
+    id = id and whole_id(ledger, id)
     if user is not None and not ledger.sessions(user=user, limit=1):
         out.note("Warning: That user has no sessions.")
     if record or id is None:
@@ -70,18 +73,13 @@ def _write(chunks: Iterable[bytes], output: Path, force: bool) -> None:
     """The file appears whole or not at all."""
     if output.exists() and not force:
         raise InvalidArgument(f"{output} exists. Name another file, or add --force.")
-    partial = output.with_name(f".{output.name}.{os.getpid()}")
     try:
         if output.exists() and (not output.is_file() or _is_database(output)):
             raise InvalidArgument(
                 f"{output} is a database, a folder or a device. Name a plain file."
             )
-        try:
-            with partial.open("xb") as file:
-                file.writelines(chunks)
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(output) as file:
+            file.writelines(chunks)
     except OSError as error:
         raise InvalidArgument(f"{output} cannot be written: {error.strerror}.") from None
 

@@ -10,6 +10,7 @@ from turnledger import InvalidArgument, Ledger, StoreNotFound, estimate_tokens
 from turnledger.cli.hook_replies import Reply, written
 from turnledger.cli.options import Target
 from turnledger.cli.output import note
+from turnledger.cli.tenants import warn_of_mistaken_tenant
 from turnledger.printable import one_line
 
 BUDGET = 2000
@@ -35,11 +36,12 @@ def respond(given: bytes, target: Target, user: str | None, budget: int) -> Repl
     except (ValueError, msgspec.ValidationError) as error:
         raise InvalidArgument(f"Standard input is not a hook's JSON: {error}.") from None
     # No hook searches, and an embedder is slow to load.
-    target = replace(target, embedder=None)
+    target = replace(target.for_agent(), embedder=None)
     if event.hook_event_name == "SessionStart":
         try:
             with target.open(create=False) as ledger:
-                return _brief(target.scoped(ledger, user=user, actor=_ACTOR), event, budget)
+                warn_of_mistaken_tenant(ledger, user=user)
+                return _brief(target.scoped(ledger, user=user, actor=_ACTOR), user, event, budget)
         except StoreNotFound as error:
             # That is how every first session starts, so it is only logged.
             note(f"Warning: There is no briefing. {error}")
@@ -58,6 +60,7 @@ def _save(event: _Event, target: Target, user: str | None) -> None:
         note(one_line(f"Warning: Nothing was saved, as there is no transcript at {path}."))
         return
     with target.open(create=True) as opened:
+        warn_of_mistaken_tenant(opened, user=user)
         ledger = target.scoped(opened, user=user, actor=_ACTOR)
         for imported in ledger.import_file(path):
             for warning in imported.warnings:
@@ -66,12 +69,14 @@ def _save(event: _Event, target: Target, user: str | None) -> None:
                 ledger.session(imported.id).bridge()
 
 
-def _brief(ledger: Ledger, event: _Event, budget: int) -> Reply:
+def _brief(ledger: Ledger, user: str | None, event: _Event, budget: int) -> Reply:
     project, own = event.cwd or str(Path.cwd()), None
-    if event.session_id and ledger.exists(event.session_id):
+    id = event.session_id
+    saved = ledger.info(id) if id and ledger.exists(id) else None
+    if saved and saved.user == user:
         # The event's cwd follows the agent from folder to folder.
-        project = ledger.info(event.session_id).labels.get("cwd", project)
-        own = event.session_id if event.source == "compact" else None
+        project = saved.labels.get("cwd", project)
+        own = saved.id if event.source == "compact" else None
     while text := ledger.briefing(labels={"cwd": project}, session_id=own, budget=budget):
         reply: Reply = {
             "hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": text}

@@ -3,13 +3,15 @@
 import re
 import shlex
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from turnledger import InvalidArgument
-from turnledger.cli import options
+from turnledger.cli import default_stores, options
 from turnledger.cli import output as out
+from turnledger.cli.default_stores import DEFAULT_STORE, PER_USER
 from turnledger.cli.hook_events import BUDGET
 from turnledger.extend import absolute_url, checked_id
 
@@ -25,6 +27,8 @@ Budget = Annotated[
 def config(context: typer.Context, user: options.User = None, budget: Budget = BUDGET) -> None:
     """Print the hooks to paste into Claude Code's settings. It changes no file."""
     target: options.Target = context.obj
+    is_default = target.named_store is None
+    target = replace(target, named_store=PER_USER) if is_default else target
     assert context.parent is not None
     if user is None:  # It may stand on either side of `config`.
         user = context.parent.params["user"]
@@ -44,8 +48,19 @@ def config(context: typer.Context, user: options.User = None, budget: Budget = B
     hooks = {event: [{"hooks": [_hook(command, wait)]}] for event, wait in _PATIENCE.items()}
     out.print_json({"hooks": hooks})
     out.note("Merge this into ~/.claude/settings.json, or a project's .claude/settings.local.json.")
+    if is_default:
+        _note_per_user_store(target)
     if re.search(r"://[^/@]*:[^/@]*@|[?&]password=", f"{target.store} {target.views}"):
         out.note("Warning: The settings hold a password. Keep them out of version control.")
+
+
+def _note_per_user_store(target: options.Target) -> None:
+    chosen = {"--store": PER_USER, "--tenant": target.named_tenant}
+    out.note(f"Sessions will be saved in {target.store}. To read them:")
+    out.note(f"  {shlex.join(['turnledger', *_words(chosen), 'list'])}")
+    if default_stores.exists(DEFAULT_STORE):
+        out.note("This folder has a store too. To bring its sessions along:")
+        out.note(f"  turnledger copy {DEFAULT_STORE} {PER_USER}")
 
 
 def _words(chosen: dict[str, str | None]) -> list[str]:

@@ -11,7 +11,8 @@ import typer
 
 from turnledger import Ledger, Recovery, StoreError, ViewStatus, rebuild_order
 from turnledger.cli import output as out
-from turnledger.cli.options import AsJson, Id, full_id, open_ledger
+from turnledger.cli.ids import full_id, whole_id
+from turnledger.cli.options import AsJson, Id, Target, open_ledger
 from turnledger.printable import counted, one_line
 
 
@@ -23,8 +24,9 @@ def recover(
     as_json: AsJson = False,
 ) -> None:
     """Explain a quarantine, and salvage what came before the damage. It edits nothing."""
-    ledger = open_ledger(context)
-    found = ledger.recover(full_id(ledger, id), salvage=salvage, new_id=new_id)
+    ledger = open_ledger(context, id=id)
+    id = whole_id(ledger, id) if salvage else full_id(ledger, id)
+    found = ledger.recover(id, salvage=salvage, new_id=new_id)
     if as_json:
         problem = found.problem and out.problem_json(found.problem)
         out.print_json(msgspec.structs.asdict(found) | {"problem": problem})
@@ -60,8 +62,8 @@ def copy(
 ) -> None:
     """Copy every tenant to another store, with the same hashes. Run it again to go on."""
     with (
-        Ledger(source, create=False) as old,
-        Ledger(destination) as new,
+        _opened(source, create=False) as old,
+        _opened(destination, create=True) as new,
         out.progress("Copying") as report,
     ):
         copied = old.copy_to(new, all_tenants=True, progress=report)
@@ -83,6 +85,15 @@ def copy(
         raise typer.Exit(4 if copied.damaged else 1)
 
 
+def _opened(store: str, *, create: bool) -> Ledger:
+    return Target(store, named_tenant=None, views=None, actor=None).open(create=create)
+
+
+def _open_store(context: typer.Context) -> Ledger:
+    """For a command about the whole store, to which the default tenant is nothing."""
+    return open_ledger(context, check_tenant=context.obj.named_tenant is not None)
+
+
 def project(
     context: typer.Context,
     follow: Annotated[bool, typer.Option("--follow", help="Keep going until stopped.")] = False,
@@ -90,7 +101,7 @@ def project(
     as_json: AsJson = False,
 ) -> None:
     """Bring the views up to date, so that queries need not."""
-    ledger = open_ledger(context)
+    ledger = _open_store(context)
     if not follow:
         views = ledger.project()
         out.print_json(views) if as_json else out.print_views(views)
@@ -125,7 +136,7 @@ def _report(view: ViewStatus, was_behind: int, as_json: bool) -> None:
 
 def health(context: typer.Context, as_json: AsJson = False) -> None:
     """Report the schema, the head, each view's lag and error, and unfinished erasures."""
-    found = open_ledger(context).health()
+    found = _open_store(context).health()
     if as_json:
         out.print_json({"ok": found.ok, **msgspec.structs.asdict(found)})
     else:
@@ -152,7 +163,7 @@ def rebuild(
     """Build the views afresh from the log."""
     if order:
         out.note(f"The order file now ends at position {rebuild_order(context.obj.store)}.")
-    rebuilt = open_ledger(context).rebuild(view)
+    rebuilt = _open_store(context).rebuild(view)
     if as_json:
         out.print_json(rebuilt)
         return

@@ -3,17 +3,20 @@
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
 import typer
 
-from turnledger import InvalidArgument, Ledger, MiniLM, Replay, SessionHandle
+from turnledger import InvalidArgument, Ledger, MiniLM, Replay, SessionHandle, StoreNotFound
+from turnledger.cli import default_stores
+from turnledger.cli.default_stores import DEFAULT_STORE, PER_USER
+from turnledger.cli.ids import whole_id
+from turnledger.cli.tenants import warn_of_mistaken_tenant
 from turnledger.extend import Projection
 
-DEFAULT_STORE = "sqlite:///.turnledger/ledger.db"
-
 Id = Annotated[str, typer.Argument(metavar="ID", help="A session's id, or a unique start of it.")]
+WholeId = Annotated[str, typer.Argument(metavar="ID", help="A session's whole id.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 User = Annotated[str | None, typer.Option(metavar="NAME", help="The user whose sessions they are.")]
 WorkName = Annotated[str | None, typer.Option(metavar="NAME", help="A work's whole name.")]
@@ -29,14 +32,30 @@ Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page.")]
 
 @dataclass(frozen=True)
 class Target:
-    store: str
-    tenant: str
+    named_store: str | None
+    named_tenant: str | None
     views: str | None
     actor: str | None
     embedder: str | None = None
     search_tool_output: bool = False
 
+    @property
+    def store(self) -> str:
+        named = self.named_store
+        return DEFAULT_STORE if named is None else default_stores.url_for(named)
+
+    @property
+    def tenant(self) -> str:
+        return "default" if self.named_tenant is None else self.named_tenant
+
+    def for_agent(self) -> Self:
+        """An agent runs in every project, so it starts no store in one. It uses one it finds."""
+        if self.named_store is None and not default_stores.exists(DEFAULT_STORE):
+            return replace(self, named_store=PER_USER)
+        return self
+
     def open(self, *, create: bool, projections: Iterable[Projection] = ()) -> Ledger:
+        default_stores.keep_out_of_git(self.store, create=create)
         folder = None if self.embedder == "minilm" else self.embedder
         return Ledger(
             self.store,
@@ -61,28 +80,32 @@ def open_ledger(
     create: bool = False,
     user: str | None = None,
     actor: str | None = None,
+    id: str | None = None,
+    check_tenant: bool = True,
 ) -> Ledger:
-    """Only a command that starts a session may create the store."""
+    """Only a command that starts a session may create the store.
+
+    Finding the session `id` is the cheapest proof that the tenant is not empty.
+    """
     target: Target = context.obj
-    ledger = target.open(create=create)
+    try:
+        ledger = target.open(create=create)
+    except StoreNotFound as error:
+        if target.named_store is None and default_stores.exists(PER_USER):
+            raise StoreNotFound(
+                f"{error} For what `hook` and `mcp` have saved, add --store {PER_USER}."
+            ) from None
+        raise
     context.call_on_close(ledger.close)
+    if check_tenant and not (id and ledger.exists(id)):
+        warn_of_mistaken_tenant(ledger, user=user)
     return target.scoped(ledger, user=user, actor=actor)
 
 
-def full_id(ledger: Ledger, typed: str) -> str:
-    """An id that matches nothing is passed on, for the command itself to report."""
-    if ledger.exists(typed):
-        return typed
-    matches = [session.id for session in ledger.sessions(prefix=typed, limit=6)]
-    if len(matches) > 1:
-        listed = ", ".join(matches[:5]) + (" and more" if len(matches) > 5 else "")
-        raise InvalidArgument(f"{typed} could be {listed}. Type more of the id.")
-    return matches[0] if matches else typed
-
-
-def open_session(context: typer.Context, typed: str) -> SessionHandle:
-    ledger = open_ledger(context)
-    return ledger.session(full_id(ledger, typed))
+def open_session(context: typer.Context, id: str) -> SessionHandle:
+    """For a command that writes, so the id is whole."""
+    ledger = open_ledger(context, id=id)
+    return ledger.session(whole_id(ledger, id))
 
 
 def replay_at(ledger: Ledger, id: str, moment: str | None) -> Replay:

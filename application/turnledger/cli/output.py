@@ -27,6 +27,8 @@ _STYLES = {
 }
 _LAST_COLUMN = 12
 
+MOST_LISTED = 5
+
 
 def say(text: str = "", style: str | None = None) -> None:
     if style and sys.stdout.isatty():
@@ -49,6 +51,11 @@ def _paint(pieces: Iterable[tuple[str, str]], *, at_least: int | None = None) ->
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
+
+
+def listed(names: Sequence[str]) -> str:
+    more = " and more" if len(names) > MOST_LISTED else ""
+    return ", ".join(map(one_line, names[:MOST_LISTED])) + more
 
 
 def to_json(value: object) -> str:
@@ -111,7 +118,8 @@ def entry_json(entry: TranscriptEntry) -> dict[str, object]:
 
 
 def problem_json(problem: Problem) -> dict[str, object]:
-    return {"session_id": problem.session_id, "version": problem.version, "reason": problem.reason}
+    where = {"tenant": problem.stream and problem.stream.tenant, "session_id": problem.session_id}
+    return {**where, "version": problem.version, "reason": problem.reason}
 
 
 def print_views(views: Iterable[ViewStatus]) -> None:

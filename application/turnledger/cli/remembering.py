@@ -10,8 +10,8 @@ from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import (
     AsJson,
-    Id,
     NewId,
+    WholeId,
     labels_from,
     open_ledger,
     open_session,
@@ -27,7 +27,7 @@ Budget = Annotated[int, typer.Option(metavar="TOKENS", min=20, help="The briefin
 
 def remember(
     context: typer.Context,
-    id: Id,
+    id: WholeId,
     text: Annotated[str, typer.Argument(metavar="TEXT", help="Or - to read standard input.")],
     kind: Annotated[str, typer.Option(help=_KINDS)] = "fact",
     area: Area = None,
@@ -112,14 +112,16 @@ def brief(
         out.note("There is nothing to tell.")
 
 
-def handoff(context: typer.Context, id: Id, new_id: NewId = None, budget: Budget = 4000) -> None:
+def handoff(
+    context: typer.Context, id: WholeId, new_id: NewId = None, budget: Budget = 4000
+) -> None:
     """Archive a session, start one that is briefed on it, and print the new id."""
     out.say(open_session(context, id).handoff(new_id, budget=budget).id)
 
 
 def end(
     context: typer.Context,
-    id: Id,
+    id: WholeId,
     no_writeback: Annotated[
         str | None, typer.Option(metavar="REASON", help="Why nothing is worth remembering.")
     ] = None,

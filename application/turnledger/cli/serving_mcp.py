@@ -11,7 +11,7 @@ from turnledger.cli import options
 def mcp(
     context: typer.Context,
     user: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Serve only this user's sessions and work.")
+        str | None, typer.Option(metavar="NAME", help="Whose data. By default, what has no owner.")
     ] = None,
     project: Annotated[
         Path,
@@ -27,5 +27,6 @@ def mcp(
     # --help loads every command, and must work without the extra.
     from turnledger.mcp_server.server import build_server
 
+    context.obj = context.obj.for_agent()
     ledger = options.open_ledger(context, create=not read_only, user=user, actor="mcp")
-    build_server(ledger, project=str(project.resolve()), read_only=read_only).run()
+    build_server(ledger, user=user, project=str(project.resolve()), read_only=read_only).run()

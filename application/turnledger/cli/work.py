@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from turnledger import AggregateNotFound, Work
+from turnledger import Work
 from turnledger.cli import options
 from turnledger.cli import output as out
+from turnledger.existing_work import existing_work
 from turnledger.printable import one_line
 
 app = typer.Typer(help="Show plans, tasks and reviews that span sessions.", no_args_is_help=True)
@@ -51,11 +52,7 @@ def show(
 ) -> None:
     """Show a work's goal, tasks, reviews and delegated sessions."""
     ledger = options.open_ledger(context)
-    handle = ledger.work(name)
-    if not handle.version:
-        raise AggregateNotFound(
-            f"Tenant {ledger.tenant} has no work {name}. See `turnledger work list`."
-        )
+    handle = existing_work(ledger, name, "See `turnledger work list`.")
     work = handle.replay(**options.moment_from(at))
     if as_json:
         facts = {field: getattr(work, field) for field in _IN_JSON}

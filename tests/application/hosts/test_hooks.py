@@ -115,6 +115,25 @@ def test_a_briefing_is_of_one_project_and_one_user(cli, on_disk):
     assert cli("hook", stdin=event("SessionStart", cwd="/srv/new")).out == ""
 
 
+@pytest.mark.parametrize("words", [[], ["--user", "bob"]])
+def test_a_session_id_does_not_bring_in_another_users_session(cli, on_disk, words):
+    own = on_disk.create(ID, user="alice", labels={"cwd": "/srv/private"})
+    own.append(user("Alice asked"))
+    own.remember("Alice decided", kind="decision")
+    ran = cli("hook", *words, stdin=event("SessionStart", source="compact"))
+    assert (ran.out, ran.err) == ("", "")
+
+
+def test_a_users_hook_saves_beside_another_users_session_of_that_id(cli, on_disk):
+    write_transcript("Move billing", "Done.")
+    cli("hook", "--user", "alice", stdin=event("SessionEnd"))
+    version = on_disk.session(ID).version
+    write_transcript("Move billing", "Done.", "Bob's turn", "Yes.")
+    assert cli("hook", "--user", "bob", stdin=event("SessionEnd")).out == ""
+    assert on_disk.session(ID).version == version
+    assert [saved.messages for saved in on_disk.sessions(user="bob")] == [4]
+
+
 def test_after_a_compaction_the_sessions_own_note_and_decisions_come_first(cli, on_disk):
     own = on_disk.create(ID, labels={"cwd": PROJECT})
     own.append(user("Move billing"), assistant("On it."))

@@ -9,11 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
+from turnledger import Ledger, SessionNotFound
 from turnledger.cli.chat.agent import Agent, Settings
 from turnledger.cli.chat.conversation import Conversation
 from turnledger.cli.chat.endpoint import connect
 from turnledger.cli.chat.terminal import Terminal
-from turnledger.cli.options import full_id, may_hold_secret, open_ledger
+from turnledger.cli.ids import was_erased, whole_id
+from turnledger.cli.options import may_hold_secret, open_ledger
 
 _SYSTEM = "You are a helpful assistant. Your replies are shown as plain text in a terminal."
 _LONGEST_REPLY = 4096
@@ -35,7 +37,7 @@ def chat(
     context: typer.Context,
     model: Annotated[str, _option("MODEL", "NAME", "The endpoint's name for the model.")],
     id: Annotated[
-        str | None, typer.Argument(metavar="ID", help="Resumed if it exists, and else started.")
+        str | None, typer.Argument(metavar="ID", help="A whole id: resumed, or else started.")
     ] = None,
     format: Annotated[
         Format, _option("FORMAT", "NAME", "anthropic, openai-chat or openai-responses.")
@@ -66,11 +68,12 @@ def chat(
     """
     endpoint = connect(format.value, base_url)
     context.call_on_close(endpoint.client.close)
-    ledger = open_ledger(context, create=True, user=user)
-    known = id is not None and ledger.exists(id := full_id(ledger, id))
+    ledger = open_ledger(context, create=True, user=user, id=id)
+    terminal, known = Terminal(), id is not None and ledger.exists(id)
+    if id is not None and not known:
+        _say_why_it_is_new(ledger, id, terminal)
     session = ledger.create() if id is None else ledger.session(id, create=True)
 
-    terminal = Terminal()
     settings = Settings(
         model=model,
         window=window,
@@ -85,6 +88,16 @@ def chat(
         again = shlex.join(["turnledger", *_repeatable(), *([session.id] if id is None else [])])
         terminal.tell(f"Started session {session.id}. To resume it:\n  {again}")
     raise typer.Exit(Conversation(agent, terminal).run())
+
+
+def _say_why_it_is_new(ledger: Ledger, id: str, terminal: Terminal) -> None:
+    """The start of another id is no error here, or `notes` could not follow `notes-2`."""
+    if was_erased(ledger, id):
+        terminal.warn(f"Session {id} was erased. Its id is used for a new one.")
+    try:
+        whole_id(ledger, id)
+    except SessionNotFound as suggestion:
+        terminal.warn(str(suggestion))
 
 
 def _repeatable() -> Iterator[str]:
