@@ -27,7 +27,7 @@ def grow(ledger: Ledger, id: str, events: int, *, compacting: bool = False) -> N
 @contextmanager
 def served(ledger: Ledger) -> Iterator[HTTPConnection]:
     with server.listen("127.0.0.1", 0) as listener:
-        running = server.Server(create_viewer(ledger))
+        running = server.Server(create_viewer(ledger, hosts=["127.0.0.1"]))
         thread = Thread(target=running.run, args=([listener],))
         thread.start()
         try:

@@ -42,6 +42,12 @@ def export(
                 excerpts += store.read(stream.name, version, version)
     # A fork's parent goes whole: the erasures that account for its gaps may lie past the fork.
     holders = {s.stream for stream in chosen for s in scope.parts.reader.lineage(stream, LAST)}
+    users = {owner_of(store, stream)[0] for stream in holders} - {None}
+    if len(users) > 1:
+        raise InvalidArgument(
+            "A session here was forked from one that another user has since claimed, and an export "
+            "would hold that one whole. Export the fork's transcript as Markdown."
+        )
     in_order = sorted(holders, key=lambda stream: store.read(stream.name, 1, LAST, 1)[0][0])
     heads, diagnosis = dict[str, Head](), Diagnosis(store)
     for stream in in_order:

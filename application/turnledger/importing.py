@@ -27,6 +27,12 @@ if TYPE_CHECKING:
 
 
 def import_file(ledger: "Ledger", path: Path, user: str | None) -> list[Imported]:
+    imported = _import(ledger, path, user)
+    ledger._scope.parts.store.confirm()  # What seemed to be there already was not written again.
+    return imported
+
+
+def _import(ledger: "Ledger", path: Path, user: str | None) -> list[Imported]:
     if database.is_database(path):
         return database.import_database(ledger, path, user)
     scope = ledger._scope

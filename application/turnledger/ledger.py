@@ -428,14 +428,15 @@ class Ledger:
         session_id: str | None = None,
         anchor: str | PathLike[str] | None = None,
         save_anchor: str | PathLike[str] | None = None,
+        all_tenants: bool = False,
     ) -> integrity.Report:
-        """Check every event of this tenant, or of one session's history.
+        """Check every event of this tenant, of `all_tenants`, or of one session's history.
 
         `save_anchor` writes each stream's head to a file if all is well. Checking against that
         `anchor` later catches a log that was rewritten with fresh hashes.
         """
         paths = (None if path is None else Path(path) for path in (anchor, save_anchor))
-        return integrity.verify(self._scope, session_id, *paths)
+        return integrity.verify(self._scope, session_id, *paths, all_tenants=all_tenants)
 
     def recover(self, id: str, *, salvage: bool = False, new_id: str | None = None) -> Recovery:
         """Explain a quarantine. With `salvage`, fork the sound part into a new session."""

@@ -18,9 +18,11 @@ from sqlalchemy import (
 )
 
 from turnledger_domain.events import Recorded
+from turnledger_domain.folds import Owned
 from turnledger_domain.knowledge import Record, Remembered
 from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs
+from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import AnyText, digest, insert, of_sessions
 from turnledger_projections.projection import BadRows, Projection
@@ -30,8 +32,8 @@ _decoder = msgspec.json.Decoder(Record)
 
 class KnowledgeView(Projection):
     name = "knowledge"
-    version = 2
-    events = (Remembered,)
+    version = 3
+    events = (Remembered, Owned, ContentErased)
 
     def __init__(self) -> None:
         self._records = self.table(
@@ -73,6 +75,23 @@ class KnowledgeView(Projection):
             if isinstance(data := event.data, Remembered)
         ]
         insert(connection, self._records, rows)
+        for event in of_sessions(events):
+            if isinstance(event.data, Owned | ContentErased) and event.data.user:
+                self._give(connection, event.stream, event.data.user)
+
+    def _give(self, connection: Connection, stream: StreamId, user: str) -> None:
+        """What a session recorded before it was claimed is its user's too."""
+        c = self._records.c
+        for record in self._read(connection, (c.stream == stream.name) & c.user.is_(None)):
+            data = msgspec.structs.replace(record.data, user=user)
+            connection.execute(
+                self._records.update().filter_by(stream=stream.name, version=record.version),
+                {
+                    "user": user,
+                    "identity": digest(stream.tenant, data.identity),
+                    "record": msgspec.json.encode(record._replace(data=data)),
+                },
+            )
 
     def erase(self, connection: Connection, erased: Mapping[StreamId, Runs]) -> bool:
         c = self._records.c

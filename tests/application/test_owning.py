@@ -164,3 +164,12 @@ def test_an_import_claims_its_session_if_that_has_no_user_and_leaves_anothers(le
     his = ledger.import_file(file.write(), user="bob")[0].id
     assert (ledger.info(id).user, ledger.info(his).user) == ("alice", "bob")
     assert (ledger.info(id).turns, ledger.info(his).turns) == (1, 2)
+
+
+def test_the_export_of_a_fork_never_holds_a_parent_that_another_has_claimed(ledger):
+    ledger.create("s").fork("his")
+    ledger.session("his", user="bob")
+    assert list(ledger.export(user="bob"))
+    ledger.session("s", user="alice").append(Message.user("4111-1111"))
+    with pytest.raises(InvalidArgument, match="another user"):
+        ledger.export(user="bob")

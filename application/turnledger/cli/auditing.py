@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from turnledger import InvalidArgument, ModelCall, Recorded, Report, integrity
+from turnledger import InvalidArgument, ModelCall, Recorded, Report
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.ids import full_id
@@ -145,12 +145,12 @@ def verify(
     mistake = mistaken_tenant(ledger) if about_one_tenant else None
     # An empty tenant is checked all the same, because it may be empty through damage.
     saved = None if mistake else save_anchor
-    if everyone:
-        report = integrity.verify(ledger._scope, None, anchor, saved, all_tenants=True)
-    else:
-        report = ledger.verify(
-            session_id=id and full_id(ledger, id), anchor=anchor, save_anchor=saved
-        )
+    report = ledger.verify(
+        session_id=id and full_id(ledger, id),
+        anchor=anchor,
+        save_anchor=saved,
+        all_tenants=everyone,
+    )
     if mistake and report.ok:
         raise InvalidArgument(mistake)
     tenants = ledger.tenants() if everyone else [ledger.tenant]

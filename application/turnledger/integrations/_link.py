@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from threading import RLock
 from typing import TypeVar
 
 from turnledger import (
@@ -16,7 +15,7 @@ from turnledger import (
     SessionErased,
     SessionHandle,
 )
-from turnledger.extend import Batch, checked_id
+from turnledger.extend import Batch, ForkSafeLock, checked_id
 
 R = TypeVar("R")
 
@@ -45,7 +44,7 @@ class Link:
     def __init__(self, ledger: Ledger, id: str) -> None:
         self.ledger, self.id = checked_ledger(ledger), checked_id(id, "session id")
         self._handle: SessionHandle | None = None
-        self._lock = RLock()
+        self._lock = ForkSafeLock(reentrant=True)
 
     @contextmanager
     def current(self, *, user: str | None = None) -> Iterator[SessionHandle | None]:

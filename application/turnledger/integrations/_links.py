@@ -1,9 +1,9 @@
 """Keeps the latest sessions open, for hosts that name a conversation anew with each call."""
 
 from collections import OrderedDict
-from threading import Lock
 
 from turnledger import Ledger
+from turnledger.extend import ForkSafeLock
 from turnledger.integrations._link import Link, checked_ledger
 
 _MOST_OPEN = 128
@@ -12,7 +12,7 @@ _MOST_OPEN = 128
 class Links:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = checked_ledger(ledger)
-        self._open, self._lock = OrderedDict[str, Link](), Lock()
+        self._open, self._lock = OrderedDict[str, Link](), ForkSafeLock()
 
     def to(self, id: str) -> Link:
         with self._lock:

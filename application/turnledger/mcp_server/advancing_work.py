@@ -52,25 +52,25 @@ class AdvancingWork:
             raise InvalidArgument("Two tasks have the same id. Give each its own.")
         needs = {task.id: task.dependencies for task in listed if task.dependencies is not None}
         shows = {task.id: task.acceptance for task in listed if task.acceptance is not None}
-        handle = self.reach.work(work, may_be_new=not reason)
-        if reason:
-            handle.revise(
-                reason=reason,
-                goal=goal,
-                tasks=texts,
-                reviewers=reviewers,
-                dependencies=needs,
-                acceptance=shows,
-            )
-        else:
-            handle.plan(
-                goal or "",
-                tasks=texts,
-                reviewers=reviewers or (),
-                dependencies=needs,
-                acceptance=shows,
-            )
-        return _progress(handle)
+        with self.reach.work(work, may_be_new=not reason) as handle:
+            if reason:
+                handle.revise(
+                    reason=reason,
+                    goal=goal,
+                    tasks=texts,
+                    reviewers=reviewers,
+                    dependencies=needs,
+                    acceptance=shows,
+                )
+            else:
+                handle.plan(
+                    goal or "",
+                    tasks=texts,
+                    reviewers=reviewers or (),
+                    dependencies=needs,
+                    acceptance=shows,
+                )
+            return _progress(handle)
 
     def advance_task(
         self,
@@ -86,14 +86,14 @@ class AdvancingWork:
 
         A task starts only when those that it depends on are completed and nobody has claimed it.
         """
-        handle = self.reach.work(work)
-        if action == "start":
-            handle.start(task, agent=agent, key=retry_key)
-        elif action == "complete":
-            handle.complete(task, evidence=evidence, key=retry_key)
-        else:
-            getattr(handle, action)(task, reason=reason)
-        return _progress(handle)
+        with self.reach.work(work) as handle:
+            if action == "start":
+                handle.start(task, agent=agent, key=retry_key)
+            elif action == "complete":
+                handle.complete(task, evidence=evidence, key=retry_key)
+            else:
+                getattr(handle, action)(task, reason=reason)
+            return _progress(handle)
 
     def note_work(
         self,
@@ -103,9 +103,9 @@ class AdvancingWork:
         retry_key: RetryKey = None,
     ) -> Progress:
         """Add a note for the other sessions and agents that share a work."""
-        handle = self.reach.work(work)
-        handle.note(pad, text, key=retry_key)
-        return _progress(handle)
+        with self.reach.work(work) as handle:
+            handle.note(pad, text, key=retry_key)
+            return _progress(handle)
 
     def review_work(
         self,
@@ -117,15 +117,17 @@ class AdvancingWork:
         as_of: Annotated[int | None, Field(description="The version that you reviewed.")] = None,
     ) -> Progress:
         """Give the verdict of one of the plan's reviewers, once every task is done."""
-        handle = self.reach.work(work)
-        handle.review(reviewer, approved=approved, reason=reason, reopen=reopen or (), as_of=as_of)
-        return _progress(handle)
+        with self.reach.work(work) as handle:
+            handle.review(
+                reviewer, approved=approved, reason=reason, reopen=reopen or (), as_of=as_of
+            )
+            return _progress(handle)
 
     def finish_work(self, work: Name) -> Progress:
         """Close a work for good, once every task is done and every reviewer has approved."""
-        handle = self.reach.work(work)
-        handle.finish()
-        return _progress(handle)
+        with self.reach.work(work) as handle:
+            handle.finish()
+            return _progress(handle)
 
 
 def _progress(handle: WorkHandle) -> Progress:

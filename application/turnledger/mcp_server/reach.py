@@ -1,12 +1,14 @@
 """What a client may see: one user's data, or else only what is shared or has no owner."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
+from threading import Lock
 
 from msgspec.structs import replace
 
-from turnledger import AggregateNotFound, Hit, Ledger, SessionNotFound, WorkHandle
+from turnledger import AggregateNotFound, Erased, Hit, Ledger, SessionNotFound, WorkHandle
 from turnledger.existing_work import existing_work
 
 _ADVICE = "Take the name from list_works."
@@ -18,6 +20,8 @@ class Reach:
 
     ledger: Ledger
     has_user: bool
+    _works: dict[str, WorkHandle] = field(default_factory=dict)
+    _turn: Lock = field(default_factory=Lock)  # The SDK runs calls on several threads.
 
     def includes(self, owner: str | None) -> bool:
         return self.has_user or owner is None
@@ -29,7 +33,20 @@ class Reach:
             )
         return id
 
-    def work(self, name: str, *, may_be_new: bool = False) -> WorkHandle:
+    @contextmanager
+    def work(self, name: str, *, may_be_new: bool = False) -> Iterator[WorkHandle]:
+        """The handle is kept, so that a command is judged against what this client has read."""
+        with self._turn:
+            handle = self._works.get(name) or self._open_work(name, may_be_new)
+            try:
+                yield handle
+            except Erased:  # The name is free, and may go to a new work.
+                self._works.pop(name, None)
+                raise
+            if handle.version:
+                self._works[name] = handle
+
+    def _open_work(self, name: str, may_be_new: bool) -> WorkHandle:
         handle = self.ledger.work(name) if may_be_new else existing_work(self.ledger, name, _ADVICE)
         if not self.includes(handle.state.user):
             raise AggregateNotFound(f"There is no work {name}. {_ADVICE}")

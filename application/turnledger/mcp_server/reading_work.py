@@ -39,10 +39,10 @@ class ReadingWork:
         cursor: Cursor = None,
     ) -> Document:
         """Read a work's version, goal, open tasks and reviews. Do so before you take a task."""
-        handle = self.reach.work(work)
-        sections = list(handle.pages().values()) if full else [handle.briefing(budget=3000)]
-        heading = f"Status: {handle.state.status}. Version: {handle.version}."
-        return document("\n\n".join([heading, *sections]), cursor)
+        with self.reach.work(work) as handle:
+            sections = list(handle.pages().values()) if full else [handle.briefing(budget=3000)]
+            heading = f"Status: {handle.state.status}. Version: {handle.version}."
+            return document("\n\n".join([heading, *sections]), cursor)
 
 
 def _summary(info: WorkInfo) -> Summary:

@@ -42,7 +42,7 @@ def delegate(
             labels = {ties.TASK: task, ties.AGENT: agent}
             title = f"{work.name}: {task} ({agent})"
             return ledger.create(id, user=work.user, title=title, labels=labels, work=work.name)
-    return ledger.session(id)
+    return ledger.session(id, user=work.user)
 
 
 def bridge_children(ledger: Ledger, work: Work, task: str) -> None:

@@ -266,6 +266,23 @@ def test_a_work_goes_from_plan_to_finish_and_a_broken_rule_comes_back_with_advic
     assert ledger.work("w").state.user == "alice"
 
 
+def test_a_client_cannot_approve_or_release_what_it_has_not_read(client, ledger):
+    work = ledger.work("w", user="alice")
+    work.plan("Pay", tasks={"T1": "Pay the supplier"}, reviewers=["F1"])
+    work.start("T1", agent="dead")
+    client.call("read_work", work="w")
+    work.release("T1"), work.start("T1", agent="alive")
+    assert "read_work" in client.refusal("advance_task", work="w", task="T1", action="release")
+    work.complete("T1", evidence="Paid")
+    verdict = {"work": "w", "reviewer": "F1", "approved": True}
+    assert "read_work" in client.refusal("review_work", **verdict)
+    client.call("read_work", work="w"), client.call("review_work", **verdict)
+
+    ledger.erase(work="w")
+    assert "erased" in client.refusal("read_work", work="w")
+    assert client.call("plan_work", work="w", goal="Anew", tasks=[{"id": "T", "text": "Do"}])
+
+
 def test_bad_arguments_are_explained_and_write_nothing(client, ledger):
     twice = [{"id": "T1", "text": "A"}, {"id": "T1", "text": "B"}]
     for tool, arguments, advice in [

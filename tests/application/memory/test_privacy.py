@@ -58,6 +58,7 @@ def test_users_better_matches_do_not_crowd_out_what_has_no_owner(ledger):
 def test_a_hook_with_no_user_tells_nothing_of_a_users(on_disk, cli):
     run(on_disk, None), run(on_disk, "alice")
     event = {"hook_event_name": "SessionStart", "session_id": "alice", "source": "compact"}
+    event["cwd"] = LABELS["cwd"]
     told = cli("hook", stdin=json.dumps(event).encode()).out
     assert "note-of-nobody" in told and "alice" not in told
 
@@ -82,3 +83,17 @@ def test_a_claimed_session_still_carries_its_earlier_decisions(ledger, id):
     session.remember("Use PostgreSQL", kind="decision")
     session.fork("fork")
     assert all("Use PostgreSQL" in text for text in carried(ledger.session(id, user="alice")))
+
+
+@pytest.mark.parametrize("claim_is_erased", [False, True])
+def test_what_a_session_knew_before_it_was_claimed_is_its_users(ledger, claim_is_erased):
+    ledger.create("s").remember("Lives in Lyon")
+    assert "Lyon" in ledger.briefing()
+    version = ledger.session("s", user="alice").version
+    if claim_is_erased:
+        ledger.erase(session_id="s", versions=[version])
+    for _ in ("as it was built", "rebuilt"):
+        assert "Lyon" not in ledger.briefing() + ledger.briefing(query="Lyon")
+        assert "Lyon" in ledger.briefing(user="alice")
+        ledger.rebuild()
+    assert ledger.session("s").remember("Lives in Lyon").count == 2
