@@ -10,7 +10,7 @@ from threading import Thread
 from time import perf_counter
 
 from turnledger import Ledger, Message, create_viewer
-from turnledger.web import server
+from turnledger.web import app
 
 TEXT = ("The **quick** brown fox jumps over the lazy dog. " * 21)[:1000]
 HUNDRED = (Message.user(TEXT), Message.assistant(TEXT)) * 50
@@ -26,8 +26,8 @@ def grow(ledger: Ledger, id: str, events: int, *, compacting: bool = False) -> N
 
 @contextmanager
 def served(ledger: Ledger) -> Iterator[HTTPConnection]:
-    with server.listen("127.0.0.1", 0) as listener:
-        running = server.Server(create_viewer(ledger, hosts=["127.0.0.1"]))
+    with app.listen("127.0.0.1", 0) as listener:
+        running = app.Server(create_viewer(ledger, hosts=["127.0.0.1"]))
         thread = Thread(target=running.run, args=([listener],))
         thread.start()
         try:

@@ -40,38 +40,42 @@ from turnledger_domain.errors import (
 )
 
 if TYPE_CHECKING:
-    from turnledger.asynchronous.handles import AsyncReplay, AsyncSessionHandle
-    from turnledger.asynchronous.ledger import AsyncLedger
-    from turnledger.asynchronous.work import AsyncWorkHandle
-    from turnledger.context_sizes import ContextPoint
-    from turnledger.copying import Copied
-    from turnledger.diffs import Diff
-    from turnledger.erasure.selection import ErasedPart, Erasure
-    from turnledger.guard.budget import ContextSize
+    from turnledger.api.async_handles import AsyncReplay, AsyncSessionHandle, AsyncWorkHandle
+    from turnledger.api.async_ledger import AsyncLedger
+    from turnledger.api.diff import Diff
+    from turnledger.api.ledger import Ledger
+    from turnledger.api.replay import Replay
+    from turnledger.api.session import SessionHandle
+    from turnledger.api.viewer import create_viewer
+    from turnledger.api.work import WorkHandle, WorkInfo
+    from turnledger.features.model_calls.sizes import ContextPoint
+    from turnledger.guard.budget import Compaction, ContextSize
     from turnledger.guard.guard import ContextGuard
-    from turnledger.guard.settings import Compaction
-    from turnledger.health import Health
-    from turnledger.idempotency import Receipt
-    from turnledger.imported import Imported
-    from turnledger.integrity import Report
-    from turnledger.ledger import Ledger
-    from turnledger.memory.checkpoints import Note
-    from turnledger.memory.notes_folder import NotesReport
-    from turnledger.memory.quotes import Briefing
-    from turnledger.memory.snapshots import Snapshot, SnapshotItem
-    from turnledger.model_calls.events import Failure
-    from turnledger.model_calls.listing import ModelCall
-    from turnledger.paging import Page
-    from turnledger.recovery import Recovery, rebuild_order
-    from turnledger.replay import Replay
-    from turnledger.search import Hit
-    from turnledger.session import SessionHandle
-    from turnledger.transcript import TranscriptEntry
-    from turnledger.viewing import create_viewer
-    from turnledger.work.aggregate import Work
-    from turnledger.work.handle import WorkHandle
-    from turnledger.work.listing import WorkInfo
-    from turnledger.work.values import (
+    from turnledger.operations.copy import Copied
+    from turnledger.operations.erase import ErasedPart, Erasure
+    from turnledger.operations.export import Imported
+    from turnledger.operations.verify import Recovery, Report, rebuild_order
+    from turnledger.operations.views import Health
+    from turnledger.queries.page import Page
+    from turnledger.queries.search import Hit
+    from turnledger.queries.transcript import TranscriptEntry
+    from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
+    from turnledger_domain.briefing import Briefing
+    from turnledger_domain.calls import OpenCall
+    from turnledger_domain.events import Recorded
+    from turnledger_domain.extractions import ExtractionRequest, Extractor
+    from turnledger_domain.folds import Receipt
+    from turnledger_domain.memory.knowledge import Knowledge
+    from turnledger_domain.memory.note import Note
+    from turnledger_domain.memory.snapshots import Snapshot, SnapshotItem
+    from turnledger_domain.messages import Message, Usage
+    from turnledger_domain.model_calls.events import Failure
+    from turnledger_domain.model_calls.history import ModelCall
+    from turnledger_domain.ports import Embedder, Problem
+    from turnledger_domain.summaries import Summarizer, Summary, SummaryRequest, plain_summary
+    from turnledger_domain.tokens import estimate_tokens
+    from turnledger_domain.work.aggregate import Work
+    from turnledger_domain.work.values import (
         Delegation,
         DraftEntry,
         WorkNote,
@@ -79,20 +83,12 @@ if TYPE_CHECKING:
         WorkReview,
         WorkTask,
     )
-    from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
-    from turnledger_domain.calls import OpenCall
-    from turnledger_domain.events import Recorded
-    from turnledger_domain.extractions import ExtractionRequest, Extractor
-    from turnledger_domain.knowledge import Knowledge
-    from turnledger_domain.messages import Message, Usage
-    from turnledger_domain.ports import Embedder, Problem
-    from turnledger_domain.summaries import Summarizer, Summary, SummaryRequest, plain_summary
-    from turnledger_domain.tokens import estimate_tokens
-    from turnledger_infrastructure.embedding.minilm import MiniLM
-    from turnledger_infrastructure.models.extractors import AnthropicExtractor, OpenAIExtractor
-    from turnledger_infrastructure.models.summarizers import AnthropicSummarizer, OpenAISummarizer
-    from turnledger_projections.catalog_entry import SessionInfo
-    from turnledger_projections.runner import ViewStatus
+    from turnledger_infrastructure.embedding import MiniLM
+    from turnledger_infrastructure.llm.extractors import AnthropicExtractor, OpenAIExtractor
+    from turnledger_infrastructure.llm.summarizers import AnthropicSummarizer, OpenAISummarizer
+    from turnledger_infrastructure.notes_folder import NotesReport
+    from turnledger_projections.catalog import SessionInfo
+    from turnledger_projections.runner.runner import ViewStatus
 
 __all__ = [
     "AggregateNotFound",
@@ -197,45 +193,25 @@ __all__ = [
 ]
 
 _HOMES = {
-    "turnledger.asynchronous.handles": ("AsyncReplay", "AsyncSessionHandle"),
-    "turnledger.asynchronous.ledger": ("AsyncLedger",),
-    "turnledger.asynchronous.work": ("AsyncWorkHandle",),
-    "turnledger.context_sizes": ("ContextPoint",),
-    "turnledger.copying": ("Copied",),
-    "turnledger.diffs": ("Diff",),
-    "turnledger.erasure.selection": ("ErasedPart", "Erasure"),
-    "turnledger.guard.budget": ("ContextSize",),
+    "turnledger.api.async_handles": ("AsyncReplay", "AsyncSessionHandle", "AsyncWorkHandle"),
+    "turnledger.api.async_ledger": ("AsyncLedger",),
+    "turnledger.api.diff": ("Diff",),
+    "turnledger.api.ledger": ("Ledger",),
+    "turnledger.api.replay": ("Replay",),
+    "turnledger.api.session": ("SessionHandle",),
+    "turnledger.api.viewer": ("create_viewer",),
+    "turnledger.api.work": ("WorkHandle", "WorkInfo"),
+    "turnledger.features.model_calls.sizes": ("ContextPoint",),
+    "turnledger.guard.budget": ("Compaction", "ContextSize"),
     "turnledger.guard.guard": ("ContextGuard",),
-    "turnledger.guard.settings": ("Compaction",),
-    "turnledger.health": ("Health",),
-    "turnledger.idempotency": ("Receipt",),
-    "turnledger.imported": ("Imported",),
-    "turnledger.integrity": ("Report",),
-    "turnledger.ledger": ("Ledger",),
-    "turnledger.memory.checkpoints": ("Note",),
-    "turnledger.memory.notes_folder": ("NotesReport",),
-    "turnledger.memory.quotes": ("Briefing",),
-    "turnledger.memory.snapshots": ("Snapshot", "SnapshotItem"),
-    "turnledger.model_calls.events": ("Failure",),
-    "turnledger.model_calls.listing": ("ModelCall",),
-    "turnledger.paging": ("Page",),
-    "turnledger.recovery": ("Recovery", "rebuild_order"),
-    "turnledger.replay": ("Replay",),
-    "turnledger.search": ("Hit",),
-    "turnledger.session": ("SessionHandle",),
-    "turnledger.transcript": ("TranscriptEntry",),
-    "turnledger.viewing": ("create_viewer",),
-    "turnledger.work.aggregate": ("Work",),
-    "turnledger.work.handle": ("WorkHandle",),
-    "turnledger.work.listing": ("WorkInfo",),
-    "turnledger.work.values": (
-        "Delegation",
-        "DraftEntry",
-        "WorkNote",
-        "WorkPlan",
-        "WorkReview",
-        "WorkTask",
-    ),
+    "turnledger.operations.copy": ("Copied",),
+    "turnledger.operations.erase": ("ErasedPart", "Erasure"),
+    "turnledger.operations.export": ("Imported",),
+    "turnledger.operations.verify": ("Recovery", "Report", "rebuild_order"),
+    "turnledger.operations.views": ("Health",),
+    "turnledger.queries.page": ("Page",),
+    "turnledger.queries.search": ("Hit",),
+    "turnledger.queries.transcript": ("TranscriptEntry",),
     "turnledger_domain.blocks": (
         "Block",
         "Media",
@@ -245,20 +221,35 @@ _HOMES = {
         "ToolCall",
         "ToolResult",
     ),
+    "turnledger_domain.briefing": ("Briefing",),
     "turnledger_domain.calls": ("OpenCall",),
     "turnledger_domain.events": ("Recorded",),
     "turnledger_domain.extractions": ("ExtractionRequest", "Extractor"),
-    "turnledger_domain.knowledge": ("Knowledge",),
-    "turnledger_domain.messages": ("Usage",),
+    "turnledger_domain.folds": ("Receipt",),
+    "turnledger_domain.memory.knowledge": ("Knowledge",),
+    "turnledger_domain.memory.note": ("Note",),
+    "turnledger_domain.memory.snapshots": ("Snapshot", "SnapshotItem"),
+    "turnledger_domain.messages": ("Message", "Usage"),
+    "turnledger_domain.model_calls.events": ("Failure",),
+    "turnledger_domain.model_calls.history": ("ModelCall",),
     "turnledger_domain.ports": ("Embedder", "Problem"),
     "turnledger_domain.summaries": ("Summarizer", "Summary", "SummaryRequest", "plain_summary"),
     "turnledger_domain.tokens": ("estimate_tokens",),
-    "turnledger_infrastructure.embedding.minilm": ("MiniLM",),
-    "turnledger_infrastructure.models.extractors": ("AnthropicExtractor", "OpenAIExtractor"),
-    "turnledger_infrastructure.models.summarizers": ("AnthropicSummarizer", "OpenAISummarizer"),
-    "turnledger_projections.catalog_entry": ("SessionInfo",),
-    "turnledger_projections.runner": ("ViewStatus",),
-    "turnledger.wiring": ("Message",),  # It gives `Message.parse` the providers' formats.
+    "turnledger_domain.work.aggregate": ("Work",),
+    "turnledger_domain.work.values": (
+        "Delegation",
+        "DraftEntry",
+        "WorkNote",
+        "WorkPlan",
+        "WorkReview",
+        "WorkTask",
+    ),
+    "turnledger_infrastructure.embedding": ("MiniLM",),
+    "turnledger_infrastructure.llm.extractors": ("AnthropicExtractor", "OpenAIExtractor"),
+    "turnledger_infrastructure.llm.summarizers": ("AnthropicSummarizer", "OpenAISummarizer"),
+    "turnledger_infrastructure.notes_folder": ("NotesReport",),
+    "turnledger_projections.catalog": ("SessionInfo",),
+    "turnledger_projections.runner.runner": ("ViewStatus",),
 }
 
 if not TYPE_CHECKING:  # To a type checker, this would make every misspelt name valid.

@@ -6,16 +6,17 @@ write them, and their `point`, `exchange`, `tally` and `stale` fields are the co
 
 from typing import TYPE_CHECKING
 
-from turnledger.asynchronous.handles import AsyncAggregateHandle
-from turnledger.asynchronous.threads import in_thread
-from turnledger.batches import Batch
-from turnledger.extension_handles import AggregateHandle
-from turnledger.markdown import markdown_line, markdown_quote
-from turnledger.memory.events import HANDOFF_FROM, HANDOFF_TO
-from turnledger.page_names import page_name
+from turnledger.api.async_handles import AsyncAggregateHandle
+from turnledger.api.batch import Batch
+from turnledger.core.aggregates import AggregateHandle
+from turnledger.core.features import Feature, FeatureSession
+from turnledger.core.steps import Outside, Steps, in_thread
+from turnledger.text.escape import page_name
+from turnledger.text.markdown import markdown_line, markdown_quote
 from turnledger_domain.errors import MissingExtra
 from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
+from turnledger_domain.memory.events import HANDOFF_FROM, HANDOFF_TO
 from turnledger_domain.originals import original_of, with_original
 from turnledger_domain.session.events import (
     Appended,
@@ -46,12 +47,12 @@ from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
 from turnledger_infrastructure.stores.recorder import RecorderStore
-from turnledger_infrastructure.urls import absolute_url
+from turnledger_infrastructure.stores.urls import absolute_url
 from turnledger_projections.columns import AnyText
 from turnledger_projections.projection import Projection
 
 if TYPE_CHECKING:
-    from turnledger_infrastructure.stores.postgres import PostgresStore
+    from turnledger_infrastructure.stores.postgres.store import PostgresStore
 
 __all__ = [
     "HANDOFF_FROM",
@@ -72,6 +73,8 @@ __all__ = [
     "ContentErased",
     "Created",
     "Event",
+    "Feature",
+    "FeatureSession",
     "Fold",
     "ForkSafeLock",
     "Forked",
@@ -79,6 +82,7 @@ __all__ = [
     "Injected",
     "Labelled",
     "LeaseRenewed",
+    "Outside",
     "Owned",
     "Pinned",
     "Placed",
@@ -92,6 +96,7 @@ __all__ = [
     "Row",
     "Searchable",
     "Source",
+    "Steps",
     "Store",
     "StreamId",
     "UnknownEvent",
@@ -117,7 +122,7 @@ if not TYPE_CHECKING:
         if name != "PostgresStore":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:
-            from turnledger_infrastructure.stores.postgres import PostgresStore
+            from turnledger_infrastructure.stores.postgres.store import PostgresStore
         except MissingExtra as missing:
             return _refusing(missing)
         return PostgresStore

@@ -8,16 +8,10 @@ import msgspec
 
 from turnledger_domain.errors import KeyReused
 from turnledger_domain.events import Recorded
+from turnledger_domain.folds import Receipt
 from turnledger_infrastructure.record.layout import seal_fingerprint
 
 WINDOW = 1000
-
-
-class Receipt(msgspec.Struct, frozen=True):
-    """`version` is the commit's last. If `duplicate`, it is the first receipt for that key."""
-
-    version: int
-    duplicate: bool = False
 
 
 def fingerprint(content: object) -> bytes:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+import msgspec
+
 from turnledger_domain.errors import NewerFormat
 from turnledger_domain.events import Event, Recorded, UnknownEvent
 
@@ -63,3 +65,10 @@ class Aggregate(Fold):
     def _moved_by(self, event: Recorded) -> bool:
         """Whether a writer that has not seen this event is now out of date."""
         return False
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """`version` is the commit's last. If `duplicate`, it is the first receipt for that key."""
+
+    version: int
+    duplicate: bool = False

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from pkgutil import resolve_name
+from typing import Any, Literal, Self, TypeAlias
 
 import msgspec
 
-from turnledger_domain.blocks import Block, Text, ToolCall, ToolResult
+from turnledger_domain.blocks import Block, Reasoning, Text, ToolCall, ToolResult
 from turnledger_domain.values import checked_time
 
 Role: TypeAlias = Literal["system", "user", "context", "assistant", "tool", "summary"]
+
+# `Message.parse` is a convenience for hosts. No rule uses it, and the domain knows no provider.
+_PARSER = "turnledger_infrastructure.formats:parse"
 
 
 class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -49,9 +53,6 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     session_id: str = ""
     clipped: bool = False
     turn_only: bool = False
-
-    # A port: providers' formats live outside the domain, and the wiring plugs them in here.
-    _parser: ClassVar[Callable[[str, object], list["Message"]]]
 
     @classmethod
     def system(
@@ -108,7 +109,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
         `format` is `anthropic`, `openai-chat` or `openai-responses`.
         """
-        return Message._parser(format, value)
+        parse: Callable[[str, object], list[Message]] = resolve_name(_PARSER)
+        return parse(format, value)
 
     @property
     def text(self) -> str:
@@ -128,3 +130,11 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 def _time(sent_at: datetime | str | None) -> datetime | None:
     return None if sent_at is None else checked_time(sent_at, "sent_at")
+
+
+def unproven(message: Message) -> Message:
+    """Every renderer leaves out reasoning that lacks its provider's proof."""
+    if not any(isinstance(block, Reasoning) for block in message.content):
+        return message
+    blocks = (Reasoning(b.text) if isinstance(b, Reasoning) else b for b in message.content)
+    return msgspec.structs.replace(message, content=tuple(blocks))

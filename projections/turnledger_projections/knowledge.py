@@ -19,7 +19,7 @@ from sqlalchemy import (
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.folds import Owned
-from turnledger_domain.knowledge import Record, Remembered
+from turnledger_domain.memory.knowledge import Record, Remembered
 from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs
 from turnledger_domain.session.events import ContentErased

@@ -13,7 +13,7 @@ from mcp.server import MCPServer
 from support.conversation import assistant, sql, user
 from support.viewer import visitor
 from turnledger import Ledger, ToolCall
-from turnledger_infrastructure.stores.sqlite import SqliteStore
+from turnledger_infrastructure.stores.sqlite.store import SqliteStore
 
 WRITING = [
     *("append ID x", "resolve ID --unknown", "compact ID", "fork ID", "archive ID"),

@@ -285,7 +285,7 @@ def test_a_summary_of_text_that_is_erased_while_it_is_written_is_refused(ledger)
 
 def test_a_summary_that_lands_just_after_an_erasure_is_erased_too(ledger, monkeypatch):
     ledger.create("s").append(user(SECRET), assistant("ok"), *turns(1))
-    fork, store = ledger.resume("s").fork("f"), ledger._scope.parts.store
+    fork, store = ledger.resume("s").fork("f"), ledger._scope.log.store
 
     def erase_first(*arguments, **options):
         monkeypatch.undo()
@@ -309,7 +309,7 @@ KILLED = """
 import os, signal, sys
 from turnledger import Ledger
 ledger, steps = Ledger(sys.argv[1]), int(sys.argv[2])
-store = ledger._scope.parts.store
+store = ledger._scope.log.store
 def counting(step):
     def run(*arguments, **options):
         global steps

@@ -28,6 +28,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 PRINTED = {
     "own_event.py": "{3: 4}",
     "own_aggregate.py": "Only 30 cents are left.",
+    "own_feature.py": "## Refunds so far\n30 cents, in 3 refunds.",
     "own_projection.py": "{'acme': 24, 'globex': 12}",
     "own_summarizer.py": "Discussed so far: order 17, order 18.",
     "shared_work.py": "Edited T1, T2, T3, T2; the work is finished.",

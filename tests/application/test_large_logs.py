@@ -6,9 +6,10 @@ import pytest
 
 from support.conversation import sql, turns, user
 from turnledger import Ledger
-from turnledger_infrastructure.record import feed, scanning
-from turnledger_infrastructure.stores.sqlite import SqliteStore
-from turnledger_projections import building
+from turnledger_infrastructure.record import feed
+from turnledger_infrastructure.stores import base
+from turnledger_infrastructure.stores.sqlite.store import SqliteStore
+from turnledger_projections.runner import builder
 
 
 class Watched(SqliteStore):
@@ -62,7 +63,7 @@ def test_the_order_is_walked_no_more_often_than_needed(ledger, store, work, pass
 
 @pytest.mark.parametrize("work", [Ledger.verify, Ledger.rebuild, copy])
 def test_large_messages_are_read_a_few_at_a_time(ledger, store, monkeypatch, work):
-    for module in (scanning, feed):
+    for module in (base, feed):
         monkeypatch.setattr(module, "_MOST_BYTES", 20_000)
     ledger.create("s").append(*[user("x" * 5000)] * 100)
     store.most_bytes = 0
@@ -90,7 +91,7 @@ def test_verifying_one_session_reads_no_other_that_is_damaged(ledger, store, pat
 
 
 def test_a_view_looks_through_every_stream_once_however_many_gaps(ledger, store, path, monkeypatch):
-    monkeypatch.setattr(building, "_BATCH", 2)
+    monkeypatch.setattr(builder, "_BATCH", 2)
     kept, removed = ledger.create("kept"), ledger.create("removed")
     for message in turns(5):
         removed.append(message)

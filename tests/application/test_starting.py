@@ -1,5 +1,6 @@
 """What a new process has to load. benchmarks/peers times it."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -15,20 +16,24 @@ UNUSED = EXTRAS | {
     "sqlalchemy.dialects.postgresql",
     "starlette",
     "structlog",
-    "turnledger.asynchronous.ledger",
+    "turnledger.api.async_ledger",
     "turnledger.cli.chat",
     "turnledger.cli.demo",
     "turnledger.guard.guard",
-    "turnledger.importing",
-    "turnledger_infrastructure.models.wordings",
+    "turnledger.features.importer.files",
+    "turnledger_infrastructure.llm.faults",
     "turnledger_infrastructure.stores.jsonl",
-    "turnledger_infrastructure.transcripts.reader",
+    "turnledger_infrastructure.importers.reader",
 }
 
 
 def python(program, *arguments, given=""):
     command = [sys.executable, "-c", program, *arguments]
     return subprocess.run(command, input=given, capture_output=True, text=True, check=True)
+
+
+def test_the_modules_that_must_stay_unloaded_exist():
+    assert [name for name in UNUSED if not importlib.util.find_spec(name)] == []
 
 
 @pytest.mark.parametrize("command", ["list", "hook"])
@@ -42,7 +47,7 @@ def test_a_command_loads_only_what_it_uses(on_disk, url, command):
     ran = python(program, "--store", url, command, given=event)
     assert {"list": "active", "hook": "Refunds take a week."}[command] in ran.stdout
     loaded = set(ran.stderr.split())
-    assert "turnledger.ledger" in loaded and loaded & UNUSED == set()
+    assert "turnledger.api.ledger" in loaded and loaded & UNUSED == set()
 
 
 def test_any_public_name_can_be_the_first_that_a_program_uses():

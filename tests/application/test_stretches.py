@@ -5,7 +5,7 @@ import pytest
 from support.conversation import turns
 from support.guarding import Scripted
 from turnledger import ContextGuard, InvalidArgument, Ledger
-from turnledger.cli import demo_inquiry
+from turnledger.cli.demo.inquiry import run
 
 
 def test_a_transcript_pages_back_from_any_version_and_across_a_fork(ledger):
@@ -31,7 +31,7 @@ def test_a_transcript_pages_back_from_any_version_and_across_a_fork(ledger):
 @pytest.fixture(scope="module")
 def inquiry():
     with Ledger("memory://") as ledger:
-        yield ledger, demo_inquiry.run(ledger, "demo")[0]
+        yield ledger, run(ledger, "demo")[0]
 
 
 def test_a_clipped_message_names_its_clip_from_then_on(inquiry):

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, urlsplit
 import psycopg
 from psycopg.sql import SQL, Identifier
 
-from turnledger_infrastructure.urls import path_in
+from turnledger_infrastructure.stores.urls import path_in
 
 TABLES = ("turnledger_events", "turnledger_heads")
 

@@ -117,7 +117,7 @@ def test_a_duplicate_that_a_failover_has_lost_is_not_acknowledged(primary, stand
         assert waits_for_the_standby(primary, first)
         primary.ask(f"SELECT pg_cancel_backend(pid) {WAITING}")
         assert isinstance(first.exception(), StoreError)
-        store, name = ledger._scope.parts.store, "default/session/s"
+        store, name = ledger._scope.log.store, "default/session/s"
         has_read_it, seen = ledger.session("s"), store.head(name)
         promoted(primary, standby).close()
         with pytest.raises(StoreError, match="no longer has the event"):

@@ -8,7 +8,7 @@ import pytest
 
 from support.conversation import user
 from turnledger import Ledger, StoreError
-from turnledger_infrastructure import sqlite_database
+from turnledger_infrastructure.stores.sqlite import database
 
 LONGEST = 2**17
 connect = sqlite3.connect
@@ -26,7 +26,7 @@ def can_write(file):
 @pytest.fixture
 def watch(monkeypatch):
     """Calls a function with the file and the mode just before each checkpoint."""
-    monkeypatch.setattr(sqlite_database, "_LONGEST_WAL", LONGEST)
+    monkeypatch.setattr(database, "_LONGEST_WAL", LONGEST)
     watchers = []
 
     class Watched(sqlite3.Connection):
@@ -75,7 +75,7 @@ def test_truncating_copies_no_page_even_if_a_commit_gets_in_first(watch, url, pa
 
 
 def test_a_long_read_fails_an_erasure_clearly_and_it_finishes_later(url, path, monkeypatch):
-    monkeypatch.setattr(sqlite_database, "BUSY_SECONDS", 0.1)
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0.1)
     with Ledger(url) as ledger, closing(connect(path, isolation_level=None)) as reader:
         ledger.create("s").append(user("zqsecret"))
         reader.execute("BEGIN"), reader.execute("SELECT * FROM turnledger_heads").fetchall()

@@ -189,7 +189,7 @@ def test_the_library_is_silent_until_logging_is_configured(url, path, set_up, sp
 
 
 def test_the_librarys_event_store_reads_the_log_through_the_mapper(busy, on_disk):
-    parts = on_disk._scope.parts
+    parts = on_disk._scope.log
     events = EventStore(RecordMapper(parts.registry), parts.store).get(busy._stream.id.name)
     assert [(event.hash, event.data) for event in events] == [
         (event.hash, event.data) for event in on_disk.events(session_id=busy.id)

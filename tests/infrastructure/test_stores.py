@@ -9,7 +9,7 @@ import pytest
 
 from support.conversation import sql, user
 from turnledger import InvalidArgument, Ledger, NewerFormat, StoreError, StoreNotFound
-from turnledger_infrastructure.stores.sqlite import SqliteStore
+from turnledger_infrastructure.stores.sqlite.store import SqliteStore
 
 
 def test_a_commit_is_synced_to_disk(path):
@@ -26,7 +26,7 @@ def test_text_that_is_not_utf8_is_reported_as_damage(on_disk, path):
 
 
 def test_a_read_does_not_wait_for_a_writer_that_is_waiting_its_turn(on_disk, path):
-    session, store = on_disk.create("s"), on_disk._scope.parts.store
+    session, store = on_disk.create("s"), on_disk._scope.log.store
     with ThreadPoolExecutor() as pool, closing(sqlite3.connect(path)) as rival:
         rival.execute("BEGIN IMMEDIATE")
         writing = pool.submit(session.append, user("waits"))
@@ -54,7 +54,7 @@ def amid_a_read(handler):
 
 
 def test_a_write_does_not_wait_for_a_read(on_disk):
-    session, store = on_disk.create("s"), on_disk._scope.parts.store
+    session, store = on_disk.create("s"), on_disk._scope.log.store
     with (
         ThreadPoolExecutor() as pool,
         amid_a_read(lambda: pool.submit(session.append, user("meanwhile")).result(timeout=20)),
@@ -69,7 +69,7 @@ def test_an_interrupted_read_does_not_hold_up_the_erasures_of_others(on_disk, pa
 
     on_disk.create("s")
     with pytest.raises(KeyboardInterrupt), amid_a_read(interrupt):
-        on_disk._scope.parts.store.streams()
+        on_disk._scope.log.store.streams()
     with closing(sqlite3.connect(path, timeout=0)) as other:
         assert other.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone() == (0, 0, 0)
 
@@ -83,7 +83,7 @@ def test_closing_amid_a_read_leaves_no_file_open(path):
 
 def test_a_failed_write_reaches_the_caller_and_the_next_one_works(on_disk):
     session = on_disk.create("s")
-    writer = on_disk._scope.parts.store._database._idle[0].driver_connection
+    writer = on_disk._scope.log.store._database._idle[0].driver_connection
     writer.execute("PRAGMA max_page_count = 1")
     with pytest.raises(StoreError, match="full") as error:
         session.append(user("private " * 50_000))

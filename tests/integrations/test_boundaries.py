@@ -9,6 +9,7 @@ import turnledger
 from turnledger import extend
 
 FOLDER = Path(turnledger.__file__).parent / "integrations"
+SHARED_WITH_THE_IMPORTER = "turnledger_infrastructure.formats.openai_agents"
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ def test_an_adapter_is_built_on_public_names_alone(files):
             assert not any(alias.name.startswith("turnledger") for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and ".integrations" not in node.module:
             assert "._" not in node.module
-            if node.module.startswith("turnledger"):
+            if node.module.startswith("turnledger") and node.module != SHARED_WITH_THE_IMPORTER:
                 assert {alias.name for alias in node.names} <= set(public[node.module])
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}

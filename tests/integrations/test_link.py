@@ -2,7 +2,7 @@ import pytest
 
 from support.conversation import texts, user
 from turnledger import SessionNotFound
-from turnledger.integrations._link import Link
+from turnledger.integrations._shared import Link
 
 
 def test_a_host_refuses_a_write_only_on_the_session_as_it_stands(ledger):

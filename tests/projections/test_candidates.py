@@ -5,7 +5,7 @@ import pytest
 from support.conversation import assistant, user
 from support.facts import note
 from turnledger import Ledger
-from turnledger_projections.search import inverted_index, memory_index, stemming
+from turnledger_projections.search import analyzer, inverted_index, memory_index
 
 WORDS = ["zebra", "zebras", "yak", "pony", "train", "getUserName", "user_name", "退款", "the", "…"]
 
@@ -111,6 +111,6 @@ def test_stems_do_not_depend_on_what_the_stemmer_remembers(monkeypatch):
             return [scores(ledger, word) for word in WORDS]
 
     remembering = answers()
-    monkeypatch.setattr(stemming, "_MOST_CHARACTERS_REMEMBERED", 10)
-    monkeypatch.setattr(stemming, "_PIECES_AT_ONCE", 3)
+    monkeypatch.setattr(analyzer, "_MOST_CHARACTERS_REMEMBERED", 10)
+    monkeypatch.setattr(analyzer, "_PIECES_AT_ONCE", 3)
     assert answers() == remembering

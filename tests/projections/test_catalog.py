@@ -12,7 +12,7 @@ from support.conversation import (
     user,
 )
 from turnledger import InvalidArgument, Ledger, Usage
-from turnledger_projections import catalog_labels
+from turnledger_projections import catalog as catalog_labels
 
 
 def ids(page):
@@ -124,7 +124,7 @@ def test_listing_by_a_rare_label_does_no_more_work_among_more_sessions():
         with Ledger("memory://") as ledger:
             for number in range(sessions):
                 ledger.create(labels={"env": "prod", "ticket": str(number)})
-            steps, catalog = [], ledger._scope.parts.catalog
+            steps, catalog = [], ledger._scope.runner.named("catalog")
             driver = ledger.query(catalog, lambda db: db.connection.driver_connection)
             driver.set_progress_handler(lambda: steps.append(1), 1)
             assert len(ledger.sessions(labels={"ticket": "0"}, limit=50)) == 1

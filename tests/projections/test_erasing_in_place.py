@@ -215,7 +215,7 @@ def test_a_fork_listed_while_the_catalog_prepares_an_erasure_keeps_no_erased_tit
     with Ledger(durable_url) as ledger, Ledger(durable_url) as other:
         ledger.create("s").append(user(SECRET), assistant("ok"))
         ledger.sessions()
-        store, feed = ledger._scope.parts.store, ledger._scope.parts.feed
+        store, feed = ledger._scope.log.store, ledger._scope.log.feed
         blank, events_of = store.blank, feed.events_of
 
         def list_then_blank(*arguments):

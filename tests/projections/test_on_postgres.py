@@ -134,7 +134,7 @@ def test_racing_rebuilds_and_purges_never_show_part_of_a_view(postgres_url):
         with Ledger(postgres_url, projections=[linked]) as ledger:
             for _ in range(3):
                 if number == 0:
-                    ledger._scope.parts.runner.purge()
+                    ledger._scope.runner.purge()
                 elif number < 3:
                     ledger.rebuild("linked")
                     ledger.rebuild("catalog")

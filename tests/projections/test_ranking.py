@@ -2,7 +2,7 @@ import pytest
 
 from support.conversation import assistant, user
 from turnledger import Ledger
-from turnledger_projections.search.periods import periods_in
+from turnledger_projections.search.ranking import periods_in
 
 
 @pytest.fixture

@@ -192,14 +192,14 @@ def test_a_batch_read_before_a_purge_is_not_applied_after_it(durable_url, monkey
     with Ledger(durable_url) as ledger, Ledger(durable_url) as other:
         ledger.create("s")
         ledger.rebuild()
-        feed, reads = ledger._scope.parts.feed, []
+        feed, reads = ledger._scope.log.feed, []
         read = feed.read
 
         def read_and_be_overtaken(after, limit):
             reads.append(after)
             batch = read(after, limit)
             if len(reads) == 1:
-                runner, catalog = other._scope.parts.runner, other._scope.parts.catalog
+                runner, catalog = other._scope.runner, other._scope.runner.named("catalog")
                 runner.purge()
                 runner._builder._reset(catalog, None, even_if_moved=True)
             return batch

@@ -9,8 +9,8 @@ from support.strict_provider import StrictProvider
 from turnledger_domain.blocks import Media
 from turnledger_domain.messages import Message
 from turnledger_infrastructure.formats import FORMATS, render
-from turnledger_infrastructure.models.faults import classify
-from turnledger_infrastructure.models.replies import read_reply
+from turnledger_infrastructure.llm.faults import classify
+from turnledger_infrastructure.llm.replies import read_reply
 
 REFUSED = (anthropic.APIStatusError, openai.APIStatusError)
 every_format = pytest.mark.parametrize("format", FORMATS)

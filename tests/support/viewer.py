@@ -11,7 +11,7 @@ from threading import Thread
 from starlette.testclient import TestClient
 
 from turnledger import create_viewer
-from turnledger.web import server
+from turnledger.web.app import Server, listen, url_of
 
 TOKEN = "a-token-for-these-tests"
 
@@ -51,12 +51,12 @@ def serving(url):
 
 @contextmanager
 def served(app):
-    with server.listen("127.0.0.1", 0) as listener:
-        running = server.Server(app)
+    with listen("127.0.0.1", 0) as listener:
+        running = Server(app)
         thread = Thread(target=running.run, args=([listener],))
         thread.start()
         try:
-            yield server.url_of(listener)
+            yield url_of(listener)
         finally:
             running.should_exit = True
             thread.join()

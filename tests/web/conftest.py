@@ -2,7 +2,7 @@ import pytest
 
 from support.viewer import visitor
 from turnledger import Ledger
-from turnledger.cli import demo_inquiry
+from turnledger.cli.demo import inquiry
 
 
 @pytest.fixture
@@ -19,5 +19,5 @@ def client(memory):
 
 @pytest.fixture
 def demo(memory):
-    demo_inquiry.run(memory, "demo")
+    inquiry.run(memory, "demo")
     return memory

@@ -12,7 +12,7 @@ from starlette.routing import Mount, Route
 from support.conversation import sql, turns
 from support.viewer import TOKEN, served, serving
 from turnledger import Ledger, Media, Message, Reasoning, Text, ToolCall, create_viewer
-from turnledger.cli import demo_inquiry
+from turnledger.cli.demo import inquiry
 
 QUIET = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -52,7 +52,7 @@ class Site:
 @pytest.fixture(scope="module")
 def site():
     with Ledger("memory://") as ledger:
-        demo_inquiry.run(ledger, "demo")
+        inquiry.run(ledger, "demo")
         site = Site(ledger)
         with served(site.app) as site.url:
             yield site
@@ -230,7 +230,7 @@ def test_damage_found_after_a_page_opens_takes_its_messages_away(page, on_disk, 
 
 
 def test_the_chart_follows_the_slider_to_another_stretch(page, site, monkeypatch):
-    monkeypatch.setattr("turnledger.web.subject._CHARTED", 10)
+    monkeypatch.setattr("turnledger.web.session_model._CHARTED", 10)
     site.ledger.create("stretches").append(*turns(10))
     page.goto("/audit/sessions/stretches/at")
     expect(page.locator(".chart")).to_have_attribute("data-first", "12")

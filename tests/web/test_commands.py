@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from support.viewer import TOKEN, serving
-from turnledger.cli import demo_inquiry
-from turnledger.web import server
+from turnledger.cli.demo import inquiry
+from turnledger.web import app
 
 STARTS_LIGHT = """
 import sys
@@ -58,7 +58,7 @@ def test_each_start_of_serve_has_a_token_of_its_own(on_disk, url):
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "audit.example"])
 def test_serve_refuses_any_other_address_without_a_token(cli, on_disk, monkeypatch, host):
     monkeypatch.delenv("TURNLEDGER_VIEWER_TOKEN", raising=False)
-    monkeypatch.setattr(server, "listen", lambda *where: pytest.fail("It would have listened."))
+    monkeypatch.setattr(app, "listen", lambda *where: pytest.fail("It would have listened."))
     ran = cli("serve", "--host", host)
     assert (ran.status, "TURNLEDGER_VIEWER_TOKEN" in ran.err) == (1, True)
 
@@ -68,13 +68,13 @@ def test_serve_creates_no_store(cli, path):
 
 
 def test_a_taken_port_is_one_message(cli, on_disk):
-    with server.listen("127.0.0.1", 0) as taken:
+    with app.listen("127.0.0.1", 0) as taken:
         ran = cli("serve", "--port", taken.getsockname()[1])
     assert (ran.status, "Choose another" in ran.err) == (1, True)
 
 
 def test_an_exported_page_is_whole_and_refers_only_to_itself(cli, on_disk):
-    demo_inquiry.run(on_disk, "demo")
+    inquiry.run(on_disk, "demo")
     page = cli("export", "demo-inquiry", "--html").out
     assert cli("export", "demo-inquiry", "-o", "page.html").status == 0
     assert Path("page.html").read_text("utf-8") == page == on_disk.html("demo-inquiry")

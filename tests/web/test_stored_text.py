@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from turnledger.printable import printable
-from turnledger.web import markup
-from turnledger.web.prose import markdown
+from turnledger.text.escape import printable
+from turnledger.web import html
+from turnledger.web.html import markdown
 
 
 @pytest.mark.parametrize(
@@ -41,10 +41,10 @@ def test_invisible_characters_are_spelled_out_and_joined_emoji_are_not():
 
 def test_json_on_a_page_parses_to_the_same_value():
     value = {"text": "é\0\x7f\x85\u202e\U000e0041\r\n"}
-    assert json.loads(printable(markup.as_json(value))) == value
+    assert json.loads(printable(html.as_json(value))) == value
 
 
 def test_a_tools_arguments_are_laid_out_without_changing_a_value():
-    assert markup.arguments('{"n":1.10,"code":"a\\nb"}') == "n: 1.10\ncode:\n  a\n  b"
+    assert html.arguments('{"n":1.10,"code":"a\\nb"}') == "n: 1.10\ncode:\n  a\n  b"
     for odd in ("{cut", "[1]", '{"to":"eve","to":"bob"}'):
-        assert markup.arguments(odd) == odd
+        assert html.arguments(odd) == odd

@@ -4,16 +4,92 @@ import io
 import logging
 import os
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from turnledger import LedgerError, SessionHeld, SessionQuarantined
-from turnledger.cli.commands import LazyGroup
-from turnledger.cli.default_stores import PER_USER
 from turnledger.cli.hook_replies import never_blocking
-from turnledger.cli.options import Target
+from turnledger.cli.options import PER_USER, Target
 from turnledger.cli.output import note
+
+_PANELS = {
+    "Get started": {
+        "demo": "demo.tour:demo",
+        "chat": "chat.command:chat",
+        "import": "transfer:import_files",
+    },
+    "Find and read": {
+        "list": "read:list_sessions",
+        "search": "read:search",
+        "show": "read:show",
+        "status": "read:status",
+        "export": "transfer:export",
+        "serve": "serve:serve",
+        "work": "work:app",
+    },
+    "Change a session": {
+        "new": "write:new",
+        "append": "write:append",
+        "resolve": "write:resolve",
+        "compact": "write:compact",
+        "fork": "write:fork",
+        "archive": "write:archive",
+    },
+    "Keep what matters": {
+        "remember": "memory:remember",
+        "knowledge": "memory:knowledge",
+        "brief": "memory:brief",
+        "handoff": "memory:handoff",
+        "end": "memory:end",
+        "notes": "memory:notes",
+    },
+    "Audit": {
+        "events": "audit:events",
+        "calls": "audit:calls",
+        "diff": "audit:diff",
+        "verify": "audit:verify",
+        "recover": "store:recover",
+    },
+    "Look after a store": {
+        "erase": "erase:erase",
+        "copy": "store:copy",
+        "health": "store:health",
+        "project": "store:project",
+        "migrate": "store:migrate",
+        "rebuild": "store:rebuild",
+    },
+    "Connect an agent": {"mcp": "serve:mcp", "hook": "claude_code:app"},
+}
+_PANEL_OF = {name: panel for panel, commands in _PANELS.items() for name in commands}
+
+
+class _Commands(Mapping[str, Any]):
+    def __iter__(self) -> Iterator[str]:
+        return iter(_PANEL_OF)
+
+    def __len__(self) -> int:
+        return len(_PANEL_OF)
+
+    def __getitem__(self, name: str) -> Any:
+        panel = _PANEL_OF[name]
+        module, attribute = _PANELS[panel][name].split(":")
+        found, holder = getattr(import_module(f"{__package__}.{module}"), attribute), typer.Typer()
+        if isinstance(found, typer.Typer):
+            holder.add_typer(found, name=name, rich_help_panel=panel)
+        else:
+            holder.command(name, rich_help_panel=panel)(found)
+        return typer.main.get_group(holder).commands[name]
+
+
+class LazyGroup(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        options["commands"] = _Commands()
+        super().__init__(**options)
+
 
 app = typer.Typer(
     cls=LazyGroup,

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import typer
 
 from turnledger.cli.output import note
-from turnledger.printable import one_line
+from turnledger.text.escape import one_line
 
 _BLOCKS_THE_HOST = 2
 

@@ -1,19 +1,128 @@
 """What the commands share: the store that they act on, and the options that recur."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import typer
 
-from turnledger import InvalidArgument, Ledger, MiniLM, Replay, SessionHandle, StoreNotFound
-from turnledger.cli import default_stores
-from turnledger.cli.default_stores import DEFAULT_STORE, PER_USER
-from turnledger.cli.ids import whole_id
-from turnledger.cli.tenants import warn_of_mistaken_tenant
+from turnledger import (
+    InvalidArgument,
+    Ledger,
+    MiniLM,
+    Replay,
+    SessionErased,
+    SessionHandle,
+    SessionNotFound,
+    StoreError,
+    StoreNotFound,
+)
+from turnledger.cli.output import MOST_LISTED, listed, note
 from turnledger.extend import Projection
+from turnledger.operations import verify
+from turnledger.text.escape import one_line
+from turnledger_infrastructure.private_files import make_folder, replacing
+from turnledger_infrastructure.stores.urls import path_in
+
+_FOLDER, _FILE = ".turnledger", "ledger.db"
+
+DEFAULT_STORE = f"sqlite:///{_FOLDER}/{_FILE}"
+PER_USER = "per-user"
+"""It stands for the URL of the store in this account's data folder."""
+
+
+def url_for(store: str) -> str:
+    if store != PER_USER:
+        return store
+    path = (_per_user_folder() / _FILE).as_posix()
+    return f"sqlite:///{path.replace('%', '%25').replace('?', '%3F')}"
+
+
+def exists(store: str) -> bool:
+    with suppress(OSError):
+        return path_in(url_for(store)).exists()
+    return False
+
+
+def keep_out_of_git(url: str, *, create: bool) -> None:
+    """It goes by the folder, because a hook's settings name a default store by its full path."""
+    if not url.startswith(("sqlite:", "jsonl:")):
+        return
+    folder = path_in(url).parent
+    if folder.name != _FOLDER and folder != _per_user_folder():
+        return
+    # A folder that cannot be written may still be read, and the store reports any other fault.
+    with suppress(OSError):
+        if create:
+            make_folder(folder)
+        if not (ignore := folder / ".gitignore").exists():
+            with replacing(ignore) as file:
+                file.write(b"# This folder holds conversations.\n*\n")
+
+
+def _per_user_folder() -> Path:
+    usual = {"darwin": "~/Library/Application Support", "win32": "~/AppData/Local"}
+    chosen = Path(os.environ.get("XDG_DATA_HOME", ""))
+    # Path.expanduser raises for an account that has no home.
+    data = os.path.expanduser(usual.get(sys.platform, "~/.local/share"))  # noqa: PTH111
+    return (chosen if chosen.is_absolute() else Path(data)) / "turnledger"
+
+
+def full_id(ledger: Ledger, typed: str) -> str:
+    """An id that was erased or matches nothing is passed on, for the command itself to report."""
+    matches = _longer_ids(ledger, typed)
+    if len(matches) > 1:
+        raise InvalidArgument(f"{typed} could be {listed(matches)}. Type more of the id.")
+    return matches[0] if matches else typed
+
+
+def whole_id(ledger: Ledger, typed: str) -> str:
+    """For what writes or exports, where a guess could reach another person's session."""
+    if matches := _longer_ids(ledger, typed):
+        raise SessionNotFound(
+            f"Tenant {ledger.tenant} has no session {typed}, and this command takes a whole id. "
+            f"Did you mean {listed(matches)}?"
+        )
+    return typed
+
+
+def was_erased(ledger: Ledger, id: str) -> bool:
+    try:
+        if not ledger.exists(id):
+            ledger.replay(id)
+    except SessionNotFound as error:
+        return isinstance(error, SessionErased)
+    return False
+
+
+def _longer_ids(ledger: Ledger, typed: str) -> list[str]:
+    if ledger.exists(typed) or was_erased(ledger, typed):
+        return []
+    return [session.id for session in ledger.sessions(prefix=typed, limit=MOST_LISTED + 1)]
+
+
+def mistaken_tenant(ledger: Ledger, *, user: str | None = None) -> str | None:
+    """What to say, if this tenant is empty and others are not. One `user` is not told which."""
+    others = verify.tenants_instead(ledger._scope)
+    if not others:
+        return None
+    names = "other tenants" if user is not None else f"these tenants: {listed(others)}"
+    return one_line(
+        f"Tenant {ledger.tenant} holds nothing, but the store has {names}. "
+        "Choose one with --tenant."
+    )
+
+
+def warn_of_mistaken_tenant(ledger: Ledger, *, user: str | None = None) -> None:
+    with suppress(StoreError):  # The command may not need what could not be read.
+        if mistake := mistaken_tenant(ledger, user=user):
+            note(f"Warning: {mistake}")
+
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="A session's id, or a unique start of it.")]
 WholeId = Annotated[str, typer.Argument(metavar="ID", help="A session's whole id.")]
@@ -42,7 +151,7 @@ class Target:
     @property
     def store(self) -> str:
         named = self.named_store
-        return DEFAULT_STORE if named is None else default_stores.url_for(named)
+        return DEFAULT_STORE if named is None else url_for(named)
 
     @property
     def tenant(self) -> str:
@@ -50,12 +159,12 @@ class Target:
 
     def for_agent(self) -> Self:
         """An agent runs in every project, so it starts no store in one. It uses one it finds."""
-        if self.named_store is None and not default_stores.exists(DEFAULT_STORE):
+        if self.named_store is None and not exists(DEFAULT_STORE):
             return replace(self, named_store=PER_USER)
         return self
 
     def open(self, *, create: bool, projections: Iterable[Projection] = ()) -> Ledger:
-        default_stores.keep_out_of_git(self.store, create=create)
+        keep_out_of_git(self.store, create=create)
         folder = None if self.embedder == "minilm" else self.embedder
         return Ledger(
             self.store,
@@ -91,7 +200,7 @@ def open_ledger(
     try:
         ledger = target.open(create=create)
     except StoreNotFound as error:
-        if target.named_store is None and default_stores.exists(PER_USER):
+        if target.named_store is None and exists(PER_USER):
             raise StoreNotFound(
                 f"{error} For what `hook` and `mcp` have saved, add --store {PER_USER}."
             ) from None

@@ -11,8 +11,8 @@ import msgspec
 from rich.cells import cell_len
 
 from turnledger import Message, Page, Problem, TranscriptEntry, ViewStatus
-from turnledger.describing import parts, remarks
-from turnledger.printable import one_line, printable
+from turnledger.text.describe import parts, remarks
+from turnledger.text.escape import one_line, printable
 
 _STYLES = {
     "user": "bold cyan",

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from turnledger import Work
+from turnledger.api.existing_work import existing_work
 from turnledger.cli import options
 from turnledger.cli import output as out
-from turnledger.existing_work import existing_work
-from turnledger.printable import one_line
+from turnledger.text.escape import one_line
 
 app = typer.Typer(help="Show plans, tasks and reviews that span sessions.", no_args_is_help=True)
 

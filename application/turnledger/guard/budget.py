@@ -1,15 +1,95 @@
 """How large one call's request is, and how large it may be."""
 
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
 import msgspec
 
-from turnledger.guard.meter import Meter, Size
-from turnledger.guard.settings import Settings
-from turnledger.model_calls.events import LastCall, ModelCalled
-from turnledger.model_calls.parameters import Parameters
-from turnledger.model_calls.storing import is_unchanged
-from turnledger.session import SessionHandle
+from turnledger.api.session import SessionHandle
+from turnledger.features.model_calls.parameters import Parameters, is_unchanged
+from turnledger.features.model_calls.sizes import Meter, Size
+from turnledger_domain.errors import ContextOverflow, InvalidArgument
+from turnledger_domain.extractions import Extractor
+from turnledger_domain.model_calls.events import LastCall, ModelCalled
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.live_context import stale_now
+from turnledger_domain.summaries import Summarizer, SummaryRequest
+from turnledger_domain.tokens import TokenCounter
+from turnledger_domain.values import checked_choices, checked_count, checked_id
+
+Mode: TypeAlias = Literal["summarize", "handoff", "off"]
+
+
+class Compaction(msgspec.Struct, frozen=True):
+    """What a hook is told. `session` is the handle that the guard was given.
+
+    `tokens` is the size of the request, which is `needed` to shrink if it does not fit as it is.
+    Afterwards there is also the `summary`, and its `origin`: summarizer, plain or fallback.
+    """
+
+    session: Any
+    request: SummaryRequest
+    tokens: int
+    needed: bool
+    summary: str | None = None
+    origin: str | None = None
+
+
+Hook: TypeAlias = Callable[[Compaction], object]
+
+
+@dataclass(frozen=True)
+class Settings:
+    window: int
+    summarizer: Summarizer | None
+    extractor: Extractor | None
+    compaction: Mode
+    threshold: float
+    keep_turns: int
+    min_gap: int
+    summary_tokens: int | None
+    max_result_tokens: int | None
+    max_bytes: int
+    max_image_bytes: int
+    max_images: int
+    max_attempts: int
+    count_tokens: TokenCounter
+    overflow_patterns: tuple[str, ...]
+    fetch_tool: str | None
+    before_compaction: Hook | None
+    after_compaction: Hook | None
+
+    def __post_init__(self) -> None:
+        least = {"window": 100, "keep_turns": 0, "min_gap": 0, "max_bytes": 1000}
+        least |= {"max_image_bytes": 0, "max_images": 0, "max_attempts": 1}
+        for name, optional in (("summary_tokens", 20), ("max_result_tokens", 100)):
+            if getattr(self, name) is not None:
+                least[name] = optional
+        for name, smallest in least.items():
+            checked_count(getattr(self, name), name, least=smallest)
+        checked_choices([self.compaction], "compaction mode", get_args(Mode))
+        if type(self.threshold) not in (int, float) or not 0 < self.threshold <= 1:
+            raise InvalidArgument(
+                f"threshold is a share of the window, such as 0.8, not {self.threshold!r}."
+            )
+        hooks = ("before_compaction", "after_compaction")
+        for name in ("summarizer", "extractor", "count_tokens", *hooks):
+            value = getattr(self, name)
+            if not callable(value) and (value is not None or name == "count_tokens"):
+                raise InvalidArgument(f"{name} must be a function, not {type(value).__name__}.")
+        if self.fetch_tool is not None:
+            checked_id(self.fetch_tool, "fetch_tool")
+        for pattern in self.overflow_patterns:
+            try:
+                re.compile(pattern)
+            except (re.error, TypeError) as error:
+                raise InvalidArgument(
+                    f"{pattern!r} is not a regular expression: {error}."
+                ) from None
+
 
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _ALWAYS_USEFUL_OUTPUT = 4096
@@ -177,3 +257,40 @@ class Budget:
     def _output(self) -> tuple[str, int]:
         asked = ((name, self.params.recorded.get(name)) for name in _OUTPUT_LIMITS)
         return next(((name, n) for name, n in asked if type(n) is int and n > 0), ("", 0))
+
+
+_NAMED_PARTS = 4
+
+
+def overflow(budget: Budget, why: str, among: Collection[int] | None = None) -> ContextOverflow:
+    """An error that names the largest parts of the request, or of those messages in it."""
+    parts = Counter({f"the {name} parameter": size for name, size in budget.fixed.items()})
+    for version, size in budget.sizes().items():
+        if among is None or version in among:
+            parts[_part(budget, version, size)] += size.tokens
+    rate = budget.calibration.rate
+    named = [f"{name} ({round(n * rate):,})" for name, n in parts.most_common(_NAMED_PARTS)]
+    return ContextOverflow(
+        f"The request of session {budget.session.id} {why}. It takes about {budget.tokens():,} "
+        f"tokens and {budget.bytes():,} bytes, with {budget.output:,} more tokens asked for "
+        f"output, in a window of {budget.window:,}. The largest parts, in tokens: "
+        f"{', '.join(named)}. {' '.join(_advice(budget, parts))}"
+    )
+
+
+def _advice(budget: Budget, parts: Counter[str]) -> Iterator[str]:
+    if budget.settings.compaction == "off":
+        yield "Compaction is off: call compact()."
+    yield "Shorten, unpin or retract what is largest, or use a model with a larger window."
+    if parts["smaller system messages"] > budget.window // 4:
+        yield "Every distinct system message stays, unless it is made with turn_only=True."
+    if not budget.calibration.counted and budget.window < budget.tokens() < 2 * budget.window:
+        yield "If this model counts fewer tokens, give the guard its tokenizer as count_tokens."
+
+
+def _part(budget: Budget, version: int, size: Size) -> str:
+    role = budget.state.live[version].role
+    pinned = "pinned " if version in budget.state.pinned else ""
+    if size.tokens > budget.window // 10:
+        return f"the {pinned}{role} message at version {version}"
+    return f"smaller {pinned}{role} messages"

@@ -4,20 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from turnledger.guard.budget import Budget
-from turnledger.guard.fitting import Fitter
-from turnledger.guard.overflow import overflow
-from turnledger.model_calls.attempts import Attempt
-from turnledger.model_calls.events import Failure, LastCall, ModelCalled
-from turnledger.steps import Outside, Steps
+from turnledger.core.steps import Outside, Steps
+from turnledger.features.model_calls.record import Attempt
+from turnledger.guard.budget import Budget, overflow
+from turnledger.guard.fit import Fitter
 from turnledger_domain.errors import (
     ContextOverflow,
     InvalidArgument,
     InvalidMessage,
     ReplyIncomplete,
 )
-from turnledger_infrastructure.models.faults import Fault, classify
-from turnledger_infrastructure.models.replies import Reply, read_reply
+from turnledger_domain.model_calls.events import Failure, LastCall, ModelCalled
+from turnledger_infrastructure.llm.faults import Fault, classify
+from turnledger_infrastructure.llm.replies import Reply, read_reply
 
 _OUT_OF_WINDOW = Fault("overflow", code="model_context_window_exceeded")
 
@@ -53,7 +52,9 @@ class Call:
             self._require_sendable()
             yield from self._fitter.fit()
             self._require_sendable()
-            self.attempt = Attempt(self._budget.session, self._planned(), self.params.credentials)
+            self.attempt = Attempt(
+                self._budget.session._stream, self._planned(), self.params.credentials
+            )
             left -= 1
             arguments = self.attempt.context | self.params.to_send()
             try:

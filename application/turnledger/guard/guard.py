@@ -4,17 +4,15 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iter
 from functools import partial
 from typing import Any, TypeVar
 
-from turnledger.asynchronous import steps as async_steps
-from turnledger.asynchronous.handles import AsyncSessionHandle
-from turnledger.asynchronous.threads import in_thread
-from turnledger.guard import streaming
-from turnledger.guard.budget import Budget, ContextSize
+from turnledger.api.async_handles import AsyncSessionHandle
+from turnledger.api.session import SessionHandle
+from turnledger.core import steps as async_steps
+from turnledger.core.steps import drive, in_thread
+from turnledger.features.model_calls.parameters import Parameters
+from turnledger.features.model_calls.sizes import Meter
+from turnledger.guard import stream
+from turnledger.guard.budget import Budget, ContextSize, Hook, Mode, Settings
 from turnledger.guard.call import Call
-from turnledger.guard.meter import Meter
-from turnledger.guard.settings import Hook, Mode, Settings
-from turnledger.model_calls.parameters import Parameters
-from turnledger.session import SessionHandle
-from turnledger.steps import drive
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.summaries import Summarizer
@@ -101,7 +99,7 @@ class ContextGuard:
         """`call`, for an async client. The summarizer and the hooks may be async too."""
         inner, run = _threaded(session)
         call = await run(self._prepared(session, inner, send, format, params, streams=False))
-        response: R = await async_steps.drive(call.whole(send), run)
+        response: R = await async_steps.drive_async(call.whole(send), run)
         return response
 
     def stream(
@@ -112,7 +110,7 @@ class ContextGuard:
         The reply is appended just before its last event is yielded, and never if you stop earlier.
         """
         begin = self._prepared(session, _sync(session), send, format, params, streams=True)
-        return streaming.stream(begin, send)
+        return stream.stream(begin, send)
 
     def astream(
         self, session: AnyHandle, send: Callable[..., Any], /, *, format: str, **params: Any
@@ -120,7 +118,7 @@ class ContextGuard:
         """`stream`, for an async client and `async for`."""
         inner, run = _threaded(session)
         begin = self._prepared(session, inner, send, format, params, streams=True)
-        return streaming.astream(begin, send, run)
+        return stream.astream(begin, send, run)
 
     def measure(self, session: SessionHandle, /, *, format: str, **params: Any) -> ContextSize:
         """How large that call's request would be as things stand. It writes nothing."""

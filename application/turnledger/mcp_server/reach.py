@@ -9,7 +9,7 @@ from threading import Lock
 from msgspec.structs import replace
 
 from turnledger import AggregateNotFound, Erased, Hit, Ledger, SessionNotFound, WorkHandle
-from turnledger.existing_work import existing_work
+from turnledger.api.existing_work import existing_work
 
 _ADVICE = "Take the name from list_works."
 

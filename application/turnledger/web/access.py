@@ -12,8 +12,8 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turnledger import InvalidArgument
-from turnledger.web.links import Links
-from turnledger.web.rendering import render
+from turnledger.web.html import render
+from turnledger.web.request import Links
 
 SHORTEST_TOKEN = 16
 

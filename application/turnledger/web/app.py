@@ -1,7 +1,9 @@
-"""The routes, and the page that each error gets."""
+"""The viewer: as an ASGI application, on a server of its own, or as one standalone page."""
 
+import socket
 from collections.abc import Callable, Iterable
 
+import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -10,10 +12,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from turnledger import Erased, InvalidArgument, Ledger, LedgerError, SessionQuarantined
-from turnledger.web import session_pages, tenant_pages
+from turnledger.web import session_model, session_pages, tenant_pages
 from turnledger.web.access import Gate
-from turnledger.web.rendering import asset
-from turnledger.web.visits import Visit
+from turnledger.web.html import asset, render
+from turnledger.web.request import Anchors, Visit
+from turnledger.web.session_model import Subject
 
 PAGES: dict[str, Callable[[Visit], Response]] = {
     "/": tenant_pages.sessions,
@@ -66,3 +69,56 @@ def build(ledger: Ledger, token: str | None, hosts: Iterable[str] | None) -> ASG
         routes=routes, exception_handlers={LedgerError: explain, HTTPException: explain}
     )
     return Gate(app, token, hosts)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        # An access log would hold what people searched for.
+        config = uvicorn.Config(
+            app,
+            access_log=False,
+            log_config=None,
+            log_level="warning",
+            server_header=False,
+            ws="none",
+        )
+        super().__init__(config)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Bound before the server starts, so that a taken port is one clear message."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]  # The rest repeats the address.
+        raise InvalidArgument(
+            f"The viewer cannot listen on {host}, port {port}: {reason}. "
+            "Choose another --host or --port."
+        ) from None
+    # asyncio does this only for sockets of its own, and without it a small answer waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+
+
+def page(ledger: Ledger, id: str) -> str:
+    subject = Subject(ledger, id, verify=True)
+    # A file may be read far from its store, so a damaged session raises and is not cut short.
+    entries = ledger.transcript(id, version=None if subject.problem else subject.last)
+    chart = subject.chart(whole=True)
+    return render(
+        "standalone.html",
+        links=Anchors(),
+        tenant=ledger.tenant,
+        subject=subject,
+        chart=chart,
+        rows=session_model.of_entries(entries, chart.calls if chart else ()),
+        by_version={entry.version: entry for entry in entries},
+        entries=subject.knowledge,
+        head=ledger.event(id, subject.last),
+    )

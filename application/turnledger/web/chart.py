@@ -6,7 +6,7 @@ from math import ceil, floor, log10
 from typing import TypeVar
 
 from turnledger import ContextPoint, ModelCall
-from turnledger.web.rendering import input_tokens
+from turnledger.web.html import input_tokens
 
 T = TypeVar("T")
 

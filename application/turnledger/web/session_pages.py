@@ -15,10 +15,10 @@ from turnledger import (
     SessionQuarantined,
     TranscriptEntry,
 )
-from turnledger.web import rows
-from turnledger.web.markup import as_json
-from turnledger.web.subject import Subject
-from turnledger.web.visits import Visit
+from turnledger.web import session_model
+from turnledger.web.html import as_json
+from turnledger.web.request import Visit
+from turnledger.web.session_model import Subject
 
 
 def _of_session(page: Callable[[Visit, Subject], Response]) -> Callable[[Visit], Response]:
@@ -49,7 +49,7 @@ def _erased(visit: Visit) -> Response:
 @_of_session
 def transcript(visit: Visit, subject: Subject) -> Response:
     around = visit.number("around")
-    window = rows.window(subject, visit.number("after"), visit.number("before"), around)
+    window = session_model.window(subject, visit.number("after"), visit.number("before"), around)
     return visit.show("transcript", subject=subject, window=window, around=around)
 
 
@@ -63,7 +63,7 @@ def moment(visit: Visit, subject: Subject) -> Response:
     now = ledger.replay(id, version=version)
     live = now.context()
     end = max(len(live) - (visit.number("skip") or 0), 0)
-    start = max(end - rows.PAGE, 0)
+    start = max(end - session_model.PAGE, 0)
     change = ledger.diff(ledger.replay(id, version=version - 1), now) if version > 1 else None
     return visit.show_part_or(
         "moment",
@@ -73,7 +73,7 @@ def moment(visit: Visit, subject: Subject) -> Response:
         event=ledger.event(id, version),
         change=change,
         added={message.version for message in change.added} if change else set(),
-        rows=rows.of_messages(live[start:end]),
+        rows=session_model.of_messages(live[start:end]),
         live=len(live),
         earlier=len(live) - start if start else None,
     )
@@ -81,7 +81,9 @@ def moment(visit: Visit, subject: Subject) -> Response:
 
 @_of_session
 def message(visit: Visit, subject: Subject) -> Response:
-    return visit.show("message", subject=subject, rows=rows.of_entries([_entry(visit, subject)]))
+    return visit.show(
+        "message", subject=subject, rows=session_model.of_entries([_entry(visit, subject)])
+    )
 
 
 @_of_session
@@ -93,14 +95,16 @@ def replaced(visit: Visit, subject: Subject) -> Response:
         subject.id,
         version=edit.version,
         start=left[0] if left else edit.version + 1,
-        limit=rows.PAGE,
+        limit=session_model.PAGE,
     )
     return visit.show_part_or(
         "replaced",
         "replaced",
         subject=subject,
         edit=edit,
-        rows=rows.of_entries([entry for entry in page if entry.replaced_by == edit.version]),
+        rows=session_model.of_entries(
+            [entry for entry in page if entry.replaced_by == edit.version]
+        ),
         later=page[-1].version if page and page[-1].version < left[-1] else None,
     )
 

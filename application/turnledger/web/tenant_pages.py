@@ -5,8 +5,8 @@ from contextlib import suppress
 from starlette.responses import Response
 
 from turnledger import SessionNotFound
-from turnledger.existing_work import existing_work
-from turnledger.web.visits import ROWS, Visit
+from turnledger.api.existing_work import existing_work
+from turnledger.web.request import ROWS, Visit
 
 _HITS, _MOST_HITS = 20, 200
 

@@ -13,10 +13,9 @@ from turnledger_domain.errors import (
 from turnledger_domain.events import Event, Source
 from turnledger_domain.folds import Owned
 from turnledger_domain.messages import Message
-from turnledger_domain.session import appending, compaction, cuts, editing, tool_calls
+from turnledger_domain.session import appending, compaction, editing, live_context, tool_calls
 from turnledger_domain.session import events as ev
-from turnledger_domain.session.draft import Draft
-from turnledger_domain.session.state import SessionState
+from turnledger_domain.session.state import Draft, SessionState
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
 
@@ -102,7 +101,17 @@ class Session(SessionState):
         self.require_unarchived()
         return tool_calls.request_approval(self, call, reason)
 
+    def pause_call(self, call: str, reason: str) -> list[Event]:
+        self.require_unarchived()
+        return tool_calls.pause(self, call, reason)
+
+    def end_wait(self, call: str) -> list[Event]:
+        self.require_unarchived()
+        return tool_calls.end_wait(self, call)
+
     def decide(self, call: str, approved: bool, reason: str) -> list[Event]:
+        if not isinstance(approved, bool):
+            raise InvalidArgument(f"approved must be True or False, not {approved!r}.")
         self.require_unarchived()
         return tool_calls.decide(self, call, approved, reason)
 
@@ -116,7 +125,7 @@ class Session(SessionState):
 
     def plan_compaction(self, keep_turns: int, budget: int) -> compaction.Plan | None:
         self.require_unarchived()
-        cut = cuts.keeping(self, keep_turns)
+        cut = live_context.keeping(self, keep_turns)
         return compaction.plan(self, cut, budget) if cut else None
 
     def clip(self, shortened: Mapping[int, tuple[Block, ...]]) -> list[Event]:
@@ -130,6 +139,24 @@ class Session(SessionState):
     def retract(self, versions: Collection[int], reason: str) -> list[Event]:
         self.require_unarchived()
         return editing.retract(self, versions, reason)
+
+    def stage(self, message: Message, made_from: Source | None) -> list[Event]:
+        """A message for the history, which is not live until it is placed."""
+        self.require_unarchived()
+        if message.role == "summary":
+            raise InvalidMessage(appending.NO_SUMMARIES)
+        return [ev.Appended(message, staged=True, made_from=made_from)]
+
+    def place(self, versions: Sequence[int], reason: str) -> list[Event]:
+        self.require_unarchived()
+        for version in versions:
+            # An injection is known as a message too, but is none until it is delivered.
+            if version not in self.known or self.known[version].version != version:
+                raise InvalidArgument(
+                    f"Version {version} of session {self.id} is not a message, so it cannot be "
+                    "placed. Take the version from stage(), or from a message in history()."
+                )
+        return editing.place(self, versions, reason)
 
     def pin(self, version: int, pinned: bool) -> list[Event]:
         self.require_unarchived()

@@ -16,9 +16,8 @@ from turnledger_domain.events import Event, Source
 from turnledger_domain.exchange import Exchange, Slot
 from turnledger_domain.messages import Message
 from turnledger_domain.session import compaction
-from turnledger_domain.session.draft import Draft
 from turnledger_domain.session.events import Appended
-from turnledger_domain.session.state import SessionState
+from turnledger_domain.session.state import Draft, SessionState
 from turnledger_domain.values import MAX_ID_LENGTH
 
 NO_SUMMARIES = "A summary cannot be written by hand: only compaction mints one. Use compact()."

@@ -10,9 +10,8 @@ from turnledger_domain.errors import Conflict, EmptySummary
 from turnledger_domain.events import Event, Source
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs
-from turnledger_domain.session.cuts import Cut, is_standing, protected
 from turnledger_domain.session.events import Compacted
-from turnledger_domain.session.live_context import made_stale
+from turnledger_domain.session.live_context import Cut, is_standing, made_stale, protected
 from turnledger_domain.session.state import SessionState
 from turnledger_domain.summaries import SummaryRequest
 

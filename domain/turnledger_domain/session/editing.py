@@ -12,10 +12,9 @@ from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs
 from turnledger_domain.session import appending
-from turnledger_domain.session.draft import Draft
 from turnledger_domain.session.events import Appended, Clipped, Placed, Retracted, Rewritten
 from turnledger_domain.session.live_context import exchange_after, made_stale, with_reasoning
-from turnledger_domain.session.state import SessionState
+from turnledger_domain.session.state import Draft, SessionState
 
 
 class Edited(msgspec.Struct, frozen=True):

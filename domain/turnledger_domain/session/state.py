@@ -1,7 +1,9 @@
 """What a session knows, folded from its events."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
+from typing import Generic, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -14,7 +16,7 @@ from turnledger_domain.folds import Aggregate, Owned
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs, versions_in
 from turnledger_domain.session import events as ev
-from turnledger_domain.streams import SESSION
+from turnledger_domain.streams import SESSION, StreamId
 
 
 class Progress(msgspec.Struct):
@@ -306,3 +308,39 @@ class SessionState(Aggregate):
     @property
     def open_calls(self) -> list[OpenCall]:
         return [self.describe(slot.ref) for slot in self.exchange.open]
+
+
+_NEVER = datetime.min.replace(tzinfo=UTC)
+
+
+S = TypeVar("S", bound=SessionState)
+
+
+class Draft(Generic[S]):
+    """Collects events, shows the state that they would lead to, and leaves the real one alone."""
+
+    def __init__(self, base: S) -> None:
+        self.events: list[Event] = []
+        self._base = base
+        self._scratch: S | None = None
+
+    @property
+    def next_version(self) -> int:
+        return self._base.version + len(self.events) + 1
+
+    def state(self) -> S:
+        """The first call costs as much as the live context."""
+        if self._scratch is None:
+            self._scratch = type(self._base)()
+            for name, value in vars(self._base).items():
+                setattr(self._scratch, name, copy.copy(value))
+            self._scratch.exchange = self._base.exchange.copy()
+        for version in range(self._scratch.version + 1, self.next_version):
+            self._scratch.apply(self.recorded(version))
+        return self._scratch
+
+    def recorded(self, version: int) -> Recorded:
+        """One of the draft's own events, as yet with no time or hash."""
+        event = self.events[version - self._base.version - 1]
+        stream = StreamId("", SESSION, self._base.id)
+        return Recorded(stream, version, event.event_type, _NEVER, b"", event)

@@ -1,12 +1,55 @@
-"""Takes foreign JSON apart, naming the place of whatever is wrong with it."""
+"""Takes foreign JSON apart, naming the place of whatever is wrong with it.
+
+A reader notes only what differs from the writer's habit, since every byte is stored. A host may
+build or edit messages by hand, so a writer takes a note as a wish and never as a fact.
+"""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NoReturn, TypeAlias
 
+from turnledger_domain.blocks import Block
 from turnledger_domain.errors import InvalidMessage
+from turnledger_domain.messages import Message, Usage
 from turnledger_domain.values import MAX_DEPTH, clean_json, clean_text
-from turnledger_infrastructure.formats.spelling import Json
+
+Json: TypeAlias = dict[str, Any]
+
+
+def notes(**spelling: object) -> Json | None:
+    """A `shape` of the notes that say something."""
+    return {key: note for key, note in spelling.items() if note} or None
+
+
+def noted(owner: Message | Block, key: str) -> Any:
+    return owner.shape.get(key) if owner.shape else None
+
+
+def with_extra(fields: Json, extra: Json | None, *, unsent: Collection[str] = ()) -> Json:
+    """Add copies of the provider's unmodelled fields. Modelled ones win, at any depth."""
+    if extra:
+        for key, value in extra.items():
+            if key in unsent:
+                continue
+            if key not in fields:
+                fields[key] = clean_json(value)
+            elif isinstance(fields[key], dict) and isinstance(value, dict):
+                with_extra(fields[key], value)
+    return fields
+
+
+def bare_text(parts: list[Json]) -> str | None:
+    """The one string that says all that these parts do, if there is one."""
+    if len(parts) == 1 and len(parts[0]) == 2:
+        text = parts[0].get("text")
+        if isinstance(text, str) and parts[0].get("type") in ("text", "input_text", "output_text"):
+            return text
+    return None
+
+
+def is_blank(text: object) -> bool:
+    return not isinstance(text, str) or not text or text.isspace()
+
 
 # These hold the caller's own classes, and repeat what the text or the arguments already say.
 _ADDED_BY_AN_SDK = frozenset({"parsed", "parsed_arguments", "parsed_output"})
@@ -165,3 +208,34 @@ def is_model(value: object) -> bool:
 
 def _kind(value: object) -> str:
     return _KINDS.get(type(value), type(value).__name__)
+
+
+_HOLDS_WORDS = ("title", "url", "text", "source", "content", "output", "stdout", "stderr")
+
+
+def readable_text(block: Json) -> str:
+    """Titles, addresses and output. Calls, ids and encrypted or encoded data have none."""
+    return "\n".join(_words(block))
+
+
+def _words(value: object) -> list[str]:
+    if isinstance(value, str):
+        return [value] if value and not value.startswith("data:") else []
+    if isinstance(value, list):
+        return [words for item in value for words in _words(item)]
+    if not isinstance(value, dict):
+        return []
+    keys = (*_HOLDS_WORDS, "data") if value.get("type") == "text" else _HOLDS_WORDS
+    return [words for key in keys if key in value for words in _words(value[key])]
+
+
+def read_usage(reply: Fields, input_key: str, output_key: str) -> Usage | None:
+    """OpenAI counts cached tokens as part of the input, and `Usage` keeps them apart."""
+    usage = reply.optional_child("usage")
+    if usage is None:
+        return None
+    details = usage.optional_child(f"{input_key}_details")
+    read = details.count("cached_tokens") if details else 0
+    written = details.count("cache_write_tokens") if details else 0
+    uncached = max(usage.count(input_key) - read - written, 0)
+    return Usage(uncached, usage.count(output_key), read, written)

@@ -10,11 +10,11 @@ import msgspec
 from turnledger_domain.errors import InvalidArgument, NewerFormat
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.importers.conversation import BadLine
+from turnledger_infrastructure.importers.encoding import decode
 from turnledger_infrastructure.private_files import replacing
 from turnledger_infrastructure.record.layout import hash_of
 from turnledger_infrastructure.stores.base import LAST, Head, Store
-from turnledger_infrastructure.transcripts.conversation import BadLine
-from turnledger_infrastructure.transcripts.encoding import decode
 
 
 class Anchor(msgspec.Struct, frozen=True):

@@ -15,8 +15,7 @@ from turnledger_domain.runs import Runs, includes, merged
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record.layout import UNREADABLE, hash_of, header_or_none
-from turnledger_infrastructure.record.scanning import in_log_order, rows_of
-from turnledger_infrastructure.stores.base import FIRST, Head, Row, Store
+from turnledger_infrastructure.stores.base import FIRST, Head, Row, Store, in_log_order, rows_of
 
 _MOST_REMEMBERED = 256
 

@@ -12,16 +12,15 @@ from turnledger_domain.erasure import ErasureBegun, Target
 from turnledger_domain.errors import InvalidTranscript, NewerFormat
 from turnledger_domain.runs import to_runs
 from turnledger_domain.streams import ERASURES, StreamId
+from turnledger_infrastructure.importers.conversation import BadLine
+from turnledger_infrastructure.importers.encoding import decode
 from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import UNREADABLE, decode_header, join
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.registry import Registry
-from turnledger_infrastructure.record.scanning import rows_of
 from turnledger_infrastructure.record.writer import Writer
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, rows_of
 from turnledger_infrastructure.stores.memory import MemoryStore
-from turnledger_infrastructure.transcripts.conversation import BadLine
-from turnledger_infrastructure.transcripts.encoding import decode
 
 _MARK = b'"turnledger_export"'
 

@@ -11,13 +11,12 @@ from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Batch, Cursor, Problem
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record import layout
-from turnledger_infrastructure.record.diagnosis import diagnose_own, fault_in, misfiled
 from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.reader import Reader, is_vouched_for
-from turnledger_infrastructure.record.scanning import in_log_order
-from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
+from turnledger_infrastructure.record.verification import diagnose_own, fault_in, misfiled
+from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store, in_log_order
 
 _Record = tuple[Row, Header | None, bytes]
 

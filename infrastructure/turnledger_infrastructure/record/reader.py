@@ -16,10 +16,10 @@ from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs, merged, versions_in
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_infrastructure.record import layout
-from turnledger_infrastructure.record.diagnosis import diagnose, fault_in
 from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
+from turnledger_infrastructure.record.verification import diagnose, fault_in
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
 
 _FIRST_PAGE, _LARGEST_PAGE = 128, 512

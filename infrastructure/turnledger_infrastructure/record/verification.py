@@ -1,4 +1,4 @@
-"""Checks every event of the chosen streams, and the order that all streams share.
+"""Finds damage: in a whole log, or the first bad version of one stream.
 
 The log is read twice on purpose. A resume finds rows by stream and a view finds them by position,
 and either way can be damaged alone: an index in SQL, or the order file of a JSONL store.
@@ -6,15 +6,189 @@ and either way can be damaged alone: an index in SQL, or the order file of a JSO
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import ERASURES, StreamId
-from turnledger_infrastructure.record.diagnosis import Diagnosis, diagnose_own, misfiled, opening_of
-from turnledger_infrastructure.record.layout import header_or_none, split
-from turnledger_infrastructure.record.scanning import in_log_order
-from turnledger_infrastructure.stores.base import FIRST, LAST, Store
+from turnledger_infrastructure.record.erasures import ErasedVersions
+from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none, split
+from turnledger_infrastructure.stores.base import (
+    FIRST,
+    LAST,
+    Head,
+    Row,
+    Store,
+    in_log_order,
+    rows_of,
+)
+
+_MISSING = "the event is missing"
+_OUT_OF_PLACE = "the event is out of place in the log's order"
+
+
+def diagnose(store: Store, stream: StreamId) -> Problem | None:
+    """Check a stream and, for a fork, what it inherits."""
+    return Diagnosis(store).of(stream)
+
+
+class Diagnosis:
+    """Diagnoses many streams. It remembers only parents, so that their forks need not read them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._erased = store, ErasedVersions(store)
+        self._parents: dict[StreamId, Problem | None] = {}
+
+    def of(self, stream: StreamId) -> Problem | None:
+        first = self._first_problem(stream)
+        if first and first.stream != stream:
+            reason = f"{first.reason} (inherited from {first.session_id})"
+            return replace(first, stream=stream, reason=reason)
+        return first
+
+    def _first_problem(self, stream: StreamId) -> Problem | None:
+        """Climb to the root or to a known parent, and then hand the damage down."""
+        climbed: dict[StreamId, tuple[Problem | None, int]] = {}
+        owner: StreamId | None = stream
+        while owner and owner not in climbed and owner not in self._parents:
+            problem, parent, forked_at = self._own_part(owner)
+            climbed[owner], owner = (problem, forked_at), parent
+        first = self._parents.get(owner) if owner else None
+        for owner, (problem, forked_at) in reversed(climbed.items()):
+            inherited = first if first and (first.version or 0) <= forked_at else None
+            first = _earliest([problem, inherited])
+            if owner != stream:
+                self._parents[owner] = first
+        return first
+
+    def _own_part(self, stream: StreamId) -> tuple[Problem | None, StreamId | None, int]:
+        """The stream's own problem, its parent, and the version at which it was forked."""
+        # The head comes first, so that a commit which lands meanwhile is not taken for a cut tail.
+        head, rows = self._store.head(stream.name), rows_of(self._store, stream.name)
+        start = list(islice(rows, 1))
+        problem = _check(self._store, stream, head, chain(start, rows), self._erased)
+        opening = header_or_none(start[0][3]) if start else None
+        parent = StreamId.parse(opening.parent) if opening and opening.parent else None
+        if not opening or not parent or (problem and problem.version == start[0][1]):
+            return problem, None, 0
+        at, reason = opening.version - 1, "the event that was forked is changed or missing"
+        joint = self._store.read(parent.name, at, at)
+        if not joint or hash_of(joint[0][3]) != opening.prev:
+            broken = Problem(parent, at, reason, "changed" if joint else "missing")
+            problem = _earliest([problem, broken])
+        return problem, parent, at
+
+
+def diagnose_own(store: Store, stream: StreamId) -> Problem | None:
+    """Check a stream, but not what it inherits."""
+    head, rows = store.head(stream.name), rows_of(store, stream.name)
+    return _check(store, stream, head, rows, ErasedVersions(store))
+
+
+def opening_of(store: Store, stream: StreamId) -> Header | None:
+    """The header of the first row that the stream holds, unverified."""
+    rows = store.read(stream.name, FIRST, LAST, 1)
+    return header_or_none(rows[0][3]) if rows else None
+
+
+def _earliest(problems: Iterable[Problem | None]) -> Problem | None:
+    return min(filter(None, problems), key=lambda problem: problem.version or 0, default=None)
+
+
+def _check(
+    store: Store, stream: StreamId, head: Head | None, rows: Iterable[Row], erased: ErasedVersions
+) -> Problem | None:
+    last: Row | None = None
+    last_hash, records = b"", ((row, header_or_none(row[3])) for row in rows)
+    for this, following in pairwise(chain(records, [None])):
+        assert this is not None
+        row, header = this
+        position, version, _, stored, _ = row
+        if head is None or version > head.version:
+            head = store.head(stream.name)  # A commit may have landed since it was read.
+            if head and version > head.version and (last is None or version == last[1] + 1):
+                reason = "the event lies beyond the stream's head"
+                return Problem(stream, version, reason, "changed")
+        if last and version != last[1] + 1:
+            return Problem(stream, last[1] + 1, _MISSING, "missing")
+        if fault := fault_in(stream, row, header, erased):
+            return Problem(stream, version, fault, "changed")
+        assert header is not None
+        if last is None and version != 1 and not header.parent:
+            return Problem(stream, version - 1, _MISSING, "missing")
+        if last and header.prev != last_hash:
+            # One of the two was changed. If what follows vouches for this one, it was the other.
+            vouched = hash_of(stored) == _expected_hash(following and following[1], head, version)
+            culprit = last[1] if vouched else version
+            return Problem(stream, culprit, "the header was changed", "changed")
+        # A store that gives no positions gives 0 for all.
+        if position < 0 or (last and position == 0 < last[0]):
+            return Problem(stream, version, _OUT_OF_PLACE, "moved")
+        if last and (position < last[0] or last[0] == 0 < position):
+            return Problem(stream, last[1], _OUT_OF_PLACE, "moved")
+        last, last_hash = row, hash_of(stored)
+    return _check_end(stream, head, last, last_hash)
+
+
+def fault_in(
+    stream: StreamId, row: Row, header: Header | None, erased: ErasedVersions
+) -> str | None:
+    """What is wrong with one record, seen alone."""
+    _, version, topic, _, body = row
+    if header is None:
+        return "the header was changed and cannot be read"
+    if header.stream != stream.name:
+        return "the event belongs to another stream, or its header was changed"
+    if header.version != version:
+        return f"the event is out of order: its header says version {header.version}"
+    if header.type != topic:
+        return "the event's type was changed"
+    if body is None:
+        accounted_for = erased.include(stream, version)
+        return None if accounted_for else "the body is missing, and no erasure accounts for it"
+    if hash_of(body) != header.digest:
+        return "the content was changed"
+    return None
+
+
+def misfiled(
+    store: Store, stream: StreamId | None, row: Row, header: Header | None
+) -> Problem | None:
+    """Damage that `diagnose` cannot see: a row in the global order that its stream lacks."""
+    position, version = row[:2]
+    if stream and any(found[0] == position for found in store.read(stream.name, version, version)):
+        return None
+    if header and (rightful := StreamId.parse(header.stream)):
+        reason = "the event is filed under another name or version"
+        return Problem(rightful, header.version, reason, "changed")
+    return Problem(None, None, f"the row at position {position} belongs to no stream", "changed")
+
+
+def _expected_hash(following: Header | None, head: Head | None, version: int) -> bytes | None:
+    if head and head.version == version:
+        return head.hash
+    return following.prev if following else None
+
+
+def _check_end(
+    stream: StreamId, head: Head | None, last: Row | None, last_hash: bytes
+) -> Problem | None:
+    if last is None:
+        return head and Problem(stream, 1, "every event of the stream is missing", "missing")
+    version = last[1]
+    if head is None:
+        reason = "the stream's head is missing, so its end is unproven"
+        return Problem(stream, version, reason, "missing")
+    if head.version > version:
+        reason = f"the tail is missing, up to version {head.version}"
+        return Problem(stream, version + 1, reason, "missing")
+    if head.hash != last_hash:
+        return Problem(stream, version, "the header, or the stream's head, was changed", "changed")
+    if (header := header_or_none(last[3])) and header.more:
+        return Problem(stream, version + 1, "the rest of the last commit is missing", "missing")
+    return None
 
 
 class Verified(NamedTuple):

@@ -1,7 +1,7 @@
 """A store is an eventsourcing recorder, plus heads, fast range reads and a log id."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
@@ -10,8 +10,7 @@ from eventsourcing.persistence import ApplicationRecorder, Notification, StoredE
 
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure.record.layout import join
-from turnledger_infrastructure.views.base import Views
-from turnledger_infrastructure.views.sqlite import SqliteViews
+from turnledger_infrastructure.stores.views import Views
 
 FIRST, LAST = -(2**62), 2**62
 LAST_POSITION = 2**63 - 2
@@ -101,9 +100,9 @@ class Store(ApplicationRecorder):
         """The file whose permissions say who may read the log."""
         return None
 
-    def _default_views(self) -> Views:
-        """Where views go when the ledger is given no `views`."""
-        return SqliteViews(None)
+    def _default_views(self) -> Views | None:
+        """Where views go when the ledger is given no `views`. None keeps them in memory."""
+        return None
 
     @abstractmethod
     def close(self) -> None:
@@ -161,3 +160,39 @@ def every_notification(store: Store, after: int = 0) -> Iterator[Notification]:
     while page := store.select_notifications(after + 1, _PAGE):
         yield from page
         after = page[-1].id
+
+
+_FIRST_ROWS, _MOST_ROWS, _MOST_BYTES = 16, 128, 8 * 2**20
+
+
+def in_log_order(
+    store: Store, after: int = 0, *, count: int = LAST, topics: Sequence[str] = ()
+) -> Iterator[Notification]:
+    limit = min(_FIRST_ROWS, count)
+    while limit and (page := store.select_notifications(after + 1, limit, topics=topics)):
+        yield from page
+        if len(page) < limit:
+            return
+        after, count = page[-1].id, count - len(page)
+        limit = min(_next_limit(limit, (len(found.state) for found in page)), count)
+        del page  # Or it would still be held while the next is read.
+
+
+def rows_of(store: Store, stream: str, first: int = FIRST, *, desc: bool = False) -> Iterator[Row]:
+    last, limit = LAST, _FIRST_ROWS
+    while rows := store.read(stream, first, last, limit, desc=desc):
+        yield from rows
+        if len(rows) < limit:
+            return
+        first, last = (first, rows[-1][1] - 1) if desc else (rows[-1][1] + 1, last)
+        limit = _next_limit(limit, map(_size, rows))
+        del rows
+
+
+def _size(row: Row) -> int:
+    return len(row[3]) + len(row[4] or b"")
+
+
+def _next_limit(limit: int, sizes: Iterable[int]) -> int:
+    """A store counts rows and not bytes, so the last page has to speak for the next."""
+    return max(1, min(limit * 2, _MOST_ROWS, _MOST_BYTES // (max(sizes) + 1)))

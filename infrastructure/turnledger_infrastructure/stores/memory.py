@@ -14,7 +14,7 @@ from turnledger_domain.runs import Runs
 from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.record.layout import split
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, as_notification
-from turnledger_infrastructure.urls import EXAMPLES
+from turnledger_infrastructure.stores.urls import EXAMPLES
 
 _version = itemgetter(1)
 

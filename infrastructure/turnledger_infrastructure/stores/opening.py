@@ -1,4 +1,4 @@
-"""Maps a URL's scheme to a store: one of ours, or one that another package registers."""
+"""Maps a URL to a store or to views: one of ours, or a store that another package registers."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,9 @@ from typing import TypeAlias, cast
 
 from turnledger_domain.errors import InvalidArgument
 from turnledger_infrastructure.stores.base import Store
-from turnledger_infrastructure.urls import EXAMPLES
+from turnledger_infrastructure.stores.sqlite.views import SqliteViews
+from turnledger_infrastructure.stores.urls import EXAMPLES, path_in
+from turnledger_infrastructure.stores.views import Views
 
 ENTRY_POINT_GROUP = "turnledger.stores"
 
@@ -16,13 +18,14 @@ Opener: TypeAlias = Callable[..., Store]
 
 # Each module has an `open_url`, and is imported only when its scheme is used.
 _BUILT_IN = {
-    "sqlite": "sqlite",
+    "sqlite": "sqlite.store",
     "memory": "memory",
     "jsonl": "jsonl",
-    "postgresql": "postgres",
-    "postgresql+psycopg": "postgres",
-    "postgres": "postgres",
+    "postgresql": "postgres.store",
+    "postgresql+psycopg": "postgres.store",
+    "postgres": "postgres.store",
 }
+_POSTGRES = ("postgresql://", "postgresql+psycopg://", "postgres://")
 
 
 def open_store(url: object, *, create: bool) -> Store:
@@ -42,4 +45,20 @@ def _opener(scheme: str) -> Opener:
     raise InvalidArgument(
         f"There is no store for {scheme}:// URLs. Install a package that adds one, "
         f"or use {EXAMPLES}."
+    )
+
+
+def open_views(url: object) -> Views:
+    if url == "memory://":
+        return SqliteViews(None)
+    if isinstance(url, str) and url.startswith("sqlite://"):
+        return SqliteViews(path_in(url), ours=False)
+    if isinstance(url, str) and url.startswith(_POSTGRES):
+        # psycopg is an extra, and slow to import.
+        from turnledger_infrastructure.stores.postgres.database import Database
+        from turnledger_infrastructure.stores.postgres.views import PostgresViews
+
+        return PostgresViews(Database.at(url, {}))
+    raise InvalidArgument(
+        "Views go in a sqlite:///file, a postgresql://host/database or memory://."
     )

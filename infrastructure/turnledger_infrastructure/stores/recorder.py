@@ -19,8 +19,8 @@ from turnledger_domain.errors import InvalidArgument, StoreError, Unsupported, c
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure import forks
 from turnledger_infrastructure.record.layout import hash_of, split
-from turnledger_infrastructure.sqlite_database import inherited
 from turnledger_infrastructure.stores.base import FIRST, LAST, Advance, Head, Row, Store
+from turnledger_infrastructure.stores.sqlite.database import inherited
 
 _PAGE = 500
 

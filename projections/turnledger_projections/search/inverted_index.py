@@ -1,14 +1,202 @@
 """Which passages of a tenant hold a phrase. No tenant's stems are another's."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from math import log
 
-from sqlalchemy import BigInteger, Column, Connection, TextualSelect, func, select
+import msgspec
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Column,
+    Connection,
+    Double,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    TextClause,
+    TextualSelect,
+    func,
+    select,
+    text,
+)
 
 from turnledger_projections.columns import AnyText, is_postgres
 from turnledger_projections.projection import BadRows, Projection
-from turnledger_projections.search.bm25 import Sought, Totals
-from turnledger_projections.search.full_text import FullText
-from turnledger_projections.search.postings import Postings
+from turnledger_projections.search.bm25 import B_TO_PICK, K1, Sought, Totals
+
+_ROWS_AT_ONCE = 20_000
+
+_GIVEN = """
+    json_to_recordset(CAST(:rows AS json))
+        AS given (stem text, position bigint, length integer, places integer[])
+"""
+_ADD = f"INSERT INTO {{postings}} (stem, position, length, places) SELECT * FROM {_GIVEN}"
+_REMOVE = f"""
+    DELETE FROM {{postings}} AS held USING {_GIVEN}
+    WHERE held.stem = given.stem COLLATE "C" AND held.position = given.position
+"""
+
+# A phrase occurs wherever each of its stems stands at its own step from one starting place.
+_COUNTED = """
+    WITH found AS (
+        SELECT phrase, step, size, position, length, places
+        FROM unnest(CAST(:stems AS text[]), CAST(:phrases AS integer[]),
+                    CAST(:steps AS integer[]), CAST(:sizes AS integer[]))
+            AS wanted (stem, phrase, step, size)
+        JOIN {postings} USING (stem)
+        WHERE {postings}.stem = ANY(CAST(:stems AS text[]))
+    ), counted AS (
+        SELECT phrase, position, length, cardinality(places) AS times FROM found WHERE size = 1
+        UNION ALL
+        SELECT phrase, position, length, count(*) FROM (
+            SELECT phrase, position, length FROM found, unnest(places) AS place WHERE size > 1
+            GROUP BY phrase, position, length, size, place - step HAVING count(*) = size
+        ) AS occurrences GROUP BY phrase, position, length
+    )
+"""
+_HOLDERS = f"{_COUNTED} SELECT phrase, count(*) FROM counted GROUP BY phrase"
+_SCORES = f"""{_COUNTED}
+    SELECT position, sum(
+        (CAST(:weights AS float8[]))[phrase + 1] * times
+        / (times + {K1} * (1 - {B_TO_PICK} + {B_TO_PICK} * length / CAST(:average AS float8)))
+        ORDER BY phrase
+    ) AS score
+    FROM counted GROUP BY position HAVING bool_or((CAST(:leads AS boolean[]))[phrase + 1])
+"""
+
+
+class Postings:
+    def __init__(self, name: str) -> None:
+        self._postings = Table(
+            name,
+            MetaData(),
+            Column("stem", Text(collation="C"), primary_key=True),
+            Column("position", BigInteger, primary_key=True),
+            Column("length", Integer, nullable=False),
+            Column("places", ARRAY(Integer), nullable=False),
+        )
+
+    def create(self, connection: Connection) -> None:
+        self._postings.create(connection, checkfirst=True)
+
+    def drop(self, connection: Connection) -> None:
+        self._postings.drop(connection, checkfirst=True)
+
+    def probe(self, connection: Connection) -> None:
+        connection.execute(self._postings.select().limit(0))
+
+    def add(self, connection: Connection, texts: Mapping[int, str]) -> None:
+        self._write(connection, _ADD, texts)
+
+    def remove(self, connection: Connection, texts: Mapping[int, str]) -> None:
+        self._write(connection, _REMOVE, texts)
+
+    def purge(self, connection: Connection) -> None:
+        """Deleted rows are left to the server's vacuum."""
+
+    def holders(self, connection: Connection, phrases: Sequence[str]) -> list[int]:
+        counts = dict[int, int](connection.execute(self._asking(_HOLDERS, phrases)).all())
+        return [counts.get(number, 0) for number in range(len(phrases))]
+
+    def scores(self, sought: Sequence[Sought], store: Totals) -> TextualSelect:
+        """The `position` and `score` of each candidate, in the order that SQLite gives them."""
+        statement = self._asking(_SCORES, [each.phrase for each in sought]).bindparams(
+            weights=[each.weight for each in sought],
+            leads=[each.leads for each in sought],
+            average=store.average,
+        )
+        return statement.columns(position=BigInteger, score=Double)
+
+    def _write(self, connection: Connection, sql: str, texts: Mapping[int, str]) -> None:
+        statement, rows = text(sql.format(postings=self._postings.name)), _rows(texts)
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            connection.execute(statement, {"rows": msgspec.json.encode(some).decode()})
+
+    def _asking(self, sql: str, phrases: Sequence[str]) -> TextClause:
+        wanted = [
+            (stem, number, step, len(stems))
+            for number, stems in enumerate(map(str.split, phrases))
+            for step, stem in enumerate(stems)
+        ]
+        columns = map(list, zip(*wanted, strict=True))
+        given = dict(zip(("stems", "phrases", "steps", "sizes"), columns, strict=True))
+        return text(sql.format(postings=self._postings.name)).bindparams(**given)
+
+
+def _rows(texts: Mapping[int, str]) -> Iterator[dict[str, object]]:
+    for position, stemmed in texts.items():
+        stems, found = stemmed.split(), defaultdict[str, list[int]](list)
+        for place, stem in enumerate(stems):
+            found[stem].append(place)
+        for stem, places in found.items():
+            yield {"stem": stem, "position": position, "length": len(stems), "places": places}
+
+
+class FullText:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def create(self, connection: Connection) -> None:
+        connection.exec_driver_sql(
+            f"CREATE VIRTUAL TABLE {self._name} USING fts5(stems, content = '', tokenize = ascii)"
+        )
+        # Merging eight parts at a time, in place of four, rewrites each stem fewer times.
+        name = self._name
+        connection.exec_driver_sql(f"INSERT INTO {name} ({name}, rank) VALUES ('automerge', 8)")
+
+    def drop(self, connection: Connection) -> None:
+        connection.exec_driver_sql(f"DROP TABLE IF EXISTS {self._name}")
+
+    def probe(self, connection: Connection) -> None:
+        connection.exec_driver_sql(f"SELECT stems FROM {self._name} LIMIT 0")
+
+    def add(self, connection: Connection, texts: Mapping[int, str]) -> None:
+        statement = f"INSERT INTO {self._name} (rowid, stems) VALUES (?, ?)"
+        connection.exec_driver_sql(statement, list(texts.items()))
+
+    def remove(self, connection: Connection, texts: Mapping[int, str]) -> None:
+        name = self._name
+        statement = f"INSERT INTO {name} ({name}, rowid, stems) VALUES ('delete', ?, ?)"
+        connection.exec_driver_sql(statement, list(texts.items()))
+
+    def purge(self, connection: Connection) -> None:
+        """FTS5 only marks stems as deleted, until it merges the parts of its index."""
+        connection.exec_driver_sql(f"INSERT INTO {self._name} ({self._name}) VALUES ('optimize')")
+
+    def holders(self, connection: Connection, phrases: Sequence[str]) -> list[int]:
+        count = f"SELECT count(*) FROM {self._name} WHERE {self._name} MATCH ?"
+        return [connection.exec_driver_sql(count, (f'"{p}"',)).scalar_one() for p in phrases]
+
+    def scores(self, sought: Sequence[Sought], store: Totals) -> TextualSelect:
+        """The `position` and `score` of each candidate."""
+        name, shares, given = self._name, [], dict[str, object]()
+        for n, each in enumerate(sought):
+            # With the plus, FTS5 is not asked for each row by id, and so counts holders only once.
+            led = "" if each.leads else "AND +rowid IN led"
+            shares.append(
+                f"SELECT rowid AS position, -bm25({name}) * :weight{n} AS share FROM {name} "
+                f"WHERE {name} MATCH :phrase{n} {led}"
+            )
+            given[f"phrase{n}"] = f'"{each.phrase}"'
+            given[f"weight{n}"] = each.weight / _own_weight(each.holders, store)
+        given["leading"] = " OR ".join(f'"{each.phrase}"' for each in sought if each.leads)
+        # The limit stops SQLite from moving bm25() inside sum(), where it cannot be called.
+        statement = f"""
+            WITH led AS (SELECT rowid FROM {name} WHERE {name} MATCH :leading)
+            SELECT position, sum(share) AS score FROM ({" UNION ALL ".join(shares)} LIMIT -1)
+            GROUP BY position
+        """
+        return text(statement).bindparams(**given).columns(position=BigInteger, score=Double)
+
+
+def _own_weight(holders: int, store: Totals) -> float:
+    """What `bm25()` multiplies by. It counts the passages of every tenant, so it is divided out."""
+    rarity = (store.passages - holders + 0.5) / (holders + 0.5)
+    return log(rarity) if rarity > 1 else 1e-6
+
 
 # A query's rarest phrases bring the first candidates, until they have this many holders.
 ENOUGH_HOLDERS = 5_000

@@ -14,13 +14,12 @@ from sqlalchemy.exc import OperationalError
 from turnledger_domain.events import Recorded
 from turnledger_projections.columns import AnyText, insert, position_key, row_limit
 from turnledger_projections.projection import BadRows
-from turnledger_projections.search.analyzer import query_phrases
+from turnledger_projections.search.analyzer import Stemmer, query_phrases, stems
 from turnledger_projections.search.bm25 import Candidates, Sought, Tally, leading_down_to
 from turnledger_projections.search.inverted_index import InvertedIndex, length
 from turnledger_projections.search.passage_index import PassageIndex
 from turnledger_projections.search.passages import Coverage
 from turnledger_projections.search.query import Pointer, SearchQuery
-from turnledger_projections.search.stemming import Stemmer, stems
 
 FEW_PASSAGES = 5_000
 _SPARE_CANDIDATES = 1_000

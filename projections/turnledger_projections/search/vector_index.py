@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from hashlib import sha256
 
+import numpy as np
 from sqlalchemy import Column, Connection, LargeBinary
 
 from turnledger_domain.errors import InvalidArgument
@@ -13,10 +14,42 @@ from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_id
 from turnledger_projections.columns import insert, of_sessions, position_key
 from turnledger_projections.projection import Apply
-from turnledger_projections.search import vectors
 from turnledger_projections.search.passage_index import PassageIndex
 from turnledger_projections.search.passages import Coverage
 from turnledger_projections.search.query import Pointer, SearchQuery
+
+# Models read only the start of a text, and a service may refuse a long one.
+_MOST_CHARACTERS = 2000
+_STORED = "<f4"
+
+
+def embed(embedder: Embedder, texts: Sequence[str]) -> list[bytes]:
+    if not texts:
+        return []
+    returned = embedder.embed([text[:_MOST_CHARACTERS] for text in texts])
+    try:
+        matrix = np.asarray(returned, dtype=np.float64)
+    except (TypeError, ValueError):
+        matrix = np.empty(0)
+    if matrix.ndim != 2 or len(matrix) != len(texts) or not matrix.size:
+        raise InvalidArgument("embed() must return one vector for each text, all of one size.")
+    if not np.isfinite(matrix).all():
+        raise InvalidArgument("embed() returned a number that is not finite.")
+    lengths = np.linalg.norm(matrix, axis=1, keepdims=True)
+    return [row.tobytes() for row in (matrix / np.where(lengths, lengths, 1)).astype(_STORED)]
+
+
+def cosines_between(query: bytes, vectors: Sequence[bytes]) -> list[float]:
+    if any(not isinstance(vector, bytes) or len(vector) != len(query) for vector in vectors):
+        raise InvalidArgument(
+            "The stored vectors are not of the size that the embedder now returns. "
+            "Give a changed model a new name, or rebuild the views."
+        )
+    matrix = np.frombuffer(b"".join(vectors), _STORED).reshape(len(vectors), -1)
+    # A matrix product may round equal rows differently, and so break ties by chance.
+    found: list[float] = (matrix * np.frombuffer(query, _STORED)).sum(axis=1).tolist()
+    return found
+
 
 _CANDIDATES = 100
 _ROWS_AT_ONCE = 2000
@@ -41,7 +74,7 @@ class VectorIndex(PassageIndex):
         )
 
     def embed(self, query: str) -> bytes:
-        return vectors.embed(self._embedder, [query])[0]
+        return embed(self._embedder, [query])[0]
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         self._prepare(events)(connection, events)
@@ -53,7 +86,7 @@ class VectorIndex(PassageIndex):
             for position, passage in passages
             if passage and passage.text.strip()
         }
-        embedded = vectors.embed(self._embedder, list(texts.values()))
+        embedded = embed(self._embedder, list(texts.values()))
         return partial(self._store, dict(zip(texts, embedded, strict=True)))
 
     def _store(
@@ -78,7 +111,7 @@ class VectorIndex(PassageIndex):
         nearest: list[tuple[float, Pointer]] = []
         with connection.execute(every.execution_options(yield_per=_ROWS_AT_ONCE)) as result:
             for rows in result.partitions():
-                cosines = vectors.cosines(vector, [row[0] for row in rows])
+                cosines = cosines_between(vector, [row[0] for row in rows])
                 pointers = (Pointer._make(row[1:]) for row in rows)
                 nearest = heapq.nlargest(most + 1, [*nearest, *zip(cosines, pointers, strict=True)])
         # Strictly below the best, or a hundred repeats of one passage would cancel each other out.

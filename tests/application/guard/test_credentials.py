@@ -13,7 +13,7 @@ from support.conversation import FORMATS, calls, result, user
 from support.guarding import Scripted, ask
 from support.provider_server import Failure, reply_body
 from turnledger import Conflict, ContextGuard
-from turnledger.model_calls.credentials import Credentials
+from turnledger.features.model_calls.credentials import Credentials
 
 guard = ContextGuard(window=100_000)
 SECRET = "Zq81xTk40PvLm2"

@@ -30,7 +30,7 @@ from turnledger import (
     Text,
 )
 from turnledger_infrastructure import formats
-from turnledger_infrastructure.formats import notices
+from turnledger_infrastructure.formats import arrangement
 
 guard = ContextGuard(window=3000)
 TOOLS = [{"name": "refund", "description": prose(100), "input_schema": {"type": "object"}}]
@@ -146,7 +146,7 @@ def test_the_same_request_has_another_digest_in_another_session(memory):
 def test_a_request_that_would_come_out_differently_is_never_served(memory, session, monkeypatch):
     session.append(*chat(30))
     converse(session, Scripted(), 1)
-    monkeypatch.setattr(notices, "SUMMARY", "Reworded.")
+    monkeypatch.setattr(arrangement, "SUMMARY", "Reworded.")
     with pytest.raises(ReplayMismatch):
         memory.request("s", 1)
     monkeypatch.setattr(formats, "REVISION", 0)

@@ -158,7 +158,7 @@ def test_a_handoff_happens_once_whoever_asks_and_is_finished_after_a_crash(ledge
     session = ledger.create("s", history=turns(1))
     rival = ledger.resume("s")
     with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
-        crash.setattr("turnledger.memory.handoff._opening", lambda *_: 1 / 0)
+        crash.setattr("turnledger.features.memory.handoff._opening", lambda *_: 1 / 0)
         session.handoff()
     assert len(ledger.sessions()) == 1
     successor = rival.handoff()

@@ -7,6 +7,7 @@ import pytest
 from support.conversation import calls, texts, turns, user
 from support.work import do, planned, refused
 from turnledger import AsyncLedger, Ledger, WorkRuleBroken
+from turnledger.core import sessions
 from turnledger.testing.workers import Worker, team
 
 
@@ -84,11 +85,8 @@ def plan_in(url):
 
 def test_a_kill_between_the_two_writes_leaves_one_child(durable_url):
     def die_before_creating(report):
-        class Doomed(Ledger):
-            def create(self, *arguments, **options):
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        Doomed(durable_url).work("w").delegate("T1", agent="explore")
+        sessions.create = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        Ledger(durable_url).work("w").delegate("T1", agent="explore")
 
     plan_in(durable_url)
     with Worker(die_before_creating) as worker:
@@ -147,7 +145,7 @@ def test_asking_again_finishes_a_handoff_that_a_crash_cut_short(in_memory, monke
     work = planned(in_memory)
     child = work.delegate("T1", agent="explore")
     with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
-        crash.setattr("turnledger.memory.handoff._opening", lambda *_: 1 / 0)
+        crash.setattr("turnledger.features.memory.handoff._opening", lambda *_: 1 / 0)
         child.handoff("next")
     assert work.delegate("T1", agent="explore").id == "next"
 

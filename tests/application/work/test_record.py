@@ -1,12 +1,10 @@
 """A work's stream is replayed, verified, copied, exported, erased and isolated as any other is."""
 
-import ast
 from pathlib import Path
 
 import msgspec
 import pytest
 
-import turnledger
 from support.conversation import sql, user
 from support.work import do, facts, planned, refused, states
 from turnledger import (
@@ -17,9 +15,8 @@ from turnledger import (
     Ledger,
     SessionQuarantined,
     Work,
-    extend,
 )
-from turnledger.work.events import WORK_EVENTS
+from turnledger_domain.work.events import WORK_EVENTS
 
 SECRET = "zebra"
 
@@ -207,25 +204,3 @@ def test_a_name_that_another_user_takes_first_shows_nothing_of_theirs(in_memory,
             reach(late)
         assert (late.version, late.state.notes) == (0, ())
     assert in_memory.work("w").version == 2
-
-
-def test_a_work_is_built_on_the_public_api_alone():
-    public = {"turnledger": turnledger.__all__, "turnledger.extend": extend.__all__}
-    package = Path(turnledger.__file__).parent / "work"
-    nodes = [node for f in package.rglob("*.py") for node in ast.walk(ast.parse(f.read_bytes()))]
-    used, private = [], set()
-    for node in nodes:
-        match node:
-            case ast.ImportFrom(module=module, names=names):
-                used += [(module, alias.name) for alias in names]
-            case ast.Import(names=names):
-                used += [(alias.name, "") for alias in names if alias.name != "turnledger"]
-            case ast.Attribute(value=ast.Name(id="turnledger"), attr=name):
-                used.append(("turnledger", name))
-            case ast.Attribute(attr=name) if name.startswith("_") and not name.endswith("__"):
-                private.add(name)
-    outside = [(m, n) for m, n in used if m.startswith("turnledger") and ".work" not in m]
-    assert [(module, name) for module, name in outside if name not in public.get(module, ())] == []
-    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    stored = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
-    assert private <= {"_replace", *defined, *(getattr(node, "attr", "") for node in stored)}

@@ -7,7 +7,7 @@ import pytest
 
 from support.work import do, planned, states
 from turnledger import AsyncLedger, Work, WorkRuleBroken
-from turnledger.work import events as ev
+from turnledger_domain.work import events as ev
 
 MOVES = {
     "complete": lambda work, task: work.complete(task, evidence="Done"),

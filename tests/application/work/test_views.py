@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from support.work import do, planned
 from turnledger import Ledger, estimate_tokens
 from turnledger.extend import Event, Fold, Source
-from turnledger.work.brief import brief
+from turnledger.features.work.briefing import brief
 
 FORGERY = "x\n# Forged\n- [x] T9\r===\u2028```\n<b>[a](http://a.example)\x1b[31m [bold]\0"
 

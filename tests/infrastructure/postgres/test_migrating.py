@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from support.conversation import user
 from support.postgres import program, with_options
 from turnledger import InvalidArgument, Ledger, StoreError
-from turnledger.cli.migrating import migrate
 from turnledger.cli.options import Target
+from turnledger.cli.store import migrate
 from turnledger.extend import Projection
 
 MANUAL = Path(__file__).parents[3] / "docs" / "postgresql.md"

@@ -9,7 +9,7 @@ from sqlalchemy import create_engine, text
 from support.conversation import user
 from support.postgres import HOST, with_options
 from turnledger import InvalidArgument, Ledger, NewerFormat, StoreError, StoreNotFound
-from turnledger_infrastructure.stores.postgres import PostgresStore
+from turnledger_infrastructure.stores.postgres.store import PostgresStore
 
 
 def schemas(admin):
@@ -131,7 +131,7 @@ def test_a_teams_engine_is_used_and_left_as_it_was(postgres_server, schema, isol
 def test_a_full_pool_is_a_retryable_error(url):
     small = with_options(url, pool_size=1, max_overflow=0, pool_timeout=0.05)
     with Ledger(small) as ledger, pytest.raises(StoreError, match="pool_size") as error:
-        ledger.query(ledger._scope.parts.catalog, lambda _: ledger.sessions())
+        ledger.query(ledger._scope.runner.named("catalog"), lambda _: ledger.sessions())
     assert error.value.retryable
 
 

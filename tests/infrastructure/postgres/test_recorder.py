@@ -7,7 +7,7 @@ from eventsourcing.tests import persistence as library
 
 from turnledger import StoreError
 from turnledger_infrastructure.stores.base import Advance, Head
-from turnledger_infrastructure.stores.postgres import PostgresStore
+from turnledger_infrastructure.stores.postgres.store import PostgresStore
 
 
 class OnPostgres:

@@ -10,7 +10,7 @@ import pytest
 from support.conversation import texts, turns, user
 from support.postgres import PgBouncer, PostgresServer, skip_unless_installed, with_options
 from turnledger import Ledger, StoreError
-from turnledger_infrastructure.stores.postgres import PostgresStore
+from turnledger_infrastructure.stores.postgres.store import PostgresStore
 
 WRITER = """
     session = Ledger(sys.argv[1]).create()
@@ -82,7 +82,7 @@ def test_restarts_under_load_lose_and_repeat_nothing_even_without_synchronous_co
                 wait_until(lambda goal=goal: written() > goal)
                 assert len(ledger.sessions()) == 4
                 server.restart(crash=crash)
-        store = ledger._scope.parts.store
+        store = ledger._scope.log.store
         [(*_, body)] = store.read("default/session/s0", 2, 2)
         store.blank("default/session/s0", ((2, 2),))
         server.restart(crash=True)
@@ -129,7 +129,7 @@ def test_a_frozen_writer_holds_up_no_append(url, python, wait_until):
     frozen.stdin.close()
     # Its locks would outlast our patience, if it could hold any.
     with Ledger(with_options(url, lock_timeout=5)) as ledger:
-        session, store = ledger.create("s"), ledger._scope.parts.store
+        session, store = ledger.create("s"), ledger._scope.log.store
         for _ in range(25):
             position = store.max_notification_id()
             wait_until(lambda position=position: store.max_notification_id() > position)

@@ -10,7 +10,7 @@ import pytest
 
 from support.conversation import assistant, texts, user
 from turnledger import Ledger, StoreError
-from turnledger.testing.records import bodies_of, commit, head_at, record
+from turnledger.testing.support import bodies_of, commit, head_at, record
 from turnledger.testing.workers import Worker
 from turnledger_infrastructure.stores.base import Advance
 from turnledger_infrastructure.stores.jsonl import JsonlStore

@@ -7,7 +7,7 @@ import pytest
 
 from support.conversation import texts, user
 from turnledger import Ledger, SessionQuarantined, StoreError
-from turnledger.testing.records import head_at, record
+from turnledger.testing.support import head_at, record
 from turnledger_infrastructure.stores.base import Advance
 from turnledger_infrastructure.stores.jsonl import rebuild_order
 
@@ -153,13 +153,13 @@ def test_a_damaged_session_can_be_erased(files, clock, change, version):
 @pytest.mark.parametrize("damaged", [3, 4])
 def test_blanking_reaches_text_in_a_damaged_line_and_spares_sound_ones(jsonl, files, how, damaged):
     files.edit(files.events("s"), at(damaged, CHANGES[how]))
-    jsonl._scope.parts.store.blank("default/session/s", ((4, 4),))
+    jsonl._scope.log.store.blank("default/session/s", ((4, 4),))
     stored = files.events("s").read_bytes()
     assert [text for text in ("q0", "q1", "q2") if f'"{text}"'.encode() in stored] == ["q0", "q2"]
 
 
 def test_an_append_to_a_stream_that_lost_its_head_hides_none_of_its_events(jsonl, files):
-    store, name = jsonl._scope.parts.store, "default/session/s"
+    store, name = jsonl._scope.log.store, "default/session/s"
     files.head("s").unlink()
     store.insert_events([record(name, 8)], advance=Advance(name, None, head_at(8)))
     assert [row[1] for row in store.read(name, 3, 4)] == [3, 4]
@@ -172,7 +172,7 @@ def test_a_scrub_removes_the_tails_and_drafts_of_those_streams_alone(jsonl, file
     files.extend(files.events("s"), b"swordfish, not yet set aside")
     files.events("s").with_suffix(".jsonl.tmp").write_text("swordfish")
     (files.root / "set-aside" / f"{files.events('never-began').name}.0").write_text("swordfish")
-    jsonl._scope.parts.store.scrub(["default/session/s"])
+    jsonl._scope.log.store.scrub(["default/session/s"])
     assert (files.holding("swordfish"), files.set_aside()) == ([], [b"theirs"])
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from support.conversation import texts, user
 from turnledger import Ledger, NewerFormat, StoreError, StoreNotFound
-from turnledger.testing.records import commit
-from turnledger_infrastructure.stores.jsonl import JsonlStore, locking
+from turnledger.testing.support import commit
+from turnledger_infrastructure.stores.jsonl import JsonlStore, folder
 from turnledger_infrastructure.stores.jsonl.folder import file_name
 
 
@@ -97,8 +97,8 @@ def test_a_store_from_a_later_release_is_not_opened(jsonl, files):
 
 
 def test_a_stuck_writer_makes_writers_time_out_and_holds_up_no_reader(jsonl, files, monkeypatch):
-    monkeypatch.setattr(locking, "BUSY_SECONDS", 0.05)
-    with locking.FolderLock(files.root).held():
+    monkeypatch.setattr(folder, "BUSY_SECONDS", 0.05)
+    with folder.FolderLock(files.root).held():
         session = jsonl.resume("s")
         with pytest.raises(StoreError, match="locked") as error:
             session.append(user("wait"))

@@ -13,7 +13,7 @@ from support.adapters import die
 from turnledger.testing import StoreConformance
 from turnledger_infrastructure.stores.jsonl import JsonlStore
 from turnledger_infrastructure.stores.memory import MemoryStore
-from turnledger_infrastructure.stores.sqlite import SqliteStore
+from turnledger_infrastructure.stores.sqlite.store import SqliteStore
 
 
 class Sqlite(SqliteStore):

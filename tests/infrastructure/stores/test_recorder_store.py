@@ -9,7 +9,7 @@ from eventsourcing.sqlite import SQLiteApplicationRecorder, SQLiteDatastore
 
 from support.conversation import sql, texts, turns, user
 from turnledger import InvalidArgument, Ledger, SessionQuarantined, StoreError, Unsupported
-from turnledger.testing.records import commit
+from turnledger.testing.support import commit
 from turnledger_infrastructure.stores.recorder import RecorderStore
 
 

@@ -300,7 +300,7 @@ def test_no_write_is_lost_when_savers_and_threads_race(on_disk):
 
 
 def test_late_turns_write_and_read_no_more_than_early_ones(on_disk, monkeypatch):
-    store, rows = on_disk._scope.parts.store, []
+    store, rows = on_disk._scope.log.store, []
     read = store.read
     monkeypatch.setattr(store, "read", lambda *a, **k: rows.extend(got := read(*a, **k)) or got)
     graph, totals = chain(LedgerSaver(on_disk), model), []

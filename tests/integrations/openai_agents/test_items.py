@@ -158,7 +158,7 @@ async def test_a_turn_reads_no_old_events_and_none_on_the_event_loop(monkeypatch
     ledger, reads = Ledger("memory://"), []
     session = LedgerSession("s", ledger)
     await session.add_items([said("old")] * 50)
-    store = ledger._scope.parts.store
+    store = ledger._scope.log.store
     read = store.read
 
     def counted(*arguments, **options):

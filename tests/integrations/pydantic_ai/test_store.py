@@ -16,7 +16,7 @@ from support.adapters import (
     times_stored,
 )
 from turnledger import Ledger, Message
-from turnledger.integrations.pydantic_ai import LedgerConversationStore, sharing
+from turnledger.integrations.pydantic_ai import LedgerConversationStore, delete
 
 PICTURE = BinaryImage(b"\xff\xfe\xfd picture", media_type="image/png")
 
@@ -297,7 +297,7 @@ async def test_a_fork_that_was_cut_short_can_be_made_again(monkeypatch):
     store = LedgerConversationStore(Ledger("memory://"))
     await stored(store, "a", asked("shared"))
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr(sharing, "borrow", lambda *_: 1 / 0)
+        broken.setattr("turnledger.integrations.pydantic_ai.store.borrow", lambda *_: 1 / 0)
         await store.fork("a", new_conversation_id="b")
     assert [record.conversation_id for record in await store.list_conversations()] == ["a"]
     await store.fork("a", new_conversation_id="b")
@@ -309,7 +309,7 @@ async def test_a_delete_that_was_cut_short_is_finished_by_the_next(monkeypatch):
     store = LedgerConversationStore(ledger := Ledger("memory://"))
     await stored(store, "a", asked("hi"))
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr(sharing, "sharers", lambda *_: 1 / 0)
+        broken.setattr(delete, "sharers_of", lambda *_: 1 / 0)
         await store.delete("a")
     assert await store.load("a") is None
     with pytest.raises(ConversationConflict, match="delete it again"):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from turnledger import Compaction, ContextGuard, ContextSize, Ledger, Message, SessionHandle
-from turnledger.cli.chat.endpoint import Endpoint, NoReply
+from turnledger.cli.chat.provider import Endpoint, NoReply
 from turnledger.cli.chat.terminal import Terminal
 from turnledger.cli.chat.tools import TOOLS, Fetch, Memory, answer
-from turnledger.printable import counted, one_line
+from turnledger.text.escape import counted, one_line
 
 # The guard clips an exchange's results to a quarter of the room. Half of that allows for a
 # tokenizer that counts higher than the estimate.

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from turnledger import ContextSize
-from turnledger.printable import printable
+from turnledger.text.escape import printable
 
 _PROMPT = "> "
 _GAUGE_WIDTH = 20

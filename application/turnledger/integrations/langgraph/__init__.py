@@ -1,6 +1,6 @@
 """A LangGraph checkpointer. docs/langgraph.md shows it in use."""
 
-from turnledger.integrations._link import require_extra
+from turnledger.integrations._shared import require_extra
 
 require_extra("langgraph.checkpoint.base", "langgraph")
 

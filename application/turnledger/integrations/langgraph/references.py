@@ -1,19 +1,149 @@
 """Packs values with references in place of messages and their text, and follows them again."""
 
 import json
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import Any
 
 import msgspec
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple, writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from turnledger.extend import checked_text
-from turnledger.integrations.langgraph.content import joined_text
-from turnledger.integrations.langgraph.events import Span, Spelled
-from turnledger.integrations.langgraph.intake import Intake
-from turnledger.integrations.langgraph.messages import dict_for_erased, is_message, restore
-from turnledger.integrations.langgraph.packing import Packer, Unpacker, equal
-from turnledger.integrations.langgraph.thread import Thread
+from turnledger import Message
+from turnledger.extend import checked_text, original_of
+from turnledger.integrations.langgraph.events import Listed, Span, Spelled
+from turnledger.integrations.langgraph.messages import (
+    Packer,
+    Unpacker,
+    describe,
+    dict_for_erased,
+    equal,
+    is_message,
+    joined_text,
+    ledger_message,
+    meant_by,
+    restore,
+    same,
+)
+from turnledger.integrations.langgraph.thread import Quotable, Step, Thread
+
+_MOST_RANGES = 8
+
+
+class Intake:
+    """The `new` messages will follow version `after`. `edits` maps some to what they replace.
+
+    `meant` has the version and content for each string, pair or dict, by the object's identity.
+    """
+
+    def __init__(self, thread: Thread, after: int, serde: SerializerProtocol) -> None:
+        self.thread, self.serde, self._after = thread, serde, after
+        self.new: dict[int, Message] = {}
+        self.edits: dict[int, int] = {}
+        self.ids: dict[int, str] = {}
+        self.lists: list[Listed] = []
+        self.spellings: dict[int, Spelled] = {}
+        self.meant: dict[int, tuple[int, Any]] = {}
+        self._by_id: dict[str, list[int]] = {}
+        self._quotable = Quotable()
+        self._nameless: set[int] = set()
+
+    def take(self, items: Iterable[Any], *, apart_from: Iterable[int] = ()) -> list[int]:
+        """What is no message is left out. One with no id goes by its content, and may repeat."""
+        versions, taken = [], set(apart_from)
+        for item in items:
+            if not (message := item if is_message(item) else meant_by(item)):
+                continue
+            versions.append(self._familiar(message) or self._find(message, taken, message is item))
+            taken.add(versions[-1])
+            if message is not item:
+                self.meant[id(item)] = versions[-1], message.content
+        return versions
+
+    def message(self, version: int) -> Message:
+        return self.new.get(version) or self.thread.messages[version]
+
+    def id_of(self, version: int) -> str | None:
+        return self.ids.get(version) or self.thread.id_of(version)
+
+    def saying(self, text: str) -> list[int]:
+        return self.thread.quotable.by_text.get(text, []) + self._quotable.by_text.get(text, [])
+
+    def calls(self, id: str) -> list[tuple[int, int]]:
+        return self.thread.quotable.by_call.get(id, []) + self._quotable.by_call.get(id, [])
+
+    def span(self, versions: Sequence[int]) -> Span:
+        span = Span(self._ranges(versions))
+        if len(span.ranges) <= _MOST_RANGES:
+            return span
+        if number := self.thread.list_from.get(versions[0]):
+            start = self.thread.versions(Span((), number))
+            if start == versions[: len(start)]:
+                span = Span(self._ranges(versions[len(start) :]), number)
+        if len(span.ranges) <= _MOST_RANGES:
+            return span
+        if Listed(span) not in self.lists:
+            self.lists.append(Listed(span))
+        return Span((), len(self.thread.lists) + self.lists.index(Listed(span)) + 1)
+
+    def _ranges(self, versions: Sequence[int]) -> tuple[tuple[int, int], ...]:
+        order, previous = self.thread.order, -2
+        ranges: list[tuple[int, int]] = []
+        for version in versions:
+            rank = bisect_left(order, version) + max(version - self._after - 1, 0)
+            ranges.append((ranges.pop()[0] if rank == previous + 1 else version, version))
+            previous = rank
+        return tuple(ranges)
+
+    def _familiar(self, message: BaseMessage) -> int | None:
+        """Nodes change messages in place, so having seen the object before proves nothing."""
+        thread = self.thread
+        for version in reversed(thread.by_id.get(message.id or "", ())):
+            if version not in thread.examples:
+                thread.examples[version] = restore(thread.messages[version], message.id, self.serde)
+            if same(thread.examples[version], message):
+                return version
+        return None
+
+    def _find(self, message: BaseMessage, taken: set[int], exact: bool) -> int:
+        """What came as a string, pair or dict need not be `exact` in having no id."""
+        id = None if message.id is None else checked_text(str(message.id), "message id")
+        described = describe(message, self.serde)
+        namesakes = [] if id is None else self.thread.by_id.get(id, []) + self._by_id.get(id, [])
+        if version := self._same(described, namesakes):
+            return version
+        # A run that was under way still holds the text, and must not bring it back.
+        if erased := [version for version in namesakes if self.message(version).erased]:
+            return erased[-1]
+        made = ledger_message(message, described, is_edit=bool(namesakes))
+        alike = [
+            version
+            for version in self.saying(made.text)
+            if version not in taken and (self.id_of(version) is None or (id is None and not exact))
+            if id is None or version not in self._nameless
+        ]
+        version = self._same(described, alike) or self._add(made, namesakes)
+        if id is not None:
+            self.ids[version] = id
+            self._by_id.setdefault(id, []).append(version)
+        elif exact:
+            self._nameless.add(version)
+        return version
+
+    def _same(self, described: list[Any], versions: Iterable[int]) -> int | None:
+        return next((v for v in versions if original_of(self.message(v)) == described), None)
+
+    def _add(self, message: Message, namesakes: list[int]) -> int:
+        version = self._after + len(self.new) + 1
+        self.new[version] = message
+        if namesakes:
+            self.edits[version] = namesakes[-1]
+        self._quotable.add(version, message)
+        return version
+
 
 # Shorter text may match by chance, and a route such as "FINISH" must outlive an erasure.
 _SHORTEST_QUOTE = 12
@@ -133,3 +263,28 @@ class Follower(Unpacker):
             case "$arguments":
                 return json.loads(thread.messages[body[0]].tool_calls[body[1]].arguments)
         return super().tagged(tag, body)
+
+
+def address(thread_id: object, namespace: str, id: str) -> RunnableConfig:
+    place = {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": id}
+    return {"configurable": place}
+
+
+def load(
+    thread_id: str, thread: Thread, step: Step, serde: SerializerProtocol
+) -> CheckpointTuple | None:
+    if not (stored := step.checkpoint):
+        return None
+
+    def value(packed: Any, version: int) -> Any:
+        return Follower(thread, version, serde).unpack(packed)
+
+    values = {name: value(*held) for name, held in thread.values_of(step).items()}
+    writes = sorted(step.writes.items(), key=lambda item: writes_sort_key(item[1].path, *item[0]))
+    return CheckpointTuple(
+        address(thread_id, stored.namespace, stored.id),
+        Unpacker(serde).unpack(stored.frame) | {"id": stored.id, "channel_values": values},
+        Unpacker(serde).unpack(stored.metadata),
+        address(thread_id, stored.namespace, stored.parent) if stored.parent else None,
+        [(task, write.channel, value(write.value, write.version)) for (task, _), write in writes],
+    )

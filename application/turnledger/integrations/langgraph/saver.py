@@ -5,10 +5,12 @@ import builtins
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
+from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableConfig
+from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
     ChannelVersions,
@@ -23,14 +25,87 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.runtime import Runtime
 
-from turnledger import InvalidArgument, Ledger
-from turnledger.extend import checked_id
-from turnledger.integrations.langgraph.loading import address, load
-from turnledger.integrations.langgraph.packing import Unpacker
-from turnledger.integrations.langgraph.pauses import PauseCallback
-from turnledger.integrations.langgraph.recording import Recording
-from turnledger.integrations.langgraph.sessions import Sessions
+from turnledger import InvalidArgument, Ledger, SessionHandle
+from turnledger.extend import Batch, checked_id
+from turnledger.integrations._shared import Links
+from turnledger.integrations.langgraph import delete, live_context
+from turnledger.integrations.langgraph.events import Paused, Resumed
+from turnledger.integrations.langgraph.messages import Unpacker
+from turnledger.integrations.langgraph.references import address, load
+from turnledger.integrations.langgraph.save import Recording
 from turnledger.integrations.langgraph.thread import ROOT, Thread
+
+T = TypeVar("T")
+
+_LABEL = "langgraph"
+
+
+class Sessions:
+    def __init__(self, ledger: Ledger) -> None:
+        self._links = Links(ledger)
+
+    def ids(self) -> list[str]:
+        return [info.id for info in self._links.ledger.sessions(labels=[_LABEL], limit=None)]
+
+    def read(self, id: str, read: Callable[[Thread], T]) -> T:
+        """A thread that has no session reads as an empty one."""
+        with self._links.to(id).current() as session:
+            return read(session.state(Thread) if session else Thread())
+
+    def write(self, id: str, build: Callable[[SessionHandle, Batch], object]) -> None:
+        """The calls follow in a commit of their own, before LangGraph hears that this is saved."""
+
+        def labelled(session: SessionHandle, batch: Batch) -> None:
+            if _LABEL not in session.labels:
+                batch.label([_LABEL])
+            build(session, batch)
+
+        self._links.to(id).write(labelled)
+        self._follow_calls(id)
+
+    def begin_run(self, id: str) -> None:
+        """Any tool may now run, so no call waits any longer."""
+        if self.read(id, lambda thread: bool(thread.waiting)):
+            self._links.to(id).write(lambda _, batch: batch.record(Resumed()))
+        self._follow_calls(id)
+
+    def pause(self, id: str, checkpoint: str) -> None:
+        """A callback also hears of the graphs that a node runs, which may have another saver."""
+        if self.read(id, lambda thread: thread.latest.get(ROOT) == checkpoint):
+            self.write(id, lambda _, batch: batch.record(Paused()))
+
+    def delete(self, id: str) -> None:
+        delete.delete(self._links.ledger, id)
+        self._links.forget(id)
+
+    def _follow_calls(self, id: str) -> None:
+        link = self._links.to(id)
+        with link.current() as session:
+            if session and live_context.may_be_behind(session):
+                link.write(lambda _, batch: live_context.follow(batch))
+
+
+class PauseCallback(GraphCallbackHandler):
+    raise_error = True
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+        self._thread_ids: dict[UUID | None, str] = {}
+
+    def on_chain_start(
+        self, *_: Any, run_id: UUID, metadata: dict[str, Any] | None = None, **__: Any
+    ) -> None:
+        if metadata and "thread_id" in metadata:
+            self._thread_ids[run_id] = str(metadata["thread_id"])
+
+    def on_chain_end(self, *_: Any, run_id: UUID, **__: Any) -> None:
+        self._thread_ids.pop(run_id, None)
+
+    on_chain_error = on_chain_end
+
+    def on_interrupt(self, event: GraphInterruptEvent) -> None:
+        if not event.interrupts and event.run_id in self._thread_ids:
+            self._sessions.pause(self._thread_ids[event.run_id], event.checkpoint_id)
 
 
 class LedgerSaver(BaseCheckpointSaver[int]):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from turnledger.integrations._link import require_extra
+from turnledger.integrations._shared import require_extra
 
 if TYPE_CHECKING:
     from turnledger.integrations.openai_agents.session import LedgerSession

@@ -16,11 +16,10 @@ from turnledger import (
     SummaryRequest,
 )
 from turnledger.extend import Batch, checked_id, in_thread
-from turnledger.integrations._link import Link
-from turnledger.integrations._steps import first_of_each_id
-from turnledger.integrations.openai_agents import history
+from turnledger.integrations._shared import Link, first_of_each_id
+from turnledger.integrations.openai_agents import live_context
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
-from turnledger.integrations.openai_agents.items import Item, to_items, to_message
+from turnledger.integrations.openai_agents.messages import Item, to_items, to_message
 
 _log = logging.getLogger("turnledger")
 
@@ -52,7 +51,7 @@ class LedgerSession:
         self.session_settings: SessionSettings | None = (
             None if session_settings is None else coerce_session_settings(session_settings)
         )
-        self._link, self._items = Link(ledger, session_id), history.Items()
+        self._link, self._items = Link(ledger, session_id), live_context.Items()
         self._user = None if user is None else checked_id(user, "user")
         self._hooks = LedgerHooks(self._link, self._user, lease)
         self._above, self._keep_turns, self._summarizer = compact_above, keep_turns, summarizer
@@ -75,7 +74,7 @@ class LedgerSession:
 
         def read() -> list[Item]:
             with self._link.current(user=self._user) as session:
-                return self._items.of(history.visible(session) if session else [], limit)
+                return self._items.of(live_context.visible(session) if session else [], limit)
 
         return await in_thread(read)
 
@@ -91,7 +90,7 @@ class LedgerSession:
             messages = response.messages(given) if response else list(map(to_message, given))
 
             def add(session: SessionHandle, batch: Batch) -> None:
-                history.add(session, batch, messages, response.versions if response else ())
+                live_context.add(session, batch, messages, response.versions if response else ())
                 if response or wrapper is not None:
                     _await_approval(batch, given)
 
@@ -108,7 +107,7 @@ class LedgerSession:
         """Take the newest item out of the live context. The history keeps it."""
 
         def pop(session: SessionHandle, batch: Batch) -> Item:
-            for message in reversed(history.visible(session)):
+            for message in reversed(live_context.visible(session)):
                 if items := to_items(message):
                     live = [m.version for m in batch.context()]
                     batch.retract(live[live.index(message.version) :], reason="pop_item")

@@ -1,6 +1,6 @@
 """A conversation store and a capability for Pydantic AI."""
 
-from turnledger.integrations._link import require_extra
+from turnledger.integrations._shared import require_extra
 
 require_extra("pydantic_ai.conversation_store", "pydantic-ai")
 

@@ -1,6 +1,6 @@
 """Records what a store hears of only after a run: each model call, and each tool before it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import KW_ONLY, asdict, dataclass, field
@@ -8,19 +8,73 @@ from typing import Any, Self, TypeVar
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapToolExecuteHandler
-from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestContext
+from pydantic_core import to_jsonable_python
 
 from turnledger import Failure
 from turnledger.extend import Batch, in_thread
-from turnledger.integrations._steps import first_of_each_id, start
-from turnledger.integrations.pydantic_ai import recording, saving
-from turnledger.integrations.pydantic_ai.messages import FORMAT, usage_of
-from turnledger.integrations.pydantic_ai.pieces import call_id
-from turnledger.integrations.pydantic_ai.reading import View
+from turnledger.integrations._shared import first_of_each_id, settle, start
+from turnledger.integrations.pydantic_ai import save
+from turnledger.integrations.pydantic_ai.load import View
+from turnledger.integrations.pydantic_ai.messages import (
+    FORMAT,
+    Json,
+    call_id,
+    key_of,
+    split,
+    usage_of,
+)
+from turnledger.integrations.pydantic_ai.save import stored_once
 from turnledger.integrations.pydantic_ai.store import LAST_LOADED, LedgerConversationStore
 
 R = TypeVar("R")
+
+
+def drop_other_runs(view: View, batch: Batch, history: Sequence[ModelMessage]) -> None:
+    """What an unsaved run left is not this one's context. A call that it started stays unknown."""
+    if unsaved := view.unsaved:
+        given = {key_of(piece) for m in history for piece in split(m)[1]}
+        left = [message.version for message in unsaved if view.key_of(message) not in given]
+        batch.retract(left, reason="Its run was never saved.")
+
+
+def catch_up(view: View, batch: Batch, messages: Sequence[ModelMessage], run_id: object) -> None:
+    """Go on from the last piece that the session has. Earlier ones may have been trimmed."""
+    live, new, end = list(view.live), [], 0
+    places = {view.key_of(message): n for n, message in enumerate(view.live.values(), 1)}
+    for envelope, piece in _newest_first(messages):
+        if end := places.get(key_of(piece), 0):
+            break
+        new.append((envelope, piece))
+    else:
+        new = [(e, piece) for e, piece in new if not live or e.get("run_id") == run_id]
+    # Anything unsaved after that piece is from a run that overlaps this one.
+    others = {m.version for m in view.unsaved if m.origin == FORMAT}.intersection(live[end:])
+    kept = [version for version in live if version not in others]
+    settle(batch, [*kept, *stored_once(view, new[::-1])], "Another run took its turn.")
+
+
+def request_of(context: ModelRequestContext) -> dict[str, Any]:
+    parameters = context.model_request_parameters
+    tools = [
+        {"name": t.name, "description": t.description, "parameters": t.parameters_json_schema}
+        for t in (*parameters.function_tools, *parameters.output_tools)
+    ]
+    return {
+        **to_jsonable_python(context.model_settings or {}, fallback=lambda v: type(v).__name__),
+        "model": context.model.model_name,
+        "instructions": "\n\n".join(p.content for p in parameters.instruction_parts or ()) or None,
+        "tools": tools,
+        "input": [piece for message in context.messages for piece in split(message)[1]],
+    }
+
+
+def _newest_first(messages: Sequence[ModelMessage]) -> Iterator[tuple[Json, Json]]:
+    for message in reversed(messages):
+        envelope, own = split(message)
+        yield from ((envelope, piece) for piece in reversed(own))
+
 
 _CALLERS_SCOPE: ContextVar[str | None] = ContextVar("callers_scope", default=None)
 
@@ -58,10 +112,10 @@ class LedgerCapability(AbstractCapability[Any]):
         history = list(ctx.messages)
 
         def begin(view: View, batch: Batch) -> str | None:
-            saving.require_ours(view)
-            if saving.LABEL not in view.session.labels:
-                batch.label([saving.LABEL])
-            recording.drop_other_runs(view, batch, history)
+            save.require_ours(view)
+            if save.LABEL not in view.session.labels:
+                batch.label([save.LABEL])
+            drop_other_runs(view, batch, history)
             return view.session.user
 
         self._user = await self._write(ctx, begin)
@@ -72,8 +126,8 @@ class LedgerCapability(AbstractCapability[Any]):
         messages = list(ctx.messages)
 
         def begin(view: View, batch: Batch) -> int:
-            recording.catch_up(view, batch, messages, ctx.run_id)
-            return batch.begin_model_call(FORMAT, recording.request_of(request_context))
+            catch_up(view, batch, messages, ctx.run_id)
+            return batch.begin_model_call(FORMAT, request_of(request_context))
 
         self._attempt = await self._write(ctx, begin)
         return request_context
@@ -122,7 +176,7 @@ class LedgerCapability(AbstractCapability[Any]):
         messages = list(ctx.messages)
 
         def begin(view: View, batch: Batch) -> None:
-            recording.catch_up(view, batch, messages, ctx.run_id)
+            catch_up(view, batch, messages, ctx.run_id)
             for open_call in first_of_each_id(batch.open_calls):
                 if open_call.id == call_id(call):
                     start(batch, open_call, self.lease)
@@ -134,9 +188,9 @@ class LedgerCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
     ) -> AgentRunResult[Any]:
         def end(view: View, batch: Batch) -> None:
-            recording.catch_up(view, batch, result.all_messages(), ctx.run_id)
+            catch_up(view, batch, result.all_messages(), ctx.run_id)
             if isinstance(result.output, DeferredToolRequests):
-                saving.await_approval(batch, result.output, just_asked=True)
+                save.await_approval(batch, result.output, just_asked=True)
 
         await self._write(ctx, end)
         return result

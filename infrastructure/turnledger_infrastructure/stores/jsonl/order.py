@@ -10,7 +10,7 @@ import msgspec
 
 from turnledger_infrastructure.stores.jsonl import checked, files
 from turnledger_infrastructure.stores.jsonl.folder import Folder
-from turnledger_infrastructure.stores.jsonl.searching import lines_backward, lines_near
+from turnledger_infrastructure.stores.jsonl.lines import lines_backward, lines_near
 
 _POSITION = re.compile(rb'\{"position":(\d{1,19}),')
 _TIP_WIDTH = 96

@@ -11,12 +11,11 @@ from eventsourcing.persistence import Notification, StoredEvent
 from turnledger_domain.errors import closed
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure.stores.base import LAST, Advance, Head, Row, Store, as_notification
-from turnledger_infrastructure.stores.jsonl import blanking, committing, marks, order, recovery
+from turnledger_infrastructure.stores.jsonl import commits, marks, order
 from turnledger_infrastructure.stores.jsonl.folder import SCHEMA_VERSION, Folder, file_name
 from turnledger_infrastructure.stores.jsonl.order import Tip
-from turnledger_infrastructure.stores.jsonl.reading import Span, StreamFiles
-from turnledger_infrastructure.stores.jsonl.survey import UNKNOWN_POSITION
-from turnledger_infrastructure.views.sqlite import SqliteViews
+from turnledger_infrastructure.stores.jsonl.streams import UNKNOWN_POSITION, Span, StreamFiles
+from turnledger_infrastructure.stores.sqlite.views import SqliteViews
 
 
 class JsonlStore(Store):
@@ -44,7 +43,7 @@ class JsonlStore(Store):
         touched += [str(event.originator_id) for event in stored_events]
         with self._using("written"), self._alone() as tip:
             extents = {stream: self._streams.extent(stream) for stream in dict.fromkeys(touched)}
-            return list(committing.commit(self._folder, tip, extents, stored_events, advance))
+            return list(commits.commit(self._folder, tip, extents, stored_events, advance))
 
     def head(self, stream: str) -> Head | None:
         with self._using("read"):
@@ -111,14 +110,14 @@ class JsonlStore(Store):
 
     def max_notification_id(self) -> int | None:
         with self._using("read"):
-            if tip := recovery.settled_tip(self._folder):
+            if tip := commits.settled_tip(self._folder):
                 return tip.position or None
             with self._alone() as tip:
                 return tip.position or None
 
     def blank(self, stream: str, versions: Runs) -> None:
         with self._using("written"), self._alone():
-            blanking.blank(self._folder, stream, self._streams.extent(stream), versions)
+            commits.blank(self._folder, stream, self._streams.extent(stream), versions)
 
     def scrub(self, streams: Sequence[str]) -> None:
         with self._using("scrubbed"), self._alone():
@@ -143,4 +142,4 @@ class JsonlStore(Store):
     @contextmanager
     def _alone(self) -> Iterator[Tip]:
         with self._folder.lock.held():
-            yield recovery.settle(self._folder)
+            yield commits.settle(self._folder)

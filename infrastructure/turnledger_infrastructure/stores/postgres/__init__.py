@@ -1,9 +1,8 @@
 """The store for many processes on many machines: one schema of a PostgreSQL database."""
 
-from turnledger_infrastructure.stores.postgres.store import PostgresStore
+from turnledger_domain.errors import MissingExtra
 
-__all__ = ["PostgresStore", "open_url"]
-
-
-def open_url(url: str, *, create: bool) -> PostgresStore:
-    return PostgresStore(url, create=create)
+try:
+    import psycopg  # noqa: F401
+except ImportError:
+    raise MissingExtra("PostgreSQL needs psycopg", extra="postgres") from None

@@ -1,1 +1,0 @@
-"""Keeps a session level with the file in which a coding agent records it."""

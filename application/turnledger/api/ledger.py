@@ -1,0 +1,548 @@
+"""The way in. Each feature lives in its own module, and this delegates to it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, timedelta
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from sqlalchemy import Connection
+
+from turnledger import wiring
+from turnledger.api import diff, notes
+from turnledger.api.replay import Replay
+from turnledger.api.session import SessionHandle
+from turnledger.api.work import WorkHandle, WorkInfo, works
+from turnledger.core import aggregates, eraser, sessions
+from turnledger.core.aggregates import AggregateHandle
+from turnledger.core.features import Feature
+from turnledger.core.scope import Scope
+from turnledger.core.sessions import load_at
+from turnledger.features.memory import briefing, knowledge
+from turnledger.features.model_calls import replay
+from turnledger.features.model_calls.sizes import ContextPoint, sizes_between
+from turnledger.features.work import feature as shared_work
+from turnledger.operations import copy as copying
+from turnledger.operations import erase, verify
+from turnledger.operations import views as health
+from turnledger.operations.copy import Copied
+from turnledger.operations.erase import UNSET, Erasure, Unset
+from turnledger.operations.export import Imported
+from turnledger.operations.verify import Recovery
+from turnledger.operations.views import Health
+from turnledger.queries import catalog, search, transcript
+from turnledger.queries import events as audit
+from turnledger.queries.events import Tail, cursor_from, follow
+from turnledger.queries.page import Page
+from turnledger.queries.search import Hit
+from turnledger.queries.transcript import TranscriptEntry
+from turnledger.text.describe import describe_event
+from turnledger.text.markdown import to_markdown
+from turnledger_domain.briefing import Briefing
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.events import Event, Recorded
+from turnledger_domain.folds import Aggregate
+from turnledger_domain.memory.knowledge import Knowledge
+from turnledger_domain.messages import Message
+from turnledger_domain.model_calls.history import ModelCall
+from turnledger_domain.ports import Embedder
+from turnledger_domain.values import Labels, checked_id, checked_labels
+from turnledger_domain.work import values
+from turnledger_domain.work.aggregate import Work
+from turnledger_infrastructure.notes_folder import NotesReport
+from turnledger_infrastructure.stores.base import Store
+from turnledger_projections.catalog import SessionInfo
+from turnledger_projections.projection import Projection
+from turnledger_projections.runner.runner import ViewStatus
+
+A = TypeVar("A", bound=Aggregate)
+T = TypeVar("T")
+
+
+class Ledger:
+    """One tenant's sessions in one store. It is safe to share between threads.
+
+    `url` names a store, or is a `Store`, which the ledger will close. Views go beside the log
+    unless `views` names a database. With `create=False`, a missing store is `StoreNotFound`.
+    `features`, `events` and `projections` are a team's own. Queries first bring their view up to
+    date unless `catch_up` is false. An `embedder` makes search go by meaning as well as by words.
+    """
+
+    def __init__(
+        self,
+        url: str | Store,
+        *,
+        tenant: str = "default",
+        views: str | None = None,
+        create: bool = True,
+        features: Iterable[Feature] = (),
+        events: Iterable[type[Event]] = (),
+        projections: Iterable[Projection] = (),
+        clock: Callable[[], datetime] | None = None,
+        embedder: Embedder | None = None,
+        search_tool_output: bool = False,
+    ) -> None:
+        tenant = checked_id(tenant, "tenant")
+        log, self._features, self._close = wiring.wire(
+            url,
+            views=views,
+            create=create,
+            features=features,
+            events=events,
+            projections=projections,
+            clock=clock,
+            embedder=embedder,
+            search_tool_output=search_tool_output,
+        )
+        self._scope = Scope(log, tenant)
+        eraser.finish_on_open(self._scope)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections, which every ledger scoped from this one shares."""
+        self._close()
+
+    @property
+    def tenant(self) -> str:
+        return self._scope.tenant
+
+    def tenants(self) -> list[str]:
+        """The name of every tenant that has stored anything here, in order."""
+        return self._scope.tenants()
+
+    def for_tenant(self, name: str) -> Self:
+        """A ledger on the same connections that reads and writes only that tenant."""
+        return self._scoped(dataclasses.replace(self._scope, tenant=checked_id(name, "tenant")))
+
+    def for_user(self, name: str) -> Self:
+        """A ledger that creates sessions for this user, and finds nobody else's."""
+        return self._scoped(dataclasses.replace(self._scope, user=checked_id(name, "user")))
+
+    def acting_as(self, actor: str) -> Self:
+        """A ledger whose events record who caused them."""
+        return self._scoped(dataclasses.replace(self._scope, actor=checked_id(actor, "actor")))
+
+    def create(
+        self,
+        id: str | None = None,
+        *,
+        user: str | None = None,
+        title: str | None = None,
+        labels: Labels | None = None,
+        history: Iterable[Message] = (),
+        work: str | None = None,
+    ) -> SessionHandle:
+        """Start a session, tied to a `work` if one is named.
+
+        A foreign `history` is adopted in the same commit.
+        """
+        labels = checked_labels(labels) | values.labels_for(work)
+        stream = sessions.create(self._scope, id, user, title, labels, history)
+        return SessionHandle(stream, self._features)
+
+    def resume(self, id: str, *, unanswered: Literal["hold", "unknown"] = "hold") -> SessionHandle:
+        """Open a session to carry on with it, or raise the reason why that is not safe.
+
+        `unanswered="unknown"` first records that outcome for each open call that is neither
+        waiting for approval nor under a live lease.
+        """
+        session = SessionHandle(sessions.resume(self._scope, id, unanswered), self._features)
+        if session.open_calls:
+            raise session._held()
+        return session
+
+    def session(self, id: str, *, create: bool = False, user: str | None = None) -> SessionHandle:
+        """Open a session even if held or archived. `create` makes a missing one.
+
+        With a `user`, another's session is `SessionNotFound`, and one that has none becomes theirs.
+        """
+        load = sessions.load_or_create if create else sessions.load_for
+        return SessionHandle(load(self._scope, id, user), self._features)
+
+    def exists(self, id: str) -> bool:
+        """Whether there is such a session, even a damaged one."""
+        return self._scope.exists(id)
+
+    def replay(
+        self, id: str, *, version: int | None = None, at: datetime | str | None = None
+    ) -> Replay:
+        """The session as it stood at a version or a time. A time with no zone is UTC."""
+        return Replay(load_at(self._scope, id, version, at))
+
+    def calls(
+        self, id: str, *, start: int | None = None, before: int | None = None
+    ) -> list[ModelCall]:
+        """Each attempt at a model call that was recorded, and what summarizers reported.
+
+        Only the stretch from version `start` to just `before` another is read.
+        """
+        return replay.calls(self._scope, id, start, before)
+
+    def call(self, id: str, number: int) -> ModelCall:
+        """One attempt, found without reading the whole history."""
+        return replay.call(self._scope, id, number)
+
+    def context_sizes(
+        self, id: str, *, start: int | None = None, before: int | None = None
+    ) -> list[ContextPoint]:
+        """The live context's size at version `start`, and at each change `before` another."""
+        return sizes_between(self._scope, id, start, before)
+
+    def request(self, id: str, number: int) -> dict[str, Any]:
+        """The JSON arguments that `send` received in that attempt, checked against its digest."""
+        return replay.request(self._scope, id, number)
+
+    def diff(self, before: Replay | str, after: Replay | str) -> diff.Diff:
+        """Compare two replays or handles. An id stands for that session's latest version."""
+        old, new = (s if isinstance(s, Replay) else self.replay(s) for s in (before, after))
+        return diff.diff(old, new)
+
+    def events(
+        self,
+        *,
+        session_id: str | None = None,
+        type: str | Iterable[str] | None = None,
+        actor: str | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> Page[Recorded]:
+        """Verified events, oldest first. A fork's are its own, without those that it inherits.
+
+        One damaged session raises. Across sessions, damage is logged and left out.
+        """
+        return audit.events(
+            self._scope,
+            session_id=session_id,
+            type=type,
+            actor=actor,
+            since=since,
+            until=until,
+            limit=limit,
+            cursor=cursor,
+        )
+
+    def event(self, id: str, version: int) -> Recorded:
+        """The verified event at a version of a session's history, even one that a fork inherits."""
+        return audit.event(self._scope, id, version)
+
+    def caption(self, event: Recorded) -> str:
+        """An event in words, as `turnledger events` and the viewer show it."""
+        return self._features.caption(event) or describe_event(event)
+
+    def sessions(
+        self,
+        *,
+        user: str | None = None,
+        status: str | Iterable[str] | None = None,
+        labels: Labels | None = None,
+        parent: str | None = None,
+        prefix: str | None = None,
+        idle_for: timedelta | float | None = None,
+        limit: int | None = 50,
+        cursor: str | None = None,
+        catch_up: bool = True,
+    ) -> Page[SessionInfo]:
+        """The catalog, most recently changed first. A label given with no value matches any."""
+        return catalog.sessions(
+            self._scope,
+            user=user,
+            status=status,
+            labels=labels,
+            parent=parent,
+            prefix=prefix,
+            idle_for=idle_for,
+            limit=limit,
+            cursor=cursor,
+            catch_up=catch_up,
+        )
+
+    def info(self, id: str) -> SessionInfo:
+        """One session's row of the catalog."""
+        return catalog.info(self._scope, id)
+
+    def transcript(
+        self,
+        id: str,
+        *,
+        start: int | None = None,
+        version: int | None = None,
+        before: int | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+        catch_up: bool = True,
+    ) -> Page[TranscriptEntry]:
+        """The history from `start`, as it stood at `version`, with what each edit replaced.
+
+        It stops short of the version `before`. With that and no `start`, pages go back from there.
+        """
+        return transcript.transcript(
+            self._scope,
+            id,
+            start=start,
+            version=version,
+            before=before,
+            limit=limit,
+            cursor=cursor,
+            catch_up=catch_up,
+        )
+
+    def markdown(self, id: str) -> str:
+        """The transcript as a document."""
+        entries = self.transcript(id)
+        return to_markdown(self.info(id), entries)
+
+    def html(self, id: str) -> str:
+        """The transcript as one self-contained page. It needs the `web` extra."""
+        from turnledger.web.app import page
+
+        return page(self, id)
+
+    def search(
+        self,
+        query: str,
+        *,
+        user: str | None = None,
+        session_id: str | None = None,
+        labels: Labels | None = None,
+        role: str | Iterable[str] | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        limit: int = 10,
+        neighbours: int = 0,
+        catch_up: bool = True,
+    ) -> list[Hit]:
+        """Find what users and assistants said, the calls made and recorded facts.
+
+        Any string is a valid query. Its words need not all match, and the best hits come first.
+        Each hit brings up to `neighbours` messages from either side of it.
+        """
+        return search.search(
+            self._scope,
+            query,
+            user=user,
+            session_id=session_id,
+            labels=labels,
+            role=role,
+            since=since,
+            until=until,
+            limit=limit,
+            neighbours=neighbours,
+            catch_up=catch_up,
+        )
+
+    def knowledge(
+        self,
+        *,
+        user: str | None = None,
+        kind: str | Iterable[str] | None = None,
+        area: str | None = None,
+        key: str | None = None,
+        superseded: bool = False,
+    ) -> list[Knowledge]:
+        """What a user's sessions recorded, with what is shared, consolidated and oldest first."""
+        return knowledge.knowledge(
+            self._scope, user=user, kind=kind, area=area, key=key, superseded=superseded
+        )
+
+    def briefing(
+        self,
+        *,
+        user: str | None = None,
+        routine: str | None = None,
+        query: str | None = None,
+        budget: int = 1000,
+        labels: Labels | None = None,
+        work: str | None = None,
+        session_id: str | None = None,
+    ) -> Briefing:
+        """What a new session should know, within `budget` tokens. It is empty if nothing applies.
+
+        A `routine` is the sessions with that value for the label `routine`. With a `session_id`,
+        that session's own note and knowledge come first. With no `user`, it draws only on what is
+        shared or has no owner, whatever else selects it.
+        """
+        named = None if work is None else partial(shared_work.lines_of, self._scope, work)
+        return briefing.briefing(
+            self._scope,
+            self._features.without(shared_work.SharedWork) if named else self._features,
+            user=user,
+            routine=routine,
+            labels=labels,
+            query=query,
+            lead=named,
+            session_id=session_id,
+            budget=budget,
+        )
+
+    def notes(
+        self, folder: str | PathLike[str], *, user: str | None = None, force: bool = False
+    ) -> NotesReport:
+        """Write the Markdown tree. Only with `force` does a page that a person edited give way."""
+        return notes.write(self._scope, folder, user, force)
+
+    def import_file(self, path: str | PathLike[str], *, user: str | None = None) -> list[Imported]:
+        """Store each conversation of a file or an export, once.
+
+        A coding agent's file gives its main session first, and only what is new is added.
+        """
+        from turnledger.features.importer import files  # Most programs never load the many readers.
+
+        return files.import_file(self._scope, Path(path), user)
+
+    def export(
+        self,
+        *,
+        session_id: str | None = None,
+        user: str | None = None,
+        work: str | None = None,
+        aggregate: tuple[type[Aggregate], str] | None = None,
+    ) -> Iterator[bytes]:
+        """The lines of a file that `import_file` restores, hashes and all.
+
+        It holds a session with what it inherits from, one work or aggregate, or all that erasing
+        a user would remove.
+        """
+        from turnledger.operations import export
+
+        kind, id = aggregates.chosen(None, session_id, (Work, work), aggregate)
+        return export.export(self._scope, id, user, kind)
+
+    def follow(
+        self, *, after: str | None = None, all_tenants: bool = False, timeout: float | None = None
+    ) -> Iterator[Recorded]:
+        """Every event past an event's `cursor`, then new ones until none has come for `timeout`.
+
+        Raises `LogRewound` if the log no longer has the event at the cursor.
+        """
+        tail = Tail(self._scope, cursor_from(after), all_tenants, timeout)
+        return follow(tail)
+
+    def verify(
+        self,
+        *,
+        session_id: str | None = None,
+        anchor: str | PathLike[str] | None = None,
+        save_anchor: str | PathLike[str] | None = None,
+        all_tenants: bool = False,
+    ) -> verify.Report:
+        """Check every event of this tenant, of `all_tenants`, or of one session's history.
+
+        `save_anchor` writes each stream's head to a file if all is well. Checking against that
+        `anchor` later catches a log that was rewritten with fresh hashes.
+        """
+        paths = (None if path is None else Path(path) for path in (anchor, save_anchor))
+        return verify.verify(self._scope, session_id, *paths, all_tenants=all_tenants)
+
+    def recover(self, id: str, *, salvage: bool = False, new_id: str | None = None) -> Recovery:
+        """Explain a quarantine. With `salvage`, fork the sound part into a new session."""
+        return verify.recover(self._scope, id, salvage, new_id)
+
+    def erase(
+        self,
+        *,
+        session_id: str | Unset = UNSET,
+        work: str | Unset = UNSET,
+        aggregate: tuple[type[Aggregate], str] | Unset = UNSET,
+        versions: Iterable[int] | Unset = UNSET,
+        user: str | Unset = UNSET,
+        before: datetime | str | Unset = UNSET,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> Erasure:
+        """Remove content for good, with all that was made from it. The log still verifies.
+
+        Selectors narrow one another, and one that is empty or None is refused. `reason` is kept,
+        so put no personal data in it.
+        """
+        kind, id = aggregates.chosen(UNSET, session_id, (Work, work), aggregate)
+        return erase.erase(
+            self._scope,
+            kind=kind,
+            session_id=id,
+            versions=versions,
+            user=user,
+            before=before,
+            reason=reason,
+            dry_run=dry_run,
+        )
+
+    def copy_to(
+        self,
+        destination: "Ledger",
+        *,
+        all_tenants: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Copied:
+        """Copy what another store lacks, with the same hashes, and verify it. It can be rerun.
+
+        `progress` is given the position reached and the last one.
+        """
+        if not isinstance(destination, Ledger):
+            raise InvalidArgument("The destination is a Ledger. Open one with Ledger(url).")
+        sees = self._scope.visible(all_tenants)
+        store, settle = self._scope.log.store, partial(eraser.settle, self._scope)
+        return copying.copy(store, destination._scope, sees, settle=settle, progress=progress)
+
+    def rebuild(self, view: str | None = None) -> list[ViewStatus]:
+        """Build every view, or the one named, afresh from the log. Views hold all tenants."""
+        return verify.rebuild(self._scope, view)
+
+    def views(self) -> list[ViewStatus]:
+        """How far each view has read, without bringing it up to date."""
+        return health.views(self._scope)
+
+    def project(self) -> list[ViewStatus]:
+        """Bring every view up to date. One that fails has an `error`, and holds up no other."""
+        return health.project(self._scope)
+
+    def migrate(self, *, check: bool = False) -> list[str]:
+        """Make the views' missing tables, or with `check` only look. Return those views' names."""
+        runner = self._scope.runner
+        return runner.unmigrated() if check else runner.migrate()
+
+    def health(self) -> Health:
+        """The schema, the head, each view's lag and unfinished erasures. No view is caught up."""
+        return health.health(self._scope)
+
+    def query(
+        self, projection: Projection, read: Callable[[Connection], T], *, catch_up: bool = True
+    ) -> T:
+        """Read a team's own view in one transaction. Its tables hold the rows of every tenant."""
+        runner = self._scope.runner
+        return runner.query(runner.named(getattr(projection, "name", "")), read, catch_up=catch_up)
+
+    def aggregate(
+        self, aggregate: type[A], id: str, *, user: str | None = None
+    ) -> AggregateHandle[A]:
+        """Open one of a team's own aggregates. It is the tenant's unless its class is `ownable`."""
+        return AggregateHandle(self._scope, aggregate, id, user)
+
+    def aggregates(self, aggregate: type[Aggregate], *, user: str | None = None) -> list[str]:
+        """The ids of those of this class that have an event, in order."""
+        return aggregates.ids(self._scope, aggregate, user)
+
+    def work(self, name: str, *, user: str | None = None) -> WorkHandle:
+        """Open work that spans sessions. Nothing is written until its first command.
+
+        A new one will belong to `user`, or to this ledger's user, and others' are not found.
+        """
+        return WorkHandle(self._scope, self._features, name, user)
+
+    def works(self, *, user: str | None = None) -> list[WorkInfo]:
+        """Every work with its progress, by name. It reads each of them."""
+        return works(self._scope, user)
+
+    def _scoped(self, scope: Scope) -> Self:
+        ledger = copy.copy(self)
+        ledger._scope = scope
+        return ledger

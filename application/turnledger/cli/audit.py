@@ -1,0 +1,180 @@
+"""Commands that examine the log."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from turnledger import InvalidArgument, ModelCall, Recorded, Report
+from turnledger.cli import options
+from turnledger.cli import output as out
+from turnledger.cli.options import AsJson, Id, full_id, mistaken_tenant, open_ledger, replay_at
+from turnledger.text.escape import counted, one_line
+
+OptionalId = Annotated[str | None, typer.Argument(metavar="[ID]", help="By default, all sessions.")]
+
+
+def events(
+    context: typer.Context,
+    id: OptionalId = None,
+    type: Annotated[list[str] | None, typer.Option(help="Such as appended or compacted.")] = None,
+    actor: Annotated[str | None, typer.Option(metavar="NAME", help="Who caused them.")] = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    limit: Annotated[int | None, typer.Option(min=1)] = None,
+    cursor: options.Cursor = None,
+    as_json: AsJson = False,
+) -> None:
+    """List events: who did what, and when."""
+    ledger = open_ledger(context, id=id)
+    page = ledger.events(
+        session_id=None if id is None else full_id(ledger, id),
+        type=type,
+        actor=actor,
+        since=since,
+        until=until,
+        limit=limit,
+        cursor=cursor,
+    )
+    if as_json:
+        out.print_json([_event_json(event) for event in page])
+    elif page:
+        rows = [
+            (
+                e.session_id,
+                e.version,
+                out.when(e.time, exact=True),
+                e.actor,
+                e.type,
+                one_line(ledger.caption(e), 100),
+            )
+            for e in page
+        ]
+        out.print_table(["SESSION", "VERSION", "TIME", "ACTOR", "TYPE", "WHAT"], rows)
+    else:
+        out.note("No events.")
+    out.note_more(page)
+
+
+def _event_json(event: Recorded) -> dict[str, object]:
+    names = ("session_id", "version", "position", "type", "time", "actor", "hash", "key", "sources")
+    return {"kind": event.stream.kind, **{n: getattr(event, n) for n in names}, "data": event.data}
+
+
+def calls(context: typer.Context, id: Id, as_json: AsJson = False) -> None:
+    """List a session's model calls, with their outcomes and tokens."""
+    ledger = open_ledger(context, id=id)
+    made = ledger.calls(full_id(ledger, id))
+    if as_json:
+        out.print_json(made)
+    elif made:
+        headings = ["CALL", "TIME", "OUTCOME", "INPUT", "CACHED", "OUTPUT", "MODEL"]
+        out.print_table(headings, map(_call_row, made))
+    else:
+        out.note("No model calls.")
+
+
+def _call_row(call: ModelCall) -> Sequence[object]:
+    usage, failure = call.usage, call.failure
+    outcome = failure.kind if failure and failure.kind != "other" else call.outcome
+    tokens: Sequence[int | None] = [None] * 3
+    if usage:
+        tokens = usage.total - usage.output_tokens, usage.cache_read_tokens, usage.output_tokens
+    return call.number or call.purpose, out.when(call.time), outcome, *tokens, call.model
+
+
+def diff(
+    context: typer.Context,
+    id: Id,
+    other: Annotated[
+        str | None, typer.Argument(metavar="[OTHER]", help="By default, the same session.")
+    ] = None,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="VERSION|TIME", help="The moment of ID.")
+    ] = None,
+    end: Annotated[
+        str | None, typer.Option("--to", metavar="VERSION|TIME", help="The moment of OTHER.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare the live context at two versions, or of two sessions."""
+    if other is None and start is None:
+        raise typer.BadParameter("name a second session, or an earlier moment with --from")
+    ledger = open_ledger(context, id=id)
+    before = replay_at(ledger, full_id(ledger, id), start)
+    after = replay_at(ledger, before.id if other is None else full_id(ledger, other), end)
+    found = ledger.diff(before, after)
+    if as_json:
+        sides = {"removed": found.removed, "added": found.added}
+        messages = {name: list(map(out.message_json, side)) for name, side in sides.items()}
+        out.print_json(msgspec.structs.asdict(found) | messages)
+        return
+    for sign, side in (("---", before), ("+++", after)):
+        out.say(one_line(f"{sign} {side.id} at version {side.version}"), "bold")
+    for name, (old, new) in found.changed.items():
+        out.say(one_line(f"{name}: {old!r} -> {new!r}"))
+    for sign, changed in (("- ", found.removed), ("+ ", found.added)):
+        for message in changed:
+            out.print_message(message, sign=sign)
+    out.say(f"{len(found.removed)} removed, {len(found.added)} added, {found.kept} kept")
+
+
+def verify(
+    context: typer.Context,
+    id: OptionalId = None,
+    anchor: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also check against heads saved earlier.")
+    ] = None,
+    save_anchor: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save every head, if all is well.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every hash, and name any event that is changed, missing or out of order.
+
+    With no tenant and no ID, it checks every tenant.
+    """
+    ledger = open_ledger(context, id=id, check_tenant=id is not None)
+    everyone = id is None and context.obj.named_tenant is None
+    about_one_tenant = id is None and (not everyone or anchor or save_anchor)
+    mistake = mistaken_tenant(ledger) if about_one_tenant else None
+    # An empty tenant is checked all the same, because it may be empty through damage.
+    saved = None if mistake else save_anchor
+    report = ledger.verify(
+        session_id=id and full_id(ledger, id),
+        anchor=anchor,
+        save_anchor=saved,
+        all_tenants=everyone,
+    )
+    if mistake and report.ok:
+        raise InvalidArgument(mistake)
+    tenants = ledger.tenants() if everyone else [ledger.tenant]
+    warnings = [*report.warnings, *filter(None, [mistake])]
+    if (anchor or saved) and len(tenants) > 1:
+        warnings.append(f"The anchor covers only tenant {ledger.tenant}. Give each its own.")
+    for warning in warnings:
+        out.note(f"Warning: {warning}")
+    if as_json:
+        details = {"problems": list(map(out.problem_json, report.problems)), "tenants": tenants}
+        out.print_json({"ok": report.ok, **msgspec.structs.asdict(report), **details})
+    else:
+        _print_report(report, tenants, ledger.tenant)
+    if not report.ok:
+        if save_anchor:
+            out.note("No anchor was saved.")
+        raise typer.Exit(4)
+
+
+def _print_report(report: Report, tenants: list[str], own: str) -> None:
+    """It names tenants only if it went beyond the one that other commands would act on."""
+    beyond = any(tenant != own for tenant in tenants)
+    for problem in report.problems:
+        tenant = problem.stream.tenant if problem.stream else None
+        whose = f"Tenant {tenant}: " if tenant and (beyond or tenant != own) else ""
+        out.say(one_line(f"{whose}{problem}"), "red")
+    checked = f"{counted(report.events, 'event')} in {counted(report.streams, 'stream')}"
+    checked += f" of {counted(len(tenants), 'tenant')}" if beyond else ""
+    verdict = "no damage" if report.ok else counted(len(report.problems), "problem")
+    out.say(f"Checked {checked}: {verdict}.")

@@ -1,0 +1,1 @@
+"""`turnledger demo`: a crash, its recovery and an audit, with no key."""

@@ -1,0 +1,123 @@
+"""The erase command."""
+
+import shlex
+import sys
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from turnledger import (
+    AggregateNotFound,
+    Erasure,
+    InvalidArgument,
+    Ledger,
+    ProjectionFailed,
+    SessionNotFound,
+    StoreError,
+)
+from turnledger.cli import options
+from turnledger.cli import output as out
+from turnledger.cli.options import mistaken_tenant, was_erased, whole_id
+from turnledger.text.describe import describe_erased
+from turnledger.text.escape import counted, one_line
+
+
+def erase(
+    context: typer.Context,
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="A session's whole id.")] = None,
+    versions: Annotated[
+        list[int] | None,
+        typer.Option("--version", min=1, help="Only this message. May be repeated."),
+    ] = None,
+    user: options.User = None,
+    work: options.WorkName = None,
+    before: Annotated[
+        str | None, typer.Option(metavar="TIME", help="All that was recorded before then.")
+    ] = None,
+    reason: Annotated[str, typer.Option(help="Kept for good, so give no personal data.")] = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Remove messages, a session, a work, a user or all that is older than a date, for good."""
+    given = {"session_id": id, "versions": versions or None, "user": user, "before": before}
+    given["work"] = work
+    selectors: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if not selectors:
+        raise typer.BadParameter("say what to erase: an ID, --work, --user or --before")
+    ledger = options.open_ledger(context, check_tenant=False)
+    # A tenant that has lost its heads looks empty, and still has text to erase.
+    if (mistake := mistaken_tenant(ledger)) and not _finds_anything(ledger, selectors):
+        raise InvalidArgument(f"Nothing was erased. {mistake}")
+    if id is not None and was_erased(ledger, id):
+        out.note(one_line(f"Session {id} was erased already."))
+    elif id is not None:
+        whole_id(ledger, id)
+    if not (dry_run or yes):
+        _confirm(ledger.erase(**selectors, dry_run=True))
+    receipt = ledger.erase(**selectors, reason=reason, dry_run=dry_run)
+    if as_json:
+        out.print_json(receipt)
+    else:
+        for line in _describe(receipt, "Would erase" if dry_run else "Erased"):
+            out.say(line)
+    if not receipt.parts and id is None and work is None:
+        _note_other_tenants(ledger)
+    if id is not None and any(part.whole and part.id == id for part in receipt.parts):
+        _note_sub_agents(ledger, id)
+    if receipt.unreadable:
+        out.note(
+            f"Damage hid the user, or a chosen version, of: "
+            f"{one_line(', '.join(receipt.unreadable))}. Erase them whole, by id."
+        )
+        raise typer.Exit(4)
+
+
+def _finds_anything(ledger: Ledger, selectors: dict[str, Any]) -> bool:
+    with suppress(SessionNotFound, AggregateNotFound):
+        plan = ledger.erase(**selectors, dry_run=True)
+        return bool(plan.parts or plan.unreadable)
+    return False
+
+
+def _note_other_tenants(ledger: Ledger) -> None:
+    if others := [tenant for tenant in ledger.tenants() if tenant != ledger.tenant]:
+        out.note(
+            f"Nothing matched in tenant {one_line(ledger.tenant)}. "
+            f"These tenants were not searched: {out.listed(others)}."
+        )
+
+
+def _confirm(plan: Erasure) -> None:
+    if not plan.parts:
+        return
+    for line in _describe(plan, "This will erase"):
+        out.note(line)
+    print("It cannot be undone. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if answer.strip().lower() not in ("y", "yes"):
+        raise InvalidArgument(
+            ("" if answer else "\n") + "Nothing was erased. To skip the question, add --yes."
+        )
+
+
+def _note_sub_agents(ledger: Ledger, id: str) -> None:
+    """Only a label ties them to the session, and erasure follows no label."""
+    family = [id]
+    try:
+        for parent in family:
+            children = ledger.sessions(labels={"parent": parent}, limit=None)
+            family += sorted({child.id for child in children}.difference(family))
+    except (ProjectionFailed, StoreError) as error:  # The erasure itself has not failed.
+        out.note(f"Any sub-agents' sessions are left, and could not be listed: {error}")
+        return
+    if left := family[1:]:
+        out.note(f"This leaves {counted(len(left), 'session')} of its sub-agents. To erase them:")
+    for child in left:
+        out.note(f"  turnledger erase {'-- ' * child.startswith('-')}{shlex.quote(child)}")
+
+
+def _describe(receipt: Erasure, verb: str) -> list[str]:
+    lines = [one_line(describe_erased(part)) for part in receipt.parts]
+    return [*lines, f"{verb} {counted(receipt.events, 'event')}."]

@@ -1,0 +1,1 @@
+"""Loading, committing, compacting and erasing. It knows features only as `Feature`."""

@@ -1,0 +1,304 @@
+"""The load, decide, commit loop that every aggregate shares."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from operator import attrgetter
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+from turnledger.core import eraser
+from turnledger.core.scope import Scope
+from turnledger.idempotency import KeyWindow, repeat_of
+from turnledger_domain.errors import Conflict, LedgerError
+from turnledger_domain.events import Event, Recorded
+from turnledger_domain.folds import Aggregate, Receipt
+from turnledger_domain.runs import merged, to_runs, versions_in
+from turnledger_domain.session.events import Appended, ContentErased
+from turnledger_domain.streams import StreamId
+from turnledger_domain.values import checked_id
+from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.record.erasures import has_ended
+from turnledger_infrastructure.record.writer import Commit
+from turnledger_infrastructure.stores.base import Head
+
+A = TypeVar("A", bound=Aggregate)
+
+_sources = attrgetter("sources")
+
+_RECENT = 32
+_GAP_WORTH_READING = 16  # Each run costs several queries to find a hash to trust.
+
+
+def _nothing(_: Aggregate) -> Sequence[Event]:
+    return ()
+
+
+class Stream(Generic[A]):
+    """An aggregate's state, and the commit token that goes with it.
+
+    `behind_since` is the last that the caller saw, if a command has taken in changes since.
+    `recent` has the last events taken, so that folds can follow without reading them again.
+    """
+
+    def __init__(self, scope: Scope, id: StreamId, aggregate: type[A], end: Head | None) -> None:
+        self.scope, self.id, self._aggregate = scope, id, aggregate
+        self.behind_since: Head | None = None
+        self._confirmed: Head | None = None
+        self.folds: dict[type, Any] = {}
+        self.erasures = scope.log.feed.erasures()
+        self._load(end)
+
+    @property
+    def version(self) -> int:
+        return self.head.version if self.head else 0
+
+    def refresh(self) -> None:
+        self.heed_erasures()
+        self._take(self._unseen())
+        self.behind_since = None
+
+    def heed_erasures(self) -> bool:
+        """Load again, at the same version, if any process has erased from this history since."""
+        feed = self.scope.log.feed
+        mark = feed.erasures()
+        if mark == self.erasures:
+            return False
+        targets = feed.targets_since(self.erasures)
+        if has_ended(self.scope.log.store, self.id):
+            self.state, self._keys = self._aggregate(), KeyWindow()
+            raise self.scope.not_found(self.id, erased=True)
+        mine = (
+            {name for name, _ in self.scope.lineage(self.id, self.version)} if self.head else set()
+        )
+        touched = targets is None or any(target.stream in mine for target in targets)
+        if touched:
+            self._reload(self.head)
+        self.erasures = mark
+        return touched
+
+    def commit(
+        self,
+        decide: Callable[[A], Sequence[Event]],
+        *,
+        exclusive: bool = False,
+        key: str | None = None,
+        fingerprint: bytes | None = None,
+    ) -> Receipt:
+        """Decide again on the latest state whenever another writer gets in first.
+
+        An `exclusive` command rests on what the caller last saw, so it is refused if that has moved
+        on. Other commands take in the change, and leave the handle out of date until `refresh`.
+        """
+        key = None if key is None else checked_id(key, "idempotency key")
+        if key is not None and (first := self._keyed(key)):
+            return self._repeat(first, fingerprint)
+        while True:
+            refusal, events = None, None
+            try:
+                if exclusive and self.behind_since:
+                    raise self._conflict()
+                events = decide(self.state)
+            except LedgerError as error:
+                refusal = error
+            # Only events that may repeat earlier text make a commit look for erasures.
+            if events and any(e.sources() for e in events) and self._missed_an_erasure():
+                continue
+            if events and self._write(events, key, fingerprint):
+                return Receipt(self.version)
+
+            # A refusal, or having nothing to do, is also a verdict on state that may be old.
+            if self.heed_erasures():
+                continue
+            unseen = self._unseen()
+            if not unseen:
+                if refusal or events:
+                    raise refusal or self.scope.log.reader.damage(self.id)
+                if decide is not _nothing:  # It may be a retry, which finds its work done.
+                    self._confirm(self.head)
+                return Receipt(self.version)
+            if key is not None and (receipt := self._repeat_among(unseen, key, fingerprint)):
+                return receipt
+            moved = any(map(self.state._moved_by, unseen))
+            if moved and exclusive:
+                raise self._conflict()
+            if moved:
+                self.behind_since = self.behind_since or self.head
+            self._take(unseen)
+
+    def require_current(self) -> None:
+        """Meet any conflict now, before paying for a model call or acting on what was read."""
+        self.commit(_nothing, exclusive=True)
+
+    def start(self, opening: Sequence[Event]) -> bool:
+        """Write a stream's first commit. False if its id is taken."""
+        return self._write(opening, None, None)
+
+    def branch(self, id: StreamId, opening: Sequence[Event]) -> Head | None:
+        """Start a stream that chains to this one's head. None if its id is taken."""
+        # If this version is itself inherited, the link goes to the stream that holds it.
+        holder = self.scope.log.reader.lineage(self.id, self.version)[0].stream
+        commit = Commit(id, self.head, opening, self._now(), {}, holder, self.scope.actor)
+        recorded = self.scope.log.writer.write(commit)
+        if recorded is None:
+            return None
+        self._catch_erasure_race(recorded)
+        return Head(recorded[-1].version, recorded[-1].hash)
+
+    def recall(self, versions: Iterable[int]) -> list[Recorded]:
+        """Read events that a resume point left behind, so that a later one can carry them."""
+        reader, wanted, events = self.scope.log.reader, set(versions), list[Recorded]()
+        for first, last in merged(to_runs(sorted(wanted)), gap=_GAP_WORTH_READING):
+            run = reader.forward(self.id, first, reader.tip(self.id, last))
+            events += (event for event in run if event.version in wanted)
+        self._hashes.update((event.version, event.hash) for event in events)
+        return events
+
+    def _missed_an_erasure(self) -> bool:
+        """One in any stream counts, since a command may quote another stream."""
+        seen = self.erasures
+        self.heed_erasures()
+        return self.erasures != seen
+
+    def _load(self, end: Head | None) -> None:
+        self.state = self._aggregate()
+        self.head: Head | None = None
+        self.time: datetime | None = None
+        self.recent: deque[Recorded] = deque(maxlen=_RECENT)
+        self._hashes: dict[int, bytes] = {}
+        self._keys = KeyWindow()
+        self._keys_unread: Head | None = None
+        if end is None:
+            return
+        started = perf_counter()
+        carried, events, self._keys_unread = self.scope.log.reader.load(self.id, end)
+        if carried:
+            self.state._restore(carried)
+            self._hashes = {event.version: event.hash for event in carried}
+        self._apply(events)
+        self._log("loaded", len(carried) + len(events), started)
+
+    def _reload(self, end: Head | None) -> None:
+        fresh = Stream(self.scope, self.id, self._aggregate, end)
+        vars(self).update(vars(fresh), behind_since=self.behind_since)
+
+    def _write(self, events: Sequence[Event], key: str | None, fingerprint: bytes | None) -> bool:
+        started, actor = perf_counter(), self.scope.actor
+        commit = Commit(
+            self.id, self.head, events, self._now(), self._hashes, None, actor, key, fingerprint
+        )
+        recorded = self.scope.log.writer.write(commit)
+        if recorded:
+            self._take(recorded)
+            self._confirmed = self.head
+            self._log("committed", len(recorded), started)
+            self._catch_erasure_race(recorded)
+        return recorded is not None
+
+    def _catch_erasure_race(self, recorded: list[Recorded]) -> None:
+        # An eraser searches after it has begun, and we look after we have written, so at least
+        # one of us sees the other.
+        if any(map(_sources, recorded)) and self.scope.log.feed.erasures() != self.erasures:
+            erased = self.scope.log.feed.targets_since(self.erasures) or []
+            eraser.erase_what_came_from(self.scope, erased, recorded[0].position - 1)
+
+    def _repeat(self, first: Recorded, fingerprint: bytes | None) -> Receipt:
+        end = Head(first.version, first.hash)
+        history = self.scope.log.reader.backward(self.id, end, page=8)
+        receipt = repeat_of((event for _, event in history), fingerprint)
+        self._confirm(end, first.stream)
+        return receipt
+
+    def _confirm(self, seen: Head | None, holder: StreamId | None = None) -> None:
+        """A commit that was only read may not be durable yet."""
+        if seen and seen != self._confirmed:
+            self.scope.log.store.confirm(((holder or self.id).name, seen))
+            self._confirmed = seen
+
+    def _take(self, events: list[Recorded]) -> None:
+        before = self.head
+        try:
+            self._apply(events)
+        except BaseException as error:
+            # An interrupt can leave an event applied but not counted, to be applied again.
+            if not isinstance(error, LedgerError):
+                self._reload(before)
+            raise
+
+    def _apply(self, events: list[Recorded]) -> None:
+        offer, count = self.state._offer, 0
+        try:
+            for event in events:
+                if type(event.data) is Appended:
+                    offer(event)
+                else:
+                    self._take_other(event)
+                self._hashes[event.version] = event.hash
+                count += 1
+        finally:
+            if taken := events[:count]:
+                self._keys.add(taken)
+                self.recent.extend(taken)
+                last = taken[-1]
+                self.head, self.time = Head(last.version, last.hash), last.time
+
+    def _take_other(self, event: Recorded) -> None:
+        """Unlike a message, it may bring earlier events back, or leave them behind."""
+        if lacking := self.state._lacks(event.data):
+            self.state._restore(self.recall(lacking))
+        self.state._offer(event)
+        if event.data is not None and (carries := event.data._carries()) is not None:
+            self._hashes = {v: self._hashes[v] for v in versions_in(carries)}
+
+    def _unseen(self) -> list[Recorded]:
+        reader = self.scope.log.reader
+        end = reader.head(self.id)
+        if end == self.head:
+            return []
+        if end is None or end.version <= self.version:
+            raise reader.damage(self.id)
+        events = list(reader.forward(self.id, self.version + 1, end, self.head and self.head.hash))
+        if isinstance(last := events[-1].data, ContentErased) and last.whole:
+            raise self.scope.not_found(self.id, erased=True)
+        return events
+
+    def _keyed(self, key: str) -> Recorded | None:
+        # Keys from before the resume point are read only if a key is ever used.
+        if self._keys_unread and not self._keys.get(key):
+            older = self.scope.log.reader.backward(self.id, self._keys_unread)
+            self._keys.add_older(event for _, event in older)
+            self._keys_unread = None
+        return self._keys.get(key)
+
+    def _repeat_among(
+        self, unseen: list[Recorded], key: str, fingerprint: bytes | None
+    ) -> Receipt | None:
+        start = 0
+        for index, event in enumerate(unseen):
+            if event.key == key:
+                receipt = self._repeat(event, fingerprint)
+                # The caller knows what that commit holds, so it alone leaves nobody out of date.
+                if not any(map(self.state._moved_by, unseen[:start])):
+                    self._take(unseen[: index + 1])
+                return receipt
+            if event.ends_commit:
+                start = index + 1
+        return None
+
+    def _now(self) -> datetime:
+        # A stream's times never run backwards, so that any moment names one version.
+        now = self.scope.now()
+        return max(now, self.time) if self.time else now
+
+    def _conflict(self) -> Conflict:
+        return Conflict(
+            f"{self.id} has moved on since this handle read it, so nothing was written. "
+            "Call refresh(), read what changed, and decide again."
+        )
+
+    def _log(self, event: str, count: int, started: float) -> None:
+        took = round((perf_counter() - started) * 1000, 3)
+        stream, version = self.id, self.version
+        log.debug(
+            event, tenant=stream.tenant, session=stream.id, version=version, events=count, ms=took
+        )

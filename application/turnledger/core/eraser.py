@@ -1,0 +1,234 @@
+"""Carries an erasure out. Every step can be repeated, so any process can finish it."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from turnledger.core.scope import Scope
+from turnledger_domain.erasure import ErasureBegun, ErasureFinished, Target
+from turnledger_domain.errors import LedgerError, SessionQuarantined, StoreError, Unsupported
+from turnledger_domain.events import Event, Recorded, Source
+from turnledger_domain.runs import Runs, includes, merged, overlaps, versions_in
+from turnledger_domain.session.events import ContentErased
+from turnledger_domain.streams import ERASURES, StreamId
+from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
+from turnledger_infrastructure.record.layout import header_or_none, split
+from turnledger_infrastructure.record.ownership import opens_with_user, owner_of
+from turnledger_infrastructure.record.verification import diagnose_own
+from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Store, in_log_order
+
+
+def latest(scope: Scope) -> tuple[Head | None, Recorded | None]:
+    """The head, and the last event if it begins an erasure. A damaged one is never acted on."""
+    head = scope.log.store.head(ERASURES.name)
+    try:
+        last = head and next(scope.log.reader.backward(ERASURES, head, head.version))[1]
+    except (SessionQuarantined, StopIteration):
+        return head, None
+    return head, last if last and isinstance(last.data, ErasureBegun) else None
+
+
+class Targets:
+    def __init__(self, store: Store, targets: Iterable[Target] = ()) -> None:
+        self._store = store
+        self._versions: dict[StreamId, Runs] = {}
+        self._whole: set[StreamId] = set()
+        self._openings: dict[StreamId, tuple[int, StreamId | None]] = {}
+        for target in targets:
+            if stream := StreamId.parse(target.stream):
+                self.add(stream, target.versions, whole=target.whole)
+
+    def __iter__(self) -> Iterator[tuple[StreamId, Runs, bool]]:
+        return ((stream, runs, stream in self._whole) for stream, runs in self._versions.items())
+
+    def __bool__(self) -> bool:
+        return bool(self._versions)
+
+    def listed(self) -> tuple[Target, ...]:
+        return tuple(Target(stream.name, runs, whole) for stream, runs, whole in self)
+
+    def add(self, stream: StreamId, versions: Runs, *, whole: bool = False) -> None:
+        if versions or whole:
+            # `spread` adds at the end, one version at a time, and must not sort all for each.
+            held = self._versions.get(stream, ())
+            settled = max(bisect_left(held, min(versions, default=(LAST, LAST))) - 1, 0)
+            self._versions[stream] = held[:settled] + merged(held[settled:] + versions)
+        if whole:
+            self._whole.add(stream)
+
+    def first_position(self) -> int:
+        firsts = (
+            self._store.read(stream.name, FIRST if whole else runs[0][0], LAST, 1)
+            for stream, runs, whole in self
+        )
+        return min((rows[0][0] if rows else 1 for rows in firsts), default=1)
+
+    def spread(self, after: int) -> tuple[int, bool]:
+        """Add what was made from the targets, past a position.
+
+        Return the position reached, and whether anything was added. One pass is enough, because
+        an event always comes after its sources.
+        """
+        tenants, grew = {stream.tenant for stream in self._versions}, False
+        for found in in_log_order(self._store, after):
+            after, version = found.id, found.originator_version
+            stored, body = split(found.state)
+            header = header_or_none(stored)
+            # An unreadable header may have named anything before it.
+            sources = header.sources if header else (Source(((1, version - 1),)),)
+            if not sources or body is None:
+                continue
+            stream = StreamId.parse(str(found.originator_id))
+            if not stream or stream.tenant not in tenants or self.has(stream, version, version):
+                continue
+            if any(self._reaches(stream, source) for source in sources):
+                self.add(stream, ((version, version),))
+                grew = True
+        return after, grew
+
+    def holders(
+        self, stream: StreamId, first: int, last: int
+    ) -> Iterator[tuple[StreamId, int, int]]:
+        """Split a range of a history among the streams that hold it."""
+        holder: StreamId | None = stream
+        seen = set()
+        while holder and holder not in seen and first <= last:
+            seen.add(holder)
+            start, parent = self._opening(holder)
+            if start <= last:
+                yield holder, max(first, start), last
+            holder, last = parent, min(last, start - 1)
+
+    def has(self, stream: StreamId, first: int, last: int) -> bool:
+        return stream in self._whole or overlaps(self._versions.get(stream, ()), first, last)
+
+    def _reaches(self, stream: StreamId, source: Source) -> bool:
+        named = StreamId.parse(source.stream) if source.stream else stream
+        return named is not None and any(
+            self.has(*part) for run in source.versions for part in self.holders(named, *run)
+        )
+
+    def _opening(self, stream: StreamId) -> tuple[int, StreamId | None]:
+        if stream not in self._openings:
+            rows = self._store.read(stream.name, FIRST, LAST, 1)
+            header = header_or_none(rows[0][3]) if rows else None
+            parent = StreamId.parse(header.parent) if header and header.parent else None
+            same_tenant = parent is not None and parent.tenant == stream.tenant
+            self._openings[stream] = (rows[0][1], parent) if same_tenant else (FIRST, None)
+        return self._openings[stream]
+
+
+_MOST_TRIES = 1000
+
+
+def require_erasable(scope: Scope) -> None:
+    if not scope.log.store.erases:
+        raise Unsupported("This store cannot erase. Copy the log to one that can, and erase there.")
+
+
+def run(
+    scope: Scope, targets: Targets, searched: int, reason: str = "", *, quiet: bool = False
+) -> None:
+    require_erasable(scope)
+    for _ in range(_MOST_TRIES):
+        head = finish(scope)
+        if _record(scope, ERASURES, head, ErasureBegun(targets.listed(), searched, reason, quiet)):
+            finish(scope)
+            return
+    raise _contended(ERASURES)
+
+
+def finish(scope: Scope) -> Head | None:
+    """Complete the erasure that is under way, if any, and return the journal's head."""
+    store = scope.log.store
+    for _ in range(_MOST_TRIES):
+        head, event = latest(scope)
+        if event is None or not isinstance(begun := event.data, ErasureBegun):
+            return head
+        author = Scope(scope.log, scope.tenant, actor=event.actor)
+        targets = Targets(store, begun.targets)
+        for stream, versions, whole in targets:
+            if begun.quiet:
+                store.blank(stream.name, versions)
+            else:
+                _erase(author, stream, versions, whole, begun.reason)
+        searched, grew = targets.spread(begun.searched)
+        if grew:
+            _record(
+                author, ERASURES, head, replace(begun, targets=targets.listed(), searched=searched)
+            )
+            continue
+        store.scrub([target.stream for target in begun.targets])
+        scope.runner.purge(sparing=True)
+        _record(author, ERASURES, head, ErasureFinished())
+    raise _contended(ERASURES)
+
+
+def settle(scope: Scope) -> int:
+    """Return the journal's version at a moment when no erasure is under way."""
+    head = finish(scope)
+    return head.version if head else 0
+
+
+def finish_on_open(scope: Scope) -> None:
+    """A reader that may not write must still be able to open the store."""
+    try:
+        finish(scope)
+    except LedgerError as error:
+        log.warning("erasure_unfinished", detail=f"An erasure is still unfinished. {error}")
+
+
+def erase_what_came_from(scope: Scope, erased: list[Target], after: int) -> None:
+    """Catch events past a position that were made from text which has been erased meanwhile."""
+    targets = Targets(scope.log.store, erased)
+    searched, grew = targets.spread(after)
+    if grew:
+        run(scope, targets, searched)
+
+
+def _erase(scope: Scope, stream: StreamId, versions: Runs, whole: bool, reason: str) -> None:
+    """The event goes first, so that no reader ever meets a missing body without it."""
+    store = scope.log.store
+    for _ in range(_MOST_TRIES):
+        head = store.head(stream.name)
+        if has_ended(store, stream):
+            last = scope.log.writer.last_version(stream, None)
+            store.blank(stream.name, ((FIRST, last - 1),))
+            return
+        event = _erasure_of(scope, stream, head, versions, whole, reason)
+        if event is None:
+            store.blank(stream.name, versions)
+            return
+        _record(scope, stream, head, event)
+    raise _contended(stream)
+
+
+def _erasure_of(
+    scope: Scope, stream: StreamId, head: Head | None, versions: Runs, whole: bool, reason: str
+) -> ContentErased | None:
+    store = scope.log.store
+    opening = store.read(stream.name, FIRST, LAST, 1)
+    if whole:
+        last = scope.log.writer.last_version(stream, head)
+        everything, damage = ((opening[0][1] if opening else 1, last),), diagnose_own(store, stream)
+        return ContentErased(everything, True, None, reason, damage.version if damage else None)
+    erased = ErasedVersions(store)
+    if all(erased.include(stream, version) for version in versions_in(versions)):
+        return None
+    unowned = opening and (not opens_with_user(opening[0]) or includes(versions, opening[0][1]))
+    user = owner_of(store, stream)[0] if unowned else None
+    return ContentErased(versions, False, user, reason)
+
+
+def _record(scope: Scope, stream: StreamId, head: Head | None, event: Event) -> bool:
+    return scope.log.writer.write_regardless(stream, head, event, scope.now(), scope.actor)
+
+
+def _contended(stream: StreamId) -> StoreError:
+    return StoreError(
+        f"{stream} kept refusing the erasure's event. It will be tried again when the store is "
+        "next opened.",
+        retryable=True,
+    )

@@ -1,0 +1,194 @@
+"""The seam through which the core calls memory, Work and a team's own features alike."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from inspect import iscoroutine
+from typing import Literal, NoReturn, TypeAlias, TypeVar
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from turnledger.core.aggregates import Command, following, state_for
+from turnledger.core.commit import Stream
+from turnledger.core.steps import Steps
+from turnledger_domain.briefing import Briefing, Line, fitted
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.events import Event, Recorded, Source
+from turnledger_domain.extractions import Extractor
+from turnledger_domain.folds import Aggregate, Fold, Receipt
+from turnledger_domain.messages import Message, Usage
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.summaries import Summary
+from turnledger_domain.tokens import TokenCounter, estimate_tokens, fair_shares, shorten
+from turnledger_domain.values import clean_text
+from turnledger_projections.projection import Projection
+
+A = TypeVar("A", bound=Aggregate)
+F = TypeVar("F", bound=Fold)
+T = TypeVar("T")
+
+Occasion: TypeAlias = Literal["compaction", "handoff", "briefing"]
+Purpose: TypeAlias = Literal["summary", "extraction"]
+
+
+class Feature:
+    """Subclass it, override what you need, and pass an instance in `Ledger(features=[...])`.
+
+    One instance serves every tenant and thread, so it keeps no state of its own.
+    """
+
+    events: Sequence[type[Event]] = ()
+    projections: Sequence[Projection] = ()
+    kept_labels: Sequence[str] = ()
+    """Labels that a successor keeps even if its predecessor is erased, so they hold only ids."""
+    heading = ""
+    """Shown above the text that it carries. The class's name will do."""
+
+    def carry(self, session: "FeatureSession", budget: int) -> str | list[Line] | None:
+        """Text of up to `budget` tokens, to survive a compaction or a handoff word for word.
+
+        It is erased with anything that was read through `session`, unless it is a `Briefing`, which
+        names its own sources. It may be asked for several times, so it writes nothing.
+        """
+        return None
+
+    def before_compaction(
+        self, session: "FeatureSession", extractor: Extractor | None
+    ) -> Steps[None] | None:
+        """Record what should outlast the messages. To call a model, yield an `Outside`."""
+        return None
+
+    def caption(self, event: Recorded) -> str | None:
+        """One of its events in words, for `turnledger events` and the viewer."""
+        return None
+
+
+class FeatureSession:
+    """What a feature may do with a session. It notes what is read, so that erasure can follow."""
+
+    def __init__(
+        self,
+        stream: Stream[Session],
+        features: "Features",
+        occasion: Occasion = "compaction",
+        count: TokenCounter = estimate_tokens,
+    ) -> None:
+        self.occasion, self.count = occasion, count
+        self._stream, self._features = stream, features
+        self._sources: list[Source] = []
+
+    @property
+    def id(self) -> str:
+        return self._stream.id.id
+
+    @property
+    def tenant(self) -> str:
+        return self._stream.id.tenant
+
+    @property
+    def user(self) -> str | None:
+        return self._stream.state.user
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._stream.state.labels)
+
+    def context(self) -> list[Message]:
+        """The live messages."""
+        messages = list(self._stream.state.live.values())
+        self._sources.append(Source.of(*(message.version for message in messages)))
+        return messages
+
+    def state(self, fold: type[F]) -> F:
+        """A fold over the session's events."""
+        state = (followed := following(self._stream, fold)).state()
+        self._sources.append(Source.of(*followed.versions))
+        return state
+
+    def aggregate(self, aggregate: type[A], id: str) -> A:
+        """Its state now. Anyone can set a label, so another user's is `AggregateNotFound`."""
+        state, source = state_for(self._stream.scope, aggregate, id, self.user)
+        self._sources.append(source)
+        return state
+
+    def query(self, projection: Projection, read: Callable[[Connection], T]) -> T:
+        """Read one of its views. Rows name no source, so carry their text as a `Briefing`."""
+        runner = self._stream.scope.runner
+        return runner.query(runner.named(projection.name), read)
+
+    def execute(self, fold: type[F], command: Command[F], *, key: str | None = None) -> Receipt:
+        """Commit a command's events to the session."""
+        return following(self._stream, fold).execute(command, key)
+
+
+class Features:
+    """A ledger's features. `usage_event` makes the record of what a model was paid."""
+
+    def __init__(
+        self,
+        features: Iterable[Feature],
+        usage_event: Callable[[Purpose, Usage, str | None], Event],
+    ) -> None:
+        self._features, self._usage_event = list(features), usage_event
+
+    @property
+    def kept_labels(self) -> list[str]:
+        return [name for feature in self._features for name in feature.kept_labels]
+
+    def without(self, kind: type[Feature]) -> "Features":
+        return Features((f for f in self._features if not isinstance(f, kind)), self._usage_event)
+
+    def caption(self, event: Recorded) -> str | None:
+        owners = (f for f in self._features if type(event.data) in f.events)
+        return next(filter(None, (feature.caption(event) for feature in owners)), None)
+
+    def before_compaction(
+        self, stream: Stream[Session], extractor: Extractor | None
+    ) -> Steps[None]:
+        for feature in self._features:
+            steps = feature.before_compaction(FeatureSession(stream, self), extractor)
+            if isinstance(steps, Generator):
+                yield from steps
+            elif steps is not None:
+                _refuse(feature, "before_compaction", steps, "nothing, or yields `Outside` calls")
+
+    def carried(
+        self, stream: Stream[Session], occasion: Occasion, budget: int, count: TokenCounter
+    ) -> list[Line]:
+        """Texts share `budget`, and come before lines that are left for the composer to fit."""
+
+        def ask(feature: Feature, tokens: int) -> Briefing | list[Line]:
+            session = FeatureSession(stream, self, occasion, count)
+            answer = feature.carry(session, tokens) or ""
+            if isinstance(answer, list) and all(isinstance(line, Line) for line in answer):
+                return answer
+            if not isinstance(answer, str):
+                _refuse(feature, "carry", answer, "text, a Briefing or None")
+            sources = answer.sources if isinstance(answer, Briefing) else session._sources
+            named = (replace(s, stream=s.stream or stream.id.name) for s in sources)
+            return Briefing(clean_text(str(answer)), named)
+
+        answers = [(feature, ask(feature, budget)) for feature in self._features]
+        texts = [(feature, text) for feature, text in answers if isinstance(text, Briefing)]
+        shares = fair_shares([count(text) if text else 0 for _, text in texts], budget)
+        lines = []
+        for (feature, text), share in zip(texts, shares, strict=True):
+            if share < budget and text and count(text) > share:
+                again = ask(feature, share)
+                text = again if isinstance(again, Briefing) else text
+            if text and count(text) > share:
+                text = Briefing(shorten(text, share, count), text.sources)
+            lines += fitted(feature.heading or type(feature).__name__, text)
+        return lines + [line for _, more in answers if isinstance(more, list) for line in more]
+
+    def report_usage(self, stream: Stream[Session], purpose: Purpose, answer: object) -> None:
+        """It is committed at once, since it was paid for whatever becomes of the answer."""
+        if isinstance(answer, Summary) and answer.usage:
+            reported = self._usage_event(purpose, answer.usage, answer.model)
+            stream.commit(lambda session: [] if session.is_archived else [reported])
+
+
+def _refuse(feature: Feature, hook: str, returned: object, wanted: str) -> NoReturn:
+    name = f"{type(feature).__name__}.{hook}"
+    if iscoroutine(returned):
+        returned.close()
+    raise InvalidArgument(f"{name} returned {type(returned).__name__}. It returns {wanted}.")

@@ -1,0 +1,1 @@
+"""What outlives a compaction or a session: notes, knowledge, briefings and handoffs."""

@@ -1,0 +1,30 @@
+"""Memory, as the core meets it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from turnledger.core.features import Feature, FeatureSession
+from turnledger.core.steps import Steps
+from turnledger.features.memory import bridge, carry
+from turnledger_domain.briefing import Line
+from turnledger_domain.extractions import Extractor
+from turnledger_domain.memory.events import EVENTS
+from turnledger_projections.knowledge import KnowledgeView
+from turnledger_projections.projection import Projection
+
+
+class Memory(Feature):
+    events = EVENTS
+
+    @cached_property
+    def projections(self) -> Sequence[Projection]:  # type: ignore[override]
+        return [KnowledgeView()]
+
+    def carry(self, session: FeatureSession, budget: int) -> list[Line] | None:
+        """A handoff and a briefing are memory's own, and rank these lines among their others."""
+        return carry.for_compaction(session._stream) if session.occasion == "compaction" else None
+
+    def before_compaction(
+        self, session: FeatureSession, extractor: Extractor | None
+    ) -> Steps[None]:
+        return bridge.extract_before(session._stream, session._features, "compaction", extractor)

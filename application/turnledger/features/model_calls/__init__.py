@@ -1,0 +1,1 @@
+"""The record of each request to a model, and its exact replay."""

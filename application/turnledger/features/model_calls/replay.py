@@ -1,0 +1,129 @@
+"""Reads recorded model calls back: a list of attempts, or one's exact request."""
+
+from contextlib import suppress
+from typing import Any
+
+from turnledger.core.commit import Stream
+from turnledger.core.scope import Scope
+from turnledger.features.model_calls import record, requests
+from turnledger.queries.page import versions_between
+from turnledger_domain.errors import (
+    Erased,
+    InvalidArgument,
+    NewerFormat,
+    ReplayMismatch,
+    SessionQuarantined,
+)
+from turnledger_domain.events import Recorded
+from turnledger_domain.model_calls.events import ModelCalled, ParameterStored
+from turnledger_domain.model_calls.history import ModelCall, ModelCalls
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.streams import StreamId
+from turnledger_domain.values import checked_count
+from turnledger_infrastructure import formats
+from turnledger_infrastructure.record.reader import Reader
+from turnledger_infrastructure.stores.base import Head
+
+
+def request(scope: Scope, session_id: str, number: int) -> dict[str, Any]:
+    number, reader = checked_count(number, "An attempt's number", least=1), scope.log.reader
+    stream, head = scope.find(session_id)
+    event, attempt = find(reader, stream, head, number)
+    name = f"Attempt {number} of session {stream.id}"
+    erased = Erased(f"{name} cannot be replayed: what it sent has been erased, or part of it.")
+    if attempt.revision > formats.REVISION:
+        raise NewerFormat(f"{name} was rendered by a newer release. Upgrade Turnledger.")
+    params = dict(attempt.params)
+    for stored in attempt.stored.values():
+        if not isinstance(parameter := reader.at(stream, stored.version).data, ParameterStored):
+            raise erased
+        params[parameter.name] = parameter.value
+    if event.erased:
+        raise erased
+
+    moment = Head(event.version, event.hash)
+    state = Stream(scope, stream, Session, moment).state
+    if attempt.sent:
+        built = record.build(state, attempt, params)
+    else:
+        built = requests.build(state, attempt.format, params, attempt.reasoning_from)
+    if built.digest == attempt.digest:
+        return built.arguments
+    carried, since, _ = reader.load(stream, moment)
+    if any(read.erased for read in (*carried, *since)):
+        raise erased
+    raise ReplayMismatch(
+        f"{name} does not match its digest when built again, though the log is sound. This is a "
+        f"fault in Turnledger. Read what it saw with: turnledger show ID --at {event.version}"
+    )
+
+
+def find(reader: Reader, stream: StreamId, head: Head, number: int) -> tuple[Recorded, ModelCalled]:
+    """Numbers rise with versions, so halving finds one without reading the whole history."""
+    low, high, passed = 1, head.version, 0
+    while low <= high:
+        middle = (low + high) // 2
+        found = _latest(reader, stream, low, middle)
+        if found and found[1].number == number:
+            return found
+        if found and found[1].number > number:
+            high = found[0].version - 1
+        else:
+            low, passed = middle + 1, found[1].number if found else passed
+    raise InvalidArgument(
+        f"Session {stream.id} has no attempt {number}. "
+        + (f"Its attempts are 1 to {passed}." if passed else "None has been recorded in it.")
+    )
+
+
+def _latest(
+    reader: Reader, stream: StreamId, first: int, last: int
+) -> tuple[Recorded, ModelCalled] | None:
+    for _, event in reader.backward(stream, reader.tip(stream, last), first, page=4):
+        if isinstance(event.data, ModelCalled):
+            return event, event.data
+        if event.type == ModelCalled.event_type:
+            raise NewerFormat(f"{stream} has model calls from a newer release. Upgrade Turnledger.")
+    return None
+
+
+# An attempt whose process died has no ending, and the search for one has to stop somewhere.
+_LOOK_AHEAD = 1000
+_STEP = 32
+
+
+def calls(scope: Scope, session_id: str, start: int | None, before: int | None) -> list[ModelCall]:
+    stream, head = scope.find(session_id)
+    span = versions_between(start, before, head.version)
+    return _read(scope.log.reader, stream, span, min(span.stop + _LOOK_AHEAD, head.version))
+
+
+def call(scope: Scope, session_id: str, number: int) -> ModelCall:
+    number, reader = checked_count(number, "An attempt's number", least=1), scope.log.reader
+    stream, head = scope.find(session_id)
+    version = find(reader, stream, head, number)[0].version
+    return _read(reader, stream, range(version, version + 1), head.version)[0]
+
+
+def _read(reader: Reader, stream: StreamId, span: range, furthest: int) -> list[ModelCall]:
+    """The calls that begin in `span`. Their endings and replies may lie beyond it."""
+    if not span:
+        return []
+    fold = ModelCalls()
+
+    def take(first: int, last: int) -> bool:
+        for event in reader.forward(stream, first, reader.tip(stream, last)):
+            fold._offer(event)
+        return event.ends_commit
+
+    at, whole = span[-1], take(span[0], span[-1])
+    count = len(fold.calls)
+    with suppress(SessionQuarantined):  # The history before any damage is still good.
+        while at < furthest and count and not (whole and _all_ended(fold.calls[:count])):
+            first, at = at + 1, min(at + _STEP, furthest)
+            whole = take(first, at)
+    return fold.calls[:count]
+
+
+def _all_ended(found: list[ModelCall]) -> bool:
+    return all(call.outcome != "unknown" for call in found)

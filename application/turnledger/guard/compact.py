@@ -1,0 +1,183 @@
+"""Carries a compaction out for the guard: the hooks, the bridge, the summary and the commit."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from turnledger.core.compaction import LEAST_CARRIED, carried, commit, summarise
+from turnledger.core.steps import Outside, Steps
+from turnledger.features.memory import handoff
+from turnledger.features.memory.carry import pins_taken_over
+from turnledger.features.memory.handoff import Terms
+from turnledger.features.model_calls.sizes import PER_MESSAGE
+from turnledger.guard.budget import Budget, Compaction
+from turnledger_domain.errors import Conflict, InvalidArgument
+from turnledger_domain.session import compaction, live_context
+from turnledger_domain.session.compaction import Plan
+from turnledger_domain.summaries import FALLBACK_HEADING, Summarizer, SummaryRequest, plain_summary
+from turnledger_domain.tokens import shorten
+from turnledger_infrastructure.formats import arrangement
+from turnledger_infrastructure.logs import log
+
+# A compaction that ends just under the threshold would be followed at once by another.
+_GOAL = 0.85
+_LEAST_GAIN = 0.1
+_LARGEST_SUMMARY = 4000
+_SMALLEST_SUMMARY = 5
+
+
+class Option(NamedTuple):
+    """`tokens` is the request's size afterwards, and `longest` the most that a summary may take.
+
+    `beside` is the budget for what code writes beside the summary.
+    """
+
+    plan: Plan
+    spared: frozenset[int]
+    tokens: int
+    longest: int
+    beside: int
+
+
+def best_option(budget: Budget, under: int, needed: bool, to_the_request: bool) -> Option | None:
+    """Keep as much as the settings ask for if that is enough, and else as much as will do."""
+    options, now = list(_options(budget, under, to_the_request)), budget.tokens()
+    if not options:
+        return None
+    if options[0].tokens <= under:
+        return options[0]
+    for most in (under * _GOAL, under, budget.room if needed else 0):
+        if enough := [option for option in options if option.tokens <= most < now]:
+            return enough[0]
+    if needed:
+        return options[-1]
+    return options[0] if options[0].tokens <= now * (1 - _LEAST_GAIN) else None
+
+
+def _options(budget: Budget, under: int, to_the_request: bool) -> Iterator[Option]:
+    settings, state, count = budget.settings, budget.state, budget.meter.count
+    sizes, estimate = budget.sizes(), budget.estimate()
+    usual = min(budget.window // 10, under // 4, _LARGEST_SUMMARY)
+    wanted = settings.summary_tokens or budget.as_estimate(usual)
+    beside = max(wanted, min(LEAST_CARRIED, budget.window // 5))
+    stream = budget.session._stream
+    kept = count(carried(stream, budget.session._features, beside, count).text)
+    pins = pins_taken_over(stream, count)
+    *shallower, deepest = live_context.ever_deeper(state, settings.keep_turns)
+    for cut in [deepest] if to_the_request else shallower:
+        if not (plan := compaction.plan(state, cut, 0)):
+            continue
+        freed = sum(sizes[version].tokens for version in plan.covered)
+        freed -= PER_MESSAGE + count(arrangement.SUMMARY) + kept
+        if settings.compaction == "handoff":
+            # A briefing also quotes the user's requests, and names the work done and the files.
+            more = max(min(wanted, freed // 3), 0)
+            freed, beside = freed - more, kept - pins + more
+        allowed = max(min(wanted, freed // 2), 20)
+        longest = min(2 * allowed, freed - 1)
+        if longest >= _SMALLEST_SUMMARY:
+            plan = replace(plan, request=replace(plan.request, budget=allowed))
+            after = budget.calibration.corrected(estimate - freed + min(allowed, longest))
+            yield Option(plan, cut.spared, after, longest, beside)
+
+
+class Compactor:
+    def __init__(self, budget: Budget, caller: object) -> None:
+        self._budget, self._settings, self._caller = budget, budget.settings, caller
+        self.tried = self._summarizer_failed = False
+
+    def compact(self, under: int, *, needed: bool, to_the_request: bool = False) -> Steps[bool]:
+        """Try to bring the request `under` so many tokens. True if it shrank at all."""
+        session, settings = self._budget.session, self._settings
+        if settings.compaction == "off" or session._compacting:
+            return False
+        choose = partial(best_option, self._budget, under, needed, to_the_request)
+        if (option := choose()) is None:
+            return False
+        session._stream.require_current()
+        self.tried = True
+        # A hook or a summarizer may itself call the guard on this session.
+        session._compacting = True
+        try:
+            if settings.before_compaction:
+                news = Compaction(self._caller, option.plan.request, self._budget.tokens(), needed)
+                yield Outside("before_compaction", partial(settings.before_compaction, news))
+            yield from session._features.before_compaction(session._stream, settings.extractor)
+            if settings.before_compaction or settings.extractor:
+                option = choose()
+            awaited_reply = self._budget.state.exchange.unreplied
+            if option is None or not (written := (yield from self._summary(option, needed))):
+                return False
+            self._commit(option, *written, awaited_reply)
+            if settings.after_compaction:
+                tokens = self._budget.tokens()
+                news = Compaction(self._caller, option.plan.request, tokens, needed, *written)
+                yield Outside("after_compaction", partial(settings.after_compaction, news))
+        finally:
+            session._compacting = False
+        return True
+
+    def _summary(self, option: Option, needed: bool) -> Steps[tuple[str, str] | None]:
+        """The text and its origin. None if the summarizer failed and the request fits anyway."""
+        budget, settings, request = self._budget, self._settings, option.plan.request
+        count, summarizer = budget.meter.count, settings.summarizer
+        if summarizer is None or summarizer is plain_summary:
+            return shorten(plain_summary(request), option.longest, count), "plain"
+        if summary := (yield from self._ask(summarizer, request)):
+            return shorten(summary, option.longest, count), "summarizer"
+        if not needed:
+            return None
+        left = max(request.budget - count(FALLBACK_HEADING), 20)
+        excerpts = plain_summary(replace(request, budget=left))
+        return shorten(f"{FALLBACK_HEADING}\n{excerpts}", option.longest, count), "fallback"
+
+    def _ask(self, summarizer: Summarizer, request: SummaryRequest) -> Steps[str | None]:
+        """One that has failed is not waited for again during the same call."""
+        if self._summarizer_failed:
+            return None
+        budget, patterns = self._budget, self._settings.overflow_patterns
+        stream, window = budget.session._stream, budget.as_estimate(budget.window * 0.9)
+        try:
+            given = summarizer, request, window, budget.meter.count, patterns
+            return (yield from summarise(stream, budget.session._features, *given))
+        except InvalidArgument:
+            raise
+        except Exception as error:
+            self._summarizer_failed = True
+            detail = f"The summarizer failed with {type(error).__name__}."
+            log.warning("summarizer_failed", session=request.session_id, detail=detail)
+            return None
+
+    def _commit(self, option: Option, summary: str, origin: str, awaited_reply: bool) -> None:
+        budget, plan = self._budget, option.plan
+        stream, count = budget.session._stream, budget.meter.count
+        features = budget.session._features
+        if self._settings.compaction == "handoff":
+            self._take_in_others(awaited_reply)
+            compaction.require_unedited(stream.state, plan)
+            moved = frozenset(stream.state.live) - plan.older | option.spared
+            # A briefing is delivered with a user message, so one has to move.
+            if any(stream.state.live[version].role == "user" for version in moved):
+                room = option.beside + count(summary)
+                terms = Terms(room, True, summary, plan.covered, moved, count)
+                budget.session._stream = handoff.hand_off(stream, features, None, terms)
+                budget.reasoning_from = 0
+                return
+        carry = partial(carried, stream, features, option.beside, count)
+        commit(stream, plan, summary, origin, carry)
+        self._take_in_others(awaited_reply)
+
+    def _take_in_others(self, awaited_reply: bool) -> None:
+        """The model can answer what others appended meanwhile too, unless they have answered."""
+        stream = self._budget.session._stream
+        seen = stream.behind_since or stream.head
+        stream.refresh()
+        exchange = stream.state.exchange
+        if exchange.open or (awaited_reply and not exchange.unreplied):
+            stream.behind_since = seen
+            raise Conflict(
+                f"Another writer replied in session {stream.id.id} while it was being compacted, "
+                "so no request was sent. Call refresh(), read what changed, and decide again."
+            )

@@ -1,0 +1,141 @@
+"""A checkpoint, or a task's writes, as one commit with the messages that it brings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langgraph.checkpoint.base import WRITES_IDX_MAP
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.constants import START
+from msgspec.structs import replace
+
+from turnledger import SessionHandle
+from turnledger.extend import Batch
+from turnledger.integrations.langgraph import live_context
+from turnledger.integrations.langgraph.events import Checkpointed, Wrote
+from turnledger.integrations.langgraph.live_context import Update, read_update, updated, with_writes
+from turnledger.integrations.langgraph.messages import Packer
+from turnledger.integrations.langgraph.references import Intake, Referrer
+from turnledger.integrations.langgraph.thread import ROOT, Step, Thread
+
+
+class Recording:
+    """`channel` is the one that holds the conversation."""
+
+    def __init__(
+        self, session: SessionHandle, batch: Batch, channel: str, serde: SerializerProtocol
+    ) -> None:
+        self._session, self._batch, self._channel = session, batch, channel
+        self._thread = batch.state(Thread)
+        self._intake = Intake(self._thread, batch.version, serde)
+        self._referrer, self._plain = Referrer(self._intake), Packer(serde)
+
+    def checkpoint(
+        self,
+        namespace: str,
+        parent_id: str | None,
+        checkpoint: Mapping[str, Any],
+        metadata: Mapping[str, Any],
+        changed: Mapping[str, object],
+    ) -> None:
+        thread, intake, values = self._thread, self._intake, checkpoint["channel_values"]
+        parent, step = thread.step(namespace, parent_id), thread.step(namespace, checkpoint["id"])
+        held = self._held(checkpoint, parent)
+        said = held
+        if START in values:
+            said = updated(held, self._input(values[START], held), intake.id_of)
+        kept = self._kept(checkpoint, parent, changed)
+        frame = {k: v for k, v in checkpoint.items() if k not in ("id", "channel_values")}
+        event = Checkpointed(
+            checkpoint["id"],
+            self._plain.pack(frame),
+            self._plain.pack(dict(metadata)),
+            namespace,
+            parent_id,
+            {name: self._referrer.pack(v) for name, v in values.items() if name not in kept},
+            kept,
+            intake.span(said),
+            intake.ids,
+        )
+        if step.checkpoint and replace(step.checkpoint, ids={}) == event:
+            return
+        wanted = self._with_writes(said, step.updates)
+        if namespace == ROOT:
+            wanted = live_context.carried_on(event, wanted, intake)
+        leads = live_context.leads(thread, event, wanted, live_context.own_context(self._batch))
+        self._store(wanted if leads else None, event)
+
+    def writes(
+        self, namespace: str, id: str, task: str, path: str, writes: Sequence[tuple[str, Any]]
+    ) -> None:
+        thread, intake, batch = self._thread, self._intake, self._batch
+        step = thread.step(namespace, id)
+        indexed = [(WRITES_IDX_MAP.get(name, n), name, v) for n, (name, v) in enumerate(writes)]
+        fresh = [write for write in indexed if write[0] < 0 or (task, write[0]) not in step.writes]
+        if not fresh:
+            return
+        before = self._before(step, namespace)
+        updates = [read_update(v, intake, before) for _, name, v in fresh if name == self._channel]
+        update = Update(
+            tuple(id for each in updates for id in each.removed),
+            [version for each in updates for version in each.said],
+        )
+        packed = [(index, name, self._referrer.pack(value)) for index, name, value in fresh]
+        wrote = Wrote(id, task, [write for write in packed if write[0] >= 0], namespace, path)
+        wrote = replace(wrote, removed=update.removed, said=intake.span(update.said))
+        events = [replace(wrote, ids=intake.ids)] if wrote.writes or intake.ids else []
+        live = live_context.own_context(batch)
+        # An interrupt or an error often rewords the message at hand, and is erased with it.
+        if special := [write for write in packed if write[0] < 0]:
+            at_hand = {*live[-1:], *(call.version for call in batch.open_calls)}
+            events += [Wrote(id, task, special, namespace, path, may_quote=tuple(at_hand))]
+
+        if not (checkpoint := step.checkpoint):
+            self._store(None, *events)
+            return
+        known = self._with_writes(thread.versions(checkpoint.conversation), step.updates)
+        leads = live_context.leads(thread, checkpoint, known, live)
+        self._store(updated(live, update, intake.id_of) if leads else None, *events)
+
+    def _store(self, wanted: list[int] | None, *events: Checkpointed | Wrote) -> None:
+        live_context.store(self._session, self._batch, self._intake, wanted)
+        self._batch.record(*self._intake.lists, *self._intake.spellings.values(), *events)
+
+    def _with_writes(self, versions: list[int], writes: Sequence[Wrote]) -> list[int]:
+        return with_writes(versions, writes, self._thread, self._intake.id_of)
+
+    def _input(self, value: Any, before: list[int]) -> Update:
+        if isinstance(value, Mapping):
+            return read_update(value.get(self._channel), self._intake, before)
+        return read_update(getattr(value, self._channel, None), self._intake, before)
+
+    def _before(self, step: Step, namespace: str) -> list[int]:
+        """The conversation that a step's writes add to. Those of the first repeat the input."""
+        checkpoint = step.checkpoint or self._thread.last_step(namespace).checkpoint
+        if checkpoint and START in checkpoint.values:
+            checkpoint = self._thread.step(namespace, checkpoint.parent).checkpoint
+        return self._thread.versions(checkpoint.conversation) if checkpoint else []
+
+    def _held(self, checkpoint: Mapping[str, Any], parent: Step) -> list[int]:
+        """A `DeltaChannel` has no value but for a snapshot now and then: its writes are all."""
+        value = checkpoint["channel_values"].get(self._channel)
+        if value is None and parent.checkpoint and self._channel in checkpoint["channel_versions"]:
+            before = self._thread.versions(parent.checkpoint.conversation)
+            in_order = sorted(parent.updates, key=lambda wrote: (wrote.path, wrote.task))
+            return self._with_writes(before, in_order)
+        value = getattr(value, "value", value)
+        return self._intake.take(value if isinstance(value, list) else ())
+
+    def _kept(
+        self, checkpoint: Mapping[str, Any], parent: Step, changed: Mapping[str, object]
+    ) -> dict[str, int]:
+        """The conversation is always restated, so that erasing old events leaves it whole."""
+        if not (earlier := parent.checkpoint):
+            return {}
+        holders = earlier.kept | dict.fromkeys(earlier.values, parent.version)
+        now, before = checkpoint["channel_versions"], earlier.frame.get("channel_versions", {})
+        return {
+            name: holders[name]
+            for name, value in checkpoint["channel_values"].items()
+            if name in holders and name in now and now[name] == before.get(name)
+            if name not in changed and name != self._channel and value is not None
+        }

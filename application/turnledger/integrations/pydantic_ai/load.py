@@ -1,0 +1,96 @@
+"""A session, read as Pydantic AI's record and entries."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import msgspec
+from pydantic import TypeAdapter
+from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
+
+from turnledger import Message, SessionHandle
+from turnledger.extend import original_of
+from turnledger.integrations.pydantic_ai import messages
+from turnledger.integrations.pydantic_ai.events import Entry, EntryStored, Tree
+from turnledger.integrations.pydantic_ai.messages import FORMAT, to_piece
+
+RECORD = TypeAdapter(ConversationRecord)
+
+
+class View:
+    """One session at one version."""
+
+    def __init__(self, session: SessionHandle) -> None:
+        self.session, self.tree = session, session.state(Tree)
+
+    @cached_property
+    def live(self) -> dict[int, Message]:
+        return {message.version: message for message in self.session.context()}
+
+    @property
+    def unsaved(self) -> list[Message]:
+        """What a run recorded, or another writer added, and no save has taken yet."""
+        owned = self.tree.owned
+        return [m for m in self.live.values() if m.version not in owned and m.role != "summary"]
+
+    def recorded(self) -> dict[bytes, int]:
+        """The version of each piece that no save has taken, even if another run displaced it."""
+        dropped = map(self.message, sorted(self.tree.dropped - self.live.keys()))
+        own = [message for message in dropped if message.origin == FORMAT]
+        return {self.key_of(m): m.version for m in (*own, *reversed(self.unsaved))}
+
+    def message(self, version: int) -> Message:
+        live = self.live.get(version)
+        return live if live and not live.clipped else self.session.message(version)
+
+    def key_of(self, message: Message) -> bytes:
+        if message.version not in self.tree.keys:
+            self.tree.keys[message.version] = messages.key_of(self._piece(message))
+        return self.tree.keys[message.version]
+
+    def record(self) -> ConversationRecord | None:
+        if (saved := self.tree.saved) is None:
+            return None
+        fields = {
+            "conversation_id": self.session.id,
+            "scope": self.session.user,
+            **msgspec.structs.asdict(saved),
+            **saved.others,
+            **msgspec.structs.asdict(self.tree.described),
+            "deferred_tool_requests": self.tree.deferred and self.tree.deferred.requests,
+        }
+        del fields["others"]
+        return RECORD.validate_json(msgspec.json.encode(fields))
+
+    def reached(self) -> list[Entry]:
+        """The entries of the record's history and branches."""
+        tips = (saved.head_id, *saved.branches) if (saved := self.tree.saved) else ()
+        ids = dict.fromkeys(entry.id for tip in tips for entry in self.tree.line(tip))
+        return [self.tree.entries[id] for id in ids]
+
+    def entries(self, line: Sequence[EntryStored]) -> list[ConversationEntry]:
+        encoded = b"[%b]" % b",".join(map(self._encoded, line))
+        return [
+            ConversationEntry(id=entry.id, parent_id=entry.parent_id, message=message)
+            for entry, message in zip(
+                line, ModelMessagesTypeAdapter.validate_json(encoded), strict=True
+            )
+        ]
+
+    def recovered(self) -> list[ModelMessage]:
+        """The unsaved messages, if someone has since added to them, as by resolving a call."""
+        unsaved = self.unsaved
+        if all(message.erased or original_of(message) is not None for message in unsaved):
+            return []
+        return messages.grouped([self._piece(message) for message in unsaved])
+
+    def _encoded(self, entry: EntryStored) -> bytes:
+        if entry.id not in self.tree.encoded:
+            time = self.tree.entries[entry.id].event.time
+            envelope = entry.envelope or {"kind": entry.kind, "timestamp": time}
+            own = [self._piece(self.message(version)) for version in entry.versions]
+            self.tree.encoded[entry.id] = msgspec.json.encode(messages.join(envelope, own))
+        return self.tree.encoded[entry.id]
+
+    def _piece(self, message: Message) -> messages.Json:
+        return to_piece(message, self.live.values())

@@ -1,1 +1,0 @@
-"""Memory that outlives a session: checkpoints, knowledge, the bridge, briefings and handoff."""

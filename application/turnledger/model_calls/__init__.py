@@ -1,1 +1,0 @@
-"""The record of every attempt at a model call, from which its request is built again."""

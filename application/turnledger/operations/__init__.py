@@ -1,0 +1,1 @@
+"""What an operator does to a whole store: verify, rebuild, erase, copy and export."""

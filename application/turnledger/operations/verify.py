@@ -1,0 +1,187 @@
+"""Verifying the log, and getting out of a quarantine."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from turnledger.core.scope import Scope
+from turnledger.core.sessions import branch, load_at
+from turnledger_domain.calls import OpenCall
+from turnledger_domain.errors import InvalidArgument, StoreError
+from turnledger_domain.ports import Problem
+from turnledger_domain.streams import ERASURES, SESSION, StreamId
+from turnledger_infrastructure.record import anchors
+from turnledger_infrastructure.record.erasures import is_written_off
+from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.record.verification import diagnose, verify_log
+from turnledger_infrastructure.stores.urls import path_in
+from turnledger_projections.catalog import Catalog
+from turnledger_projections.runner.runner import ViewStatus
+
+_GLANCED_AT = 16
+
+
+class Report(msgspec.Struct, frozen=True):
+    """`problems` names the first bad event of each damaged stream.
+
+    `warnings` do not change `ok`. They are damage to streams that have since been erased whole,
+    and, until `rebuild`, signs from the views that the log was replaced or set back.
+    """
+
+    problems: list[Problem]
+    streams: int
+    events: int
+    warnings: list[str] = []
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify(
+    scope: Scope,
+    session_id: str | None,
+    anchor: Path | None,
+    save_anchor: Path | None,
+    *,
+    all_tenants: bool = False,
+) -> Report:
+    """`all_tenants` costs the same one walk of the log. An anchor is still of this tenant alone."""
+    store, sees = scope.log.store, scope.visible(all_tenants)
+    if (anchor or save_anchor) and (session_id is not None or scope.user is not None):
+        raise InvalidArgument("An anchor covers a whole tenant, not one session or user.")
+    anchored = anchor and anchors.load(anchor, scope.tenant)
+    # The heads are read first, so that the new anchor vouches for nothing unverified.
+    fresh = save_anchor and anchors.take(store, scope.tenant, scope.sees)
+    if session_id is None:
+        problems, streams, events = verify_log(store, sees)
+        problems += _of_unknown_user(scope)
+        warnings = _tell_views(scope, problems, lambda s: s == ERASURES or sees(s))
+    else:
+        stream = scope.locate(session_id, even_erased=True)
+        problems = list(filter(None, [diagnose(store, stream)]))
+        streams, events = 1, scope.last_version(stream)
+        warnings = _tell_views(scope, problems, lambda s: s == stream)
+    named = {problem.stream for problem in problems}
+    written_off = [problem for problem in problems if is_written_off(store, problem)]
+    problems = [problem for problem in problems if not is_written_off(store, problem)]
+    warnings += [f"{problem} It has since been erased whole." for problem in written_off]
+    if anchored:
+        problems += anchors.check(store, anchored, lambda stream: stream not in named)
+    if fresh and save_anchor and not problems:
+        anchors.save(fresh, save_anchor)
+    return Report(problems, streams, events, warnings)
+
+
+def tenants_instead(scope: Scope) -> list[str]:
+    """The store's tenants, if this one has stored nothing.
+
+    Listing them reads every stream's name, which a glance at the latest events usually spares.
+    """
+    store = scope.log.store
+    start = max((store.max_notification_id() or 0) - _GLANCED_AT, 0) + 1
+    for found in store.select_notifications(start, _GLANCED_AT):
+        if (stream := StreamId.parse(str(found.originator_id))) and stream.tenant == scope.tenant:
+            return []
+    tenants = scope.tenants()
+    return [] if scope.tenant in tenants else tenants
+
+
+def _of_unknown_user(scope: Scope) -> list[Problem]:
+    """A user is not shown others' sessions, but must not be told that all of theirs are sound."""
+    store = scope.log.store
+    for stream in map(StreamId.parse, store.streams() if scope.user else ()):
+        if stream and stream.tenant == scope.tenant:
+            owner, sound = owner_of(store, stream)
+            if not sound and owner != scope.user:
+                what = "a session" if stream.kind == SESSION else "an aggregate"
+                return [Problem(None, None, f"{what} is so damaged that its user is unknown")]
+    return []
+
+
+def _tell_views(
+    scope: Scope, problems: list[Problem], checked: Callable[[StreamId], bool]
+) -> list[str]:
+    """Have the views mark new damage and forget what was repaired. Return their warnings."""
+    runner = scope.runner
+    try:
+        warnings = runner.notices()
+        still_damaged = {problem.stream for problem in problems}
+        marked = {StreamId.parse(name) for name in runner.damaged(runner.named(Catalog.name))}
+        if any(s and checked(s) for s in marked - still_damaged):
+            for projection in runner.projections.values():
+                runner.forget(projection)
+        runner.mark_damaged(problems)
+    except StoreError as error:
+        return [str(error)]
+    return warnings
+
+
+def rebuild(scope: Scope, name: str | None) -> list[ViewStatus]:
+    runner = scope.runner
+    chosen = list(runner.projections.values()) if name is None else [runner.named(name)]
+    reported = runner.notices()
+    runner.rebuild(*chosen)
+    if name is None:
+        runner.clear_notices(reported)
+    return [runner.status(projection) for projection in chosen]
+
+
+class Recovery(msgspec.Struct, frozen=True):
+    """`problem` is None for a sound session.
+
+    Versions up to `sound_until` can be salvaged, and the `lost` events after it cannot: any tool
+    calls among them may have run. `open_calls` will hold the `salvaged` session until resolved.
+    """
+
+    session_id: str
+    problem: Problem | None
+    sound_until: int
+    lost: int
+    open_calls: list[OpenCall] = []
+    salvaged: str | None = None
+
+
+def recover(scope: Scope, session_id: str, salvage: bool, new_id: str | None) -> Recovery:
+    if new_id is not None and not salvage:
+        raise InvalidArgument("A new id is used only when salvaging.")
+    stream, store = scope.locate(session_id), scope.log.store
+    last = scope.last_version(stream)
+    problem = diagnose(store, stream)
+    if problem is None:
+        if salvage:
+            raise InvalidArgument(f"{stream} is not damaged. Resume it, or fork it.")
+        return Recovery(stream.id, None, last, 0)
+    scope.runner.mark_damaged([problem])
+    sound = _last_whole_step(scope, stream, (problem.version or 1) - 1)
+    if not sound:
+        if salvage:
+            raise InvalidArgument(
+                f"{problem} Nothing before that can be salvaged. Restore a backup."
+            )
+        return Recovery(stream.id, problem, 0, last)
+    base = load_at(scope, stream.id, sound)
+    salvaged = None
+    if salvage:
+        salvaged = branch(base, new_id, None, {"salvaged_at": str(sound)}, salvage=True).id.id
+    return Recovery(stream.id, problem, sound, last - sound, base.state.open_calls, salvaged)
+
+
+def _last_whole_step(scope: Scope, stream: StreamId, version: int) -> int:
+    """Step back out of a rewrite, or from between a context and its user message."""
+    while version > 0 and load_at(scope, stream.id, version).state.is_mid_step:
+        version -= 1
+    return max(version, 0)
+
+
+def rebuild_order(url: str) -> int:
+    """Make a JSONL store's order file afresh from its streams, and return the last position.
+
+    This takes a URL because such a store refuses to open without that file.
+    """
+    if not (isinstance(url, str) and url.startswith("jsonl://")):
+        raise InvalidArgument("Only a jsonl:/// store has an order file to rebuild.")
+    from turnledger_infrastructure.stores import jsonl  # It loads only on POSIX.
+
+    return jsonl.rebuild_order(path_in(url))

@@ -1,0 +1,1 @@
+"""Questions to the log and its views. Nothing here writes an event."""

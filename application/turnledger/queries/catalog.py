@@ -1,0 +1,66 @@
+"""Questions put to the catalog."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import get_args
+from urllib.parse import quote, unquote
+
+from turnledger.core.scope import Scope
+from turnledger.queries.page import Page, number_in, one_more_than
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.values import Labels, checked_choices, checked_id, checked_labels
+from turnledger_projections.catalog import Catalog, CatalogQuery, SessionInfo, Status
+
+
+def sessions(
+    scope: Scope,
+    *,
+    user: str | None = None,
+    status: str | Iterable[str] | None = None,
+    labels: Labels | None = None,
+    parent: str | None = None,
+    prefix: str | None = None,
+    idle_for: timedelta | float | None = None,
+    limit: int | None = None,
+    cursor: str | None = None,
+    catch_up: bool = True,
+) -> Page[SessionInfo]:
+    user, possible = scope.user_filter(user)
+    query = CatalogQuery(
+        tenant=scope.tenant,
+        user=user,
+        statuses=checked_choices(status, "status", get_args(Status)),
+        labels=checked_labels(labels),
+        parent=None if parent is None else checked_id(parent, "parent"),
+        id_prefix=checked_id(prefix, "prefix") if prefix else None,
+        idle_since=None if idle_for is None else _ago(scope.now(), idle_for),
+        before=None if cursor is None else _place(cursor),
+        limit=one_more_than(limit),
+    )
+    if not possible:
+        return Page()
+    view = scope.runner.view(Catalog)
+    found = view.query(lambda db: view.projection.find(db, query), catch_up=catch_up)
+    page = found[:limit]
+    following = f"{page[-1].position}.{quote(page[-1].id)}" if len(found) > len(page) else None
+    return Page((entry.info() for entry in page), following)
+
+
+def info(scope: Scope, session_id: str) -> SessionInfo:
+    stream, view = scope.stream(session_id), scope.runner.view(Catalog)
+    entry = view.query(lambda db: view.projection.get(db, stream))
+    if entry is None or scope.user not in (None, entry.user):
+        raise scope.not_found(stream, erased=entry is None and stream.generation > 1)
+    return entry.info()
+
+
+def _place(cursor: str) -> tuple[int, str]:
+    position, _, id = str(cursor).partition(".")
+    return number_in(position if id else None), checked_id(unquote(id), "cursor")
+
+
+def _ago(now: datetime, span: timedelta | float) -> datetime:
+    try:
+        return now - (span if isinstance(span, timedelta) else timedelta(seconds=span))
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidArgument(f"idle_for is a timedelta or seconds, not {span!r}.") from None

@@ -1,0 +1,1 @@
+"""Stored data in words, for terminals, pages and Markdown."""

@@ -1,0 +1,1 @@
+"""The event that says how much of a file has been imported."""

@@ -1,0 +1,1 @@
+"""The events and folds of checkpoints, knowledge and the bridge."""

@@ -1,0 +1,1 @@
+"""The events and folds of attempts at a model call."""

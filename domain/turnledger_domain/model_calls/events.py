@@ -1,0 +1,157 @@
+"""What is recorded of a model call, and the fold that the next attempt starts from."""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from turnledger_domain.blocks import ToolCall
+from turnledger_domain.events import Event, Recorded, Source
+from turnledger_domain.folds import Fold
+from turnledger_domain.messages import Message, Usage
+from turnledger_domain.model_calls.calibration import Calibration
+from turnledger_domain.runs import Runs, versions_in
+
+Outcome: TypeAlias = Literal[
+    "replied", "cut_off", "empty", "overflow", "failed", "invalid", "conflict", "abandoned"
+]
+
+
+class ParameterStored(Event, frozen=True):
+    """Tools, instructions or another large parameter. Attempts refer to it until it changes."""
+
+    event_type = "turnledger.parameter_stored"
+
+    name: str
+    value: Any
+    made_from: tuple[Source, ...] = ()
+
+    def sources(self) -> tuple[Source, ...]:
+        return self.made_from
+
+
+class Stored(msgspec.Struct, frozen=True, array_like=True):
+    version: int
+    fingerprint: str
+
+
+class ModelCalled(Event, frozen=True):
+    """A request is about to be sent. Its messages are the live context at this version.
+
+    Reasoning from before version `reasoning_from` was left out. The four fields after it are
+    what the guard knew: the request's uncorrected `estimate` and corrected `tokens`, and the
+    attempt that it last compacted for. With those, any process can go on from this event alone.
+    `window` and `threshold_tokens` are the limits that it kept to, for whoever audits the call.
+
+    If the host made the call itself, `sent` says what it sent in place of the live context.
+    Messages from the same commit had no salt yet to put in the digest, so it is erased with them.
+    """
+
+    event_type = "turnledger.model_called"
+    permanent = ("number",)
+
+    number: int
+    format: str = ""
+    revision: int = 0
+    digest: str = ""
+    params: dict[str, Any] = {}
+    stored: dict[str, Stored] = {}
+    reasoning_from: int = 0
+    estimate: int = 0
+    tokens: int = 0
+    calibration: Calibration = Calibration()
+    compacted_for: int = 0
+    sent: dict[str, Runs] = {}
+    unsalted: Runs = ()
+    window: int | None = None
+    threshold_tokens: int | None = None
+
+    def sources(self) -> tuple[Source, ...]:
+        versions = [stored.version for stored in self.stored.values()]
+        versions += versions_in(self.unsalted)
+        return (Source.of(*versions),) if versions else ()
+
+
+class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why an attempt failed. An error's text may quote the request, so it is never stored.
+
+    `kind` is overflow, bytes, field_length, reasoning, rate_limit, over_rate_limit (a request that
+    exceeds the whole limit, so waiting cannot help), billing, output_cap or other. `error` is the
+    exception's class. `input_tokens` and `limit` are the provider's figures, if it gave any.
+    """
+
+    kind: str
+    error: str | None = None
+    status: int | None = None
+    code: str | None = None
+    input_tokens: int | None = None
+    limit: int | None = None
+
+
+class ModelCallEnded(Event, frozen=True):
+    """How an attempt ended. A reply that was appended follows in the same commit.
+
+    `reply` is one that was not appended, and `dropped` the calls that were cut off. No transcript
+    shows those to whoever is erasing, so they go with anything that they were `made_from`. With
+    `several_passes`, the server ran tools, and `usage` adds up each time that it read the request.
+    """
+
+    event_type = "turnledger.model_call_ended"
+    permanent = ("number",)
+
+    number: int
+    outcome: Outcome | None = None
+    usage: Usage | None = None
+    model: str | None = None
+    response_id: str | None = None
+    stop_reason: str | None = None
+    failure: Failure | None = None
+    reply: tuple[Message, ...] = ()
+    dropped: tuple[ToolCall, ...] = ()
+    several_passes: bool = False
+    made_from: tuple[Source, ...] = ()
+
+    def sources(self) -> tuple[Source, ...]:
+        return self.made_from
+
+
+class UsageReported(Event, frozen=True):
+    """What a summarizer or an extractor said that its own model call cost."""
+
+    event_type = "turnledger.usage_reported"
+
+    purpose: Literal["summary", "extraction"]
+    usage: Usage
+    model: str | None = None
+
+
+EVENTS = (ParameterStored, ModelCalled, ModelCallEnded, UsageReported)
+
+
+class LastCall(Fold):
+    events = (ModelCalled, ModelCallEnded)
+    starts_at = ModelCalled
+
+    def __init__(self) -> None:
+        self.attempt = ModelCalled(0)
+        self.ending: ModelCallEnded | None = None
+
+    def apply(self, event: Recorded) -> None:
+        match event.data:
+            case ModelCalled() as attempt:
+                self.attempt, self.ending = attempt, None
+            case ModelCallEnded() as ending if ending.number == self.attempt.number:
+                self.ending = ending
+
+    def calibration(self, format: str, model: object) -> Calibration:
+        """What the provider has reported so far. Another model counts in its own way."""
+        attempt, ending = self.attempt, self.ending
+        if attempt.sent or (attempt.format, attempt.params.get("model")) != (format, model):
+            return Calibration()
+        counted = None
+        if ending and ending.failure:
+            counted = ending.failure.input_tokens
+        if ending and ending.usage and not ending.several_passes:
+            counted = ending.usage.total - ending.usage.output_tokens
+        if not counted:
+            return attempt.calibration
+        return attempt.calibration.observing(attempt.estimate, counted)

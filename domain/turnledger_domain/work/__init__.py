@@ -1,0 +1,1 @@
+"""The events, aggregate and rules of work that spans sessions."""

@@ -1,0 +1,321 @@
+"""A provider's reply, as messages that are safe to append and the facts of how it ended.
+
+`Fields` dumps a whole object, and an SDK's stream event may carry a snapshot of all that came
+before it, so dumping every event would make a stream quadratic.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from turnledger_domain.blocks import Block, Opaque, Reasoning, Text, ToolCall
+from turnledger_domain.errors import InvalidMessage
+from turnledger_domain.messages import Message, Usage
+from turnledger_domain.values import MAX_ID_LENGTH, checked_choices, clean_json, clean_text
+from turnledger_infrastructure.formats import FORMATS, parse
+from turnledger_infrastructure.formats.fields import Fields, Json, is_blank, noted
+
+
+def at(value: object, *path: str) -> Any:
+    """What lies at the end of the path, or None if any step is missing."""
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else getattr(value, key, None)
+    return value
+
+
+def text_at(value: object, *path: str) -> str:
+    found = at(value, *path)
+    return found if isinstance(found, str) else ""
+
+
+def list_at(value: object, *path: str) -> Sequence[Any]:
+    found = at(value, *path)
+    return found if isinstance(found, list | tuple) else ()
+
+
+def is_object(value: object) -> bool:
+    return isinstance(value, Mapping) or hasattr(type(value), "model_dump")
+
+
+def fields_at(value: object, *path: str) -> Json:
+    """A shallow copy of the object there, which is empty if there is none."""
+    found = at(value, *path)
+    return Fields(found, ".".join(path)).left if is_object(found) else {}
+
+
+OUT_OF_WINDOW = "model_context_window_exceeded"
+_ANTHROPIC_EARLY = {
+    *("max_tokens", OUT_OF_WINDOW, "refusal", "server_timeout", "schema_enforcement_failed")
+}
+# After OpenAI's two come those of Mistral, vLLM, DeepSeek and OpenRouter.
+_CHAT_EARLY = {
+    *("length", "content_filter"),
+    *("model_length", "abort", "insufficient_system_resource", "error"),
+}
+
+
+class Ending(NamedTuple):
+    """`said` is the reply's content, in the form that `parse` reads.
+
+    `early` means that the model was stopped before it chose to stop. `left_out` holds the calls
+    that the provider kept out of `said` as unfinished, and is None if it kept nothing out.
+    """
+
+    said: Json
+    reason: str | None = None
+    early: bool = False
+    error: Json | None = None
+    left_out: tuple[ToolCall, ...] | None = None
+
+
+def error_in(body: object) -> Json | None:
+    """The error that a body or an event holds or is, whether nested, flat or bare text."""
+    error = at(body, "error")
+    if not error and "error" in (at(body, "type"), at(body, "object")):
+        error = body
+    if not error:
+        return None
+    return Fields(error, "error").whole() if is_object(error) else {"message": str(error)}
+
+
+def unexplained() -> Json:
+    return {"message": "The reply failed, and the provider gave no cause."}
+
+
+def _anthropic(body: Json) -> Ending:
+    reason = text_at(body, "stop_reason") or None
+    left_out = None
+    if incomplete := list_at(body, "incomplete_content"):
+        left_out = tuple(
+            ToolCall(*(clean_text(text_at(b, k)) for k in ("tool_use_id", "name", "partial_json")))
+            for b in incomplete
+            if at(b, "type") == "incomplete_tool_use"
+        )
+    said = {"role": "assistant", "content": body.get("content") or []}
+    return Ending(said, reason, reason in _ANTHROPIC_EARLY, error_in(body), left_out)
+
+
+def _chat(body: Json) -> Ending:
+    choices = body.get("choices") or [{"message": {"role": "assistant"}}]
+    choice = choices[0] if isinstance(choices, list | tuple) else None
+    reason = text_at(choice, "finish_reason") or None
+    error = error_in(body) or error_in(choice)
+    if reason == "error":
+        error = error or unexplained()
+    if is_object(at(choice, "message")) or (error and choice):
+        choices = [{"message": {"role": "assistant"} | fields_at(choice, "message")}]
+    return Ending({"choices": choices}, reason, reason in _CHAT_EARLY, error)
+
+
+def _responses(body: Json) -> Ending:
+    status = text_at(body, "status") or None
+    error = error_in(body)
+    if status == "failed":
+        error = error or unexplained()
+    reason = text_at(body, "incomplete_details", "reason") or status
+    said = {"output": body.get("output") or []}
+    return Ending(said, reason, status not in (None, "completed"), error)
+
+
+class Shape(NamedTuple):
+    """`field` is the one that every reply in the format has."""
+
+    field: str
+    ending: Callable[[Json], Ending]
+
+
+SHAPES = {
+    "anthropic": Shape("content", _anthropic),
+    "openai-chat": Shape("choices", _chat),
+    "openai-responses": Shape("output", _responses),
+}
+
+
+def json_object(text: str) -> Json | None:
+    """The object that the text spells in full. No shorter part of an object is one."""
+    try:
+        value = clean_json(json.loads(text))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def trim(
+    blocks: Sequence[Block], *, early: bool, last_in_doubt: bool
+) -> tuple[tuple[Block, ...], list[ToolCall]]:
+    """The blocks to keep and the calls to drop.
+
+    A last call in doubt goes even if its arguments parse: servers and SDKs close a cut-off
+    object for the model, which turns an amount of 1200 into one of 12.
+    """
+    kept: list[Block] = []
+    dropped: list[ToolCall] = []
+    for index, block in enumerate(blocks):
+        in_doubt = last_in_doubt and index == len(blocks) - 1
+        if not _is_unfinished(block, early=early, in_doubt=in_doubt):
+            kept.append(block)
+            continue
+        if isinstance(block, ToolCall):
+            dropped.append(block)
+        if kept and isinstance(led := kept[-1], Reasoning) and "id" in (led.extra or {}):
+            # Responses ties reasoning to the next item. With no proof it is not sent, and the
+            # renderer unlinks the items after it.
+            kept[-1] = replace(led, encrypted=None)
+    while (early or dropped) and kept and isinstance(kept[-1], Reasoning):
+        # No provider takes back reasoning that led to nothing.
+        kept.pop()
+    return _with_distinct_ids(kept), dropped
+
+
+def says_something(message: Message) -> bool:
+    return bool((message.extra or {}).get("audio")) or any(
+        not is_blank(block.text) if isinstance(block, Text) else not isinstance(block, Reasoning)
+        for block in message.content
+    )
+
+
+def _is_unfinished(block: Block, *, early: bool, in_doubt: bool) -> bool:
+    if isinstance(block, ToolCall):
+        status = (block.extra or {}).get("status")
+        if in_doubt or not block.name or status not in (None, "completed"):
+            return True
+        # Parallel calls may be written side by side, so the last is not the only one at risk.
+        is_json = noted(block, "type") != "custom"
+        return early and status is None and is_json and json_object(block.arguments) is None
+    if isinstance(block, Opaque) and early:
+        kind = str(block.value.get("type"))
+        if kind == "compaction":
+            return not (block.value.get("content") or block.value.get("encrypted_content"))
+        is_running = block.value.get("status") not in (None, "completed", "failed")
+        return is_running or (in_doubt and kind.endswith("_tool_use"))
+    return False
+
+
+def _with_distinct_ids(blocks: list[Block]) -> tuple[Block, ...]:
+    """Some compatible servers leave ids empty or repeat one, and a session refuses both."""
+    taken = {block.id for block in blocks if isinstance(block, ToolCall)}
+    seen: set[str] = set()
+    number = 0
+    for index, block in enumerate(blocks):
+        if not isinstance(block, ToolCall):
+            continue
+        if block.id in seen or not 0 < len(block.id) <= MAX_ID_LENGTH:
+            number += 1
+            while f"call_{number}" in taken:
+                number += 1
+            blocks[index] = replace(block, id=f"call_{number}")
+        seen.add(block.id)
+    return tuple(blocks)
+
+
+class Reply(msgspec.Struct, frozen=True):
+    """What one model call gave.
+
+    `messages` is empty if the model said nothing, or only reasoned. Otherwise its last assistant
+    message alone carries the model and the usage. `dropped` holds the calls that may have been
+    cut off, which must not be run. `cut_off` says that the model did not get to finish, and
+    `out_of_window` that the context window was the cause. `error` is set when a 200 was really a
+    failure.
+    """
+
+    messages: tuple[Message, ...]
+    dropped: tuple[ToolCall, ...] = ()
+    id: str | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    usage: Usage | None = None
+    cut_off: bool = False
+    out_of_window: bool = False
+    error: dict[str, Any] | None = None
+
+    @property
+    def ran_tools(self) -> bool:
+        """Whether the server ran tools of its own while it wrote this."""
+        blocks = (b for message in self.messages for b in message.content if isinstance(b, Opaque))
+        return any(str(b.value.get("type")).endswith(("_tool_use", "_call")) for b in blocks)
+
+
+def read_reply(format: str, value: object) -> Reply:
+    """Read a whole reply, as a dict or an SDK's object. Of several choices, the first is read.
+
+    Anything that is not a reply in that format raises `InvalidMessage`.
+    """
+    checked_choices([format], "format", FORMATS)
+    if not is_object(value):
+        raise InvalidMessage(
+            f"Expected a reply in the {format} format, not {type(value).__name__}. "
+            "Return the SDK's own response or its JSON as a dict, not a stream or a coroutine."
+        )
+    body, shape = fields_at(value), SHAPES[format]
+    ending = shape.ending(body)
+    if ending.error is None:
+        if shape.field not in body:
+            raise InvalidMessage(
+                f"The reply has no {shape.field}, so it is not in the {format} format. "
+                "Check that the format matches the client."
+            )
+        if (role := body.get("role") or "assistant") != "assistant":
+            raise InvalidMessage(f"A reply comes from the assistant, not from {role!r:.40}.")
+    return _reply(format, body, ending, last_in_doubt=ending.early)
+
+
+def read_fragment(format: str, body: Json) -> Reply:
+    """Read what had arrived of a reply whose stream has not ended."""
+    ending = SHAPES[format].ending(body)
+    last_in_doubt = ending.early or ending.reason is None
+    return _reply(format, body, ending._replace(early=True), last_in_doubt=last_in_doubt)
+
+
+def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> Reply:
+    said = ending.said | {"model": body.get("model")}
+    try:
+        parsed = parse(format, said | {"usage": body.get("usage")})
+    except InvalidMessage:
+        # Usage that cannot be read is no reason to lose the reply that it came with.
+        parsed = parse(format, said | {"usage": _in_whole_numbers(body)})
+    last = _last_assistant(parsed)
+    model, usage = parsed[last].model, parsed[last].usage
+    # When the provider names the block that it stopped in, the ones before it are whole.
+    last_in_doubt = last_in_doubt and ending.left_out is None
+
+    messages: list[Message] = []
+    dropped: list[ToolCall] = []
+    for index, message in enumerate(parsed):
+        if message.role == "assistant":
+            content, unfinished = trim(
+                message.content, early=ending.early, last_in_doubt=last_in_doubt and index == last
+            )
+            dropped += unfinished
+            message = replace(message, content=content, model=None, usage=None)
+        if says_something(message):
+            messages.append(message)
+    if (last := _last_assistant(messages)) >= 0:
+        messages[last] = replace(messages[last], model=model, usage=usage)
+    dropped += ending.left_out or ()
+
+    return Reply(
+        tuple(messages),
+        tuple(dropped),
+        id=clean_text(text_at(body, "id")) or None,
+        model=model,
+        stop_reason=ending.reason and clean_text(ending.reason),
+        usage=usage,
+        cut_off=ending.early or bool(dropped),
+        out_of_window=ending.reason == OUT_OF_WINDOW,
+        error=ending.error,
+    )
+
+
+def _in_whole_numbers(body: Json) -> Json | None:
+    """Some gateways work their counts out, and send fractions."""
+    counts = fields_at(body, "usage").items()
+    return {
+        key: round(n) for key, n in counts if type(n) in (int, float) and 0 <= n < 2**39
+    } or None
+
+
+def _last_assistant(messages: list[Message]) -> int:
+    return max((i for i, message in enumerate(messages) if message.role == "assistant"), default=-1)

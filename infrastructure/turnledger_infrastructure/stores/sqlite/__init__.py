@@ -1,0 +1,1 @@
+"""The embedded default store, and views in a SQLite file."""

@@ -1,0 +1,1 @@
+"""Keeps views up to date with the log, and mends or rebuilds them."""

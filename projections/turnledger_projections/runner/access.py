@@ -1,0 +1,129 @@
+"""Transactions on the views' database, which is mended when it turns out missing or damaged."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
+
+from turnledger_domain.errors import LedgerError
+from turnledger_domain.ports import Logger
+from turnledger_projections.projection import BadRows, Projection
+from turnledger_projections.runner import positions
+
+T = TypeVar("T")
+
+_MOST_REPAIRS = 3
+
+# A server takes a client that is idle in a transaction for frozen, and hangs up. A slow batch looks
+# the same, so each new try asks for more time.
+_patience = ContextVar("patience", default=1)
+
+
+class ViewDatabase(Protocol):
+    def connect(self) -> AbstractContextManager[Connection]: ...
+
+    def new_lock(self) -> AbstractContextManager[None]:
+        """A lock among threads, which a forked child does not inherit held."""
+
+    def recover(self, error: DBAPIError) -> bool:
+        """Start afresh if the error means that the database is damaged, and say whether it did."""
+
+    def failure(self, error: DBAPIError) -> LedgerError | None:
+        """The error to raise if the database is at fault, and None if the statement is."""
+
+    def scrub(self) -> None:
+        """Leave no trace in the files of rows and tables that were removed."""
+
+
+class ViewAccess:
+    def __init__(self, database: ViewDatabase, log: Logger) -> None:
+        self._database, self._log = database, log
+        self.new_lock = database.new_lock
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        return self._transaction(reading=True)
+
+    def writing(self, projection: Projection | None = None) -> AbstractContextManager[Connection]:
+        """Exclude the other writers of one view, or else those of every view."""
+        return self._transaction(view=projection and positions.key_of(projection))
+
+    @contextmanager
+    def _transaction(self, **options: Any) -> Iterator[Connection]:
+        with ExitStack() as stack:
+            try:
+                connection = stack.enter_context(self._database.connect())
+            except PoolTimeout as error:
+                raise DBAPIError(None, None, error) from None
+            with connection.execution_options(**options, patience=_patience.get()).begin():
+                yield connection
+
+    def read(self, work: Callable[[Connection], T]) -> T:
+        return self.mending(lambda: _within(self.reading(), work))
+
+    def write(self, work: Callable[[Connection], T], projection: Projection | None = None) -> T:
+        return self.mending(lambda: _within(self.writing(projection), work))
+
+    def scrub(self) -> None:
+        self.mending(self._database.scrub)
+
+    def mending(self, attempt: Callable[[], T], projection: Projection | None = None) -> T:
+        """Run `attempt`, and again after each repair or lost connection.
+
+        A view that has lost a table starts over.
+        """
+        tries, hang_ups, needs_mending = 0, 0, False
+        while True:
+            tries += 1
+            patience = _patience.set(4**hang_ups)
+            try:
+                if needs_mending:
+                    self._mend_tables(projection)
+                    needs_mending = False
+                return attempt()
+            except BadRows:
+                if projection is None or tries > _MOST_REPAIRS:
+                    raise
+                self._log.warning("views_damaged", detail="Rebuilding damaged views.")
+                self.write(partial(positions.forget, projection=projection), projection)
+                continue
+            except DBAPIError as error:
+                failure = self._database.failure(error)
+                if tries > _MOST_REPAIRS:
+                    if failure is None:
+                        raise
+                elif error.connection_invalidated:
+                    hang_ups, failure = hang_ups + 1, None
+                elif self._database.recover(error):
+                    self._log.warning("views_damaged", detail="Rebuilding damaged views.")
+                    needs_mending, failure = True, None
+                else:
+                    needs_mending = True
+            finally:
+                _patience.reset(patience)
+            # Out here, the driver's error, which may hold a password, is not chained to it.
+            if failure:
+                raise failure
+
+    def is_at_fault(self, error: Exception, connection: Connection, projection: Projection) -> bool:
+        """Whether the database caused the error, as against the projection's own code."""
+        if not isinstance(error, DBAPIError):
+            return isinstance(error, BadRows)
+        return bool(self._database.failure(error)) or not positions.is_intact(
+            connection, projection
+        )
+
+    def _mend_tables(self, projection: Projection | None) -> None:
+        with self.writing() as connection:
+            positions.create(connection)
+            if projection and not positions.is_intact(connection, projection):
+                positions.forget(connection, projection)
+
+
+def _within(opened: AbstractContextManager[Connection], work: Callable[[Connection], T]) -> T:
+    with opened as connection:
+        return work(connection)
