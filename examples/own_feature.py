@@ -44,4 +44,4 @@ if __name__ == "__main__":
             session.append(Message.user(f"Refund order {order}."), Message.assistant("Done."))
             ledger.aggregate(Account, "a-17").execute(lambda _: [Refunded(10)])
         session.compact(keep_turns=1)
-        print(session.context()[0].text)
+        print(session.context()[0].text.rpartition("\n\n")[2])
