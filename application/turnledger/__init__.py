@@ -27,6 +27,7 @@ from turnledger_domain.errors import (
     ReplayMismatch,
     ReplyIncomplete,
     SessionArchived,
+    SessionBusy,
     SessionErased,
     SessionExists,
     SessionHeld,
@@ -34,6 +35,7 @@ from turnledger_domain.errors import (
     SessionQuarantined,
     StoreError,
     StoreNotFound,
+    TurnLost,
     Unsupported,
     WorkRuleBroken,
     WritebackMissing,
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from turnledger.api.ledger import Ledger
     from turnledger.api.replay import Replay
     from turnledger.api.session import SessionHandle
+    from turnledger.api.turn import AsyncTurn, Turn
     from turnledger.api.viewer import create_viewer
     from turnledger.api.work import WorkHandle, WorkInfo
     from turnledger.features.model_calls.sizes import ContextPoint
@@ -97,6 +100,7 @@ __all__ = [
     "AsyncLedger",
     "AsyncReplay",
     "AsyncSessionHandle",
+    "AsyncTurn",
     "AsyncWorkHandle",
     "Block",
     "Briefing",
@@ -156,6 +160,7 @@ __all__ = [
     "ReplyIncomplete",
     "Report",
     "SessionArchived",
+    "SessionBusy",
     "SessionErased",
     "SessionExists",
     "SessionHandle",
@@ -174,6 +179,8 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "TranscriptEntry",
+    "Turn",
+    "TurnLost",
     "Unsupported",
     "Usage",
     "ViewStatus",
@@ -199,6 +206,7 @@ _HOMES = {
     "turnledger.api.ledger": ("Ledger",),
     "turnledger.api.replay": ("Replay",),
     "turnledger.api.session": ("SessionHandle",),
+    "turnledger.api.turn": ("AsyncTurn", "Turn"),
     "turnledger.api.viewer": ("create_viewer",),
     "turnledger.api.work": ("WorkHandle", "WorkInfo"),
     "turnledger.features.model_calls.sizes": ("ContextPoint",),

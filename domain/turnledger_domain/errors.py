@@ -115,6 +115,20 @@ class CallConflict(Conflict):
     retryable = False
 
 
+class SessionBusy(LedgerError):
+    """Another worker's turn is running. Nothing was written."""
+
+    code = "session_busy"
+    retryable = True
+
+
+class TurnLost(Conflict):
+    """This turn's lease ran out, and another worker has taken the session over."""
+
+    code = "turn_lost"
+    retryable = False
+
+
 class CallNotFound(InvalidMessage, LookupError):
     """The session has no call with that id or key."""
 

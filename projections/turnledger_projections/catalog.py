@@ -1,6 +1,6 @@
 """The list of sessions, most recently changed first."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from graphlib import TopologicalSorter
 from typing import Literal, TypeAlias
@@ -17,6 +17,7 @@ from sqlalchemy import (
     select,
     tuple_,
 )
+from sqlalchemy.sql.functions import coalesce
 
 from turnledger_domain.events import Recorded
 from turnledger_domain.exchange import Exchange
@@ -38,7 +39,9 @@ from turnledger_projections.columns import (
 )
 from turnledger_projections.projection import BadRows, Erase, Projection, Reading, StreamFeed
 
-Status: TypeAlias = Literal["active", "interrupted", "waiting", "held", "archived", "damaged"]
+Status: TypeAlias = Literal[
+    "active", "running", "interrupted", "waiting", "held", "archived", "damaged"
+]
 
 _TITLE_LENGTH = 80
 
@@ -90,10 +93,13 @@ class Entry(msgspec.Struct, omit_defaults=True):
     erased: bool = False
     parent_generation: int = 1
     damaged_at: int | None = None
+    turn: ev.Claim | None = None
+    cleared: bool = False
 
     def apply(self, event: Recorded) -> None:
         self.version, self.position, self.updated_at = event.version, event.position, event.time
         self.exchange = ev.advance_exchange(self.exchange, event)
+        self.turn = ev.advance_claim(self.turn, event)
         match data := event.data:
             case ev.Appended():
                 self._count(data.message, event.version)
@@ -114,6 +120,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
                 self.labels.update(data.labels)
                 for name in data.removed:
                     self.labels.pop(name, None)
+            case ev.Cleared():
+                self.first_request, self.cleared = None, True
             case ev.Archived():
                 self.archived = True
             case ev.ContentErased():
@@ -130,7 +138,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
     def inherit(self, parent: "Entry") -> None:
         upto = self.forked_at or 0
-        if parent.first_request and parent.first_request[0] <= upto:
+        if parent.first_request and parent.first_request[0] <= upto and not self.cleared:
             self.first_request = parent.first_request
         if parent.damaged_at is not None and parent.damaged_at <= upto:
             self.damaged_at = parent.damaged_at
@@ -150,11 +158,19 @@ class Entry(msgspec.Struct, omit_defaults=True):
             return "damaged"
         return "archived" if self.archived else self.exchange.status
 
-    def info(self) -> SessionInfo:
+    @property
+    def running_until(self) -> datetime | None:
+        """A turn stops running when its lease ends, which no event records."""
+        if self.turn is None or self.turn.outcome or self.damaged_at is not None or self.erased:
+            return None
+        return self.turn.lease_until
+
+    def info(self, now: Callable[[], datetime]) -> SessionInfo:
+        until = self.running_until
         return SessionInfo(
             id=self.id,
             title=self.title or (self.first_request[1] if self.first_request else ""),
-            status=self.status,
+            status="running" if until and now() < until else self.status,
             user=self.user,
             labels=self.labels,
             parent=self.parent,
@@ -238,11 +254,15 @@ def _decode(stored: bytes) -> Entry:
 
 
 class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):
-    """`before` is the position and id of the last entry on the previous page."""
+    """`before` is the position and id of the last entry on the previous page.
+
+    `statuses` are as of `now`.
+    """
 
     tenant: str
     user: str | None = None
     statuses: Collection[str] = ()
+    now: datetime | None = None
     labels: Mapping[str, str] = {}
     parent: str | None = None
     id_prefix: str | None = None
@@ -253,7 +273,7 @@ class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):
 
 class Catalog(Projection):
     name = "catalog"
-    version = 2
+    version = 3
 
     def __init__(self) -> None:
         self._sessions = self.table(
@@ -265,12 +285,14 @@ class Catalog(Projection):
             Column("parent", AnyText),
             Column("position", BigInteger, nullable=False),
             Column("updated_at", BigInteger),
+            Column("running_until", BigInteger),
             Column("entry", LargeBinary, nullable=False),
             # With the stream too, an entry could be over PostgreSQL's limit of 2,704 bytes.
             Index(None, "tenant", "position"),
             Index(None, "tenant", "user", "position"),
             Index(None, "tenant", "status", "position"),
             Index(None, "tenant", "parent", "position"),
+            Index(None, "tenant", "running_until"),
         )
         self._labels = LabelIndex(self)
 
@@ -369,7 +391,7 @@ class Catalog(Projection):
         where.append(c.tenant == query.tenant if few is None else c.stream.in_(few))
         if query.user is not None:
             where.append(c.user == query.user)
-        where.append(c.status.in_(query.statuses) if query.statuses else c.status != "erased")
+        where.append(self._has_status(query) if query.statuses else c.status != "erased")
         if query.parent is not None:
             where.append(c.parent == query.parent)
         if query.id_prefix:
@@ -382,6 +404,15 @@ class Catalog(Projection):
             where.append(tuple_(c.position, c.stream) < (query.before[0], last))
         newest = select(c.entry).where(*where).order_by(c.position.desc(), c.stream.desc())
         return list(map(_decode, connection.scalars(newest.limit(row_limit(query.limit)))))
+
+    def _has_status(self, query: CatalogQuery) -> ColumnElement[bool]:
+        c, now = self._sessions.c, microseconds(query.now) if query.now else 0
+        at_rest = c.status.in_(query.statuses) & (coalesce(c.running_until, 0) <= now)
+        if "running" not in query.statuses:
+            return at_rest
+        return (
+            c.running_until > now if len(query.statuses) == 1 else at_rest | (c.running_until > now)
+        )
 
     def _load(self, connection: Connection, streams: Collection[StreamId]) -> dict[StreamId, Entry]:
         c = self._sessions.c
@@ -404,6 +435,7 @@ class Catalog(Projection):
                 "parent": entry.parent,
                 "position": entry.position,
                 "updated_at": entry.updated_at and microseconds(entry.updated_at),
+                "running_until": entry.running_until and microseconds(entry.running_until),
                 "entry": msgspec.json.encode(entry),
             }
             for stream, entry in entries.items()

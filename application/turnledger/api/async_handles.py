@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, TypeVar, cast
 
 from turnledger.api.replay import Replay, SessionFacts
 from turnledger.api.session import SessionHandle
+from turnledger.api.turn import AsyncTurn, Turn
 from turnledger.api.work import WorkHandle
 from turnledger.core import compaction
 from turnledger.core.aggregates import AggregateHandle, Command
@@ -16,6 +17,7 @@ from turnledger.features.memory import bridge
 from turnledger_domain.errors import SessionHeld
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Aggregate, Fold, Receipt
+from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.summaries import Summarizer
 from turnledger_domain.work.aggregate import Work
@@ -99,6 +101,17 @@ class AsyncSessionHandle(AsyncReplay):
     remember = awaited(SessionHandle.remember)
     handoff = awaited_as(lambda new: AsyncSessionHandle(new), SessionHandle.handoff)
     fork = awaited_as(lambda fork: AsyncSessionHandle(fork), SessionHandle.fork)
+
+    def turn(
+        self,
+        *messages: Message,
+        key: str | None = None,
+        wait: float = 0,
+        lease: float = 60,
+        unanswered: Literal["hold", "unknown"] = "hold",
+    ) -> AsyncTurn:
+        """Enter it with `async with`."""
+        return AsyncTurn(Turn(self._inner, messages, key, wait, lease, unanswered), self._do)
 
     async def compact(
         self,

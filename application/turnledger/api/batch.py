@@ -78,6 +78,13 @@ class Batch:
         chosen = {checked_count(version, "version", least=1) for version in checked_list(versions)}
         self._draft.events += self._session.retract(chosen, checked_text(reason, "reason"))
 
+    def clear(self, *, reason: str = "") -> None:
+        """Empty the live context, and keep all that was said out of titles, search and briefings.
+
+        The history keeps it until it is erased.
+        """
+        self._draft.events += self._session.clear(checked_text(reason, "reason"))
+
     def stage(self, message: Message, *, edit_of: int | Message | None = None) -> int:
         """Add a message to the history but not to the live context, and return its version.
 
@@ -148,6 +155,7 @@ class Batch:
         to each message's `original_of`. A list of `Message`s is rendered first.
         """
         last = self._last_attempt()
+        self._stream.require_free()
         events = record.begin(self._session, last, checked_id(format, "format"), request)
         assert isinstance(events[-1], ModelCalled)
         self._attempt = events[-1]

@@ -152,10 +152,10 @@ class Ledger:
         """Open a session to carry on with it, or raise the reason why that is not safe.
 
         `unanswered="unknown"` first records that outcome for each open call that is neither
-        waiting for approval nor under a live lease.
+        waiting for approval nor under a live lease. The calls of a running turn hold nothing.
         """
         session = SessionHandle(sessions.resume(self._scope, id, unanswered), self._features)
-        if session.open_calls:
+        if session.open_calls and session.status != "running":
             raise session._held()
         return session
 

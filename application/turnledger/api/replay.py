@@ -8,12 +8,13 @@ from turnledger.core.aggregates import following
 from turnledger.core.commit import Stream
 from turnledger.core.sessions import history
 from turnledger.features.memory.carry import recollect
-from turnledger_domain.calls import OpenCall, explain_hold
+from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import InvalidArgument, SessionHeld
 from turnledger_domain.folds import Fold
 from turnledger_domain.memory.note import Note, note_of
 from turnledger_domain.memory.snapshots import Snapshot, Snapshots
 from turnledger_domain.messages import Message
+from turnledger_domain.session import turns
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.events import message_of
 from turnledger_domain.session.live_context import stale_now, window
@@ -73,8 +74,10 @@ class SessionFacts(ABC):
         return (parent := self._stream.state.parent) and parent[1]
 
     @property
-    def status(self) -> Literal["active", "interrupted", "waiting", "held", "archived"]:
-        state = self._state
+    def status(self) -> Literal["active", "running", "interrupted", "waiting", "held", "archived"]:
+        state, stream = self._state, self._stream
+        if state.is_running((lambda: self.time) if stream.is_past else stream.scope.now):
+            return "running"
         return "archived" if state.is_archived else state.exchange.status
 
     @property
@@ -169,7 +172,6 @@ class Replay(SessionFacts):
         return list(self.state(Snapshots).taken)
 
     def _held(self) -> SessionHeld:
-        calls = self.open_calls
-        error = SessionHeld(explain_hold(self.id, calls), session_id=self.id, open_calls=calls)
+        error = turns.held(self.id, self.open_calls)
         error.session = self
         return error

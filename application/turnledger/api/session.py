@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 from turnledger.api.batch import Batch
 from turnledger.api.replay import Replay
+from turnledger.api.turn import Turn
 from turnledger.core import compaction, sessions
 from turnledger.core.aggregates import Command, following
 from turnledger.core.commit import Stream
@@ -37,6 +38,7 @@ from turnledger_domain.values import (
     checked_labels,
     checked_list,
     checked_text,
+    clean_json,
 )
 
 F = TypeVar("F", bound=Fold)
@@ -62,6 +64,22 @@ class SessionHandle(Replay):
     def refresh(self) -> None:
         """Take in what other writers have committed."""
         self._stream.refresh()
+
+    def turn(
+        self,
+        *messages: Message,
+        key: str | None = None,
+        wait: float = 0,
+        lease: float = 60,
+        unanswered: Literal["hold", "unknown"] = "hold",
+    ) -> Turn:
+        """Own the conversation for a `with` block, which begins by adding `messages`.
+
+        If another turn is running, it waits up to `wait` seconds and then raises `SessionBusy`. A
+        repeated `key` gives the first answer, or takes over from an owner that failed. If this
+        process dies, others may go on after `lease` seconds.
+        """
+        return Turn(self, messages, key, wait, lease, unanswered)
 
     def append(self, *messages: Message, key: str | None = None) -> Receipt:
         """Add messages, all or none. Repeating a `key` returns its first receipt."""
@@ -266,11 +284,15 @@ class SessionHandle(Replay):
         """
         return following(self._stream, fold).execute(command, key)
 
-    def commit(self, build: Callable[[Batch], object]) -> Receipt:
+    def commit(
+        self, build: Callable[[Batch], object], *, key: str | None = None, content: object = None
+    ) -> Receipt:
         """Write all the steps that `build` takes on a `Batch`, or none. It may be run again.
 
-        Like `append`, it raises `Conflict` if another writer has moved the conversation on.
+        Like `append`, it raises `Conflict` if another writer has moved the conversation on. A
+        repeated `key` returns the first receipt, or is `KeyReused` if its `content` differs.
         """
+        asked = None if key is None else fingerprint(["commit", clean_json(content)])
 
         def decide(session: Session) -> list[Event]:
             session.require_unarchived()
@@ -280,7 +302,7 @@ class SessionHandle(Replay):
             fresh = self._stream.state
             return batch._draft.events if fresh is session else decide(fresh)
 
-        return self._commit(decide, exclusive=True)
+        return self._commit(decide, exclusive=True, key=key, content=asked)
 
     def _add(
         self,

@@ -22,6 +22,7 @@ _STYLES = {
     "held": "red",
     "damaged": "bold red",
     "waiting": "yellow",
+    "running": "cyan",
     "interrupted": "yellow",
     "archived": "dim",
 }

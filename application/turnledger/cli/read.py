@@ -20,7 +20,7 @@ def list_sessions(
     user: options.User = None,
     status: Annotated[
         list[str] | None,
-        typer.Option(help="active, interrupted, waiting, held, archived or damaged."),
+        typer.Option(help="active, running, interrupted, waiting, held, archived or damaged."),
     ] = None,
     label: options.LabelList = None,
     parent: Annotated[str | None, typer.Option(metavar="ID", help="Only its forks.")] = None,

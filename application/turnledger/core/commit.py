@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
+from functools import reduce
 from operator import attrgetter
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -10,11 +11,18 @@ from typing import Any, Generic, TypeVar
 from turnledger.core import eraser
 from turnledger.core.scope import Scope
 from turnledger.idempotency import KeyWindow, repeat_of
-from turnledger_domain.errors import Conflict, LedgerError
+from turnledger_domain.errors import Conflict, LedgerError, SessionHeld
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate, Receipt
 from turnledger_domain.runs import merged, to_runs, versions_in
-from turnledger_domain.session.events import Appended, ContentErased
+from turnledger_domain.session import turns
+from turnledger_domain.session.aggregate import Session
+from turnledger_domain.session.events import (
+    Appended,
+    Claim,
+    ContentErased,
+    advance_claim,
+)
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.logs import log
@@ -39,11 +47,14 @@ class Stream(Generic[A]):
 
     `behind_since` is the last that the caller saw, if a command has taken in changes since.
     `recent` has the last events taken, so that folds can follow without reading them again.
+    `owner` is set while this handle is in a turn, whose rules then stand in for `behind_since`.
     """
 
     def __init__(self, scope: Scope, id: StreamId, aggregate: type[A], end: Head | None) -> None:
         self.scope, self.id, self._aggregate = scope, id, aggregate
         self.behind_since: Head | None = None
+        self.owner: turns.Owner | None = None
+        self.is_past = False
         self._confirmed: Head | None = None
         self.folds: dict[type, Any] = {}
         self.erasures = scope.log.feed.erasures()
@@ -96,9 +107,9 @@ class Stream(Generic[A]):
         while True:
             refusal, events = None, None
             try:
-                if exclusive and self.behind_since:
-                    raise self._conflict()
-                events = decide(self.state)
+                if exclusive and self.behind_since and not self.owner:
+                    raise self._busy([]) or self._conflict()
+                events = self._admitted(decide)
             except LedgerError as error:
                 refusal = error
             # Only events that may repeat earlier text make a commit look for erasures.
@@ -120,19 +131,29 @@ class Stream(Generic[A]):
             if key is not None and (receipt := self._repeat_among(unseen, key, fingerprint)):
                 return receipt
             moved = any(map(self.state._moved_by, unseen))
-            if moved and exclusive:
-                raise self._conflict()
-            if moved:
-                self.behind_since = self.behind_since or self.head
+            if moved and exclusive and not self.owner:
+                busy = None if events and turns.only_reports(events) else self._busy(unseen)
+                raise busy or self._conflict()
+            before = self.head
             self._take(unseen)
+            if moved and not (self.owner and self.owner.holds(self._claim())):
+                self.behind_since = self.behind_since or before
 
     def require_current(self) -> None:
         """Meet any conflict now, before paying for a model call or acting on what was read."""
         self.commit(_nothing, exclusive=True)
+        self.require_free()
 
-    def start(self, opening: Sequence[Event]) -> bool:
+    def require_free(self) -> None:
+        """Raise if, as far as this handle has read, the conversation is another worker's."""
+        if isinstance(self.state, Session):
+            turns.require_free(self.state, self.owner, self.scope.now)
+
+    def start(
+        self, opening: Sequence[Event], key: str | None = None, fingerprint: bytes | None = None
+    ) -> bool:
         """Write a stream's first commit. False if its id is taken."""
-        return self._write(opening, None, None)
+        return self._write(opening, key, fingerprint)
 
     def branch(self, id: StreamId, opening: Sequence[Event]) -> Head | None:
         """Start a stream that chains to this one's head. None if its id is taken."""
@@ -153,6 +174,19 @@ class Stream(Generic[A]):
             events += (event for event in run if event.version in wanted)
         self._hashes.update((event.version, event.hash) for event in events)
         return events
+
+    def _admitted(self, decide: Callable[[A], Sequence[Event]]) -> Sequence[Event]:
+        try:
+            events = decide(self.state)
+        except SessionHeld:  # Calls that a live worker has open are no sign of a crash.
+            self.require_free()
+            raise
+        if events and isinstance(self.state, Session) and (self.owner or self.state.turn):
+            return turns.admit(self.state, events, self.owner, self.scope.now)
+        return events
+
+    def _claim(self) -> Claim | None:
+        return self.state.turn if isinstance(self.state, Session) else None
 
     def _missed_an_erasure(self) -> bool:
         """One in any stream counts, since a command may quote another stream."""
@@ -180,7 +214,9 @@ class Stream(Generic[A]):
 
     def _reload(self, end: Head | None) -> None:
         fresh = Stream(self.scope, self.id, self._aggregate, end)
-        vars(self).update(vars(fresh), behind_since=self.behind_since)
+        vars(self).update(
+            vars(fresh), behind_since=self.behind_since, owner=self.owner, is_past=self.is_past
+        )
 
     def _write(self, events: Sequence[Event], key: str | None, fingerprint: bytes | None) -> bool:
         started, actor = perf_counter(), self.scope.actor
@@ -191,6 +227,8 @@ class Stream(Generic[A]):
         if recorded:
             self._take(recorded)
             self._confirmed = self.head
+            if self.owner:
+                self.owner.note(recorded)
             self._log("committed", len(recorded), started)
             self._catch_erasure_race(recorded)
         return recorded is not None
@@ -289,6 +327,11 @@ class Stream(Generic[A]):
         # A stream's times never run backwards, so that any moment names one version.
         now = self.scope.now()
         return max(now, self.time) if self.time else now
+
+    def _busy(self, unseen: Sequence[Recorded]) -> LedgerError | None:
+        """While a turn runs, to read again and retry would not help."""
+        claim = reduce(advance_claim, unseen, self._claim())
+        return turns.busy(self.id.id, claim) if claim and claim.is_live(self.scope.now()) else None
 
     def _conflict(self) -> Conflict:
         return Conflict(

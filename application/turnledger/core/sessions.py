@@ -68,7 +68,9 @@ def load_moment(
         version = _version(scope, stream, moment, sound)
         if isinstance(moment, datetime) and version == sound:
             raise  # Only the damaged event could say whether that time falls before it.
-    return Stream(scope, stream, aggregate, scope.log.reader.tip(stream, version))
+    past = Stream(scope, stream, aggregate, scope.log.reader.tip(stream, version))
+    past.is_past = True
+    return past
 
 
 def _version(scope: Scope, stream: StreamId, moment: int | datetime, last: int) -> int:

@@ -30,7 +30,7 @@ from turnledger.text.escape import one_line
 _BATCH = 20
 
 Version = Annotated[int, Field(ge=1, lt=10**15)]
-Status = Literal["active", "interrupted", "waiting", "held", "archived", "damaged"]
+Status = Literal["active", "running", "interrupted", "waiting", "held", "archived", "damaged"]
 
 
 class Listed(BaseModel):

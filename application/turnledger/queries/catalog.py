@@ -30,6 +30,7 @@ def sessions(
         tenant=scope.tenant,
         user=user,
         statuses=checked_choices(status, "status", get_args(Status)),
+        now=scope.now() if status else None,
         labels=checked_labels(labels),
         parent=None if parent is None else checked_id(parent, "parent"),
         id_prefix=checked_id(prefix, "prefix") if prefix else None,
@@ -43,7 +44,7 @@ def sessions(
     found = view.query(lambda db: view.projection.find(db, query), catch_up=catch_up)
     page = found[:limit]
     following = f"{page[-1].position}.{quote(page[-1].id)}" if len(found) > len(page) else None
-    return Page((entry.info() for entry in page), following)
+    return Page((entry.info(scope.now) for entry in page), following)
 
 
 def info(scope: Scope, session_id: str) -> SessionInfo:
@@ -51,7 +52,7 @@ def info(scope: Scope, session_id: str) -> SessionInfo:
     entry = view.query(lambda db: view.projection.get(db, stream))
     if entry is None or scope.user not in (None, entry.user):
         raise scope.not_found(stream, erased=entry is None and stream.generation > 1)
-    return entry.info()
+    return entry.info(scope.now)
 
 
 def _place(cursor: str) -> tuple[int, str]:

@@ -179,7 +179,7 @@ def _labels_of(scope: Scope, stream: StreamId, catch_up: bool) -> Mapping[str, s
     """Raises if the session is known to be damaged. One that the catalog has not met has none."""
     view = scope.runner.view(Catalog)
     entry = view.query(lambda db: view.projection.get(db, stream), catch_up=catch_up)
-    if entry and entry.info().status == "damaged":
+    if entry and entry.status == "damaged":
         raise scope.log.reader.damage(stream)
     return entry.labels if entry else {}
 

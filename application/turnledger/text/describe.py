@@ -79,6 +79,10 @@ def describe_event(event: Recorded) -> str:
             return f"{_call(data.call)}, leased until {data.lease_until:%H:%M:%S}"
         case ev.ApprovalRequested():
             return f"{_call(data.call)} {data.reason}"
+        case ev.TurnStarted() | ev.TurnRenewed():
+            return f"leased until {data.lease_until:%H:%M:%S}"
+        case ev.TurnEnded():
+            return data.outcome
         case ev.WaitEnded():
             return _call(data.call)
         case ev.CallDecided():

@@ -119,6 +119,10 @@ class Notebook(Fold):
                 self._staged[event.version] = event
             case ev.Placed():
                 self._place(versions_in(data.placed))
+            case ev.Cleared():
+                self.checkpoints, self.extracted, self.requests, self.taken_over = [], [], [], []
+                self.files, self.continued, self._staged = {}, Continued(), {}
+                self.extracted_until = event.version
             case Checkpointed():
                 self.checkpoints.append(event)
             case Remembered():

@@ -121,7 +121,7 @@ class Session(SessionState):
 
     def resolve_abandoned(self, now: datetime) -> list[Event]:
         self.require_unarchived()
-        return tool_calls.resolve_abandoned(self, now)
+        return [] if self.is_running(lambda: now) else tool_calls.resolve_abandoned(self, now)
 
     def plan_compaction(self, keep_turns: int, budget: int) -> compaction.Plan | None:
         self.require_unarchived()
@@ -139,6 +139,11 @@ class Session(SessionState):
     def retract(self, versions: Collection[int], reason: str) -> list[Event]:
         self.require_unarchived()
         return editing.retract(self, versions, reason)
+
+    def clear(self, reason: str) -> list[Event]:
+        return (
+            [*self.retract(self.live.keys(), reason), ev.Cleared()] if self.tally.messages else []
+        )
 
     def stage(self, message: Message, made_from: Source | None) -> list[Event]:
         """A message for the history, which is not live until it is placed."""

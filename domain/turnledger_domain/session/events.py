@@ -1,7 +1,7 @@
 """The core events. What the rules need is permanent, so a session folds with every body erased."""
 
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -234,6 +234,16 @@ class Placed(Event, frozen=True):
     reason: str = ""
 
 
+class Cleared(Event, frozen=True):
+    """The chat starts afresh. What was said before is in the history, and is quoted nowhere."""
+
+    event_type = "cleared"
+
+    @classmethod
+    def _erased(cls, facts: dict[str, Any]) -> Self:
+        return cls()
+
+
 class Pinned(Event, frozen=True):
     """Compaction keeps this message word for word, or with `pinned` false, no longer does."""
 
@@ -331,6 +341,45 @@ class CallDecided(Event, frozen=True):
     reason: str = ""
 
 
+class TurnStarted(Event, frozen=True):
+    """A worker owns the conversation until `lease_until`. It follows the turn's own messages."""
+
+    event_type = "turn_started"
+    permanent = ("lease_until",)
+
+    lease_until: datetime
+
+
+class TurnRenewed(Event, frozen=True):
+    """The owner is still alive."""
+
+    event_type = "turn_renewed"
+    permanent = ("lease_until",)
+
+    lease_until: datetime
+
+
+class TurnEnded(Event, frozen=True):
+    """The owner left, perhaps by an error, or another writer went on after its lease `lapsed`."""
+
+    event_type = "turn_ended"
+    permanent = ("outcome",)
+
+    outcome: Literal["finished", "failed", "lapsed"]
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """The latest turn: the versions that started it and last changed it, and how it ended."""
+
+    version: int
+    changed_at: int
+    lease_until: datetime
+    outcome: str | None = None
+
+    def is_live(self, now: datetime) -> bool:
+        return self.outcome is None and now < self.lease_until
+
+
 class ContentErased(Event, frozen=True):
     """The bodies of these versions of this stream, of whatever kind, were removed.
 
@@ -358,6 +407,7 @@ CORE_EVENTS: tuple[type[Event], ...] = (
     Rewritten,
     Retracted,
     Placed,
+    Cleared,
     Pinned,
     Retitled,
     Labelled,
@@ -367,6 +417,9 @@ CORE_EVENTS: tuple[type[Event], ...] = (
     ApprovalRequested,
     WaitEnded,
     CallDecided,
+    TurnStarted,
+    TurnRenewed,
+    TurnEnded,
     ContentErased,
 )
 
@@ -397,3 +450,16 @@ def advance_exchange(exchange: Exchange, event: Recorded) -> Exchange:
         case Compacted(point=point) | Rewritten(point=point):
             return point.exchange.copy()
     return exchange
+
+
+def advance_claim(claim: Claim | None, event: Recorded) -> Claim | None:
+    match event.data:
+        case TurnStarted(lease_until=until):
+            return Claim(event.version, event.version, until)
+        case TurnRenewed(lease_until=until) if claim:
+            return Claim(claim.version, event.version, until)
+        case TurnEnded(outcome=outcome) if claim:
+            return Claim(claim.version, event.version, claim.lease_until, outcome)
+        case Forked() | Archived():
+            return None
+    return claim

@@ -1,7 +1,7 @@
 """What a session knows, folded from its events."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Generic, TypeVar
 
@@ -24,6 +24,7 @@ class Progress(msgspec.Struct):
 
     asked: bool = False
     approved: bool | None = None
+    decided_at: int = 0
     started_at: datetime | None = None
     lease_until: datetime | None = None
     versions: list[int] = []
@@ -55,6 +56,7 @@ class SessionState(Aggregate):
         self.known: dict[int, Message] = {}
         self.salts: dict[int, bytes] = {}
         self.progress: dict[CallRef, Progress] = {}
+        self.turn: ev.Claim | None = None
         self._clipped_by: dict[int, int] = {}
         self._call_hashes: dict[int, bytes] = {}
         self._set_by: dict[tuple[str, ...], int] = {}
@@ -111,6 +113,7 @@ class SessionState(Aggregate):
             self._call_hashes[event.version] = event.hash
 
     def _remember(self, event: Recorded) -> None:
+        self.turn = ev.advance_claim(self.turn, event)
         match data := event.data:
             case ev.Appended() | ev.Compacted() if message := ev.message_of(event):
                 self._remember_message(message, event)
@@ -150,7 +153,8 @@ class SessionState(Aggregate):
             case ev.WaitEnded():
                 self._progress(data.call, event).asked = False
             case ev.CallDecided():
-                self._progress(data.call, event).approved = data.approved
+                progress = self._progress(data.call, event)
+                progress.approved, progress.decided_at = data.approved, event.version
             case UnknownEvent() if is_core(event.type):
                 raise NewerFormat(
                     f"{event.stream} cannot be read at version {event.version}: {data.problem}. "
@@ -254,6 +258,8 @@ class SessionState(Aggregate):
         staying = set(live)
         unknown = self._still_unknown(exchange)
         carries = {*self.injected, *self._set_by.values()}
+        if claim := self.turn:
+            carries |= {claim.version, claim.changed_at}
         callers = staying.union(slot.ref[0] for slot in unknown)
         carries |= callers - {minted}
         carries.update(by for version, by in self._clipped_by.items() if version in callers)
@@ -273,6 +279,11 @@ class SessionState(Aggregate):
             injected=to_runs(self.injected),
             unknown=tuple(unknown),
         )
+
+    def is_running(self, now: Callable[[], datetime]) -> bool:
+        """Whether a turn's owner is alive, as far as its lease shows."""
+        claim = self.turn
+        return claim is not None and claim.outcome is None and claim.is_live(now())
 
     @property
     def metadata_versions(self) -> list[int]:

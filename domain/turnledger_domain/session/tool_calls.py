@@ -36,7 +36,7 @@ def find(session: SessionState, call: str) -> CallRef:
 def start(
     session: SessionState, call: str, now: datetime, lease: float, again: bool
 ) -> list[Event]:
-    until = _lease_end(now, lease)
+    until = lease_end(now, lease)
     ref = _open(session, call).ref
     found = session.describe(ref)
     if found.state == "waiting":
@@ -54,7 +54,7 @@ def start(
 
 
 def renew(session: SessionState, call: str, now: datetime, lease: float) -> list[Event]:
-    until = _lease_end(now, lease)
+    until = lease_end(now, lease)
     ref = _open(session, call).ref
     if session.describe(ref).state != "started":
         raise CallConflict(f"Call {call!r} has no lease to renew. Start it with start_call().")
@@ -102,7 +102,7 @@ def resolve(session: SessionState, call: str, result: str | None, is_error: bool
     if slot := next((slot for slot in session.exchange.open if slot.ref == ref), None):
         _refuse_out_of_turn(session, slot)
         if result is None:
-            return [_unknown(slot)]
+            return [unknown_result(slot)]
         require_decided(session, slot)
         return [ev.Appended(Message.tool_result(slot.id, result, is_error))]
     if slot := next((slot for slot in session.unknown if slot.ref == ref), None):
@@ -119,13 +119,13 @@ def resolve(session: SessionState, call: str, result: str | None, is_error: bool
 def resolve_abandoned(session: SessionState, now: datetime) -> list[Event]:
     """Record as unknown every open call that nobody is deciding on or may still be running."""
     return [
-        _unknown(slot)
+        unknown_result(slot)
         for slot in session.exchange.open
         if not slot.waiting and not session.describe(slot.ref).is_leased(now)
     ]
 
 
-def _unknown(slot: Slot) -> ev.Appended:
+def unknown_result(slot: Slot) -> ev.Appended:
     return ev.Appended(_result(ToolResult(slot.id, (Text(UNKNOWN_TEXT),), True, "unknown")))
 
 
@@ -172,7 +172,7 @@ def _refuse_out_of_turn(session: SessionState, slot: Slot) -> None:
         raise CallConflict(f"An earlier open call also has the id {slot.id!r}. Resolve it first.")
 
 
-def _lease_end(now: datetime, lease: float) -> datetime:
+def lease_end(now: datetime, lease: float) -> datetime:
     is_number = isinstance(lease, int | float) and not isinstance(lease, bool)
     if not is_number or math.isnan(lease) or not 0 <= lease <= _LONGEST_LEASE:
         raise InvalidArgument(f"A lease is a number of seconds, up to a year, not {lease!r}.")

@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 2_000
 
 
 class MemoryIndex(PassageIndex):
-    version = 3
+    version = 4
 
     def __init__(self, coverage: Coverage) -> None:
         # Two views, so that ledgers which cover different text can share a store.

@@ -34,7 +34,7 @@ from turnledger_domain.events import Recorded, Searchable
 from turnledger_domain.folds import Owned
 from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs
-from turnledger_domain.session.events import ContentErased, Created, Forked
+from turnledger_domain.session.events import Cleared, ContentErased, Created, Forked
 from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import (
     AnyText,
@@ -49,7 +49,7 @@ from turnledger_projections.columns import (
 )
 from turnledger_projections.projection import Projection
 from turnledger_projections.search.analyzer import name_terms, word_count
-from turnledger_projections.search.passages import Coverage, Passage, UnreadTypes
+from turnledger_projections.search.passages import FACT, Coverage, Passage, UnreadTypes
 from turnledger_projections.search.query import Pointer, SearchQuery
 
 
@@ -164,6 +164,11 @@ class PassageIndex(Projection):
             Column("stream", AnyText, nullable=False),
             Index(None, "position"),
         )
+        self._cleared = self.table(
+            "cleared",
+            Column("stream", AnyText, primary_key=True),
+            Column("version", BigInteger, primary_key=True),
+        )
         self._pointer = [self._passages.c[name] for name in Pointer._fields]
 
     def create(self, connection: Connection) -> None:
@@ -228,6 +233,12 @@ class PassageIndex(Projection):
             ]
         insert(connection, self._passages, rows)
         insert(connection, self._replaced, replaced)
+        clears = (event for event in events if isinstance(event.data, Cleared))
+        insert(
+            connection,
+            self._cleared,
+            [{"stream": e.stream.name, "version": e.version} for e in clears],
+        )
         self._unread.apply(connection, events)
         return passages
 
@@ -262,6 +273,7 @@ class PassageIndex(Projection):
             s.tenant + "" == query.tenant,
             s.damaged == false(),
             or_(p.fact.is_(None), ~self._is_replaced()),
+            or_(p.role == FACT, ~self._is_cleared(query)),
             *self._sessions.labels.match(p.stream, query.labels),
             self._in_lineage(query),
         ]
@@ -282,6 +294,12 @@ class PassageIndex(Projection):
             return true()
         p = self._passages.c
         return or_(*(and_(p.stream == name, p.version <= last) for name, last in query.lineage))
+
+    def _is_cleared(self, query: SearchQuery) -> ColumnElement[bool]:
+        """Within one session's history, only a clearing that is part of that history counts."""
+        p, c = self._passages.c, self._cleared.c
+        ways = [and_(c.stream == name, c.version <= last) for name, last in query.lineage or ()]
+        return exists().where(or_(*ways) if ways else c.stream == p.stream, c.version > p.version)
 
     def _is_replaced(self) -> ColumnElement[bool]:
         # Asked at each search: after an erasure, a session's user may come later than its facts.

@@ -56,7 +56,7 @@ _ROWS_AT_ONCE = 2000
 
 
 class VectorIndex(PassageIndex):
-    version = 2
+    version = 3
 
     def __init__(self, coverage: Coverage, embedder: Embedder) -> None:
         if isinstance(embedder, type) or not callable(getattr(embedder, "embed", None)):

@@ -1,10 +1,18 @@
 """The agent's loop: call the model through the guard, run the tools that it asks for, repeat."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from turnledger import Compaction, ContextGuard, ContextSize, Ledger, Message, SessionHandle
+from turnledger import (
+    Compaction,
+    ContextGuard,
+    ContextSize,
+    Ledger,
+    Message,
+    SessionHandle,
+    SessionHeld,
+)
 from turnledger.cli.chat.provider import Endpoint, NoReply
 from turnledger.cli.chat.terminal import Terminal
 from turnledger.cli.chat.tools import TOOLS, Fetch, Memory, answer
@@ -15,6 +23,7 @@ from turnledger.text.escape import counted, one_line
 _RESULTS_SHARE = 8
 _SMALLEST_RESULT, _LARGEST_RESULT = 100, 4000
 _LARGEST_SUMMARY = 4000
+_LEASE = 6  # A person who resumes a chat that was killed waits this long at most.
 
 
 @dataclass(frozen=True)
@@ -47,25 +56,35 @@ class Agent:
 
     def resume(self) -> None:
         """Raises `SessionHeld`, having written nothing, if any open call is not this agent's."""
+        if self.session.status == "running":
+            self._terminal.tell("A turn is running, or was killed just now. Waiting for it to end.")
+            with suppress(SessionHeld), self.session.turn(wait=_LEASE + 1, lease=_LEASE):
+                pass
         self.reload()
         self._terminal.tell(f"Resumed session {self.session.id}.")
 
     def reload(self) -> None:
         """Start again from the log: a handle that was interrupted mid-command may be behind it."""
         session = self._ledger.session(self.session.id)
-        if all(call.name in TOOLS and call.state != "waiting" for call in session.open_calls):
+        are_ours = all(
+            call.name in TOOLS and call.state != "waiting" for call in session.open_calls
+        )
+        if are_ours and session.status != "running":
             # These only read, so the model can safely ask again. It is not for us to rerun them.
             for call in session.open_calls:
                 session.resolve(call)
                 self._terminal.tell(f"{call.name} was interrupted. Its outcome is unknown.")
         self.session = self._ledger.resume(session.id)
 
-    def hear(self, text: str) -> None:
-        self.session.refresh()
-        self.session.append(Message.user(text))
+    def take_turn(self, text: str | None) -> None:
+        """With no text, finish the last turn."""
+        said = [] if text is None else [Message.user(text)]
+        with self.session.turn(*said, lease=_LEASE) as turn:
+            if not turn.answered:
+                self._reply()
 
-    def reply(self) -> None:
-        """Finish the last turn. When its rounds are spent, the model must answer without tools."""
+    def _reply(self) -> None:
+        """When its rounds are spent, the model must answer without tools."""
         rounds = self._settings.tool_rounds
         for _ in range(rounds):
             if not self._call_model():

@@ -18,6 +18,7 @@ from turnledger import (
     InvalidMessage,
     Ledger,
     ReplyIncomplete,
+    SessionBusy,
     SessionHeld,
     SessionNotFound,
 )
@@ -36,7 +37,15 @@ Ctrl-C stops a reply."""
 
 # A line that merely starts with a path is a message.
 _COMMAND = re.compile(r"/\w+|/(compact|retry|help|quit)\s.*", re.DOTALL)
-_SURVIVABLE = (NoReply, ContextOverflow, ReplyIncomplete, Conflict, EmptySummary, InvalidMessage)
+_SURVIVABLE = (
+    NoReply,
+    ContextOverflow,
+    ReplyIncomplete,
+    Conflict,
+    SessionBusy,
+    EmptySummary,
+    InvalidMessage,
+)
 
 
 class Conversation:
@@ -71,11 +80,10 @@ class Conversation:
             case command if _COMMAND.fullmatch(command):
                 self._terminal.warn(f"{one_line(command, 40)} is not a command. Try /help.")
             case _:
-                self._agent.hear(line)
-                self._reply()
+                self._reply(line)
 
-    def _reply(self) -> None:
-        self._agent.reply()
+    def _reply(self, text: str | None = None) -> None:
+        self._agent.take_turn(text)
         self._terminal.gauge(self._agent.size())
 
     def _retry(self) -> None:
@@ -113,6 +121,8 @@ class Conversation:
     def _explain(self, failure: BaseException) -> str:
         said = "Stopped." if isinstance(failure, KeyboardInterrupt) else str(failure)
         session = self._agent.session
+        if isinstance(failure, SessionBusy):
+            return f"Session {session.id} is answering someone else, so that was not added to it."
         if isinstance(failure, Conflict):
             said = f"Another writer changed session {session.id}, so that was not added to it."
         if not session.interrupted:

@@ -18,6 +18,7 @@ from turnledger.core.commit import Stream
 from turnledger.core.compaction import LEAST_CARRIED
 from turnledger.core.features import Features
 from turnledger.core.scope import Scope
+from turnledger.core.turns import start_successor
 from turnledger.features.memory import carry
 from turnledger.features.memory.carry import Recollection, as_pin, recollect
 from turnledger_domain.briefing import Briefing, Line, Quote, as_sources, compose, lines, pinned
@@ -158,8 +159,10 @@ def hand_off(
     # Made before anything is read, so that it notices an erasure of what it is about to quote.
     new = Stream(scope, scope.stream(id), Session, None)
     old.heed_erasures()
-    if not scope.last_version(new.id) and new.start(_opening(old, features, new.state, terms)):
-        return new
+    if not scope.last_version(new.id):
+        opening = _opening(old, features, new.state, terms)
+        if start_successor(old, new, opening) if terms.moved else new.start(opening):
+            return new
     if _is_taken(scope, id, old):
         raise SessionExists(f"Session {id} already exists. Hand off again, with another id.")
     return sessions.load_for(scope, id, old.state.user)

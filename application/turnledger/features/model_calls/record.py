@@ -16,7 +16,13 @@ from turnledger.features.model_calls import parameters, requests
 from turnledger.features.model_calls.credentials import Credentials
 from turnledger.features.model_calls.parameters import recordable
 from turnledger_domain.blocks import Block, Opaque
-from turnledger_domain.errors import Conflict, InvalidArgument, InvalidMessage, LedgerError
+from turnledger_domain.errors import (
+    Conflict,
+    InvalidArgument,
+    InvalidMessage,
+    LedgerError,
+    SessionBusy,
+)
 from turnledger_domain.events import Event, Source
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
@@ -53,6 +59,7 @@ class Attempt:
         # Reading a fold takes in any erasure, so the state is read after it.
         last, state = following(self._stream, LastCall).state().attempt, self._stream.state
         state.require_unarchived()
+        self._stream.require_free()
         request = requests.build(state, planned.format, planned.params, planned.reasoning_from)
         self.context, self.number = request.context, last.number + 1
         events, inline, stored = parameters.split(last, planned.params, state.version)
@@ -75,8 +82,8 @@ class Attempt:
         try:
             self._stream.commit(decide, exclusive=True)
         except LedgerError as error:
-            if isinstance(error, Conflict | InvalidMessage):
-                self.ended("conflict" if isinstance(error, Conflict) else "invalid", reply)
+            if isinstance(error, Conflict | SessionBusy | InvalidMessage):
+                self.ended("invalid" if isinstance(error, InvalidMessage) else "conflict", reply)
             error.reply = response
             raise
 

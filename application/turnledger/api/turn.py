@@ -1,0 +1,133 @@
+"""One turn of a conversation, which has one owner across processes."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Self
+
+from turnledger.core import turns
+from turnledger.core.steps import Run
+from turnledger_domain.errors import InvalidArgument, SessionBusy, SessionHeld
+from turnledger_domain.intake import admit
+from turnledger_domain.messages import Message
+from turnledger_domain.values import checked_choices, checked_id
+
+_SHORTEST_LEASE = 0.01
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
+
+
+class Turn:
+    """What `session.turn` gives. Enter it with `with`.
+
+    `answered` says that it had its reply on entering, so that no model need be called, and
+    `repeated` that its key had come before.
+    """
+
+    answered = False
+    repeated = False
+
+    def __init__(
+        self,
+        session: Any,
+        messages: tuple[Message, ...],
+        key: str | None,
+        wait: float,
+        lease: float,
+        unanswered: str,
+    ) -> None:
+        checked_choices([unanswered], "choice for unanswered calls", ("hold", "unknown"))
+        self._request = turns.Request(
+            [admit(message) for message in messages],
+            None if key is None else checked_id(key, "idempotency key"),
+            _seconds(lease, "lease", _SHORTEST_LEASE),
+            unanswered == "unknown",
+        )
+        self._session, self._wait = session, _seconds(wait, "wait", 0)
+        self._heartbeat: turns.Heartbeat | None = None
+        self._replies: list[Message] = []
+
+    @property
+    def replies(self) -> list[Message]:
+        """The turn's assistant messages so far, those of an earlier owner included."""
+        return list(self._replies)
+
+    def __enter__(self) -> Self:
+        pauses = self._pauses()
+        while (pause := self._try(pauses)) is not None:
+            time.sleep(pause)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._heartbeat:
+            self._heartbeat.stop()
+            self._heartbeat = None
+            turns.leave(self._session._stream, failed=kind is not None)
+
+    def _try(self, pauses: Iterator[float]) -> float | None:
+        """Enter, or say how long to wait before trying again."""
+        session = self._session
+        try:
+            self.answered, self._replies, self.repeated = turns.enter(
+                session._stream, self._request
+            )
+        except SessionBusy:
+            if (pause := next(pauses, None)) is None:
+                raise
+            return pause
+        except SessionHeld as held:
+            session._stream.behind_since = None
+            held.session = session
+            raise
+        if session._stream.owner:
+            self._heartbeat = turns.Heartbeat(lambda: session._stream, self._request.lease)
+        return None
+
+    def _pauses(self) -> Iterator[float]:
+        deadline = time.monotonic() + self._wait
+
+        def until_the_deadline(pause: float) -> Iterator[float]:
+            while (left := deadline - time.monotonic()) > 0:
+                yield min(left, random.uniform(pause / 2, pause))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+        return until_the_deadline(_FIRST_PAUSE)
+
+
+class AsyncTurn:
+    """A `Turn`, for `async with`. It holds no thread while it waits."""
+
+    def __init__(self, turn: Turn, run: Run) -> None:
+        self._turn, self._run = turn, run
+
+    @property
+    def answered(self) -> bool:
+        return self._turn.answered
+
+    @property
+    def repeated(self) -> bool:
+        return self._turn.repeated
+
+    @property
+    def replies(self) -> list[Message]:
+        return self._turn.replies
+
+    async def __aenter__(self) -> Self:
+        attempt = partial(self._turn._try, self._turn._pauses())
+        try:
+            while (pause := await self._run(attempt)) is not None:
+                await asyncio.sleep(pause)
+        except asyncio.CancelledError:  # The claim may have been committed all the same.
+            await self.__aexit__(asyncio.CancelledError)
+            raise
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._run(partial(self._turn.__exit__, kind))
+
+
+def _seconds(value: object, name: str, least: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= least:
+        raise InvalidArgument(f"{name} is a number of seconds, from {least}, not {value!r}.")
+    return value
