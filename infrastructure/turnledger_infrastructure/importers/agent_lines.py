@@ -1,16 +1,12 @@
 """Reads the JSON objects of a file a line at a time, and any of them again by its place."""
 
-import codecs
 import json
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from io import TextIOWrapper
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 from zlib import crc32
 
@@ -19,6 +15,7 @@ import msgspec
 from turnledger_domain.values import clean_text
 from turnledger_infrastructure.formats.fields import Json
 from turnledger_infrastructure.importers.conversation import BadLine, at_line
+from turnledger_infrastructure.importers.encoding import open_utf8
 
 _MOST_ALIKE = 20
 
@@ -118,14 +115,7 @@ class LineFile:
 
 @contextmanager
 def open_lines(path: Path) -> Iterator[LineFile]:
-    with ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(path.open("rb"))
-        encoding = json.detect_encoding(file.read(4))
-        if not encoding.startswith("utf-8"):
-            file.seek(0)
-            text = stack.enter_context(TextIOWrapper(file, encoding, "replace", newline=""))
-            file = stack.enter_context(TemporaryFile())
-            shutil.copyfileobj(text, codecs.getwriter("utf-8")(file))
+    with open_utf8(path) as file:
         yield LineFile(path, file)
 
 

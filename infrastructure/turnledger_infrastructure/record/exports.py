@@ -22,7 +22,7 @@ from turnledger_infrastructure.record.writer import Writer
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, rows_of
 from turnledger_infrastructure.stores.memory import MemoryStore
 
-_MARK = b'"turnledger_export"'
+_MARK = '"turnledger_export"'
 
 
 class _Format(msgspec.Struct):
@@ -65,10 +65,10 @@ def is_export(path: Path) -> bool:
         if not path.is_file():  # Looking into a pipe would use it up.
             return False
         with path.open("rb") as file:
-            start = file.read(256).replace(b"\0", b"")
+            start = decode(file.read(256), "replace")
     except (OSError, ValueError):
         return False
-    return start.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n{").startswith(_MARK)
+    return start.lstrip(" \t\r\n{").startswith(_MARK)
 
 
 def read(path: Path) -> tuple[Store, int]:

@@ -13,6 +13,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, Literal, TypeVar, TypeVarTuple
 
@@ -214,7 +215,7 @@ class SqliteDatabase(forks.Resource):
             check_same_thread=False,
         )
         # Damaged text must come back as damage that can be named, not as a decoding error.
-        connection.text_factory = _leniently
+        connection.text_factory = methodcaller("decode", "utf-8", "replace")
         try:
             connection.execute(f"PRAGMA synchronous = {self._synchronous}")
             connection.execute("PRAGMA fullfsync = ON" if self._synchronous == "FULL" else "")
@@ -272,16 +273,7 @@ def inherited(place: object) -> StoreError:
 def fetch(
     connection: sqlite3.Connection, statement: str, parameters: Sequence[object]
 ) -> list[Any]:
-    """Decoding leniently costs a call for each text, so it waits until some text needs it."""
-    connection.text_factory = str
-    try:
-        # A cursor that outlived an interrupt would hold its snapshot, and so block every erasure.
-        return connection.execute(statement, parameters).fetchall()
-    except sqlite3.OperationalError as error:
-        if hasattr(error, "sqlite_errorcode"):  # The driver's own decoding error has none.
-            raise
-    finally:
-        connection.text_factory = _leniently
+    # A cursor that outlived an interrupt would hold its snapshot, and so block every erasure.
     return connection.execute(statement, parameters).fetchall()
 
 
@@ -293,7 +285,3 @@ def _checkpoint(connection: sqlite3.Connection, mode: str) -> bool:
     """Whether it got to the end of the WAL."""
     [(was_busy, frames, copied)] = connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
     return not was_busy and frames == copied
-
-
-def _leniently(raw: bytes) -> str:
-    return raw.decode(errors="replace")
