@@ -5,18 +5,14 @@ in order and without gaps, which a sequence would not ensure.
 
 A commit waits for its synchronous standby after it is already on the primary's disk. If that wait
 is cut short, by a restart or a cancellation, everyone can read a commit that a failover would lose.
-
-A cursor takes longer to work out how to send an append's arguments than the server takes to run it.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from struct import Struct
 
 import psycopg
 from eventsourcing.persistence import IntegrityError, StoredEvent
-from psycopg import generators
-from psycopg.errors import Diagnostic, error_from_result
+from psycopg.errors import Diagnostic
 
 from turnledger_domain.errors import StoreError
 from turnledger_infrastructure.record.layout import split
@@ -76,34 +72,6 @@ def heeding_cancellation(driver: Driver) -> Iterator[None]:
         )
 
 
-TEXT, BIGINT, BYTEA = (psycopg.postgres.types[name] for name in ("text", "int8", "bytea"))
-
-bigint = Struct("!q").pack
-_length = Struct("!i").pack
-_NULL = _length(-1)
-_array_start = Struct("!iiIii").pack  # Dimensions, any nulls, type, length and first index.
-
-
-def array(oid: int, items: Sequence[bytes | None]) -> bytes:
-    parts = [_array_start(1, None in items, oid, len(items), 1)]
-    for item in items:
-        parts += (_NULL,) if item is None else (_length(len(item)), item)
-    return b"".join(parts)
-
-
-def select_bigint(
-    driver: Driver, statement: bytes, types: Sequence[int], values: Sequence[bytes | None]
-) -> int | None:
-    binary = psycopg.pq.Format.BINARY
-    driver.pgconn.send_query_params(statement, values, types, [binary] * len(values), binary)
-    results = driver.wait(generators.execute(driver.pgconn))
-    for result in results:  # A commit can still fail after its row has been sent.
-        if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
-            raise error_from_result(result, encoding=driver.info.encoding)
-    value = results[0].get_value(0, 0)
-    return None if value is None else int.from_bytes(value, signed=True)
-
-
 _Row = tuple[str, int, str, bytes, bytes | None]
 
 # A function, because the server keeps its plans, and prepared statements fail behind PgBouncer.
@@ -159,18 +127,17 @@ BEGIN
 END
 $$"""
 
-_COLUMNS = (TEXT, BIGINT, TEXT, BYTEA, BYTEA)
-_TYPES = [
-    *(kind.oid for kind in (TEXT, TEXT, TEXT, TEXT, TEXT, BIGINT, BYTEA, BIGINT, BYTEA)),
-    *(kind.array_oid for kind in _COLUMNS),
-]
-_PLACES = ", ".join(f"${number}" for number in range(1, len(_TYPES) + 1))
+_COLUMNS = "%b::text[], %b::bigint[], %b::text[], %b::bytea[], %b::bytea[]"
+_APPEND = f"""
+    SELECT {{}}.{FUNCTION}(
+        %b, %b, %b, %b, %b::text, %b::bigint, %b::bytea, %b::bigint, %b::bytea, {_COLUMNS}
+    ), {HEAR}
+"""
 # A body may have been erased since.
-_FIND = """
-    SELECT stored.position, ({wait})
-    FROM unnest(%b::text[], %b::bigint[], %b::text[], %b::bytea[], %b::bytea[])
-        AS given (stream, version, topic, header, body)
-    JOIN {}.turnledger_events AS stored USING (stream, version, topic, header)
+_FIND = f"""
+    SELECT stored.position, ({WAIT})
+    FROM unnest({_COLUMNS}) AS given (stream, version, topic, header, body)
+    JOIN {{}}.turnledger_events AS stored USING (stream, version, topic, header)
     WHERE stored.body IS NULL OR stored.body = given.body
     ORDER BY stored.position
 """
@@ -179,8 +146,7 @@ _FIND = """
 class Appender:
     def __init__(self, database: Database, log_id: str) -> None:
         self._database = database
-        self._append = f"SELECT {database.quoted_schema}.{FUNCTION}({_PLACES}), {HEAR}"
-        self._find = database.sql(_FIND.replace("{wait}", WAIT))
+        self._append, self._find = database.sql(_APPEND), database.sql(_FIND)
         timeouts = (database.settings.lock_timeout, database.settings.idle_timeout)
         self._context = (database.quoted_schema, log_id, *map(milliseconds, timeouts))
         self._must_set_isolation = False
@@ -212,8 +178,7 @@ class Appender:
                 return list(range(last + 1, last + 1 + len(rows)))
             if not in_doubt:
                 return None
-            columns = [[row[index] for row in rows] for index in range(len(_COLUMNS))]
-            found = [position for position, _ in execute(driver, self._find, columns)]
+            found = [position for position, _ in execute(driver, self._find, _columns(rows))]
             return found if len(found) == len(rows) else None
 
         try:
@@ -252,20 +217,14 @@ class Appender:
             return self._send(driver, rows, advance)
 
     def _call(self, driver: Driver, rows: Sequence[_Row], advance: Advance | None) -> int | None:
-        encoding = driver.info.encoding
-        values = [
-            *[text.encode(encoding) for text in self._context],
-            advance and advance.stream.encode(encoding),
-            *_head(advance and advance.expected),
-            *_head(advance and advance.head),
-            array(TEXT.oid, [row[0].encode(encoding) for row in rows]),
-            array(BIGINT.oid, [bigint(row[1]) for row in rows]),
-            array(TEXT.oid, [row[2].encode(encoding) for row in rows]),
-            array(BYTEA.oid, [row[3] for row in rows]),
-            array(BYTEA.oid, [row[4] for row in rows]),
-        ]
-        return select_bigint(driver, self._append.encode(encoding), _TYPES, values)
+        stream, old, new = (
+            (advance.stream, advance.expected, advance.head) if advance else (None, None, None)
+        )
+        heads = (*(old or (None, None)), *(new or (None, None)))
+        values = (*self._context, stream, *heads, *_columns(rows))
+        last: int | None = execute(driver, self._append, values)[0][0]
+        return last
 
 
-def _head(head: Head | None) -> tuple[bytes | None, bytes | None]:
-    return (bigint(head.version), head.hash) if head else (None, None)
+def _columns(rows: Sequence[_Row]) -> list[list[object]]:
+    return [[row[index] for row in rows] for index in range(5)]
