@@ -1,4 +1,3 @@
-import zlib
 from base64 import b64encode, encodebytes
 from random import Random
 from struct import pack
@@ -52,7 +51,6 @@ def media(kind, content, media_type=None):
 
 
 IMAGES = [png, gif, jpeg, lossy_webp, lossless_webp, extended_webp]
-PAGE = b"<< /Type /Page /Parent 1 0 R >>\n"
 
 
 @pytest.mark.parametrize("encode", [b64encode, encodebytes])
@@ -90,13 +88,10 @@ def test_an_image_that_cannot_be_read_costs_as_much_as_a_screenshot(format):
     assert [media_tokens(image, format) for image in unread] == [screenshot] * 2
 
 
-def test_a_pdf_costs_by_its_pages_even_when_they_are_compressed():
-    def cost(body):
-        return media_tokens(media("document", b"%PDF-1.7\n/Type /Pages\n" + body), "anthropic")
-
-    packed = b"<< /Type /ObjStm /Filter /FlateDecode >>\nstream\n" + zlib.compress(PAGE * 7)
-    assert cost(PAGE * 7) == cost(packed) == 7 * cost(PAGE + bytes(500_000))
-    assert cost(bytes(500_000)) > cost(bytes(500)) == cost(PAGE)
+@pytest.mark.parametrize(("size", "pages"), [(500, 1), (490_000, 10)])
+def test_a_pdf_costs_by_its_size(size, pages):
+    pdf = media("document", b"%PDF-1.7\n" + bytes(size), "application/pdf")
+    assert media_tokens(pdf, "anthropic") == pages * 3000
 
 
 @pytest.mark.parametrize("media_type", ["text/plain", "application/json", None])
@@ -106,14 +101,15 @@ def test_a_text_document_costs_what_its_text_does(media_type):
     assert media_tokens(document, "openai-chat") == estimate_tokens(text)
 
 
-def test_sound_costs_by_its_length_in_time():
-    coarse, fine = (media("audio", wav(10, rate)) for rate in (8000, 48_000))
-    assert media_tokens(coarse, "openai-chat") == media_tokens(fine, "openai-chat") == 321
+def test_sound_costs_by_its_size_and_type():
+    plain = media("audio", wav(10, 16_000), "audio/wav")
+    packed = media("audio", bytes(80_000), "audio/mpeg")
+    assert media_tokens(plain, "openai-chat") == media_tokens(packed, "openai-chat") == 321
 
 
 def test_any_media_at_all_has_a_cost():
     random = Random(1)
-    files = [image(640, 480) for image in IMAGES] + [wav(1, 100), b"%PDF-/ObjStm stream\nxx"]
+    files = [image(640, 480) for image in IMAGES] + [wav(1, 100), b"%PDF-"]
     datas = [None, "", "=", "é", "not base64!", "\ud83d", "A"]
     for _ in range(300):
         content = bytearray(random.choice(files))
