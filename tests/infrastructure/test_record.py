@@ -8,7 +8,6 @@ from base64 import b64decode, b64encode
 from hashlib import sha256
 
 import pytest
-from eventsourcing.persistence import EventStore
 
 from support.conversation import (
     FORMATS,
@@ -186,11 +185,3 @@ def test_the_library_is_silent_until_logging_is_configured(url, path, set_up, sp
     )
     assert ("views_damaged" in ran.stdout, ran.stderr) == (speaks, "")
     assert bool(ran.stdout) == speaks
-
-
-def test_the_librarys_event_store_reads_the_log_through_the_mapper(busy, on_disk):
-    parts = on_disk._scope.log
-    events = EventStore(RecordMapper(parts.registry), parts.store).get(busy._stream.id.name)
-    assert [(event.hash, event.data) for event in events] == [
-        (event.hash, event.data) for event in on_disk.events(session_id=busy.id)
-    ]

@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import Any
 
 import msgspec
-from eventsourcing.persistence import Mapper, StoredEvent, Transcoder
+from eventsourcing.persistence import StoredEvent
 
 from turnledger_domain.errors import InvalidArgument, InvalidMessage
 from turnledger_domain.events import Event, Recorded, UnknownEvent
@@ -38,25 +38,13 @@ class Unsealed(msgspec.Struct, gc=False):
     fingerprint: bytes | None = None
 
 
-class _Json(Transcoder):
-    def encode(self, obj: Any) -> bytes:
-        return _encode(obj)
-
-    def decode(self, data: bytes) -> Any:
-        return msgspec.json.decode(data)
-
-
-class RecordMapper(Mapper[str]):
-    """The library's own mapper imports whatever a stored topic names. This one cannot."""
+class RecordMapper:
+    """eventsourcing's own mapper imports whatever a stored topic names. This one cannot."""
 
     def __init__(self, registry: Registry) -> None:
-        super().__init__(_Json())
         self.registry = registry
 
-    def to_stored_event(self, domain_event: Unsealed) -> StoredEvent:  # type: ignore[override]
-        return self.seal(domain_event)[0]
-
-    def to_domain_event(self, stored_event: StoredEvent) -> Recorded:  # type: ignore[override]
+    def to_domain_event(self, stored_event: StoredEvent) -> Recorded:
         """Open a record that needs no verifying."""
         stored, body = layout.split(stored_event.state)
         header = layout.decode_header(stored)
