@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
@@ -17,8 +17,8 @@ from turnledger_domain.model_calls.events import LastCall, ModelCalled
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.live_context import stale_now
 from turnledger_domain.summaries import Summarizer, SummaryRequest
-from turnledger_domain.tokens import TokenCounter
-from turnledger_domain.values import checked_choices, checked_count, checked_id
+from turnledger_domain.tokens import TokenCounter, estimate_tokens
+from turnledger_domain.values import checked_choices, checked_count, checked_id, checked_list
 
 Mode: TypeAlias = Literal["summarize", "handoff", "off"]
 
@@ -41,28 +41,32 @@ class Compaction(msgspec.Struct, frozen=True):
 Hook: TypeAlias = Callable[[Compaction], object]
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, eq=False, repr=False)
+class GuardSettings:
+    """The arguments of `ContextGuard`. docs/guard.md explains each."""
+
     window: int
-    summarizer: Summarizer | None
-    extractor: Extractor | None
-    compaction: Mode
-    threshold: float
-    keep_turns: int
-    min_gap: int
-    summary_tokens: int | None
-    max_result_tokens: int | None
-    max_bytes: int
-    max_image_bytes: int
-    max_images: int
-    max_attempts: int
-    count_tokens: TokenCounter
-    overflow_patterns: tuple[str, ...]
-    fetch_tool: str | None
-    before_compaction: Hook | None
-    after_compaction: Hook | None
+    _: KW_ONLY
+    summarizer: Summarizer | None = None
+    extractor: Extractor | None = None
+    compaction: Mode = "summarize"
+    threshold: float = 0.8
+    keep_turns: int = 4
+    min_gap: int = 2
+    summary_tokens: int | None = None
+    max_result_tokens: int | None = None
+    max_bytes: int = 30_000_000
+    max_image_bytes: int = 5 * 2**20
+    max_images: int = 100
+    max_attempts: int = 6
+    count_tokens: TokenCounter = estimate_tokens
+    overflow_patterns: Iterable[str] = ()
+    fetch_tool: str | None = None
+    before_compaction: Hook | None = None
+    after_compaction: Hook | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "overflow_patterns", tuple(checked_list(self.overflow_patterns)))
         least = {"window": 100, "keep_turns": 0, "min_gap": 0, "max_bytes": 1000}
         least |= {"max_image_bytes": 0, "max_images": 0, "max_attempts": 1}
         for name, optional in (("summary_tokens", 20), ("max_result_tokens", 100)):
@@ -119,7 +123,7 @@ class Budget:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: GuardSettings,
         meter: Meter,
         windows: dict[tuple[str, str], int],
         session: SessionHandle,

@@ -1,6 +1,6 @@
 """The guard's public face."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,13 +11,9 @@ from turnledger.core.steps import drive, in_thread
 from turnledger.features.model_calls.parameters import Parameters
 from turnledger.features.model_calls.sizes import Meter
 from turnledger.guard import stream
-from turnledger.guard.budget import Budget, ContextSize, Hook, Mode, Settings
+from turnledger.guard.budget import Budget, ContextSize, GuardSettings
 from turnledger.guard.call import Call
 from turnledger_domain.errors import InvalidArgument
-from turnledger_domain.extractions import Extractor
-from turnledger_domain.summaries import Summarizer
-from turnledger_domain.tokens import TokenCounter, estimate_tokens
-from turnledger_domain.values import checked_list
 from turnledger_infrastructure.formats import require_format
 
 R = TypeVar("R")
@@ -25,55 +21,15 @@ R = TypeVar("R")
 AnyHandle = SessionHandle | AsyncSessionHandle
 
 
-class ContextGuard:
+class ContextGuard(GuardSettings):
     """Calls a model for a session, keeps the request within `window` tokens, and records it.
 
     One guard serves any number of sessions, threads and tasks. docs/guard.md explains each setting.
     """
 
-    def __init__(
-        self,
-        window: int,
-        *,
-        summarizer: Summarizer | None = None,
-        extractor: Extractor | None = None,
-        compaction: Mode = "summarize",
-        threshold: float = 0.8,
-        keep_turns: int = 4,
-        min_gap: int = 2,
-        summary_tokens: int | None = None,
-        max_result_tokens: int | None = None,
-        max_bytes: int = 30_000_000,
-        max_image_bytes: int = 5 * 2**20,
-        max_images: int = 100,
-        max_attempts: int = 6,
-        count_tokens: TokenCounter = estimate_tokens,
-        overflow_patterns: Iterable[str] = (),
-        fetch_tool: str | None = None,
-        before_compaction: Hook | None = None,
-        after_compaction: Hook | None = None,
-    ) -> None:
-        self._settings = Settings(
-            window=window,
-            summarizer=summarizer,
-            extractor=extractor,
-            compaction=compaction,
-            threshold=threshold,
-            keep_turns=keep_turns,
-            min_gap=min_gap,
-            summary_tokens=summary_tokens,
-            max_result_tokens=max_result_tokens,
-            max_bytes=max_bytes,
-            max_image_bytes=max_image_bytes,
-            max_images=max_images,
-            max_attempts=max_attempts,
-            count_tokens=count_tokens,
-            overflow_patterns=tuple(checked_list(overflow_patterns)),
-            fetch_tool=fetch_tool,
-            before_compaction=before_compaction,
-            after_compaction=after_compaction,
-        )
-        self._meter = Meter(count_tokens)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._meter = Meter(self.count_tokens)
         self._windows: dict[tuple[str, str], int] = {}
 
     def call(
@@ -156,7 +112,7 @@ class ContextGuard:
 
     def _budget(self, session: SessionHandle, format: str, params: Parameters) -> Budget:
         require_format(format)
-        return Budget(self._settings, self._meter, self._windows, session, format, params)
+        return Budget(self, self._meter, self._windows, session, format, params)
 
 
 def _sync(session: object) -> SessionHandle:
