@@ -1,4 +1,4 @@
-"""What the adapters share: a hold on a session, for hosts with no versions, and common steps."""
+"""What the adapters share: a hold on a session, and common steps of writing and deleting."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -161,6 +161,15 @@ def start(batch: Batch, call: OpenCall, lease: float) -> None:
 def first_of_each_id(calls: Collection[OpenCall]) -> list[OpenCall]:
     """A host may repeat an id within a response, and an id means the first call that has it."""
     return list({call.id: call for call in reversed(list(calls))}.values())[::-1]
+
+
+def forks_of(ledger: Ledger, id: str) -> set[str]:
+    return {info.id for info in ledger.sessions(parent=id, limit=None)}
+
+
+def own_versions(session: SessionHandle, before: int) -> range:
+    """What deleting a session may erase: not what it inherits, which is its parent's."""
+    return range((session.forked_at or 0) + 1, before)
 
 
 def told(message: Message) -> str:

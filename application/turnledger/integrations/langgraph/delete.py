@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from turnledger import Ledger, SessionHandle, SessionQuarantined
 from turnledger.extend import Batch, Forked
+from turnledger.integrations._shared import forks_of, own_versions
 from turnledger.integrations.langgraph.events import Deleted
 from turnledger.integrations.langgraph.thread import Thread
 
@@ -45,19 +46,17 @@ def _sweep(ledger: Ledger, session: SessionHandle, leaving: Collection[str] = ()
     if not (forks or thread.steps or thread.messages):
         _erase_whole(ledger, session.id, leaving)
         return
-    reached = [version for version in forks if version < thread.deleted_at]
-    first = max([session.forked_at or 1, *reached]) + 1
-    if unreached := range(first, thread.deleted_at):
+    reached = max([1, *(version for version in forks if version < thread.deleted_at)])
+    if unreached := [v for v in own_versions(session, thread.deleted_at) if v > reached]:
         ledger.erase(session_id=session.id, versions=unreached, reason=_REASON)
 
 
 def _forked_at(ledger: Ledger, id: str, leaving: Collection[str] = ()) -> list[int]:
     """An earlier session with this id may have had forks too."""
-    forks = [fork for fork in ledger.sessions(parent=id, limit=None) if fork.id not in leaving]
-    if not forks:
+    if not (forks := forks_of(ledger, id).difference(leaving)):
         return []
     generation = ledger.events(session_id=id, limit=1)[0].stream.generation
-    openings = (ledger.events(session_id=fork.id, limit=1)[0] for fork in forks)
+    openings = (ledger.events(session_id=fork, limit=1)[0] for fork in forks)
     return [
         opening.version - 1
         for opening in openings

@@ -1,4 +1,4 @@
-"""What a thread records beside its messages. Values are JSON, as `packing` writes it."""
+"""What a thread records beside its messages. Values are JSON, as `references` packs it."""
 
 from typing import Any
 

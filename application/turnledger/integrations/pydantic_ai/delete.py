@@ -22,7 +22,7 @@ from turnledger import (
     SessionQuarantined,
 )
 from turnledger.extend import Appended, Batch, Recorded, StreamId
-from turnledger.integrations._shared import Links, first_of_each_id, start
+from turnledger.integrations._shared import Links, first_of_each_id, forks_of, own_versions, start
 from turnledger.integrations.pydantic_ai import save
 from turnledger.integrations.pydantic_ai.events import DeletionBegun, EntryStored, Tree, deletion_of
 from turnledger.integrations.pydantic_ai.load import View
@@ -115,7 +115,7 @@ def take_over(view: View, batch: Batch, reach: Reach) -> None:
 def _descendants(ledger: Ledger, id: str) -> set[str]:
     found, parents = set[str](), [id]
     while parents:
-        children = {info.id for info in ledger.sessions(parent=parents.pop(), limit=None)} - found
+        children = forks_of(ledger, parents.pop()) - found
         found |= children
         parents += children
     return found
@@ -159,7 +159,7 @@ def _begin(links: Links, id: str, check: Callable[[View], None]) -> _Doomed:
             check(View(session))
         else:
             link.write(lambda session, batch: begin(View(session), batch))
-        own = range((session.forked_at or 0) + 1, session.version + 1)
+        own = own_versions(session, session.version + 1)
         return _Doomed(id, session.state(Tree), own, whole=True, archived=archived)
 
 
@@ -198,8 +198,7 @@ def _sweep(links: Links, id: str, leaving: str) -> None:
         try:
             doomed = _begin(links, id, require_unused)
         except ConversationConflict:
-            left = range((session.forked_at or 0) + 1, tree.deleted_at)
-            doomed = _Doomed(id, tree, left, whole=False)
+            doomed = _Doomed(id, tree, own_versions(session, tree.deleted_at), whole=False)
     _erase(links, doomed, leaving)
 
 
