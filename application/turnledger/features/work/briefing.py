@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
@@ -47,15 +48,9 @@ def fit(
     tiers = [essential] if fits(_render(lines, bare)[0]) else [urgent, essential]
     # Counting may be dear, so the fewest cuts that are enough are found by halving.
     cuts = list(_cuts(lines, tiers))
-    best, too_few, enough = ("", set[int]()), 0, len(cuts) + 1
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        tried = _render(lines, dict(cuts[:middle]))
-        if fits(tried[0]):
-            best, enough = tried, middle
-        else:
-            too_few = middle
-    return best
+    counts = range(len(cuts), 0, -1)
+    enough = bisect_left(counts, True, key=lambda n: not fits(_render(lines, dict(cuts[:n]))[0]))
+    return _render(lines, dict(cuts[: counts[enough - 1]])) if enough else ("", set())
 
 
 def _cuts(lines: Sequence[Line], tiers: Sequence[int]) -> Iterator[tuple[int, int]]:
