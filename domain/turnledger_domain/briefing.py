@@ -12,6 +12,34 @@ from turnledger_domain.tokens import TokenCounter, fair_shares, shorten
 
 Place: TypeAlias = tuple[StreamId, int]
 
+_FEATURES = ""  # Where the texts that features have fitted go, each under its own heading.
+_HEADINGS = (
+    "Pinned",
+    "Goal",
+    "The user's requests",
+    "Asked last time",
+    "Decisions",
+    "Known",
+    "Summary",
+    "Work done",
+    "Current state",
+    "Last reply",
+    "Pending",
+    "Blockers",
+    "Calls that may have run",
+    _FEATURES,
+    "Key files",
+    "Notes for this time",
+    "Load first",
+    "Said earlier",
+)
+"""In the order in which they are shown."""
+
+_WEIGHTS: dict[str, int] = {"Decisions": 4, "The user's requests": 4, "Summary": 2, "Known": 2}
+_PROSE = ("Summary", "Last reply")
+_SHORTEST_EXCERPT = 40
+_PARTIAL = " (some left out)"
+
 
 class Quote(NamedTuple):
     text: str
@@ -43,35 +71,6 @@ def as_sources(places: Iterable[Place]) -> tuple[Source, ...]:
 def as_places(sources: Iterable[Source]) -> list[Place]:
     named = ((StreamId.parse(source.stream), source.versions) for source in sources)
     return [(stream, version) for stream, runs in named if stream for version in versions_in(runs)]
-
-
-_FEATURES = ""  # Where the texts that features have fitted go, each under its own heading.
-_HEADINGS = (
-    "Pinned",
-    "Goal",
-    "The user's requests",
-    "Asked last time",
-    "Decisions",
-    "Known",
-    "Summary",
-    "Work done",
-    "Current state",
-    "Last reply",
-    "Pending",
-    "Blockers",
-    "Calls that may have run",
-    _FEATURES,
-    "Key files",
-    "Notes for this time",
-    "Load first",
-    "Said earlier",
-)
-"""In the order in which they are shown."""
-
-_WEIGHTS: dict[str, int] = {"Decisions": 4, "The user's requests": 4, "Summary": 2, "Known": 2}
-_PROSE = ("Summary", "Last reply")
-_SHORTEST_EXCERPT = 40
-_PARTIAL = " (some left out)"
 
 
 class Line(NamedTuple):

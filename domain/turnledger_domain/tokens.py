@@ -12,6 +12,11 @@ from typing import TypeAlias
 
 TokenCounter: TypeAlias = Callable[[str], int]
 
+# Rulers and padding have long tokens of their own. Digits never do.
+_REPEATS = re.compile(rb"([!-/:-~])\1\1\1\1\1\1\1+")
+_PER_REPEAT = 0.25
+_WINDOWS, _WINDOW = 128, 512
+
 
 def _classes(**members: Iterable[int]) -> bytes:
     """A table that turns each byte into the one-letter name of its class."""
@@ -46,10 +51,6 @@ _WEIGHTS: tuple[tuple[bytes, dict[bytes, float]], ...] = (
     (_SCRIPTS, {b"r": 1.23, b"x": 1.0, b"L": 1.9, b"C": 0.6, b"G": 1.05}),
     (_SCRIPTS, {b"H": 1.25, b"I": 1.55, b"E": 2.8}),
 )
-# Rulers and padding have long tokens of their own. Digits never do.
-_REPEATS = re.compile(rb"([!-/:-~])\1\1\1\1\1\1\1+")
-_PER_REPEAT = 0.25
-_WINDOWS, _WINDOW = 128, 512
 
 
 def estimate_tokens(text: str) -> int:

@@ -10,6 +10,13 @@ from turnledger_domain.errors import InvalidArgument, MissingExtra, StoreError
 from turnledger_domain.values import checked_count
 from turnledger_infrastructure import forks
 
+if TYPE_CHECKING:
+    from tokenizers import CompiledTokenizer
+
+_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+_MODEL, _TOKENIZER = "onnx/model.onnx", "tokenizer.json"
+_MOST_TOKENS = 256
+
 
 def require_semantic_extra(*modules: str) -> None:
     for module in modules:
@@ -17,14 +24,6 @@ def require_semantic_extra(*modules: str) -> None:
             import_module(module)
         except ImportError:
             raise MissingExtra(f"Semantic search needs {module}", extra="semantic") from None
-
-
-if TYPE_CHECKING:
-    from tokenizers import CompiledTokenizer
-
-_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-_MODEL, _TOKENIZER = "onnx/model.onnx", "tokenizer.json"
-_MOST_TOKENS = 256
 
 
 class MiniLM(forks.Resource):

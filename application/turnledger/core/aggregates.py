@@ -23,6 +23,8 @@ Absent = TypeVar("Absent")
 F = TypeVar("F", bound=Fold)
 A = TypeVar("A", bound=Aggregate)
 
+_EXECUTED = fingerprint("execute")
+
 
 def kind_of(aggregate: type[Aggregate]) -> str:
     kind = getattr(aggregate, "kind", "")
@@ -85,8 +87,6 @@ def chosen(
 
 Command: TypeAlias = Callable[[F], Iterable[Event]]
 """Checks the rules against the state and returns events. It may be run more than once."""
-
-_EXECUTED = fingerprint("execute")
 
 
 class SessionFold(Generic[F]):

@@ -1,6 +1,6 @@
 """A compaction's steps: plan, let the features prepare, summarise, commit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -45,7 +45,7 @@ def summarise(
     request: SummaryRequest,
     window: int | None = None,
     count: TokenCounter = estimate_tokens,
-    patterns: Sequence[str] = (),
+    patterns: Iterable[str] = (),
 ) -> Steps[str]:
     """Each piece's summary feeds the next. A piece that overflows is halved and tried again.
 

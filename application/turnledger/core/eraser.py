@@ -19,6 +19,8 @@ from turnledger_infrastructure.record.ownership import opens_with_user, owner_of
 from turnledger_infrastructure.record.verification import diagnose_own
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Store, in_log_order
 
+_MOST_TRIES = 1000
+
 
 def latest(scope: Scope) -> tuple[Head | None, Recorded | None]:
     """The head, and the last event if it begins an erasure. A damaged one is never acted on."""
@@ -118,9 +120,6 @@ class Targets:
             same_tenant = parent is not None and parent.tenant == stream.tenant
             self._openings[stream] = (rows[0][1], parent) if same_tenant else (FIRST, None)
         return self._openings[stream]
-
-
-_MOST_TRIES = 1000
 
 
 def require_erasable(scope: Scope) -> None:

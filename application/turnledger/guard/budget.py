@@ -1,4 +1,4 @@
-"""How large one call's request is, and how large it may be."""
+"""The guard's settings, and how large one call's request is and may be."""
 
 import re
 from collections import Counter
@@ -21,6 +21,12 @@ from turnledger_domain.tokens import TokenCounter, estimate_tokens
 from turnledger_domain.values import checked_choices, checked_count, checked_id, checked_list
 
 Mode: TypeAlias = Literal["summarize", "handoff", "off"]
+
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_ALWAYS_USEFUL_OUTPUT = 4096
+_LEAST_OUTPUT = 16  # Responses refuses a lower limit.
+
+_NAMED_PARTS = 4
 
 
 class Compaction(msgspec.Struct, frozen=True):
@@ -93,11 +99,6 @@ class GuardSettings:
                 raise InvalidArgument(
                     f"{pattern!r} is not a regular expression: {error}."
                 ) from None
-
-
-_OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_ALWAYS_USEFUL_OUTPUT = 4096
-_LEAST_OUTPUT = 16  # Responses refuses a lower limit.
 
 
 class ContextSize(msgspec.Struct, frozen=True):
@@ -261,9 +262,6 @@ class Budget:
     def _output(self) -> tuple[str, int]:
         asked = ((name, self.params.recorded.get(name)) for name in _OUTPUT_LIMITS)
         return next(((name, n) for name, n in asked if type(n) is int and n > 0), ("", 0))
-
-
-_NAMED_PARTS = 4
 
 
 def overflow(budget: Budget, why: str, among: Collection[int] | None = None) -> ContextOverflow:

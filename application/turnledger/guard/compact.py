@@ -1,4 +1,4 @@
-"""Carries a compaction out for the guard: the hooks, the bridge, the summary and the commit."""
+"""Chooses a compaction and carries it out: the hooks, the bridge, the summary and the commit."""
 
 from collections.abc import Iterator
 from functools import partial

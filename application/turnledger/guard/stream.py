@@ -17,6 +17,8 @@ from turnledger_infrastructure.llm.streams import assembler
 
 _RETRIED = ("overflow", "bytes", "field_length", "reasoning")
 
+_END = object()
+
 
 class Relay:
     """Events wait here at two times: while an overflow can still be retried unseen, and from the
@@ -104,9 +106,6 @@ def require_stream(source: object, method: str) -> None:
             f"`send` returned {type(source).__name__}, which is not a stream of that kind. Use "
             "stream() with a sync client, astream() with an async one, and call() for one reply."
         )
-
-
-_END = object()
 
 
 def stream(begin: Callable[[], Call], send: Callable[..., Any]) -> Generator[Any, None, None]:

@@ -23,6 +23,8 @@ from turnledger.extend import Batch, ForkSafeLock, checked_id
 
 R = TypeVar("R")
 
+_MOST_OPEN = 128
+
 
 def require_extra(module: str, extra: str) -> None:
     try:
@@ -103,9 +105,6 @@ def _committed(session: SessionHandle, build: Callable[[SessionHandle, Batch], R
 
     session.commit(attempt)
     return results[-1]
-
-
-_MOST_OPEN = 128
 
 
 class Links:

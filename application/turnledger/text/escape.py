@@ -11,6 +11,12 @@ UNPRINTABLE = re.compile(
     "\u200b\u2060-\u2064\U000e0000-\U000e007f]"
 )
 
+_PLAIN = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+_DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)[0-9]")  # Windows has no files of these names.
+_LONGEST_PLAIN = 64
+_LONGEST_SLUG = 40
+_MOST_BYTES = 96  # A name may hold two slugs, and file systems allow it 255 bytes.
+
 
 def printable(text: str) -> str:
     """Spell out every character that a terminal would act on, or that would hide text."""
@@ -24,13 +30,6 @@ def one_line(text: str, width: int | None = None) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-_PLAIN = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
-_DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)[0-9]")  # Windows has no files of these names.
-_LONGEST_PLAIN = 64
-_LONGEST_SLUG = 40
-_MOST_BYTES = 96  # A name may hold two slugs, and file systems allow it 255 bytes.
 
 
 def page_name(text: str) -> str:

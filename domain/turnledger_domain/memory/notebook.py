@@ -36,6 +36,8 @@ _PATCHED = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)$", 
 _MAY_NAME_A_FILE = re.compile(r"path|file", re.I)
 _LONGEST_PATH = 1024
 
+FIRST_REQUESTS, LAST_REQUESTS = 3, 200
+
 
 class Touch(NamedTuple):
     path: str
@@ -62,9 +64,6 @@ def touched_by(call: ToolCall) -> list[Touch]:
             elif key in ("input", "patch", "command", "cmd") and "*** Begin Patch" in text:
                 touches += [Touch(path.strip(), True) for path in _PATCHED.findall(text)]
     return [t for t in touches if 0 < len(t.path) <= _LONGEST_PATH and t.path.isprintable()]
-
-
-FIRST_REQUESTS, LAST_REQUESTS = 3, 200
 
 
 class File(NamedTuple):

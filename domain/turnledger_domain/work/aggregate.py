@@ -1,4 +1,4 @@
-"""The state of a work, folded from its events. The rules that decide on it are in `rules/`."""
+"""The state of a work, folded from its events. The `*_rules` modules decide on it."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _MOST_LISTED = 20
 
+_NO_PLAN = WorkPlan(0, "", {}, {}, {}, (), "", 0)
+
 
 def broken(work: Work, rule: str, text: str) -> WorkRuleBroken:
     where = f"Work {work.name}: " if work.name else ""
@@ -87,9 +89,6 @@ def listed(ids: Iterable[str]) -> str:
     ids = list(ids)
     more = f" and {len(ids) - _MOST_LISTED} more" if len(ids) > _MOST_LISTED else ""
     return ", ".join(ids[:_MOST_LISTED]) + more
-
-
-_NO_PLAN = WorkPlan(0, "", {}, {}, {}, (), "", 0)
 
 
 class Proposal(NamedTuple):

@@ -19,6 +19,8 @@ from turnledger_domain.work.plan_rules import (
 )
 from turnledger_domain.work.values import WorkTask
 
+_LOOK_AGAIN = "Call refresh(), read what changed, and decide again."
+
 
 def start(work: Work, which: str | WorkTask, agent: str | None) -> list[Event]:
     agent = None if agent is None else checked_id(agent, "agent")
@@ -164,9 +166,6 @@ def _check_verdict(approved: object, reason: str, reopen: tuple[str, ...], as_of
         raise InvalidArgument("A rejection needs a reason. Say what has to change.")
     if as_of is not None and type(as_of) is not int:
         raise InvalidArgument(f"as_of is a version of the work, not {as_of!r}.")
-
-
-_LOOK_AGAIN = "Call refresh(), read what changed, and decide again."
 
 
 @dataclass

@@ -14,6 +14,10 @@ TaskState: TypeAlias = Literal["pending", "in_progress", "completed", "blocked",
 Verdict: TypeAlias = Literal["pending", "approved", "rejected"]
 Status: TypeAlias = Literal["drafting", "working", "reviewing", "finished"]
 
+WORK = "turnledger.work"
+TASK = "turnledger.task"
+AGENT = "turnledger.agent"
+
 
 class DraftEntry(msgspec.Struct, frozen=True):
     """Only a question has an `answer`, and it is open until it does."""
@@ -84,11 +88,6 @@ class Delegation(msgspec.Struct, frozen=True):
     agent: str
     session_id: str
     version: int
-
-
-WORK = "turnledger.work"
-TASK = "turnledger.task"
-AGENT = "turnledger.agent"
 
 
 def labels_for(work: str | None) -> dict[str, str]:

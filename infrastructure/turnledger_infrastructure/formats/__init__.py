@@ -13,6 +13,10 @@ from turnledger_infrastructure.formats import anthropic, openai_chat, openai_res
 
 __all__ = ["FORMATS", "REVISION", "parse", "render", "require_format"]
 
+REVISION = 1
+"""Recorded with each model call. To change what any messages render as, raise this and keep the
+old behaviour for the old number: recorded calls are replayed by rendering them again."""
+
 
 class _Format(NamedTuple):
     read: Callable[[object], list[Message]]
@@ -25,10 +29,6 @@ _FORMATS = {
     "openai-responses": _Format(openai_responses.read, openai_responses.write),
 }
 FORMATS = tuple(_FORMATS)
-
-REVISION = 1
-"""Recorded with each model call. To change what any messages render as, raise this and keep the
-old behaviour for the old number: recorded calls are replayed by rendering them again."""
 
 
 def parse(format: str, value: object) -> list[Message]:

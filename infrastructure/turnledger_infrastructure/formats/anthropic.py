@@ -48,6 +48,10 @@ ROLE_OF_BLOCK = {
 _CONTENT = "text or a list of blocks"
 _ONLY_IN_A_REPLY = ("usage", "stop_reason", "model")
 
+_MOST = 4
+
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
+
 
 def read(value: object) -> list[Message]:
     request = envelope(value, "messages")
@@ -277,9 +281,6 @@ def _belongs(value: Json, role: str) -> bool:
     return role == "user" or kind not in ("image", "document")
 
 
-_MOST = 4
-
-
 def keep_last_cache_marks(system: list[Json], messages: list[Json], *, taken: int = 0) -> None:
     """`taken` is how many marks the rest of the request has."""
     marked = [*_marked(system), *_marked(messages)]
@@ -301,9 +302,6 @@ def _marked(blocks: list[Json]) -> Iterator[Json]:
             yield from _marked(inner)
         if block.get("cache_control"):
             yield block
-
-
-_CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def write(messages: Sequence[Message]) -> Json:
@@ -425,6 +423,3 @@ def _trim_prefill(message: Json) -> None:
         message["content"] = content.rstrip()
     elif content[-1]["type"] == "text":
         content[-1]["text"] = content[-1]["text"].rstrip()
-
-
-__all__ = ["read", "without_stale_thinking", "write"]

@@ -21,6 +21,14 @@ _B = TypeVar("_B", bound=Block)
 _PORTABLE = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _UNPORTABLE_CHARACTER = re.compile(r"[^A-Za-z0-9_-]")
 
+OPENING = "[The conversation begins.]"
+SUMMARY = "[This summarises the earlier conversation.]"
+SYSTEM = "[System message]"
+ERROR = "Error:"
+SILENT_ERROR = "Error: the tool failed and gave no output."
+NO_RESULT = "No result was recorded for this call. It may or may not have run."
+MEDIA_FOLLOWS = "[Attached to the next user message.]"
+
 
 class CallIds:
     """The ids of one request. Each depends only on those before it, so appending changes none.
@@ -59,15 +67,6 @@ class CallIds:
 def portable_name(name: str) -> str:
     """A tool's or a speaker's name, in the characters that every provider allows."""
     return _UNPORTABLE_CHARACTER.sub("_", name[:64]) or "unnamed"
-
-
-OPENING = "[The conversation begins.]"
-SUMMARY = "[This summarises the earlier conversation.]"
-SYSTEM = "[System message]"
-ERROR = "Error:"
-SILENT_ERROR = "Error: the tool failed and gave no output."
-NO_RESULT = "No result was recorded for this call. It may or may not have run."
-MEDIA_FOLLOWS = "[Attached to the next user message.]"
 
 
 def unanswered(call: ToolCall) -> str:

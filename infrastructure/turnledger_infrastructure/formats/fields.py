@@ -1,4 +1,4 @@
-"""Takes foreign JSON apart, naming the place of whatever is wrong with it.
+"""Takes foreign JSON apart, naming the place of any fault and keeping its own spelling.
 
 A reader notes only what differs from the writer's habit, since every byte is stored. A host may
 build or edit messages by hand, so a writer takes a note as a wish and never as a fact.
@@ -14,6 +14,20 @@ from turnledger_domain.messages import Message, Usage
 from turnledger_domain.values import MAX_DEPTH, clean_json, clean_text
 
 Json: TypeAlias = dict[str, Any]
+
+# These hold the caller's own classes, and repeat what the text or the arguments already say.
+_ADDED_BY_AN_SDK = frozenset({"parsed", "parsed_arguments", "parsed_output"})
+_KINDS = {
+    type(None): "null",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+
+_HOLDS_WORDS = ("title", "url", "text", "source", "content", "output", "stdout", "stderr")
 
 
 def notes(**spelling: object) -> Json | None:
@@ -49,19 +63,6 @@ def bare_text(parts: list[Json]) -> str | None:
 
 def is_blank(text: object) -> bool:
     return not isinstance(text, str) or not text or text.isspace()
-
-
-# These hold the caller's own classes, and repeat what the text or the arguments already say.
-_ADDED_BY_AN_SDK = frozenset({"parsed", "parsed_arguments", "parsed_output"})
-_KINDS = {
-    type(None): "null",
-    bool: "a boolean",
-    int: "a number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    dict: "an object",
-}
 
 
 class Fields:
@@ -208,9 +209,6 @@ def is_model(value: object) -> bool:
 
 def _kind(value: object) -> str:
     return _KINDS.get(type(value), type(value).__name__)
-
-
-_HOLDS_WORDS = ("title", "url", "text", "source", "content", "output", "stdout", "stderr")
 
 
 def readable_text(block: Json) -> str:

@@ -38,6 +38,12 @@ Part: TypeAlias = Text | Media | Opaque
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
+FORMAT = "openai-chat"
+
+_CALL_ID = re.compile(r".{1,40}", re.DOTALL)
+_SWE_AGENT_KEYS = frozenset({"agent", "thought", "action", "message_type", "tool_call_ids"})
+_UNSENT = _SWE_AGENT_KEYS | {"annotations", "tool_calls", "name"}
+
 
 def read_part(part: Fields) -> Part:
     kind = part.kind()
@@ -92,9 +98,6 @@ def write_media(media: Media, *, native: bool) -> Json | None:
         file = {key: value for key, value in file.items() if value is not None}
         return with_extra({"type": "file", "file": file}, media.extra)
     return None
-
-
-FORMAT = "openai-chat"
 
 
 def read(value: object) -> list[Message]:
@@ -200,11 +203,6 @@ def _call_id(message: Fields) -> str:
     return message.text("tool_call_id")
 
 
-_CALL_ID = re.compile(r".{1,40}", re.DOTALL)
-_SWE_AGENT_KEYS = frozenset({"agent", "thought", "action", "message_type", "tool_call_ids"})
-_UNSENT = _SWE_AGENT_KEYS | {"annotations", "tool_calls", "name"}
-
-
 def write(messages: Sequence[Message]) -> Json:
     written: list[Json] = []
     for step in arrange(FORMAT, messages, CallIds(_CALL_ID, reusable=True), lambda _: False):
@@ -303,6 +301,3 @@ def _write_result(answer: Answer, attached: list[Json], *, is_deprecated: bool) 
         if message.name and message.origin:
             written["name"] = message.name
     return with_extra(written, message.extra, unsent=_UNSENT)
-
-
-__all__ = ["read", "write"]

@@ -49,6 +49,18 @@ Part: TypeAlias = Text | Media | Opaque
 
 _ONLY_IN_OUTPUT = ("annotations", "logprobs")
 
+FORMAT = "openai-responses"
+
+_RUN_BY_THE_HOST = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
+_ORDINARY = ("function_call", "custom_tool_call")
+_ANSWERS = {f"{kind}_output": (kind,) for kind in (*_ORDINARY, *_RUN_BY_THE_HOST)} | {
+    "function_call_output": ("function_call", "local_shell_call")
+}
+
+_CALL_ID = re.compile(r".{1,64}", re.DOTALL)
+# `model_dump()` writes these as null where the server sent nothing, and the server refuses that.
+_NEVER_NULL = ("id", "status", "namespace", "async", "async_")
+
 
 def read_part(part: Fields) -> Part:
     match part.kind():
@@ -111,9 +123,6 @@ def _media(media: Media, *, native: bool) -> Json | None:
     else:
         return None
     return with_extra({key: value for key, value in part.items() if value}, media.extra)
-
-
-FORMAT = "openai-responses"
 
 
 def read(value: object) -> list[Message]:
@@ -225,13 +234,6 @@ def summary_of(text: str) -> list[Json]:
     return [{"type": "summary_text", "text": text}] if text else []
 
 
-_RUN_BY_THE_HOST = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
-_ORDINARY = ("function_call", "custom_tool_call")
-_ANSWERS = {f"{kind}_output": (kind,) for kind in (*_ORDINARY, *_RUN_BY_THE_HOST)} | {
-    "function_call_output": ("function_call", "local_shell_call")
-}
-
-
 class Item(NamedTuple):
     """`continues` says that this can be what the reasoning just before it led to."""
 
@@ -298,11 +300,6 @@ def _unpaired(items: list[Item]) -> set[int]:
         elif kind in _ANSWERS:
             unpaired.add(index)
     return unpaired
-
-
-_CALL_ID = re.compile(r".{1,64}", re.DOTALL)
-# `model_dump()` writes these as null where the server sent nothing, and the server refuses that.
-_NEVER_NULL = ("id", "status", "namespace", "async", "async_")
 
 
 def write(messages: Sequence[Message]) -> Json:
@@ -422,6 +419,3 @@ def _as_input(item: Json) -> Json:
         if key in item and item[key] is None:
             del item[key]
     return item
-
-
-__all__ = ["read", "write"]

@@ -1,4 +1,4 @@
-"""Reads the JSON objects of a file a line at a time, and any of them again by its place."""
+"""Reads a file's JSON objects by line, and again by place, with remarks on any faults."""
 
 import json
 import re
@@ -18,6 +18,14 @@ from turnledger_infrastructure.importers.conversation import BadLine, at_line
 from turnledger_infrastructure.importers.encoding import open_utf8
 
 _MOST_ALIKE = 20
+
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+_LENIENT = json.JSONDecoder(strict=False)
+_PADDING = re.compile(r"[\s\ufeff\0]*")
+_OPENING = re.compile(r'\{\s*"')
+_MARKS_A_RECORD = frozenset({"parentUuid", "payload", "sessionId", "leafUuid", "snapshot"})
+_MOST_FALSE_STARTS = 1000
+_LINES_OF_A_HEAD = 100
 
 
 class Remarks:
@@ -49,15 +57,6 @@ class Remarks:
             lines_of = "1 line" if count == 1 else f"{count} lines"
             found.append((self._first[what], f"Skipped {lines_of} {what}."))
         return [clean_text(at_line(line, text)) for line, text in sorted(found)]
-
-
-_decode = msgspec.json.Decoder(dict[str, Any]).decode
-_LENIENT = json.JSONDecoder(strict=False)
-_PADDING = re.compile(r"[\s\ufeff\0]*")
-_OPENING = re.compile(r'\{\s*"')
-_MARKS_A_RECORD = frozenset({"parentUuid", "payload", "sessionId", "leafUuid", "snapshot"})
-_MOST_FALSE_STARTS = 1000
-_LINES_OF_A_HEAD = 100
 
 
 class Place(NamedTuple):

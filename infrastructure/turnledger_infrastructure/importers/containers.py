@@ -1,4 +1,4 @@
-"""Finds each conversation's entries in whatever a file wraps them in."""
+"""Finds each conversation's entries in whatever a file wraps them in, and tells their format."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +13,20 @@ from turnledger_infrastructure.importers.records import Record
 
 # A request body, a SWE-agent trajectory and a tau-bench run.
 _LIST_KEYS = ("messages", "history", "traj")
+
+_CHAT_ROLES = ("tool", "function", "developer")
+_CHAT_KEYS = ("tool_calls", "tool_call_id", "function_call")
+_CHAT_PARTS = ("image_url", "input_audio", "file", "refusal")
+_ANTHROPIC_BLOCKS = ("thinking", "redacted_thinking", "compaction", "container_upload")
+_RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")
+_RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call")
+_CLAUDE_CODE_KEYS = (
+    {"uuid", "parentUuid", "message"},
+    {"uuid", "parentUuid", "sessionId"},
+    {"summary", "leafUuid"},
+    {"snapshot", "messageId"},
+)
+_AS_WRITTEN = "Import it as the agent wrote it: a file of its own, with one record on each line."
 
 
 class Body(msgspec.Struct, frozen=True):
@@ -75,21 +89,6 @@ def _body(record: Record) -> Body:
         raise BadLine(entries.line, f'"{key}" must be an array of messages.')
     system = None if value.get("system") is None else record.field("system")
     return Body(record.line, entries.items(), system)
-
-
-_CHAT_ROLES = ("tool", "function", "developer")
-_CHAT_KEYS = ("tool_calls", "tool_call_id", "function_call")
-_CHAT_PARTS = ("image_url", "input_audio", "file", "refusal")
-_ANTHROPIC_BLOCKS = ("thinking", "redacted_thinking", "compaction", "container_upload")
-_RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")
-_RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call")
-_CLAUDE_CODE_KEYS = (
-    {"uuid", "parentUuid", "message"},
-    {"uuid", "parentUuid", "sessionId"},
-    {"summary", "leafUuid"},
-    {"snapshot", "messageId"},
-)
-_AS_WRITTEN = "Import it as the agent wrote it: a file of its own, with one record on each line."
 
 
 def spelling(value: object) -> str:

@@ -6,7 +6,7 @@ stand alone, because rate limits and output caps use them too.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Literal, TypeAlias
 
@@ -31,6 +31,12 @@ _COUNTS = {"n_prompt_tokens": "input_tokens", "n_ctx": "limit"}
 _CODE = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
 _STATUS = re.compile(r"[1-5][0-9][0-9]")
 _NOT_CODES = frozenset({"error", "failed", "response.failed"})
+
+_NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?!\d)"
+_MEANINGS = {"N": "input_tokens", "K": "output_tokens", "M": "limit"}
+
+_NAMED_FIELD = re.compile(r"invalid '([^']{1,200})'", re.IGNORECASE)
+_CONTENT_FIELD = re.compile(r"(?:messages|input)\b(?!.*[._](?:id|name)$)")
 
 
 class Evidence:
@@ -127,10 +133,6 @@ def _field(value: object, key: str) -> object:
     except Exception:
         # A property of someone else's exception must not hide the error being classified.
         return None
-
-
-_NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?!\d)"
-_MEANINGS = {"N": "input_tokens", "K": "output_tokens", "M": "limit"}
 
 
 class Wording:
@@ -266,9 +268,6 @@ FaultKind: TypeAlias = Literal[
     "other",
 ]
 
-_NAMED_FIELD = re.compile(r"invalid '([^']{1,200})'", re.IGNORECASE)
-_CONTENT_FIELD = re.compile(r"(?:messages|input)\b(?!.*[._](?:id|name)$)")
-
 
 class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
     """What went wrong, with none of the message's text: a message may quote the conversation.
@@ -287,7 +286,7 @@ class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
     limit: int | None = None
 
 
-def classify(error: object, patterns: Sequence[str] = ()) -> Fault:
+def classify(error: object, patterns: Iterable[str] = ()) -> Fault:
     """Classify an exception with its causes, or a stream's error object or event. Never raises.
 
     `patterns` are further regular expressions that mean overflow, matched without regard to case.
@@ -298,7 +297,7 @@ def classify(error: object, patterns: Sequence[str] = ()) -> Fault:
     return Fault(kind, evidence.status, evidence.code, **numbers)
 
 
-def _judged(evidence: Evidence, patterns: Sequence[str]) -> tuple[FaultKind, dict[str, int]]:
+def _judged(evidence: Evidence, patterns: Iterable[str]) -> tuple[FaultKind, dict[str, int]]:
     """The look-alikes go first, as they borrow the words of an overflow."""
     if 402 in evidence.statuses or BILLING.found_in(evidence):
         return "billing", {}

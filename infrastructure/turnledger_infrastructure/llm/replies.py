@@ -18,6 +18,16 @@ from turnledger_domain.values import MAX_ID_LENGTH, checked_choices, clean_json,
 from turnledger_infrastructure.formats import FORMATS, parse
 from turnledger_infrastructure.formats.fields import Fields, Json, is_blank, noted
 
+OUT_OF_WINDOW = "model_context_window_exceeded"
+_ANTHROPIC_EARLY = {
+    *("max_tokens", OUT_OF_WINDOW, "refusal", "server_timeout", "schema_enforcement_failed")
+}
+# After OpenAI's two come those of Mistral, vLLM, DeepSeek and OpenRouter.
+_CHAT_EARLY = {
+    *("length", "content_filter"),
+    *("model_length", "abort", "insufficient_system_resource", "error"),
+}
+
 
 def at(value: object, *path: str) -> Any:
     """What lies at the end of the path, or None if any step is missing."""
@@ -44,17 +54,6 @@ def fields_at(value: object, *path: str) -> Json:
     """A shallow copy of the object there, which is empty if there is none."""
     found = at(value, *path)
     return Fields(found, ".".join(path)).left if is_object(found) else {}
-
-
-OUT_OF_WINDOW = "model_context_window_exceeded"
-_ANTHROPIC_EARLY = {
-    *("max_tokens", OUT_OF_WINDOW, "refusal", "server_timeout", "schema_enforcement_failed")
-}
-# After OpenAI's two come those of Mistral, vLLM, DeepSeek and OpenRouter.
-_CHAT_EARLY = {
-    *("length", "content_filter"),
-    *("model_length", "abort", "insufficient_system_resource", "error"),
-}
 
 
 class Ending(NamedTuple):

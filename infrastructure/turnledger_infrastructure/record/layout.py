@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 NO_FACTS = msgspec.Raw()
 
+# Invalid UTF-8 inside a JSON string is the one fault that msgspec reports as something else.
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
 
 class Carry(msgspec.Struct, frozen=True):
     """The earlier events that a load starting here must read, and a digest of their hashes."""
@@ -51,9 +54,6 @@ class Body(msgspec.Struct, Generic[T], omit_defaults=True, gc=False):
 
 
 decode_header = msgspec.json.Decoder(Header).decode
-
-# Invalid UTF-8 inside a JSON string is the one fault that msgspec reports as something else.
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def header_or_none(stored: bytes) -> Header | None:

@@ -19,6 +19,8 @@ _PAGE = 256
 Row: TypeAlias = tuple[int, int, str, bytes, bytes | None]
 """Position, version, topic, header and body. A plain tuple, as a load reads many thousands."""
 
+_FIRST_ROWS, _MOST_ROWS, _MOST_BYTES = 16, 128, 8 * 2**20
+
 
 class Head(NamedTuple):
     """A stream's last version and that event's hash. It is also the commit token."""
@@ -160,9 +162,6 @@ def every_notification(store: Store, after: int = 0) -> Iterator[Notification]:
     while page := store.select_notifications(after + 1, _PAGE):
         yield from page
         after = page[-1].id
-
-
-_FIRST_ROWS, _MOST_ROWS, _MOST_BYTES = 16, 128, 8 * 2**20
 
 
 def in_log_order(

@@ -1,4 +1,4 @@
-"""Turns text into search terms, so that no string is ever read as query syntax."""
+"""Turns text into terms, stems and snippets, so that no string is read as query syntax."""
 
 import re
 import sqlite3
@@ -28,6 +28,10 @@ _STOP_WORDS = frozenset(
         with would you your""",
     )
 )
+
+_TOKENIZER = "porter unicode61 remove_diacritics 2"
+_MOST_CHARACTERS_REMEMBERED = 4_000_000
+_PIECES_AT_ONCE = 2_000
 
 
 def pieces(text: str) -> list[str]:
@@ -108,11 +112,6 @@ def _parts(word: str) -> list[str]:
 
 def _bigrams(run: str) -> list[str]:
     return [a + b for a, b in pairwise(run)] or [run]
-
-
-_TOKENIZER = "porter unicode61 remove_diacritics 2"
-_MOST_CHARACTERS_REMEMBERED = 4_000_000
-_PIECES_AT_ONCE = 2_000
 
 
 class Stemmer:

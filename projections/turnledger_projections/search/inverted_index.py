@@ -67,6 +67,9 @@ _SCORES = f"""{_COUNTED}
     FROM counted GROUP BY position HAVING bool_or((CAST(:leads AS boolean[]))[phrase + 1])
 """
 
+# A query's rarest phrases bring the first candidates, until they have this many holders.
+ENOUGH_HOLDERS = 5_000
+
 
 class Postings:
     def __init__(self, name: str) -> None:
@@ -196,10 +199,6 @@ def _own_weight(holders: int, store: Totals) -> float:
     """What `bm25()` multiplies by. It counts the passages of every tenant, so it is divided out."""
     rarity = (store.passages - holders + 0.5) / (holders + 0.5)
     return log(rarity) if rarity > 1 else 1e-6
-
-
-# A query's rarest phrases bring the first candidates, until they have this many holders.
-ENOUGH_HOLDERS = 5_000
 
 
 class InvertedIndex:

@@ -52,6 +52,9 @@ from turnledger_projections.search.analyzer import name_terms, word_count
 from turnledger_projections.search.passages import Coverage, Passage, UnreadTypes
 from turnledger_projections.search.query import Pointer, SearchQuery
 
+_NO_FACT = Searchable("")
+_IS_SHARED = text("shared_in IS NOT NULL")
+
 
 class SessionTables:
     def __init__(self, projection: Projection) -> None:
@@ -129,10 +132,6 @@ class SessionTables:
         counted = self.table.update().filter_by(stream=bindparam("s"))
         connection.execute(counted, [{"s": name, "places": n} for name, n in counts.items()])
         return places
-
-
-_NO_FACT = Searchable("")
-_IS_SHARED = text("shared_in IS NOT NULL")
 
 
 class PassageIndex(Projection):

@@ -17,6 +17,8 @@ from turnledger_projections.projection import BadRows, Projection
 
 EventTypes: TypeAlias = Callable[[str], type[Event] | None]
 
+FACT = "fact"
+
 
 class UnreadTypes:
     def __init__(self, projection: Projection, known: EventTypes) -> None:
@@ -48,9 +50,6 @@ class UnreadTypes:
         """The newest that this process can search, or 0."""
         cls = self._known(name)
         return cls.schema_version if cls and cls.searchable is not Event.searchable else 0
-
-
-FACT = "fact"
 
 
 class Passage(NamedTuple):

@@ -30,6 +30,14 @@ _SPELLINGS = [
 _MOST = 8
 _EPOCH, _MICROSECONDS_A_DAY = date(1970, 1, 1).toordinal(), 86_400_000_000
 
+# An answer seldom repeats the words of its question. By the distance to the neighbour:
+_BORROWED = {-1: 0.7, 1: 0.7, -2: 0.5, 2: 0.5}
+_NAMED_SPEAKER = 1.5
+_NAMED_DATE = 0.5
+_WHOLE_IDENTIFIER = 1  # To a model, its parts in any order are as good as the thing itself.
+_WORDS_IN_FULL = 30
+_MEANING = -1  # Beside the query's phrases, which are numbered from 0.
+
 
 class Period(NamedTuple):
     year: int | None
@@ -59,15 +67,6 @@ def periods_in(query: str) -> list[Period]:
             periods.append(Period(int(year) if year else None, number, int(day) if day else None))
         rest = spelling.sub("|", rest)
     return periods[:_MOST]
-
-
-# An answer seldom repeats the words of its question. By the distance to the neighbour:
-_BORROWED = {-1: 0.7, 1: 0.7, -2: 0.5, 2: 0.5}
-_NAMED_SPEAKER = 1.5
-_NAMED_DATE = 0.5
-_WHOLE_IDENTIFIER = 1  # To a model, its parts in any order are as good as the thing itself.
-_WORDS_IN_FULL = 30
-_MEANING = -1  # Beside the query's phrases, which are numbered from 0.
 
 
 def rank(

@@ -22,6 +22,9 @@ from turnledger_projections.search.query import Pointer, SearchQuery
 _MOST_CHARACTERS = 2000
 _STORED = "<f4"
 
+_CANDIDATES = 100
+_ROWS_AT_ONCE = 2000
+
 
 def embed(embedder: Embedder, texts: Sequence[str]) -> list[bytes]:
     if not texts:
@@ -49,10 +52,6 @@ def cosines_between(query: bytes, vectors: Sequence[bytes]) -> list[float]:
     # A matrix product may round equal rows differently, and so break ties by chance.
     found: list[float] = (matrix * np.frombuffer(query, _STORED)).sum(axis=1).tolist()
     return found
-
-
-_CANDIDATES = 100
-_ROWS_AT_ONCE = 2000
 
 
 class VectorIndex(PassageIndex):

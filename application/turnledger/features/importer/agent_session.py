@@ -21,6 +21,10 @@ from turnledger_domain.values import MAX_ID_LENGTH, clean_text
 from turnledger_infrastructure.importers.agent_content import Recording
 from turnledger_infrastructure.record.ownership import owner_of
 
+ERASED = "This conversation was erased, so it was not imported again."
+_WITHHELD = "The agent's summary may repeat what was erased here, so excerpts stand in for it."
+_MOST_BREAKS = 20
+
 
 class Importer(NamedTuple):
     """Who imports, and from which agent. With no `user`, any user's session may be added to.
@@ -68,11 +72,6 @@ class Importer(NamedTuple):
         own = (stream for stream in started if self.last_read(stream))
         free = (stream for stream in streams if stream not in started)
         return (next(own, None) or next(free, streams[0])).id
-
-
-ERASED = "This conversation was erased, so it was not imported again."
-_WITHHELD = "The agent's summary may repeat what was erased here, so excerpts stand in for it."
-_MOST_BREAKS = 20
 
 
 class Origin(NamedTuple):

@@ -20,6 +20,8 @@ from turnledger_domain.session.live_context import exchange_after, made_stale
 from turnledger_domain.session.state import Draft, SessionState
 from turnledger_infrastructure.importers.agent_content import Entry
 
+_REASON = "as in the imported file"
+
 
 class Overtaken(Exception):
     """Another writer has committed. What was planned may be stored by now, so plan again."""
@@ -158,9 +160,6 @@ class _Commit:
         self.summarised: dict[int, list[int]] = {}
         self.removed: list[int] = []
         self.retitled = False
-
-
-_REASON = "as in the imported file"
 
 
 class Arranger:

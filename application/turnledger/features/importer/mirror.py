@@ -20,6 +20,9 @@ from turnledger_infrastructure.importers.agent_content import Entry, Moment
 _BUDGET = 1500
 _MOST_REPLIES = 20
 
+_BATCH_BYTES = 8 * 2**20
+_BATCH_MESSAGES = 1000
+
 
 def readable(summary: Message, session: SessionState) -> Message:
     """A summary of the session's live context that every provider can be told."""
@@ -43,10 +46,6 @@ def _excerpts(session_id: str, messages: Sequence[Message]) -> str:
     lines = [f"Earlier reply: {shorten(*each)}" for each in zip(replies, shares, strict=True)]
     plain = plain_summary(SummaryRequest(session_id, tuple(messages), previous, _BUDGET))
     return "\n".join([FALLBACK_HEADING, plain, *lines])
-
-
-_BATCH_BYTES = 8 * 2**20
-_BATCH_MESSAGES = 1000
 
 
 class Mirror:

@@ -33,6 +33,8 @@ from turnledger_infrastructure.logs import log
 
 _MOST_OF_A_LIST = 40
 
+_FOUNDING_DECISIONS = 3
+
 
 class Recollection(NamedTuple):
     """`pins` are those of earlier sessions. The session's own are in its live context."""
@@ -119,9 +121,6 @@ def _distinct(requests: list[Quote]) -> list[Quote]:
 
 def as_pin(message: Message) -> str:
     return f"user: {message.text}" if message.role == "user" else transcript([message])
-
-
-_FOUNDING_DECISIONS = 3
 
 
 def for_compaction(stream: Stream[Session]) -> list[Line]:

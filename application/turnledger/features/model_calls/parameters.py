@@ -24,6 +24,11 @@ _TRANSPORT = {
     *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
 }
 
+_SUPPLY_CONTEXT = ("messages", "input", "previous_response_id", "conversation")
+
+_ALWAYS_APART = ("tools", "system", "instructions")
+_LARGEST_INLINE = 256
+
 
 def recordable(given: Mapping[str, Any], credentials: Credentials) -> dict[str, Any]:
     """Every digest and fingerprint is made from this, so none can confirm a guess at a secret."""
@@ -85,9 +90,6 @@ def _schema(cls: Any) -> Any:
         raise InvalidMessage(
             f"The class {getattr(cls, '__name__', cls)} has no JSON schema."
         ) from None
-
-
-_SUPPLY_CONTEXT = ("messages", "input", "previous_response_id", "conversation")
 
 
 class Parameters:
@@ -177,10 +179,6 @@ def _copied(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, Mapping):
         return [_copied(item, depth + 1) for item in value]
     return value
-
-
-_ALWAYS_APART = ("tools", "system", "instructions")
-_LARGEST_INLINE = 256
 
 
 def split(

@@ -24,6 +24,10 @@ from turnledger_infrastructure import formats
 from turnledger_infrastructure.record.reader import Reader
 from turnledger_infrastructure.stores.base import Head
 
+# An attempt whose process died has no ending, and the search for one has to stop somewhere.
+_LOOK_AHEAD = 1000
+_STEP = 32
+
 
 def request(scope: Scope, session_id: str, number: int) -> dict[str, Any]:
     number, reader = checked_count(number, "An attempt's number", least=1), scope.log.reader
@@ -85,11 +89,6 @@ def _latest(
         if event.type == ModelCalled.event_type:
             raise NewerFormat(f"{stream} has model calls from a newer release. Upgrade Turnledger.")
     return None
-
-
-# An attempt whose process died has no ending, and the search for one has to stop somewhere.
-_LOOK_AHEAD = 1000
-_STEP = 32
 
 
 def calls(scope: Scope, session_id: str, start: int | None, before: int | None) -> list[ModelCall]:

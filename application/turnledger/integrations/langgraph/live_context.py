@@ -1,4 +1,4 @@
-"""Keeps the session's live context in step with the graph."""
+"""Keeps the session's live context and open calls in step with the graph."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +18,8 @@ from turnledger.integrations.langgraph.references import Intake
 from turnledger.integrations.langgraph.thread import PAUSE, ROOT, Step, Thread, parents_of
 
 IdOf: TypeAlias = Callable[[int], str | None]
+
+_REASON = "The graph's state changed."
 
 
 class Update(NamedTuple):
@@ -56,9 +58,6 @@ def with_writes(
             update = Update(wrote.removed, thread.versions(wrote.said))
             versions = updated(versions, update, id_of)
     return versions
-
-
-_REASON = "The graph's state changed."
 
 
 def leads(

@@ -27,6 +27,33 @@ from turnledger.extend import checked_text, original_of, with_original
 
 _DEEPEST = 40  # With its tags, this stays within the ledger's limit on nesting.
 
+_CLASSES: dict[str, type[BaseMessage]] = {
+    "human": lc.HumanMessage,
+    "ai": lc.AIMessage,
+    "system": lc.SystemMessage,
+    "tool": lc.ToolMessage,
+    "function": lc.FunctionMessage,
+    "chat": lc.ChatMessage,
+    "human chunk": lc.HumanMessageChunk,
+    "ai chunk": lc.AIMessageChunk,
+    "system chunk": lc.SystemMessageChunk,
+    "tool chunk": lc.ToolMessageChunk,
+    "function chunk": lc.FunctionMessageChunk,
+    "chat chunk": lc.ChatMessageChunk,
+    "base": BaseMessage,
+}
+_KINDS = {cls: kind for kind, cls in _CLASSES.items()}
+
+ORIGIN = "langchain"
+
+_MEDIA: dict[str, Literal["image", "document", "audio"]] = {
+    "image": "image",
+    "image_url": "image",
+    "audio": "audio",
+    "file": "document",
+    "document": "document",
+}
+
 
 class Packer:
     """Subclasses turn some values into references, and count them in `references`."""
@@ -145,24 +172,6 @@ def _with_fields(value: Any, fields: dict[str, Any]) -> Any:
     return changed
 
 
-_CLASSES: dict[str, type[BaseMessage]] = {
-    "human": lc.HumanMessage,
-    "ai": lc.AIMessage,
-    "system": lc.SystemMessage,
-    "tool": lc.ToolMessage,
-    "function": lc.FunctionMessage,
-    "chat": lc.ChatMessage,
-    "human chunk": lc.HumanMessageChunk,
-    "ai chunk": lc.AIMessageChunk,
-    "system chunk": lc.SystemMessageChunk,
-    "tool chunk": lc.ToolMessageChunk,
-    "function chunk": lc.FunctionMessageChunk,
-    "chat chunk": lc.ChatMessageChunk,
-    "base": BaseMessage,
-}
-_KINDS = {cls: kind for kind, cls in _CLASSES.items()}
-
-
 def is_message(value: object) -> bool:
     return isinstance(value, BaseMessage) and not isinstance(value, lc.RemoveMessage)
 
@@ -237,21 +246,12 @@ def _defaults(cls: type[BaseMessage]) -> dict[str, Any]:
     }
 
 
-ORIGIN = "langchain"
-
 _Role = Literal["system", "user", "assistant"]
 _ROLES: dict[str, _Role] = {
     "ai": "assistant",
     "assistant": "assistant",
     "system": "system",
     "developer": "system",
-}
-_MEDIA: dict[str, Literal["image", "document", "audio"]] = {
-    "image": "image",
-    "image_url": "image",
-    "audio": "audio",
-    "file": "document",
-    "document": "document",
 }
 
 

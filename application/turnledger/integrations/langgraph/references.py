@@ -32,6 +32,9 @@ from turnledger.integrations.langgraph.thread import Quotable, Step, Thread
 
 _MOST_RANGES = 8
 
+# Shorter text may match by chance, and a route such as "FINISH" must outlive an erasure.
+_SHORTEST_QUOTE = 12
+
 
 class Intake:
     """The `new` messages will follow version `after`. `edits` maps some to what they replace.
@@ -143,10 +146,6 @@ class Intake:
             self.edits[version] = namesakes[-1]
         self._quotable.add(version, message)
         return version
-
-
-# Shorter text may match by chance, and a route such as "FINISH" must outlive an erasure.
-_SHORTEST_QUOTE = 12
 
 
 class Referrer(Packer):

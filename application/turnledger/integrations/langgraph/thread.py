@@ -23,6 +23,12 @@ from turnledger.integrations.langgraph.events import (
 )
 from turnledger.integrations.langgraph.messages import joined_text
 
+ROOT = ""
+PAUSE = "pause"
+"""Stands among the interrupted tasks for a stop that is none of theirs."""
+
+_THE_CALLER = "00000000-0000-0000-0000-000000000000"
+
 
 class Quotable:
     """Versions by whole text, and each call's version and index by its id, which may repeat."""
@@ -36,13 +42,6 @@ class Quotable:
             self.by_text[text].append(version)
         for index, call in enumerate(message.tool_calls):
             self.by_call[call.id].append((version, index))
-
-
-ROOT = ""
-PAUSE = "pause"
-"""Stands among the interrupted tasks for a stop that is none of theirs."""
-
-_THE_CALLER = "00000000-0000-0000-0000-000000000000"
 
 
 class Write(NamedTuple):

@@ -35,6 +35,8 @@ _LOCAL_TOOLS = {
     ApplyPatchTool: "apply_patch",
 }
 
+_CONCURRENT_RUNS = 16
+
 
 @dataclass(eq=False)
 class Response:
@@ -92,9 +94,6 @@ def as_stored(item: Item, omit_ids: bool) -> Item:
     if omit_ids and item.get("type") == "reasoning":
         left_out.add("id")
     return {key: value for key, value in item.items() if key not in left_out}
-
-
-_CONCURRENT_RUNS = 16
 
 
 class LedgerHooks(RunHooks[Any]):

@@ -30,6 +30,8 @@ from turnledger.integrations.pydantic_ai.store import LAST_LOADED, LedgerConvers
 
 R = TypeVar("R")
 
+_CALLERS_SCOPE: ContextVar[str | None] = ContextVar("callers_scope", default=None)
+
 
 def drop_other_runs(view: View, batch: Batch, history: Sequence[ModelMessage]) -> None:
     """What an unsaved run left is not this one's context. A call that it started stays unknown."""
@@ -74,9 +76,6 @@ def _newest_first(messages: Sequence[ModelMessage]) -> Iterator[tuple[Json, Json
     for message in reversed(messages):
         envelope, own = split(message)
         yield from ((envelope, piece) for piece in reversed(own))
-
-
-_CALLERS_SCOPE: ContextVar[str | None] = ContextVar("callers_scope", default=None)
 
 
 @dataclass

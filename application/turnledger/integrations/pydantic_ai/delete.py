@@ -1,4 +1,4 @@
-"""Erases what no other conversation reaches.
+"""Shares a history between conversations, and on deletion erases what no other reaches.
 
 An archived fork can take no copies. What it reaches stays in the deleted conversation's session,
 until that fork is deleted too.
@@ -26,6 +26,8 @@ from turnledger.integrations._shared import Links, first_of_each_id, forks_of, o
 from turnledger.integrations.pydantic_ai import save
 from turnledger.integrations.pydantic_ai.events import DeletionBegun, EntryStored, Tree, deletion_of
 from turnledger.integrations.pydantic_ai.load import View
+
+_NO_LONGER_SHARED = "The last fork that shared it was deleted."
 
 
 class Loan(NamedTuple):
@@ -123,9 +125,6 @@ def _descendants(ledger: Ledger, id: str) -> set[str]:
 
 def _sharing(root_entry_id: str) -> str:
     return f"{save.LABEL}-shares-{root_entry_id}"[:256]
-
-
-_NO_LONGER_SHARED = "The last fork that shared it was deleted."
 
 
 class _Doomed(NamedTuple):

@@ -32,6 +32,12 @@ Json: TypeAlias = dict[str, Any]
 
 _STANDARD_BASE64 = str.maketrans("-_", "+/")
 
+FORMAT = "pydantic-ai"
+
+_MEDIA: dict[str, Literal["image", "audio", "document"]] = {"image": "image", "audio": "audio"}
+_OUTCOMES: dict[str, Literal["unknown", "denied"]] = {"interrupted": "unknown", "denied": "denied"}
+_NO_TIME = "1970-01-01T00:00:00Z"
+
 
 def as_json(adapter: TypeAdapter[Any], value: object) -> Any:
     try:
@@ -101,13 +107,6 @@ def _respell_files(content: Any) -> None:
     for item in content if isinstance(content, list) else [content]:
         if is_file(item):
             item["data"] = item["data"].translate(_STANDARD_BASE64)
-
-
-FORMAT = "pydantic-ai"
-
-_MEDIA: dict[str, Literal["image", "audio", "document"]] = {"image": "image", "audio": "audio"}
-_OUTCOMES: dict[str, Literal["unknown", "denied"]] = {"interrupted": "unknown", "denied": "denied"}
-_NO_TIME = "1970-01-01T00:00:00Z"
 
 
 def to_message(envelope: Json, piece: Json) -> Message:

@@ -28,6 +28,11 @@ from turnledger.integrations.pydantic_ai.load import RECORD, View
 
 R = TypeVar("R")
 
+LAST_LOADED: ContextVar[tuple[str, str | None]] = ContextVar("last_loaded", default=("", None))
+"""The id and scope of this task's last `load`. A run is not told whose conversation it is."""
+
+_LAST_READ: ContextVar[str | None] = ContextVar("last_read", default=None)
+
 
 class Conversations:
     def __init__(self, ledger: Ledger) -> None:
@@ -123,12 +128,6 @@ class Conversations:
         infos = self._links.ledger.sessions(user=scope or None, labels=[save.LABEL], limit=None)
         times = {info.id: time for info in infos if (time := info.labels[save.LABEL])}
         return sorted(times, key=lambda id: datetime.fromisoformat(times[id]), reverse=True)
-
-
-LAST_LOADED: ContextVar[tuple[str, str | None]] = ContextVar("last_loaded", default=("", None))
-"""The id and scope of this task's last `load`. A run is not told whose conversation it is."""
-
-_LAST_READ: ContextVar[str | None] = ContextVar("last_read", default=None)
 
 
 class LedgerConversationStore(ConversationStore):

@@ -1,4 +1,4 @@
-"""Divides a file among the agents that wrote it, and finds each one's id, title and labels.
+"""Reads a file as one recording for each agent that wrote it: id, title, labels and contexts.
 
 A path alone is not a context. Each result hangs off the line of its own call, and the conversation
 goes on from just one of them, so the rest of each response and its results are gathered too.
@@ -48,6 +48,15 @@ _COUNTS = (
     "cache_read_input_tokens",
     "cache_creation_input_tokens",
 )
+
+_MAIN = ""
+_IN_THE_TREE = ("user", "assistant", "system", "progress", "attachment")
+_TITLES = {"custom-title": "customTitle", "ai-title": "aiTitle"}
+_BOOKKEEPING = (
+    *("file-history-snapshot", "queue-operation", "last-prompt", "permission-mode", "mode"),
+    *("pr-link", "agent-name", "bridge-session", "summary", *_TITLES),
+)
+_LABELS = {"cwd": "cwd", "git_branch": "gitBranch", "agent_version": "version"}
 
 
 def entry_of(node: Node, piece: Piece | None) -> Entry:
@@ -229,16 +238,6 @@ def _trailing_attachments(tree: Tree) -> dict[str, list[Node]]:
         if node.pieces:
             trailing.setdefault(anchor.uuid, []).append(node)
     return trailing
-
-
-_MAIN = ""
-_IN_THE_TREE = ("user", "assistant", "system", "progress", "attachment")
-_TITLES = {"custom-title": "customTitle", "ai-title": "aiTitle"}
-_BOOKKEEPING = (
-    *("file-history-snapshot", "queue-operation", "last-prompt", "permission-mode", "mode"),
-    *("pr-link", "agent-name", "bridge-session", "summary", *_TITLES),
-)
-_LABELS = {"cwd": "cwd", "git_branch": "gitBranch", "agent_version": "version"}
 
 
 def recognises(record: Json) -> bool:

@@ -17,6 +17,8 @@ _BEGINS_LATE = "Its parent is not in the file, which begins in the middle of a c
 _NO_BOUNDARY = "Its parent is not in the file. It is a summary, so the context starts from it."
 _AFRESH = "It has no parent, so the messages before it are in the history and not in the context."
 
+_NOT_ALL_KEPT = "Some of the messages that this compaction kept are not in the file."
+
 
 class Tree:
     """Give it each line in file order, then `finish` it.
@@ -87,9 +89,6 @@ class Tree:
         for piece in node.pieces:
             if piece.role == "tool":
                 self._calls.get(piece.answers, self._early_results).append((node, piece))
-
-
-_NOT_ALL_KEPT = "Some of the messages that this compaction kept are not in the file."
 
 
 class Paths:

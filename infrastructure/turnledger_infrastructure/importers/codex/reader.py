@@ -39,6 +39,12 @@ from turnledger_infrastructure.importers.codex.items import Item, Unit
 # Codex keeps these for itself, and the API has no such fields.
 _PRIVATE = ("internal_chat_message_metadata_passthrough", "metadata")
 
+_BOOKKEEPING = ("session_meta", "world_state", "inter_agent_communication_metadata")
+
+_FOLDERS = ("sessions", "archived_sessions")
+
+ENVELOPES = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
+
 
 def entries_of(unit: Unit) -> Iterator[Entry]:
     first = unit.items[0]
@@ -140,9 +146,6 @@ def _text_or_list(output: object) -> object:
     if isinstance(output, str | list):
         return output
     return "" if output is None else json.dumps(output, ensure_ascii=False)
-
-
-_BOOKKEEPING = ("session_meta", "world_state", "inter_agent_communication_metadata")
 
 
 class _Stage(NamedTuple):
@@ -255,9 +258,6 @@ class Rollout:
         return Item(key_of(identity, self._seen[identity]), place, items.likeness(value))
 
 
-_FOLDERS = ("sessions", "archived_sessions")
-
-
 def header_of(file: LineFile) -> Json:
     """The first one names the file. A fork goes on with a copy of its parent's."""
     return next(filter(None, map(as_header, file.head())), {})
@@ -286,9 +286,6 @@ def _candidates(thread: str, near: Path) -> Iterator[Path]:
         for folder in _FOLDERS if home else ():
             yield from (home / folder).rglob(pattern) if home else ()
     yield from filter(Path.is_file, sorted(near.parent.glob("*.jsonl")))
-
-
-ENVELOPES = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
 
 
 def recognises(record: Json) -> bool:

@@ -28,6 +28,10 @@ if sys.platform != "win32":
 BUSY_SECONDS = 30.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.005
 
+SCHEMA_VERSION = 1
+_READABLE_PART = 64
+_CHUNK = 1 << 20
+
 
 class FolderLock:
     """Locks the folder itself: unlike a lock file, it cannot be tidied away while it is held.
@@ -73,11 +77,6 @@ class FolderLock:
         return StoreError(
             f"The store at {self._path} is locked by another writer. Try again.", retryable=True
         )
-
-
-SCHEMA_VERSION = 1
-_READABLE_PART = 64
-_CHUNK = 1 << 20
 
 
 class _Identity(msgspec.Struct):

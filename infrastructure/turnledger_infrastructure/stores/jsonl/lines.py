@@ -13,6 +13,14 @@ from turnledger_infrastructure.stores.base import Row
 
 VERSION = re.compile(rb'\{"position":\d{1,19},"version":(-?\d{1,19}),')
 
+_encode = msgspec.json.Encoder().encode
+
+_decode_raw = msgspec.json.Decoder(Raw).decode
+
+_WORTH_HALVING = 4096
+_BLOCK = 65536
+KEY_SIZE = 64
+
 
 class Line(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """`check` covers the fields before it, and the hash chain covers the rest.
@@ -35,9 +43,7 @@ class Line(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=Fa
         return self.position, self.version, self.topic, header, bytes(self.body) or self.body_base64
 
 
-_encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Line).decode
-_decode_raw = msgspec.json.Decoder(Raw).decode
 
 
 def encode(stream: str, row: Row) -> bytes:
@@ -101,11 +107,6 @@ def _embeds(part: bytes) -> bool:
         return len(_decode_raw(part)) == len(part)
     except UNREADABLE:
         return False
-
-
-_WORTH_HALVING = 4096
-_BLOCK = 65536
-KEY_SIZE = 64
 
 
 def key_in(line: bytes, key: re.Pattern[bytes]) -> int | None:

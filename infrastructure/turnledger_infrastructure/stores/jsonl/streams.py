@@ -23,6 +23,9 @@ Versions = TypeVar("Versions", range, list[int])
 
 UNKNOWN_POSITION = 0
 
+_SURVEYS_KEPT = 8
+_COARSEST_CLOCK_SECONDS = 2
+
 
 class Survey:
     """Where each version's line is. `torn_at` is where bytes begin that follow the last commit."""
@@ -67,10 +70,6 @@ def _spoiled(row: Row) -> Row:
     if body is None:
         return position, version, topic, header + b" ", None
     return position, version, topic, header, body + b" "
-
-
-_SURVEYS_KEPT = 8
-_COARSEST_CLOCK_SECONDS = 2
 
 
 class Span(NamedTuple):

@@ -42,6 +42,9 @@ _CONNECTION_DEFAULTS = {
     "fallback_application_name": "turnledger",
 }
 
+_DIALECT = "postgresql+psycopg://"
+_POOL_OPTIONS = {"pool_size", "max_overflow", "pool_timeout", "pool_recycle", "connect_timeout"}
+
 
 class Options(TypedDict, total=False):
     schema: str
@@ -124,9 +127,6 @@ def _require_known(query: Mapping[str, str]) -> None:
 
 
 Driver: TypeAlias = psycopg.Connection[Any]
-
-_DIALECT = "postgresql+psycopg://"
-_POOL_OPTIONS = {"pool_size", "max_overflow", "pool_timeout", "pool_recycle", "connect_timeout"}
 
 
 class Database(forks.Resource):

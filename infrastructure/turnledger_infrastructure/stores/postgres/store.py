@@ -36,6 +36,29 @@ _SURVEY = """
     FROM (SELECT (SELECT oid FROM pg_namespace WHERE nspname = %s) AS oid) AS home
 """
 
+_HEAD = "SELECT version, hash FROM {}.turnledger_heads WHERE stream = %s"
+_READ = """
+    SELECT position, version, topic, header, body FROM {}.turnledger_events
+    WHERE stream = %s AND version BETWEEN %s AND %s ORDER BY version
+"""
+_READ_UP, _READ_DOWN = f"{_READ} LIMIT %s", f"{_READ} DESC LIMIT %s"
+_SCAN = """
+    SELECT position, stream, version, topic, header, body FROM {}.turnledger_events
+    WHERE position BETWEEN %s AND %s AND (%s OR topic = ANY(%s::text[]))
+    ORDER BY position LIMIT %s
+"""
+_BLANK = """
+    WITH settings AS MATERIALIZED (
+        SELECT set_config('lock_timeout', %s, true),
+               CASE WHEN current_setting('synchronous_commit') = 'off'
+                    THEN set_config('synchronous_commit', 'on', true) END
+    )
+    UPDATE {}.turnledger_events SET body = NULL
+    FROM settings, unnest(%s::bigint[], %s::bigint[]) AS run (low, high)
+    WHERE stream = %s AND version BETWEEN low AND high AND body IS NOT NULL
+"""
+_VACUUM = "VACUUM (SKIP_LOCKED, TRUNCATE false) {}.turnledger_events"
+
 
 class _Survey(NamedTuple):
     encoding: str
@@ -105,30 +128,6 @@ def _log_id(database: Database) -> str:
             f"schema {tables.SCHEMA_VERSION}. Upgrade Turnledger."
         )
     return str(log_id)
-
-
-_HEAD = "SELECT version, hash FROM {}.turnledger_heads WHERE stream = %s"
-_READ = """
-    SELECT position, version, topic, header, body FROM {}.turnledger_events
-    WHERE stream = %s AND version BETWEEN %s AND %s ORDER BY version
-"""
-_READ_UP, _READ_DOWN = f"{_READ} LIMIT %s", f"{_READ} DESC LIMIT %s"
-_SCAN = """
-    SELECT position, stream, version, topic, header, body FROM {}.turnledger_events
-    WHERE position BETWEEN %s AND %s AND (%s OR topic = ANY(%s::text[]))
-    ORDER BY position LIMIT %s
-"""
-_BLANK = """
-    WITH settings AS MATERIALIZED (
-        SELECT set_config('lock_timeout', %s, true),
-               CASE WHEN current_setting('synchronous_commit') = 'off'
-                    THEN set_config('synchronous_commit', 'on', true) END
-    )
-    UPDATE {}.turnledger_events SET body = NULL
-    FROM settings, unnest(%s::bigint[], %s::bigint[]) AS run (low, high)
-    WHERE stream = %s AND version BETWEEN low AND high AND body IS NOT NULL
-"""
-_VACUUM = "VACUUM (SKIP_LOCKED, TRUNCATE false) {}.turnledger_events"
 
 
 def open_url(url: str, *, create: bool) -> "PostgresStore":
