@@ -1,16 +1,12 @@
-"""Reads the JSON objects of a file a line at a time, and any of them again by its place."""
+"""Reads a file's JSON objects by line, and again by place, with remarks on any faults."""
 
-import codecs
 import json
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from io import TextIOWrapper
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 from zlib import crc32
 
@@ -19,8 +15,17 @@ import msgspec
 from turnledger_domain.values import clean_text
 from turnledger_infrastructure.formats.fields import Json
 from turnledger_infrastructure.importers.conversation import BadLine, at_line
+from turnledger_infrastructure.importers.encoding import open_utf8
 
 _MOST_ALIKE = 20
+
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+_LENIENT = json.JSONDecoder(strict=False)
+_PADDING = re.compile(r"[\s\ufeff\0]*")
+_OPENING = re.compile(r'\{\s*"')
+_MARKS_A_RECORD = frozenset({"parentUuid", "payload", "sessionId", "leafUuid", "snapshot"})
+_MOST_FALSE_STARTS = 1000
+_LINES_OF_A_HEAD = 100
 
 
 class Remarks:
@@ -52,15 +57,6 @@ class Remarks:
             lines_of = "1 line" if count == 1 else f"{count} lines"
             found.append((self._first[what], f"Skipped {lines_of} {what}."))
         return [clean_text(at_line(line, text)) for line, text in sorted(found)]
-
-
-_decode = msgspec.json.Decoder(dict[str, Any]).decode
-_LENIENT = json.JSONDecoder(strict=False)
-_PADDING = re.compile(r"[\s\ufeff\0]*")
-_OPENING = re.compile(r'\{\s*"')
-_MARKS_A_RECORD = frozenset({"parentUuid", "payload", "sessionId", "leafUuid", "snapshot"})
-_MOST_FALSE_STARTS = 1000
-_LINES_OF_A_HEAD = 100
 
 
 class Place(NamedTuple):
@@ -118,14 +114,7 @@ class LineFile:
 
 @contextmanager
 def open_lines(path: Path) -> Iterator[LineFile]:
-    with ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(path.open("rb"))
-        encoding = json.detect_encoding(file.read(4))
-        if not encoding.startswith("utf-8"):
-            file.seek(0)
-            text = stack.enter_context(TextIOWrapper(file, encoding, "replace", newline=""))
-            file = stack.enter_context(TemporaryFile())
-            shutil.copyfileobj(text, codecs.getwriter("utf-8")(file))
+    with open_utf8(path) as file:
         yield LineFile(path, file)
 
 

@@ -1,4 +1,4 @@
-"""Erases what no other conversation reaches.
+"""Shares a history between conversations, and on deletion erases what no other reaches.
 
 An archived fork can take no copies. What it reaches stays in the deleted conversation's session,
 until that fork is deleted too.
@@ -22,10 +22,12 @@ from turnledger import (
     SessionQuarantined,
 )
 from turnledger.extend import Appended, Batch, Recorded, StreamId
-from turnledger.integrations._shared import Links, first_of_each_id, start
+from turnledger.integrations._shared import Links, first_of_each_id, forks_of, own_versions, start
 from turnledger.integrations.pydantic_ai import save
 from turnledger.integrations.pydantic_ai.events import DeletionBegun, EntryStored, Tree, deletion_of
 from turnledger.integrations.pydantic_ai.load import View
+
+_NO_LONGER_SHARED = "The last fork that shared it was deleted."
 
 
 class Loan(NamedTuple):
@@ -115,7 +117,7 @@ def take_over(view: View, batch: Batch, reach: Reach) -> None:
 def _descendants(ledger: Ledger, id: str) -> set[str]:
     found, parents = set[str](), [id]
     while parents:
-        children = {info.id for info in ledger.sessions(parent=parents.pop(), limit=None)} - found
+        children = forks_of(ledger, parents.pop()) - found
         found |= children
         parents += children
     return found
@@ -123,9 +125,6 @@ def _descendants(ledger: Ledger, id: str) -> set[str]:
 
 def _sharing(root_entry_id: str) -> str:
     return f"{save.LABEL}-shares-{root_entry_id}"[:256]
-
-
-_NO_LONGER_SHARED = "The last fork that shared it was deleted."
 
 
 class _Doomed(NamedTuple):
@@ -159,7 +158,7 @@ def _begin(links: Links, id: str, check: Callable[[View], None]) -> _Doomed:
             check(View(session))
         else:
             link.write(lambda session, batch: begin(View(session), batch))
-        own = range((session.forked_at or 0) + 1, session.version + 1)
+        own = own_versions(session, session.version + 1)
         return _Doomed(id, session.state(Tree), own, whole=True, archived=archived)
 
 
@@ -198,8 +197,7 @@ def _sweep(links: Links, id: str, leaving: str) -> None:
         try:
             doomed = _begin(links, id, require_unused)
         except ConversationConflict:
-            left = range((session.forked_at or 0) + 1, tree.deleted_at)
-            doomed = _Doomed(id, tree, left, whole=False)
+            doomed = _Doomed(id, tree, own_versions(session, tree.deleted_at), whole=False)
     _erase(links, doomed, leaving)
 
 
