@@ -16,7 +16,7 @@ from support.conversation import assistant, user
 from support.guarding import chat, prose
 from support.provider_server import Call, Events, Failure, ProviderServer, Said, reply_events
 from support.strict_provider import StrictProvider
-from turnledger import Message, ToolCall
+from turnledger import Message, SessionBusy, ToolCall
 
 FORMATS = ["openai-chat", "anthropic", "openai-responses"]
 SEARCH, FETCH = "search_memory", "fetch_message"
@@ -344,11 +344,14 @@ def test_a_message_that_cannot_fit_does_not_end_the_session(talk, server):
     assert (ran.status, ran.out) == (0, "Yes.\n")
 
 
-def test_a_reply_that_loses_a_race_is_reported_and_not_appended(talk, server, ledger):
-    server.handler = lambda *_: ledger.resume("s").append(assistant("First.")) and "Second."
-    ran = talk("Hello")
-    assert (ran.status, said(ledger)[-1]) == (1, ("assistant", "First."))
-    assert "Another writer" in ran.err
+def test_no_other_writer_gets_in_while_the_model_answers(talk, server, ledger):
+    def interfere(*_):
+        with pytest.raises(SessionBusy):
+            ledger.resume("s").append(assistant("First."))
+        return "Second."
+
+    server.handler = interfere
+    assert (talk("Hello").status, said(ledger)[-1]) == (0, ("assistant", "Second."))
 
 
 @pytest.mark.parametrize("format", FORMATS)

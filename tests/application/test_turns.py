@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -381,3 +382,29 @@ def test_a_cleared_chat_is_quoted_nowhere_and_stays_in_the_history(ledger):
     told = [*texts(session.context()), ledger.briefing(user="alice", session_id="s")]
     assert "diagnosis" not in str([*told, session.handoff().injected])
     assert session.history()[0].text == "my diagnosis"
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_call_that_needs_approval_waits_from_the_replys_own_commit(one, breaks):
+    def needs_approval(call):
+        return 1 / 0 if breaks else call.name == "refund" and "Money moves."
+
+    calls = [
+        {"id": n, "type": "function", "function": {"name": n, "arguments": "{}"}}
+        for n in ("refund", "look")
+    ]
+    answer = {
+        "choices": [
+            {"message": {"role": "assistant", "tool_calls": calls}, "finish_reason": "tool_calls"}
+        ]
+    }
+    with (
+        pytest.raises(ZeroDivisionError) if breaks else nullcontext(),
+        (session := one.session("s")).turn(HI),
+    ):
+        ask(session, lambda **_: answer, ContextGuard(8000, needs_approval=needs_approval))
+    states = [call.state for call in one.session("s").open_calls]
+    assert states == ["waiting", "waiting" if breaks else "requested"]
+    asked = one.events(type="approval_requested")[0]
+    assert not one.event("s", asked.version - 1).ends_commit
+    assert asked.data.reason == ("" if breaks else "Money moves.")

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
+from inspect import iscoroutinefunction
 from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
@@ -11,6 +12,7 @@ import msgspec
 from turnledger.api.session import SessionHandle
 from turnledger.features.model_calls.parameters import Parameters, is_unchanged
 from turnledger.features.model_calls.sizes import Meter, Size
+from turnledger_domain.blocks import ToolCall
 from turnledger_domain.errors import ContextOverflow, InvalidArgument
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.model_calls.events import LastCall, ModelCalled
@@ -68,6 +70,7 @@ class GuardSettings:
     count_tokens: TokenCounter = estimate_tokens
     overflow_patterns: Iterable[str] = ()
     fetch_tool: str | None = None
+    needs_approval: Callable[[ToolCall], object] | None = None
     before_compaction: Hook | None = None
     after_compaction: Hook | None = None
 
@@ -85,11 +88,13 @@ class GuardSettings:
             raise InvalidArgument(
                 f"threshold is a share of the window, such as 0.8, not {self.threshold!r}."
             )
-        hooks = ("before_compaction", "after_compaction")
+        hooks = ("needs_approval", "before_compaction", "after_compaction")
         for name in ("summarizer", "extractor", "count_tokens", *hooks):
             value = getattr(self, name)
             if not callable(value) and (value is not None or name == "count_tokens"):
                 raise InvalidArgument(f"{name} must be a function, not {type(value).__name__}.")
+        if iscoroutinefunction(self.needs_approval):
+            raise InvalidArgument("needs_approval is a plain function of the call, never async.")
         if self.fetch_tool is not None:
             checked_id(self.fetch_tool, "fetch_tool")
         for pattern in self.overflow_patterns:

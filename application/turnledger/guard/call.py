@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from turnledger.core.steps import Outside, Steps
+from turnledger.core.steps import Outside, Steps, not_awaitable
 from turnledger.features.model_calls.record import Attempt
 from turnledger.guard.budget import Budget, overflow
 from turnledger.guard.fit import Fitter
+from turnledger_domain.blocks import ToolCall
 from turnledger_domain.errors import (
     ContextOverflow,
     InvalidArgument,
@@ -15,6 +16,7 @@ from turnledger_domain.errors import (
     ReplyIncomplete,
 )
 from turnledger_domain.model_calls.events import Failure, LastCall, ModelCalled
+from turnledger_domain.values import clean_text
 from turnledger_infrastructure.llm.faults import Fault, classify
 from turnledger_infrastructure.llm.replies import Reply, read_reply
 
@@ -41,8 +43,26 @@ class Call:
 
     def whole(self, send: Callable[..., Any]) -> Steps[Any]:
         response, reply = yield from self.accepted(send, self._read)
-        self.attempt.replied(reply, response)
+        self.replied(reply, response)
         return response
+
+    def replied(self, reply: Reply, response: object, failure: Failure | None = None) -> None:
+        """If `needs_approval` raises, the paid reply is kept and all its calls wait."""
+        calls = [call for message in reply.messages for call in message.tool_calls]
+        waiting = dict.fromkeys((call.id for call in calls), "")
+        try:
+            waiting = self._reasons_to_wait(calls)
+        finally:
+            self.attempt.replied(reply, response, failure, waiting)
+
+    def _reasons_to_wait(self, calls: list[ToolCall]) -> dict[str, str]:
+        ask = self._budget.settings.needs_approval
+        answers = {call.id: not_awaitable("needs_approval", ask(call)) for call in calls if ask}
+        return {
+            id: clean_text(why) if isinstance(why, str) else ""
+            for id, why in answers.items()
+            if why
+        }
 
     def accepted(self, send: Callable[..., Any], read: Callable[[Any], Any]) -> Steps[Any]:
         """Send until the provider takes the request. `attempt` is then the one in flight."""

@@ -67,7 +67,7 @@ class Relay:
             raise error
         fault = self._call.fault_in(reply)
         failure = failure_of(fault) if fault else None
-        self._call.attempt.replied(reply, list(reply.messages), failure)
+        self._call.replied(reply, list(reply.messages), failure)
 
     def broke(self, error: BaseException) -> None:
         """Record that reading stopped: on an error, or because the reader left."""

@@ -1,6 +1,6 @@
 """What is written into a released store. Add a story for each new event type, and change none."""
 
-from released.stories import adapters, erasures, imports, memory, model_calls, sessions, work
+from released.stories import adapters, erasures, imports, memory, model_calls, sessions, turns, work
 
 STORIES = (
     sessions.support,
@@ -8,6 +8,7 @@ STORIES = (
     sessions.every_block,
     sessions.foreign_histories,
     sessions.another_tenant,
+    turns.answered_and_cleared,
     model_calls.guarded,
     model_calls.handed_off,
     model_calls.hosted,

@@ -37,7 +37,7 @@ from turnledger_domain.model_calls.events import (
 from turnledger_domain.originals import original_of
 from turnledger_domain.runs import Runs, to_runs
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.session.state import SessionState
+from turnledger_domain.session.state import Draft, SessionState
 from turnledger_infrastructure import formats
 from turnledger_infrastructure.llm.replies import Reply
 from turnledger_infrastructure.logs import log
@@ -68,16 +68,24 @@ class Attempt:
         facts = {"number": self.number, "revision": formats.REVISION, "digest": request.digest}
         return [*events, replace(planned, params=inline, stored=stored, **facts)]
 
-    def replied(self, reply: Reply, response: object, failure: Failure | None = None) -> None:
-        """Append the reply. If it cannot be, keep it on the attempt and on the error."""
+    def replied(
+        self, reply: Reply, response: object, failure: Failure | None, waiting: Mapping[str, str]
+    ) -> None:
+        """Append the reply. If it cannot be, keep it on the attempt and on the error.
+
+        `waiting` has the ids of the calls that open as awaiting approval, each with its reason.
+        """
         reply = self._masked(reply)
         outcome: Outcome = "cut_off" if reply.cut_off else "replied" if reply.messages else "empty"
         ending = self._ending(outcome, reply, failure)
 
         def decide(state: Session) -> list[Event]:
             # The ending goes first, so that the session's version is then the reply's.
-            appended = state.append([admit(message) for message in reply.messages])
-            return [self._traced(ending, state), *appended]
+            draft, messages = Draft(state), [admit(message) for message in reply.messages]
+            draft.events += [self._traced(ending, state), *state.append(messages)]
+            for call, reason in waiting.items():
+                draft.events += draft.state().request_approval(call, reason)
+            return draft.events
 
         try:
             self._stream.commit(decide, exclusive=True)

@@ -1,0 +1,13 @@
+"""Turns, and a chat that was cleared."""
+
+from turnledger import Message
+from turnledger.core import turns
+
+
+def answered_and_cleared(ledger):
+    session = ledger.create("turns", user="alice")
+    with session.turn(Message.user("Is the shop open?"), key="open"):
+        turns._renew(session._stream, session._stream.owner)  # Its thread would take 20 seconds.
+        session.append(Message.assistant("Until six."))
+    session.commit(lambda batch: batch.clear(reason="The user asked"))
+    session.append(Message.user("And on Sunday?"))
