@@ -3,6 +3,7 @@
 All but the errors are imported on first use, so a program loads only the features that it names.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -252,12 +253,50 @@ _HOMES = {
     "turnledger_projections.runner.runner": ("ViewStatus",),
 }
 
+# The classes of `turnledger.extend` that a program can be handed without importing it.
+_HANDED_OUT = {
+    "turnledger.api.batch": ("Batch",),
+    "turnledger_domain.events": ("Event", "Source", "UnknownEvent"),
+    "turnledger_domain.folds": ("Owned",),
+    "turnledger_domain.session.events": (
+        "Appended", "ApprovalRequested", "Archived", "CallDecided", "CallStarted", "Clipped",
+        "Compacted", "ContentErased", "Created", "Forked", "Injected", "Labelled", "LeaseRenewed",
+        "Pinned", "Placed", "Retitled", "Retracted", "Rewritten", "WaitEnded",
+    ),
+    "turnledger_domain.streams": ("StreamId",),
+}  # fmt: skip
+
+
+def _publish(thing: object, module: str) -> None:
+    """Have tracebacks, reprs and pickles name a class by the module that users import it from."""
+    if isinstance(thing, type) and thing.__module__.startswith(("turnledger.", "turnledger_")):
+        thing.__module__ = module
+
+
+def _publish_loaded() -> None:
+    """Not only the name that was asked for: a `Ledger` hands out classes that nobody imports."""
+    for home, names in _HOMES.items():
+        for name in names:
+            if (thing := getattr(sys.modules.get(home), name, None)) is not None:
+                # Quoted annotations are looked up in the module that a class names.
+                globals().setdefault(name, thing)
+    for name in __all__:
+        _publish(globals().get(name), "turnledger")
+    for home, names in _HANDED_OUT.items():
+        for name in names:
+            _publish(getattr(sys.modules.get(home), name, None), "turnledger.extend")
+
+
+_publish_loaded()
+
 if not TYPE_CHECKING:  # To a type checker, this would make every misspelt name valid.
 
     def __getattr__(name: str) -> object:
         for module, names in _HOMES.items():
             if name in names:
-                return globals().setdefault(name, getattr(import_module(module), name))
+                found = globals().setdefault(name, getattr(import_module(module), name))
+                _publish_loaded()
+                return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

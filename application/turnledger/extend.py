@@ -6,6 +6,7 @@ write them, and their `point`, `exchange`, `tally` and `stale` fields are the co
 
 from typing import TYPE_CHECKING
 
+from turnledger import _publish, _publish_loaded
 from turnledger.api.async_handles import AsyncAggregateHandle
 from turnledger.api.batch import Batch
 from turnledger.core.aggregates import AggregateHandle
@@ -115,6 +116,9 @@ __all__ = [
     "with_original",
 ]
 
+_publish_loaded()
+for _name in __all__:
+    _publish(globals().get(_name), __name__)
 
 if not TYPE_CHECKING:
 
@@ -125,6 +129,7 @@ if not TYPE_CHECKING:
             from turnledger_infrastructure.stores.postgres.store import PostgresStore
         except MissingExtra as missing:
             return _refusing(missing)
+        _publish(PostgresStore, __name__)
         return PostgresStore
 
     def _refusing(missing: MissingExtra) -> type:
