@@ -1,6 +1,6 @@
 """The one place where concrete parts are chosen: the store, the views and the features."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
 
 from turnledger.core.features import Feature, Features
@@ -93,7 +93,14 @@ def _checked(features: Iterable[Feature]) -> list[Feature]:
     for feature in (listed := checked_list(features)):
         if not isinstance(feature, Feature):
             raise InvalidArgument(f"{feature!r} is not an instance of turnledger.extend.Feature.")
-    return listed
+        for member in ("events", "projections", "kept_labels"):
+            if isinstance(value := getattr(feature, member), str) or not isinstance(
+                value, Collection
+            ):
+                raise InvalidArgument(
+                    f"{type(feature).__name__}.{member} must be a list or a tuple, even of one."
+                )
+    return list({id(feature): feature for feature in listed}.values())
 
 
 def _vector_index(coverage: Coverage, embedder: Embedder) -> Projection:

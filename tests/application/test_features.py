@@ -6,12 +6,13 @@ import pytest
 from turnledger import (
     AggregateNotFound,
     AsyncLedger,
+    Briefing,
     InvalidArgument,
     Ledger,
     Message,
     estimate_tokens,
 )
-from turnledger.extend import Aggregate, Event, Feature, Fold, Outside
+from turnledger.extend import Aggregate, Event, Feature, Fold, Outside, Projection, Source
 
 
 class Noted(Event, frozen=True):
@@ -173,3 +174,118 @@ def test_a_misused_feature_is_refused_with_the_cause():
     session = Ledger("memory://", features=[Awaiting()]).create(history=TURNS)
     with pytest.raises(InvalidArgument, match=r"Awaiting.carry returned coroutine"):
         session.compact(keep_turns=1)
+
+
+def carrying(carry, url="memory://", **members):
+    feature = type(
+        "Carrying", (Cases,), {"carry": lambda _, session, __: carry(session), **members}
+    )
+    return Ledger(url, features=[feature()])
+
+
+def the_case(session):
+    return " ".join(session.aggregate(Case, "c").texts)
+
+
+def test_a_carry_that_raises_leaves_the_session_as_it_was():
+    ledger = carrying(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ledger.create("s", history=TURNS).compact(keep_turns=1)
+    assert len(ledger.resume("s").context()) == len(TURNS)
+
+
+def test_a_handoff_that_a_carry_stopped_is_finished_by_handing_off_again():
+    texts = []
+    ledger = carrying(lambda _: texts[0])
+    with pytest.raises(IndexError):
+        ledger.create("s", history=TURNS).handoff("next")
+    assert not ledger.exists("next")
+    texts.append("the parcel is lost")
+    assert "parcel" in told(ledger.session("s").handoff("next"))
+
+
+def test_a_damaged_aggregate_is_said_to_be_missing_and_stops_no_compaction(tmp_path, caplog):
+    path = tmp_path / "log.db"
+    with carrying(the_case, f"sqlite:///{path}") as ledger:
+        ledger.aggregate(Case, "c").execute(lambda _: [Noted("the parcel is lost")])
+    path.write_bytes(path.read_bytes().replace(b"parcel is lost", b"parcel is late"))
+    with carrying(the_case, f"sqlite:///{path}") as ledger:
+        session = ledger.create(history=TURNS)
+        session.compact(keep_turns=1)
+        for text in (told(session), told(session.handoff())):
+            assert "## The case\nThis is missing" in text and "parcel" not in text
+    assert "Carrying carries nothing" in caplog.text
+
+
+@pytest.mark.parametrize("out_of_reach", ["another user's", "another tenant's", "erased"])
+def test_an_aggregate_that_is_out_of_reach_stops_no_compaction(out_of_reach):
+    ledger = carrying(the_case)
+    holder = ledger.for_tenant("other") if out_of_reach == "another tenant's" else ledger
+    owner = "bob" if out_of_reach == "another user's" else "alice"
+    holder.aggregate(Case, "c", user=owner).execute(lambda _: [Noted("the parcel is lost")])
+    if out_of_reach == "erased":
+        ledger.erase(aggregate=(Case, "c"))
+    session = ledger.create(user="alice", history=TURNS)
+    assert session.compact(keep_turns=1)
+    assert "The case" not in told(session) + told(session.handoff())
+
+
+@pytest.mark.parametrize("occasion", ["compaction", "handoff"])
+def test_text_that_is_erased_while_it_is_being_carried_is_not_kept(tmp_path, occasion):
+    url = f"sqlite:///{tmp_path}/log.db"
+
+    def overtaken(session):
+        if text := the_case(session):
+            with Ledger(url) as lacking:
+                lacking.erase(user="alice", aggregate=(Case, "c"))
+        return text
+
+    with carrying(overtaken, url) as ledger:
+        ledger.aggregate(Case, "c", user="alice").execute(lambda _: [Noted("the parcel is lost")])
+        session = ledger.create(user="alice", history=TURNS)
+        session.compact(keep_turns=1) if occasion == "compaction" else session.handoff()
+        assert "parcel" not in repr(list(ledger.events())) and ledger.verify().ok
+
+
+def test_a_briefing_is_erased_with_what_was_read_as_well_as_what_it_names():
+    ledger = carrying(lambda session: Briefing(the_case(session), [Source.of(2)]))
+    ledger.aggregate(Case, "c").execute(lambda _: [Noted("the parcel is lost")])
+    session = ledger.create(history=TURNS)
+    session.compact(keep_turns=1)
+    assert "parcel" in told(session)
+    ledger.erase(aggregate=(Case, "c"))
+    assert "parcel" not in told(session)
+
+
+def test_text_from_a_view_must_name_its_sources():
+    class Empty(Projection):
+        name = "empty"
+
+        def apply(self, connection, events):
+            pass
+
+    view = Empty()
+    ledger = carrying(lambda session: session.query(view, lambda _: "row"), projections=[view])
+    with pytest.raises(InvalidArgument, match="erasure could not follow"):
+        ledger.create(history=TURNS).compact(keep_turns=1)
+
+
+def test_a_carry_cannot_write():
+    ledger = carrying(lambda session: session.execute(Notes, lambda _: [Noted("again")]))
+    with pytest.raises(InvalidArgument, match="cannot write"):
+        ledger.create(history=TURNS).compact(keep_turns=1)
+    assert not ledger.events(type="features.noted")
+
+
+@pytest.mark.parametrize("caption", [lambda _, event: {}[event.data.text], lambda *_: 7])
+def test_a_broken_caption_gives_way_to_the_fields_and_logs_no_content(caption, caplog):
+    ledger = carrying(the_case, caption=caption)
+    ledger.aggregate(Case, "c").execute(lambda _: [Noted("parcel")])
+    assert ledger.caption(ledger.events()[0]) == "text='parcel'"
+    assert "Carrying.caption" in caplog.text and "parcel" not in caplog.text
+
+
+@pytest.mark.parametrize("member", [{"kept_labels": "case"}, {"events": Noted}])
+def test_a_forgotten_comma_is_refused(member):
+    with pytest.raises(InvalidArgument, match="a list or a tuple"):
+        carrying(the_case, **member)

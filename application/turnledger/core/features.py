@@ -11,7 +11,12 @@ from turnledger.core.aggregates import Command, following, state_for
 from turnledger.core.commit import Stream
 from turnledger.core.steps import Steps
 from turnledger_domain.briefing import Briefing, Line, fitted
-from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.errors import (
+    AggregateNotFound,
+    InvalidArgument,
+    LedgerError,
+    SessionQuarantined,
+)
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Aggregate, Fold, Receipt
@@ -20,6 +25,7 @@ from turnledger_domain.session.aggregate import Session
 from turnledger_domain.summaries import Summary
 from turnledger_domain.tokens import TokenCounter, estimate_tokens, fair_shares, shorten
 from turnledger_domain.values import clean_text
+from turnledger_infrastructure.logs import log
 from turnledger_projections.projection import Projection
 
 A = TypeVar("A", bound=Aggregate)
@@ -28,6 +34,8 @@ T = TypeVar("T")
 
 Occasion: TypeAlias = Literal["compaction", "handoff", "briefing"]
 Purpose: TypeAlias = Literal["summary", "extraction"]
+
+_DAMAGED = "This is missing, because its record is damaged. Do not assume that there was none."
 
 
 class Feature:
@@ -42,12 +50,13 @@ class Feature:
     """Labels that a successor keeps even if its predecessor is erased, so they hold only ids."""
     heading = ""
     """Shown above the text that it carries. The class's name will do."""
+    _names_every_source = False
 
     def carry(self, session: "FeatureSession", budget: int) -> str | list[Line] | None:
         """Text of up to `budget` tokens, to survive a compaction or a handoff word for word.
 
-        It is erased with anything that was read through `session`, unless it is a `Briefing`, which
-        names its own sources. It may be asked for several times, so it writes nothing.
+        It is erased with anything that was read through `session`, and with the sources of a
+        `Briefing`. It may be asked for several times, so it writes nothing.
         """
         return None
 
@@ -71,10 +80,14 @@ class FeatureSession:
         features: "Features",
         occasion: Occasion = "compaction",
         count: TokenCounter = estimate_tokens,
+        *,
+        writable: bool = True,
     ) -> None:
         self.occasion, self.count = occasion, count
         self._stream, self._features = stream, features
         self._sources: list[Source] = []
+        self._writable, self._queried = writable, False
+        self._unreadable: LedgerError | None = None
 
     @property
     def id(self) -> str:
@@ -106,17 +119,26 @@ class FeatureSession:
 
     def aggregate(self, aggregate: type[A], id: str) -> A:
         """Its state now. Anyone can set a label, so another user's is `AggregateNotFound`."""
-        state, source = state_for(self._stream.scope, aggregate, id, self.user)
+        try:
+            state, source = state_for(self._stream.scope, aggregate, id, self.user)
+        except (AggregateNotFound, SessionQuarantined) as error:
+            self._unreadable = error
+            raise
         self._sources.append(source)
         return state
 
     def query(self, projection: Projection, read: Callable[[Connection], T]) -> T:
         """Read one of its views. Rows name no source, so carry their text as a `Briefing`."""
-        runner = self._stream.scope.runner
+        runner, self._queried = self._stream.scope.runner, True
         return runner.query(runner.named(projection.name), read)
 
     def execute(self, fold: type[F], command: Command[F], *, key: str | None = None) -> Receipt:
         """Commit a command's events to the session."""
+        if not self._writable:
+            raise InvalidArgument(
+                "carry may be called several times, so it cannot write. Record events in "
+                "before_compaction."
+            )
         return following(self._stream, fold).execute(command, key)
 
 
@@ -139,7 +161,7 @@ class Features:
 
     def caption(self, event: Recorded) -> str | None:
         owners = (f for f in self._features if type(event.data) in f.events)
-        return next(filter(None, (feature.caption(event) for feature in owners)), None)
+        return next(filter(None, (_caption(feature, event) for feature in owners)), None)
 
     def before_compaction(
         self, stream: Stream[Session], extractor: Extractor | None
@@ -157,13 +179,13 @@ class Features:
         """Texts share `budget`, and come before lines that are left for the composer to fit."""
 
         def ask(feature: Feature, tokens: int) -> Briefing | list[Line]:
-            session = FeatureSession(stream, self, occasion, count)
-            answer = feature.carry(session, tokens) or ""
+            session = FeatureSession(stream, self, occasion, count, writable=False)
+            answer = _carry(feature, session, tokens) or ""
             if isinstance(answer, list) and all(isinstance(line, Line) for line in answer):
                 return answer
             if not isinstance(answer, str):
                 _refuse(feature, "carry", answer, "text, a Briefing or None")
-            sources = answer.sources if isinstance(answer, Briefing) else session._sources
+            sources = _sources_of(feature, answer, session)
             named = (replace(s, stream=s.stream or stream.id.name) for s in sources)
             return Briefing(clean_text(str(answer)), named)
 
@@ -185,6 +207,44 @@ class Features:
         if isinstance(answer, Summary) and answer.usage:
             reported = self._usage_event(purpose, answer.usage, answer.model)
             stream.commit(lambda session: [] if session.is_archived else [reported])
+
+
+def _carry(feature: Feature, session: FeatureSession, budget: int) -> str | list[Line] | None:
+    """Anyone can label a session with an aggregate's id, so a bad one must not stop compaction."""
+    try:
+        return feature.carry(session, budget)
+    except (AggregateNotFound, SessionQuarantined) as error:
+        if error is not session._unreadable:
+            raise
+        name = type(feature).__name__
+        log.warning("aggregate_unreadable", feature=name, detail=f"{name} carries nothing. {error}")
+        return Briefing(_DAMAGED) if isinstance(error, SessionQuarantined) else None
+
+
+def _sources_of(feature: Feature, text: str, session: FeatureSession) -> list[Source]:
+    if isinstance(text, Briefing):
+        return [*text.sources, *([] if feature._names_every_source else session._sources)]
+    if text and session._queried:
+        raise InvalidArgument(
+            f"{type(feature).__name__}.carry read a view and returned plain text, which erasure "
+            "could not follow. Return Briefing(text, sources), naming the events that it quotes."
+        )
+    return session._sources
+
+
+def _caption(feature: Feature, event: Recorded) -> str | None:
+    """An audit must show the event whatever is wrong with the words for it."""
+    try:
+        caption = feature.caption(event)
+        if not isinstance(caption, str | None):
+            _refuse(feature, "caption", caption, "text or None")
+    except Exception as error:
+        # The exception's own text may quote the event.
+        name, kind = type(feature).__name__, type(error).__name__
+        detail = f"{name}.caption gave no text for {event.type} ({kind}), so its fields are shown."
+        log.warning("caption_failed", feature=name, error=kind, detail=detail)
+        return None
+    return caption and clean_text(caption)
 
 
 def _refuse(feature: Feature, hook: str, returned: object, wanted: str) -> NoReturn:

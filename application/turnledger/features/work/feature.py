@@ -18,6 +18,7 @@ class SharedWork(Feature):
     events = WORK_EVENTS
     kept_labels = (WORK, TASK)
     heading = "Shared work"
+    _names_every_source = True  # Erasing an event that its brief does not quote leaves the brief.
 
     def carry(self, session: FeatureSession, budget: int) -> Briefing | None:
         if not (name := session.labels.get(WORK)):
