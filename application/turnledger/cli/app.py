@@ -12,6 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 from turnledger import LedgerError, SessionHeld, SessionQuarantined
+from turnledger.cli import features
 from turnledger.cli.hook_replies import never_blocking
 from turnledger.cli.options import PER_USER, Target
 from turnledger.cli.output import note
@@ -148,11 +149,30 @@ def choose_store(
             "--search-tool-output", envvar="TURNLEDGER_SEARCH_TOOL_OUTPUT", help="Index it too."
         ),
     ] = False,
+    feature: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MODULE:NAME",
+            envvar=features.VARIABLE,
+            help="A feature of your own. May be repeated.",
+        ),
+    ] = None,
+    feature_dir: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR",
+            envvar="TURNLEDGER_FEATURE_DIR",
+            help="Where its module is, if not installed. By default, here.",
+        ),
+    ] = None,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
     ] = False,
 ) -> None:
-    context.obj = Target(store, tenant, views, actor, embedder, search_tool_output)
+    names = features.names_from(feature or ())
+    context.obj = Target(
+        store, tenant, views, actor, embedder, search_tool_output, names, feature_dir
+    )
 
 
 class _Warnings(logging.Handler):

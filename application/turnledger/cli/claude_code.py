@@ -127,8 +127,10 @@ def config(context: typer.Context, user: options.User = None, budget: Budget = B
         "--views": target.views and absolute_url(target.views),
         "--actor": target.actor,
     }
+    target.features()  # A bad name is refused now, and not in each of the host's sessions.
     # Without -P, a module in the project's folder would be imported in place of ours.
-    command = [sys.executable, "-P", "-m", "turnledger", *_words(chosen), "hook"]
+    command = [sys.executable, "-P", "-m", "turnledger", *_words(chosen)]
+    command += [*target.feature_options(), "hook"]
     command += [] if user is None else ["--user", checked_id(user, "user")]
     command += [] if budget == BUDGET else ["--budget", str(budget)]
     hooks = {event: [{"hooks": [_hook(command, wait)]}] for event, wait in _PATIENCE.items()}

@@ -22,8 +22,9 @@ from turnledger import (
     StoreError,
     StoreNotFound,
 )
+from turnledger.cli import features
 from turnledger.cli.output import MOST_LISTED, listed, note
-from turnledger.extend import Projection
+from turnledger.extend import Feature, Projection
 from turnledger.operations import verify
 from turnledger.text.escape import one_line
 from turnledger_infrastructure.private_files import make_folder, replacing
@@ -147,6 +148,8 @@ class Target:
     actor: str | None
     embedder: str | None = None
     search_tool_output: bool = False
+    feature_names: tuple[str, ...] = ()
+    feature_dir: str | None = None
 
     @property
     def store(self) -> str:
@@ -163,7 +166,16 @@ class Target:
             return replace(self, named_store=PER_USER)
         return self
 
+    def features(self) -> list[Feature]:
+        return features.load(self.feature_names, self.feature_dir)
+
+    def feature_options(self) -> list[str]:
+        """For a command that will run elsewhere, where a module of that name is somebody else's."""
+        words = [word for name in self.feature_names for word in ("--feature", name)]
+        return words and [*words, "--feature-dir", str(Path(self.feature_dir or "").absolute())]
+
     def open(self, *, create: bool, projections: Iterable[Projection] = ()) -> Ledger:
+        theirs = self.features()
         keep_out_of_git(self.store, create=create)
         folder = None if self.embedder == "minilm" else self.embedder
         return Ledger(
@@ -171,6 +183,7 @@ class Target:
             tenant=self.tenant,
             views=self.views,
             create=create,
+            features=theirs,
             projections=projections,
             embedder=MiniLM(folder=folder) if self.embedder else None,
             search_tool_output=self.search_tool_output,

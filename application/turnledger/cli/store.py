@@ -4,14 +4,12 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pkgutil import resolve_name
 from typing import Annotated
 
 import msgspec
 import typer
 
 from turnledger import (
-    InvalidArgument,
     Ledger,
     Recovery,
     StoreError,
@@ -19,6 +17,7 @@ from turnledger import (
     ViewStatus,
     rebuild_order,
 )
+from turnledger.cli import features
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, Target, full_id, open_ledger, whole_id
 from turnledger.extend import Projection
@@ -65,14 +64,15 @@ def _explain(found: Recovery) -> Iterator[str]:
 
 
 def copy(
+    context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SRC", help="A store's URL.")],
     destination: Annotated[str, typer.Argument(metavar="DST", help="Made if it is missing.")],
     as_json: AsJson = False,
 ) -> None:
     """Copy every tenant to another store, with the same hashes. Run it again to go on."""
     with (
-        _opened(source, create=False) as old,
-        _opened(destination, create=True) as new,
+        _opened(context.obj, source, create=False) as old,
+        _opened(context.obj, destination, create=True) as new,
         out.progress("Copying") as report,
     ):
         copied = old.copy_to(new, all_tenants=True, progress=report)
@@ -94,8 +94,12 @@ def copy(
         raise typer.Exit(4 if copied.damaged else 1)
 
 
-def _opened(store: str, *, create: bool) -> Ledger:
-    return Target(store, named_tenant=None, views=None, actor=None).open(create=create)
+def _opened(target: Target, store: str, *, create: bool) -> Ledger:
+    """Of the options, only the features hold for both stores."""
+    names, folder = target.feature_names, target.feature_dir
+    return Target(store, None, None, None, feature_names=names, feature_dir=folder).open(
+        create=create
+    )
 
 
 def _open_store(context: typer.Context) -> Ledger:
@@ -195,7 +199,8 @@ def migrate(
     as_json: AsJson = False,
 ) -> None:
     """Make the tables of the log and the views, so that a role without DDL rights can run."""
-    missing = _migrate(context.obj, list(map(_imported, projection or ())), check)
+    named = [features.projection(name, context.obj.feature_dir) for name in projection or ()]
+    missing = _migrate(context.obj, named, check)
     if as_json:
         out.print_json({"missing" if check else "created": missing})
     elif not missing:
@@ -221,19 +226,3 @@ def _migrate(target: Target, projections: list[Projection], check: bool) -> list
         return missing
     with opened(create=not check) as ledger:
         return missing + ledger.migrate(check=check)
-
-
-def _imported(name: str) -> Projection:
-    """An instance, or a class that takes no arguments."""
-    try:
-        found = resolve_name(name)
-        if isinstance(found, type) and issubclass(found, Projection):
-            found = found()
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InvalidArgument(
-            f"The projection {name} could not be loaded: {error}. Name it as MODULE:NAME, with "
-            "the module installed or on PYTHONPATH."
-        ) from None
-    if not isinstance(found, Projection):
-        raise InvalidArgument(f"{name} is not a projection. Name a Projection class or instance.")
-    return found

@@ -151,6 +151,7 @@ def _suggest(target: Target, session: SessionHandle) -> None:
         else ["--store", shown]
     )
     start += [] if target.tenant == "default" else ["--tenant", target.tenant]
+    start += target.feature_options()
     _step("To see it all in a browser, with the web extra installed:")
     _tell(shlex.join([*start, "serve"]))
     _step(f"The sessions are in {'the store' if shown == 'URL' else shown}. Try:")
