@@ -269,7 +269,8 @@ _HANDED_OUT = {
     "turnledger_domain.session.events": (
         "Appended", "ApprovalRequested", "Archived", "CallDecided", "CallStarted", "Clipped",
         "Compacted", "ContentErased", "Created", "Forked", "Injected", "Labelled", "LeaseRenewed",
-        "Pinned", "Placed", "Retitled", "Retracted", "Rewritten", "WaitEnded",
+        "Pinned", "Placed", "Retitled", "Retracted", "Rewritten", "WaitEnded", "Cleared",
+        "TurnEnded", "TurnRenewed", "TurnStarted",
     ),
     "turnledger_domain.streams": ("StreamId",),
 }  # fmt: skip

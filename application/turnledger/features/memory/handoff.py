@@ -146,7 +146,9 @@ def hand_off(
             return []
         return session.label({HANDOFF_TO: wanted}, ()) + session.archive(f"handed off to {wanted}")
 
-    features.carried(old, "handoff", terms.budget, terms.count)  # If one fails, nothing is archived.
+    features.carried(
+        old, "handoff", terms.budget, terms.count
+    )  # If one fails, nothing is archived.
     old.commit(close, exclusive=True)
     assert old.head is not None
     chosen = successor(old)
