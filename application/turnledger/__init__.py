@@ -38,6 +38,7 @@ from turnledger_domain.errors import (
     WorkRuleBroken,
     WritebackMissing,
 )
+from turnledger_infrastructure import forks as _forks  # noqa: F401  It guards the imports below.
 
 if TYPE_CHECKING:
     from turnledger.api.async_handles import AsyncReplay, AsyncSessionHandle, AsyncWorkHandle

@@ -5,9 +5,11 @@ fork first waits for those threads to step out, and each `Resource` then puts it
 """
 
 import os
+import sys
 import time
 import weakref
 from threading import Lock, RLock, get_ident
+from types import FrameType
 
 
 class Gate:
@@ -61,6 +63,61 @@ busy = Gate(2)
 
 in_sqlite = Gate(35, outer=busy)
 """A child cannot make good an open SQLite connection, so this outwaits a busy database."""
+
+
+class _Imports:
+    """A child that inherits another thread's import would wait for ever on that module's lock.
+
+    A gate would miss the imports of the domain and of the libraries that we call. So a fork looks
+    at the threads' stacks, and waits for any import that our code has led to.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self._hosts: set[str] = set()
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + self.patience
+        while True:
+            owners, stacks = self._owners(), sys._current_frames()
+            del stacks[get_ident()]  # It holds this frame, which would then hold itself.
+            ours = {thread for thread, frame in stacks.items() if self._is_ours(frame)}
+            if not ours or time.monotonic() >= deadline:
+                self._hosts = {name for name, owner in owners.items() if owner not in ours}
+                return
+            time.sleep(0.005)
+
+    def undo(self) -> None:
+        """In the child, forget one that outlasted the wait or began after it."""
+        for name, owner in self._owners().items():
+            if owner == get_ident() or name in self._hosts:
+                continue
+            self._locks().pop(name, None)
+            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+                for part in [n for n in sys.modules if f"{n}.".startswith(f"{name}.")]:
+                    del sys.modules[part]
+
+    def _owners(self) -> dict[str, int | None]:
+        locks = self._locks().copy()
+        return {name: getattr(lock(), "owner", None) for name, lock in locks.items()}
+
+    @staticmethod
+    def _locks() -> dict[str, weakref.ref[object]]:
+        """CPython's own table. Without it a fork still waits."""
+        return getattr(sys.modules.get("_frozen_importlib"), "_module_locks", {})
+
+    @staticmethod
+    def _is_ours(frame: FrameType | None) -> bool:
+        importing = False
+        while frame:
+            importing = importing or frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+            if importing and str(frame.f_globals.get("__name__")).startswith("turnledger"):
+                return True
+            frame = frame.f_back
+        return False
+
+
+imports = _Imports(10)
 
 
 class Resource:
@@ -137,6 +194,7 @@ def _before() -> None:
     in_sqlite.close()
     for resource in _resources():
         resource.before_fork()
+    imports.wait()  # Last, because nothing keeps a new import from beginning.
 
 
 def _in_parent() -> None:
@@ -155,4 +213,5 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=imports.undo)
     os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
