@@ -55,6 +55,20 @@ def carriers(word="hunter", key=SECRET):
         source(endpoint="https://s.test", key=word, embeddingKey=word, connection_string=word),
         {"metadata": {"user_api_key": word, "github_token": word}},
         {"extra_query": {"k": word}, "extra_headers": {"X-Key": word}},
+        {"extra_body": {"tokens": [word], "github_tokens": {"a": word}, "gateway_keys": [key]}},
+        {"extra_body": {"OpenAIKey": word, "HFToken": word, "DBPASSWORD": word, "AWSKey": key}},
+        {"extra_body": {"api_key_2": word, "password1": word, "tokenV2": word}},
+        {"extra_body": {"s": {"args": ["-v", "--api-key", word, f"--token={word}", "--key", key]}}},
+        {"extra_body": {"s": {"args": ["-e", f"GH={word}", "-H", f"X-Any: {word}"]}}},
+        {"extra_body": {"s": {"args": [f"--db=mysql://u:{word}@h/d", f"API_KEY={word}"]}}},
+        {"extra_body": {"s": {"header": [f"Authorization: Basic {word}"], "env": [f"GH={word}"]}}},
+        {"extra_body": {"s": {"header": f"X-Any: {word}", "send": f"Authorization: {word}"}}},
+        {"extra_body": {"a": {"type": "object", "api_key": word, "properties": {"token": word}}}},
+        {"extra_body": {"api_key": {"type": "string", "default": word}}},
+        {"extra_body": {"a": {"anyOf": [{"password": word}]}, "auth": {"$ref": "a", "b": word}}},
+        {"extra_body": {"db": [f"postgresql://u:{word}{mark}{word}@h/d" for mark in "/#?@"]}},
+        {"extra_body": {"db": [f"redis://:12/{word}@h", f"jdbc:mysql://u:a@b/{word}@h/d"]}},
+        {"extra_body": {"proxy": f"https://u:a/{word}@h.test/"}},
     ]
 
 
@@ -223,3 +237,37 @@ def test_a_call_that_was_stored_with_a_credential_still_replays(memory, session,
 
     memory.erase(session_id="s", versions=[memory.events(type=STORED)[0].version])
     assert leaks(memory) == [] and memory.request("s", 2) and memory.verify().ok
+
+
+SECRET_FIELD = {"password": {"type": "string", "default": "changeme"}, "token": {"title": "T"}}
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        *({"parameters": {of: [{"properties": SECRET_FIELD}]}} for of in ("oneOf", "allOf")),
+        {"format": {"type": ["object", "null"], "properties": SECRET_FIELD}},
+        {"parameters": {"password": {"type": ["string", "null"], "description": "Theirs"}}},
+        {"format": {"type": "array", "items": {"type": "object", "properties": SECRET_FIELD}}},
+        {"format": {"type": "object", "dependentRequired": {"password": ["user"]}}},
+        {"parameter_definitions": {"password": {"type": "str", "description": "Theirs"}}},
+        {"prompt": {"id": "p", "variables": {"secret": "a birthday party", "token": "rook"}}},
+        {"metadata": {"issue_key": "PLATFORM2-12345", "project_key": "PLATFORM"}},
+        {"max_tokens": 9, "max_output_tokens": "inf", "tokens": 5, "spent_tokens": "120"},
+        {"stop_tokens": ["</s>"], "settings": [{"name": "max_tokens", "value": "9"}]},
+        {"args": ["--max-tokens", "9", "--no-auth", "--port", "80", "--key", "name", "a=b"]},
+        {"header": "Orders", "description": "Token: a piece of a word"},
+        {"db": "postgresql://h:5432/d?user=a@b", "page": "https://a.test:8443/@acme"},
+    ],
+)
+def test_what_only_resembles_a_credential_is_kept(params):
+    for given in (params, {"extra_body": params}):
+        assert Credentials().taken_from(given) == given
+
+
+def test_a_command_line_and_a_database_address_keep_all_but_the_secret():
+    given = {"args": ["--token", "a", "--token=a", "-v"], "db": "mysql://u:a/b#c@h:1/d?x=a@b"}
+    assert Credentials().taken_from(given) == {
+        "args": ["--token", "[redacted]", "--token=[redacted]", "-v"],
+        "db": "mysql://h:1/d?x=a@b",
+    }

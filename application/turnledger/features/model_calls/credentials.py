@@ -5,6 +5,7 @@ Replay never uses these rules, so changing them cannot break a call that is alre
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,29 +13,50 @@ REDACTED = "[redacted]"
 
 # A name is matched as lower-case words with underscores, however it was spelled.
 _NAME = re.compile(
-    r"""(?:.*_)?(?:
-        pass(?:word|wd|phrase)s? | pwd | secrets? | secret_(?:value|string) | credentials?(?:_json)?
-      | o?auth | (?:auth|authorization|authentication)(?:_header)? | bearer | jwt | pat
-      | cookies? | headers | connection_string | (?:extra|default)_query | query_params
+    r""".*(?:pass(?:word|wd|phrase)|secret|apikey)s? | (?:.*_)?(?:
+        pwds? | secret_(?:value|string)s? | credentials?(?:_json)?
+      | o?auth | (?:auth|authorization|authentication)(?:_header)? | bearer | jwts? | pats?
+      | cookies? | headers | connection_strings? | (?:extra|default)_query | query_params
       | (?:api|access|auth|bearer|refresh)_?tokens?
       | (?:api|access|secret|private|subscription|account|license|master|admin|signing|encryption
-           |auth|app|client|service|functions?|embedding|virtual)_?keys?(?:_id)?
+           |auth|app|client|service|functions?|embedding|virtual|open_?ai)_?keys?(?:_id)?
     )""",
     re.VERBOSE,
 )
 _MODEL_TOKEN = re.compile(
-    r"(?:.*_)?(?:bos|eos|eot|pad|unk|sep|cls|mask|stop|start|end|image|special|per)_token"
+    r"""(?:.*_)?(?:
+        (?:bos|eos|eot|pad|unk|sep|cls|mask|stop|start|end|image|special|per)_?tokens?
+      | (?:max|min|num|n)_(?:.*_)?tokens
+      | (?:max|budget|input|output|prompt|completion|reasoning|thinking|total|cached|context
+           |banned|bad|suppress|added)_?tokens
+    )""",
+    re.VERBOSE,
 )
-_LOOKUP_KEY = re.compile(r"(?:.*_)?(?:cache|routing|idempotency|partition|public)_key")
+_LOOKUP_KEY = re.compile(
+    r"(?:.*_)?(?:cache|routing|idempotency|partition|public|issue|ticket|sort|object|foreign)_keys?"
+)
+_TRACKER_KEY = re.compile(r"[A-Z]{2,10}(?:-\d{1,7})?")
 _QUERY_NAME = re.compile(r"(?:.*_)?(?:key|sig|signature|code)")
-_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+")
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[^A-Za-z0-9]+")
+
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+_SETTING = re.compile(r"(?P<name>[\w.-]+)(?:=|:(?!//)\s*)(?P<value>\S.*)", re.DOTALL)
+_COMMAND_LINES = ("args", "argv", "arguments", "command", "cmd", "flags")
+# Every setting that these give is private, whatever it is called. The letters are flags.
+_PRIVATE_SETTINGS = ("header", "env", "h", "e")
 
 _URL = re.compile(
-    r"(?P<scheme>[A-Za-z][\w+.-]{0,30}://)?(?:(?P<user>[^/?#]*)@)?(?P<host>[^/?#]*)"
-    r"(?P<path>[^?#]*)(?:\?(?P<query>[^#]*))?(?:#(?P<fragment>.*))?",
-    re.DOTALL,
+    r"""(?P<scheme>(?P<web>(?i:https?|wss?)://) | (?:jdbc:)?[A-Za-z][\w+.-]{0,30}://)?
+    (?:(?P<user>
+        # A password is often not escaped, so it may hold what would otherwise end the host.
+        (?(web)(?!)|[^/?\#:\[]*:[^?]*)
+      | [^/?\#]*
+      | [^/?\#:\[]*:(?!\d+(?:/|$)).*
+    )@)?
+    (?P<host>[^/?\#]*) (?P<path>[^?\#]*) (?:\?(?P<query>[^\#]*))? (?:\#(?P<fragment>.*))?""",
+    re.DOTALL | re.VERBOSE,
 )
-_LONE_URL = re.compile(r"\s*[A-Za-z][\w+.-]{0,30}://\S+\s*")
+_LONE_URL = re.compile(r"\s*(?:jdbc:)?[A-Za-z][\w+.-]{0,30}://\S+\s*")
 _BEARER = re.compile(r"Bearer \S{8,}|sk-[\w-]{20,}")
 _PLAIN_WORD = re.compile(r"(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,4})\d{0,2}|v\d+[a-z]*\d?|\d{0,4}")
 
@@ -42,8 +64,19 @@ _PLAIN_WORD = re.compile(r"(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,4})\d{0,2}|v\d+[a-z]*\d?
 _PROMPTS = ("system", "instructions", "prediction")
 _CONVERSATIONS = ("input", "messages")
 # The names in these describe the caller's data. So do those in a schema.
-_DESCRIPTIONS = ("input_examples", "filters", "guided_json")
-_JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean")
+_DESCRIPTIONS = ("input_examples", "filters", "guided_json", "parameter_definitions")
+_JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+_SCHEMA_MARKS = {"$schema", "$ref", "anyOf", "oneOf", "allOf", *_NAMED_SCHEMAS}
+_SAMPLES = {"default", "const", "enum", "example", "examples"}
+_ANNOTATIONS = {
+    *("type", "title", "description", "format", "pattern", "required", "dependentRequired"),
+    *("dependencies", "discriminator", "$schema", "$id", "$ref", "$comment"),
+}
+_SUBSCHEMAS = {
+    *("anyOf", "oneOf", "allOf", "not", "if", "then", "else", "items", "prefixItems", "contains"),
+    *("additionalProperties", "propertyNames", *_NAMED_SCHEMAS),
+}
 # Beside a secret these only say what it is for, and an error's own words may well include them.
 _LABELS = ("type", "name", "domain")
 _SHORTEST_ECHO = 6
@@ -85,14 +118,22 @@ class Credentials:
             for item in conversation
         ]
 
-    def _fields(self, fields: Mapping[str, Any], *, is_mcp: bool) -> dict[str, Any]:
+    def _fields(
+        self, fields: Mapping[str, Any], *, is_mcp: bool, under: str = "", is_schema: bool = False
+    ) -> dict[str, Any]:
+        """Only a schema's keywords are trusted: any mapping can say `"type": "object"`."""
         is_mcp = is_mcp or "mcp" in (fields.get("type"), fields.get("kind"))
+        is_schema = is_schema or _is_schema(fields)
         kept = {}
         for spelled, value in fields.items():
             name = _words(spelled)
-            if _is_description(name, value):
+            if under in _NAMED_SCHEMAS and (_is_schema(value) or _has_only_keywords(value)):
+                kept[spelled] = self._fields(value, is_mcp=False, is_schema=True)
+            elif _is_description(under, name) or (is_schema and spelled in _SAMPLES | _ANNOTATIONS):
                 kept[spelled] = value
-            elif _is_credential(name, value, fields):
+            elif is_schema and spelled in _SUBSCHEMAS:
+                kept[spelled] = self._value(value, spelled, is_mcp=is_mcp)
+            elif _is_credential(name, value, fields) and not _only_declares(value):
                 self._remember(value)
             else:
                 below = is_mcp or name == "server_url" or "mcp" in name.split("_")
@@ -101,17 +142,46 @@ class Credentials:
 
     def _value(self, value: Any, name: str, *, is_mcp: bool) -> Any:
         if isinstance(value, Mapping):
-            return self._fields(value, is_mcp=is_mcp)
+            is_schema = name in _SUBSCHEMAS - _NAMED_SCHEMAS and _has_only_keywords(value)
+            return self._fields(value, is_mcp=is_mcp, under=name, is_schema=is_schema)
         if isinstance(value, list):
-            return [self._value(item, name, is_mcp=is_mcp) for item in value]
+            return [
+                self._argument(item, _words(before), is_mcp=is_mcp)
+                if _is_flag(before) and isinstance(item, str) and not item.startswith("--")
+                else self._value(item, name, is_mcp=is_mcp)
+                for before, item in pairwise([None, *value])
+            ]
         if not isinstance(value, str):
             return value
         if _LONE_URL.fullmatch(value) or (is_mcp and name.endswith("url")):
             return self._url(value, is_mcp=is_mcp)
         if _BEARER.fullmatch(value):
-            self._remember(value)
-            return REDACTED
-        return value
+            return self._redacted(value)
+        return self._setting(value, name, is_mcp=is_mcp)
+
+    def _argument(self, text: str, name: str, *, is_mcp: bool) -> Any:
+        """What a flag or a setting with this name is given."""
+        if not name.startswith("no_") and _is_credential(name, text, {}):
+            return self._redacted(text)
+        return self._value(text, name if name in _PRIVATE_SETTINGS else "args", is_mcp=is_mcp)
+
+    def _setting(self, text: str, under: str, *, is_mcp: bool) -> str:
+        """`--name=value`, `NAME=value` or `Name: value`, where it cannot be prose."""
+        if not (setting := _SETTING.fullmatch(text)):
+            return text
+        name, value, lead = _words(setting["name"]), setting["value"], text[: setting.start(2)]
+        if under in _PRIVATE_SETTINGS or name.endswith("authorization"):
+            return lead + self._redacted(value)
+        if not (under in _COMMAND_LINES or _is_flag(setting["name"])):
+            return text
+        if _is_credential(name, value, {}):
+            return lead + self._redacted(value)
+        nests = name in _PRIVATE_SETTINGS or _LONE_URL.fullmatch(value) or _BEARER.fullmatch(value)
+        return lead + str(self._value(value, name, is_mcp=is_mcp)) if nests else text
+
+    def _redacted(self, secret: str) -> str:
+        self._remember(secret)
+        return REDACTED
 
     def _url(self, url: str, *, is_mcp: bool) -> str:
         """An MCP server may take its key under any name, or as a part of its path."""
@@ -146,16 +216,32 @@ class Credentials:
         self._found.update(text for text in texts if len(text) >= _SHORTEST_ECHO)
 
 
-def _is_description(name: str, value: object) -> bool:
-    if name in _DESCRIPTIONS or name.endswith("schema"):
-        return True
+def _is_description(under: str, name: str) -> bool:
+    is_prompt = (under, name) == ("prompt", "variables")
+    return is_prompt or name in _DESCRIPTIONS or name.endswith("schema")
+
+
+def _is_schema(value: object) -> bool:
     if not isinstance(value, Mapping):
         return False
-    # Not every `parameters` is a schema: a data source's holds its key.
-    if name == "parameters" and "properties" in value:
-        return True
-    has_type = _words(value.get("type")) in _JSON_TYPES and "value" not in value
-    return has_type or any(keyword in value for keyword in ("$schema", "$defs", "$ref", "anyOf"))
+    types = value["type"] if isinstance(value.get("type"), list) else [value.get("type")]
+    return any(_words(each) in _JSON_TYPES for each in types) or not _SCHEMA_MARKS.isdisjoint(value)
+
+
+def _has_only_keywords(value: object, *, samples: bool = True) -> bool:
+    """Those that hold no text, such as `minLength`, need no list."""
+    keywords = _ANNOTATIONS | _SUBSCHEMAS | (_SAMPLES if samples else set())
+    return isinstance(value, Mapping) and all(
+        name in keywords or not any(_texts(item)) for name, item in value.items()
+    )
+
+
+def _only_declares(value: object) -> bool:
+    return _is_schema(value) and _has_only_keywords(value, samples=False)
+
+
+def _is_flag(value: object) -> bool:
+    return isinstance(value, str) and bool(_FLAG.fullmatch(value))
 
 
 def _is_credential(name: str, value: object, siblings: Mapping[str, Any]) -> bool:
@@ -169,14 +255,21 @@ def _is_credential(name: str, value: object, siblings: Mapping[str, Any]) -> boo
         return True
     if name == "value":
         return any(_names_credential(_words(siblings.get(label))) for label in ("name", "key"))
+    if name.endswith("tokens") and all(text.isdigit() for text in _texts(value)):
+        return False
     if _names_credential(name):
         return True
-    may_be_one = name.rpartition("_")[2] == "key" and not _LOOKUP_KEY.fullmatch(name)
-    return may_be_one and isinstance(value, str) and _looks_secret(value)
+    last = name.rpartition("_")[2]
+    may_be_one = last == "keys" or (last == "key" and isinstance(value, str))
+    return (
+        may_be_one
+        and not _LOOKUP_KEY.fullmatch(name)
+        and any(_looks_secret(text) and not _TRACKER_KEY.fullmatch(text) for text in _texts(value))
+    )
 
 
 def _names_credential(name: str) -> bool:
-    is_token = name.rpartition("_")[2] == "token" and not _MODEL_TOKEN.fullmatch(name)
+    is_token = name.endswith(("token", "tokens")) and not _MODEL_TOKEN.fullmatch(name)
     return is_token or bool(_NAME.fullmatch(name))
 
 
@@ -188,7 +281,9 @@ def _looks_secret(text: str) -> bool:
 
 
 def _words(name: object) -> str:
-    return _WORD_BREAK.sub("_", name).lower().strip("_") if isinstance(name, str) else ""
+    """Without the number that tells one of several apart, as in `api_key_2` or `tokenV2`."""
+    words = _WORD_BREAK.sub("_", name).lower() if isinstance(name, str) else ""
+    return words.rstrip("_0123456789").removesuffix("_v").lstrip("_")
 
 
 def _texts(value: object, but: tuple[str, ...] = ()) -> Iterator[str]:
