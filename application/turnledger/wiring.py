@@ -11,6 +11,7 @@ from turnledger.features.model_calls.feature import ModelCalls
 from turnledger.features.work.feature import SharedWork
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
+from turnledger_domain.memory.events import HANDOFF_FROM
 from turnledger_domain.model_calls.events import UsageReported
 from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_list
@@ -83,7 +84,7 @@ def wire(
         raise
     reader, writer = Reader(store, mapper), Writer(store, mapper)
     return (
-        Log(store, registry, reader, writer, feed, clock or _now, runner),
+        Log(store, registry, reader, writer, feed, clock or _now, runner, HANDOFF_FROM),
         Features([*built_in, *theirs], UsageReported),
         close,
     )

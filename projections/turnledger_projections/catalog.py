@@ -319,7 +319,7 @@ class Catalog(Projection):
         }
         pending = list(reached)
         for stream in pending:
-            for fork, entry in self._forks(connection, stream).items():
+            for fork, entry in self.forks(connection, stream).items():
                 if fork not in reached and entry.inherits_its_request:
                     reached[fork] = entry
                     pending.append(fork)
@@ -333,7 +333,7 @@ class Catalog(Projection):
         if parent := entry.parent_in(tenant):
             entry.inherit(unsaved.get(parent) or self._load(connection, [parent])[parent])
 
-    def _forks(self, connection: Connection, stream: StreamId) -> dict[StreamId, Entry]:
+    def forks(self, connection: Connection, stream: StreamId) -> dict[StreamId, Entry]:
         """Those erased whole are included, as their own forks may live on."""
         c = self._sessions.c
         query = select(c.entry).where(c.tenant == stream.tenant, c.parent == stream.id)
@@ -352,7 +352,7 @@ class Catalog(Projection):
             self._save(connection, entries)
             affected += [
                 fork
-                for fork, entry in self._forks(connection, stream).items()
+                for fork, entry in self.forks(connection, stream).items()
                 if (entry.forked_at or 0) >= version
                 and (entry.damaged_at is None or entry.damaged_at > version)
             ]

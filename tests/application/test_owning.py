@@ -11,7 +11,6 @@ from turnledger import (
     AsyncLedger,
     InvalidArgument,
     Message,
-    SessionExists,
     SessionNotFound,
     SessionQuarantined,
 )
@@ -148,7 +147,7 @@ def test_a_fork_of_what_one_user_has_since_claimed_goes_to_no_other(ledger):
 def test_a_handoff_never_gives_one_user_the_session_of_another(ledger):
     ledger.create("first").handoff("second").handoff("third")
     ledger.session("second", user="alice")
-    with pytest.raises(SessionExists):
+    with pytest.raises(SessionNotFound):
         ledger.session("first", user="bob").handoff()
     assert ledger.session("second", user="alice").handoff().user == "alice"
 
@@ -170,6 +169,73 @@ def test_the_export_of_a_fork_never_holds_a_parent_that_another_has_claimed(ledg
     ledger.create("s").fork("his")
     ledger.session("his", user="bob")
     assert list(ledger.export(user="bob"))
-    ledger.session("s", user="alice").append(Message.user("4111-1111"))
+    give(ledger.session("s"), "alice")
+    ledger.session("s").append(Message.user("4111-1111"))
     with pytest.raises(InvalidArgument, match="another user"):
         ledger.export(user="bob")
+
+
+def family(ledger):
+    first = ledger.create("first", history=[Message.user("My card is 4111-1111")])
+    first.fork("fork").fork("twig")
+    first.handoff("second").handoff("third").fork("late")
+
+
+def owners(ledger):
+    return {info.id: info.user for info in ledger.sessions() if info.user}
+
+
+@pytest.mark.parametrize("claimed", ["first", "second", "third"])
+def test_a_claim_takes_the_whole_conversation_and_its_forks(ledger, claimed):
+    family(ledger)
+    assert "4111" in ledger.briefing(query="card")
+    ledger.session(claimed, user="alice")
+    assert [info.user for info in ledger.sessions()] == ["alice"] * 6
+    assert "4111" not in ledger.briefing() + ledger.briefing(query="card")
+    ledger.erase(user="alice")
+    assert not ledger.sessions() and ledger.verify().ok
+
+
+@pytest.mark.parametrize("hers", ["twig", "late"])
+@pytest.mark.parametrize("wanted", ["first", "second", "third"])
+def test_no_other_user_claims_what_a_claimed_fork_came_from(ledger, hers, wanted):
+    family(ledger)
+    ledger.session(hers, user="alice")
+    with pytest.raises(SessionNotFound):
+        ledger.session(wanted, user="bob")
+    assert owners(ledger) == {hers: "alice"}
+
+
+def test_each_fork_of_a_shared_session_may_go_to_a_different_user(ledger):
+    template = ledger.create("template")
+    for name in ("alice", "bob"):
+        ledger.session(template.fork(name).id, user=name)
+    assert owners(ledger) == {"alice": "alice", "bob": "bob"}
+
+
+def test_a_reused_id_is_no_relative_of_what_its_erased_session_left(ledger):
+    ledger.create("first").handoff("second")
+    ledger.erase(session_id="first")
+    ledger.create("first").archive()
+    ledger.session("second", user="alice"), ledger.session("first", user="bob")
+    assert owners(ledger) == {"second": "alice", "first": "bob"}
+
+
+def test_a_claim_that_was_cut_short_keeps_others_out_and_a_retry_ends_it(ledger):
+    ledger.create("first").handoff("second")
+    give(ledger.session("second"), "alice")
+    with pytest.raises(SessionNotFound):
+        ledger.session("first", user="bob")
+    ledger.session("second", user="alice")
+    assert ledger.info("first").user == "alice"
+
+
+@pytest.mark.parametrize("fork_is_taken", [False, True])
+def test_an_import_claims_by_the_same_rule(ledger, fork_is_taken):
+    file = ClaudeCode()
+    file.turn(1)
+    id = file.imported(ledger).id
+    ledger.session(id).fork("fork")
+    ledger.session("fork", user="bob" if fork_is_taken else None)
+    assert (ledger.import_file(file.path, user="alice")[0].id != id) == fork_is_taken
+    assert ledger.info("fork").user == ("bob" if fork_is_taken else "alice")

@@ -125,3 +125,25 @@ def test_a_duplicate_that_a_failover_has_lost_is_not_acknowledged(primary, stand
         with pytest.raises(StoreError, match="no longer has the history"):
             has_read_it.append(user("once"), key="k")
         assert not ledger.session("s").append(user("once"), key="k").duplicate
+
+
+def test_a_session_that_is_found_made_or_claimed_waits_for_the_standby(primary, standby, pool):
+    with Ledger(primary.url) as ledger:
+        ledger.create("nobodys"), ledger.create("hers", user="alice")
+        standby.stop()
+        opens = [
+            lambda: ledger.session("new", create=True),
+            lambda: ledger.session("his", create=True, user="bob"),
+            lambda: ledger.session("nobodys", user="alice"),
+        ]
+        for write in opens:
+            first = pool.submit(write)
+            assert waits_for_the_standby(primary, first)
+            primary.ask(f"SELECT pg_cancel_backend(pid) {WAITING}")
+            assert isinstance(first.exception(), StoreError)
+        for user_named in (None, "alice"):  # These only read.
+            pool.submit(ledger.session, "hers", user=user_named).result(30)
+        retries = [pool.submit(write) for write in opens]
+        assert waits_for_the_standby(primary, *retries)
+        standby.start()
+        assert [retry.result().user for retry in retries] == [None, "bob", "alice"]

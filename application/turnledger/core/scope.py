@@ -30,7 +30,10 @@ from turnledger_projections.runner.runner import Runner
 
 @dataclass(frozen=True)
 class Log:
-    """One store and the ways to read and write it. `runner` is made when it is first asked for."""
+    """One store and the ways to read and write it. `runner` is made when it is first asked for.
+
+    `continues` is the label by which a session names the one that it carries on from.
+    """
 
     store: Store
     registry: Registry
@@ -39,6 +42,7 @@ class Log:
     feed: LogFeed
     clock: Callable[[], datetime]
     runner: Callable[[], Runner]
+    continues: str
 
 
 @dataclass(frozen=True)

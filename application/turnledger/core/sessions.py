@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TypeVar
 
+from turnledger.core import owners
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
 from turnledger_domain.errors import (
@@ -17,7 +18,7 @@ from turnledger_domain.errors import (
     SessionQuarantined,
 )
 from turnledger_domain.events import Source
-from turnledger_domain.folds import Aggregate
+from turnledger_domain.folds import Aggregate, Owned
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session, not_theirs
@@ -32,7 +33,7 @@ from turnledger_domain.values import (
     checked_text,
     checked_time,
 )
-from turnledger_infrastructure.record.ownership import named_since, owner_of
+from turnledger_infrastructure.record.ownership import named_since, opens_with_user, owner_of
 from turnledger_infrastructure.stores.base import LAST
 
 A = TypeVar("A", bound=Aggregate)
@@ -111,36 +112,49 @@ def load(scope: Scope, id: str) -> Stream[Session]:
         raise
 
 
-def load_for(scope: Scope, id: str, user: str | None) -> Stream[Session]:
-    """Naming a user refuses another's session, and claims one that has none."""
+def load_for(scope: Scope, id: str, user: str | None, *, confirm: bool = False) -> Stream[Session]:
+    """Naming a user refuses another's session, and claims one that has none.
+
+    `confirm` is for a caller that would have made the session, and so may be a retry.
+    """
     if user is None:
-        return load(scope, id)
+        stream = load(scope, id)
+        return _confirmed(stream) if confirm else stream
     # Another's is refused even if it is damaged, so this comes before the load.
     if not (scope.user_filter(user)[1] and _is_open_to(scope, scope.locate(id), user)):
         raise not_theirs(id)
     stream = load(scope, id)
     if stream.state.user != user:
-        stream.commit(lambda session: session.claim(user))
+        owners.claim(stream, user)
         stream.refresh()
-    return stream
+        return stream
+    if scope.user is None and stream.recent and isinstance(stream.recent[-1].data, Owned):
+        owners.finish_claim(stream, user)  # It may have been cut short.
+    return _confirmed(stream) if confirm or _was_claimed(stream) else stream
 
 
 def load_or_create(scope: Scope, id: str, user: str | None) -> Stream[Session]:
     with suppress(SessionNotFound):
-        return load_for(scope, id, user)
+        return load_for(scope, id, user, confirm=True)
     with suppress(SessionExists):
         return create(scope, id, user, None, None)
-    return load_for(scope, id, user)
+    return load_for(scope, id, user, confirm=True)
 
 
 def _is_open_to(scope: Scope, stream: StreamId, user: str) -> bool:
-    store = scope.log.store
-    owner, sound = owner_of(store, stream)
-    if owner is not None or not sound:
-        return owner == user
-    # A fork that was made before its parent was claimed still holds that user's history.
-    ancestors = scope.log.reader.lineage(stream, LAST)[1:]
-    return all(owner_of(store, each.stream)[0] in (None, user) for each in ancestors)
+    owner, sound = owner_of(scope.log.store, stream)
+    return owner == user or (owner is None and sound)
+
+
+def _was_claimed(stream: Stream[Session]) -> bool:
+    return not any(map(opens_with_user, stream.scope.log.store.read(stream.id.name, 1, LAST, 1)))
+
+
+def _confirmed(stream: Stream[Session]) -> Stream[Session]:
+    """Work that is found done may be on a primary alone."""
+    assert stream.head is not None
+    stream.scope.log.store.confirm((stream.id.name, stream.head))
+    return stream
 
 
 def resume(scope: Scope, id: str, unanswered: str) -> Stream[Session]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from turnledger.core import owners
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
 from turnledger.features.importer.arrangement import Batches, Overtaken, Progress
@@ -59,7 +60,8 @@ class Importer(NamedTuple):
         return self.user is None or owner_of(self.scope.log.store, stream)[0] == self.user
 
     def _may_claim(self, stream: StreamId) -> bool:
-        return self.scope.user is None and owner_of(self.scope.log.store, stream) == (None, True)
+        free = self.scope.user is None and owner_of(self.scope.log.store, stream) == (None, True)
+        return free and self.user is not None and owners.may_claim(self.scope, stream, self.user)
 
     def parent_id(self, id: str) -> str:
         """The id that a session has here, or will have once it is imported."""
@@ -122,7 +124,7 @@ def _import(importer: Importer, recording: Recording, origin: Origin, target: Ta
     if progress is None:
         return Imported(stream.id.id, format, 0, [ERASED], False)
     if (user := importer.user) and stream.version and stream.state.user != user:
-        stream.commit(lambda session: session.claim(user))
+        owners.claim(stream, user)
         raise Overtaken  # The claim may have taken in other writers' events.
     if obstacle := _obstacle(stream.state, progress):
         grew = any(is_new(moment, progress.versions) for moment in recording.moments())

@@ -162,7 +162,7 @@ def hand_off(
         return new
     if _is_taken(scope, id, old):
         raise SessionExists(f"Session {id} already exists. Hand off again, with another id.")
-    return sessions.load_for(scope, id, old.state.user)
+    return sessions.load_for(scope, id, old.state.user, confirm=True)
 
 
 def _is_taken(scope: Scope, id: str, old: Stream[Session]) -> bool:
