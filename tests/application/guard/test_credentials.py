@@ -60,6 +60,7 @@ def carriers(word="hunter", key=SECRET):
         {"extra_body": {"api_key_2": word, "password1": word, "tokenV2": word}},
         {"extra_body": {"s": {"args": ["-v", "--api-key", word, f"--token={word}", "--key", key]}}},
         {"extra_body": {"s": {"args": ["-e", f"GH={word}", "-H", f"X-Any: {word}"]}}},
+        {"extra_body": {"s": {"args": [f"--env=GH={word}", f"--header=X-Any: {word}"]}}},
         {"extra_body": {"s": {"args": [f"--db=mysql://u:{word}@h/d", f"API_KEY={word}"]}}},
         {"extra_body": {"s": {"header": [f"Authorization: Basic {word}"], "env": [f"GH={word}"]}}},
         {"extra_body": {"s": {"header": f"X-Any: {word}", "send": f"Authorization: {word}"}}},
@@ -256,7 +257,12 @@ SECRET_FIELD = {"password": {"type": "string", "default": "changeme"}, "token": 
         {"max_tokens": 9, "max_output_tokens": "inf", "tokens": 5, "spent_tokens": "120"},
         {"stop_tokens": ["</s>"], "settings": [{"name": "max_tokens", "value": "9"}]},
         {"args": ["--max-tokens", "9", "--no-auth", "--port", "80", "--key", "name", "a=b"]},
-        {"header": "Orders", "description": "Token: a piece of a word"},
+        {
+            "env": "prod:eu",
+            "h": "a=b",
+            "header": "Orders",
+            "description": "Token: a piece of a word",
+        },
         {"db": "postgresql://h:5432/d?user=a@b", "page": "https://a.test:8443/@acme"},
     ],
 )

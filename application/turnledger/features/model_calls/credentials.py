@@ -42,8 +42,9 @@ _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[^
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _SETTING = re.compile(r"(?P<name>[\w.-]+)(?:=|:(?!//)\s*)(?P<value>\S.*)", re.DOTALL)
 _COMMAND_LINES = ("args", "argv", "arguments", "command", "cmd", "flags")
-# Every setting that these give is private, whatever it is called. The letters are flags.
-_PRIVATE_SETTINGS = ("header", "env", "h", "e")
+# Every setting that these give is private, whatever it is called.
+_PRIVATE_SETTINGS = {"header": ":", "env": "="}
+_PRIVATE_FLAGS = {"header": "header", "h": "header", "env": "env", "e": "env"}
 
 _URL = re.compile(
     r"""(?P<scheme>(?P<web>(?i:https?|wss?)://) | (?:jdbc:)?[A-Za-z][\w+.-]{0,30}://)?
@@ -163,21 +164,24 @@ class Credentials:
         """What a flag or a setting with this name is given."""
         if not name.startswith("no_") and _is_credential(name, text, {}):
             return self._redacted(text)
-        return self._value(text, name if name in _PRIVATE_SETTINGS else "args", is_mcp=is_mcp)
+        return self._value(text, _PRIVATE_FLAGS.get(name, "args"), is_mcp=is_mcp)
 
     def _setting(self, text: str, under: str, *, is_mcp: bool) -> str:
         """`--name=value`, `NAME=value` or `Name: value`, where it cannot be prose."""
         if not (setting := _SETTING.fullmatch(text)):
             return text
         name, value, lead = _words(setting["name"]), setting["value"], text[: setting.start(2)]
-        if under in _PRIVATE_SETTINGS or name.endswith("authorization"):
+        if _PRIVATE_SETTINGS.get(under) == text[setting.end("name")] or name.endswith(
+            "authorization"
+        ):
             return lead + self._redacted(value)
         if not (under in _COMMAND_LINES or _is_flag(setting["name"])):
             return text
         if _is_credential(name, value, {}):
             return lead + self._redacted(value)
-        nests = name in _PRIVATE_SETTINGS or _LONE_URL.fullmatch(value) or _BEARER.fullmatch(value)
-        return lead + str(self._value(value, name, is_mcp=is_mcp)) if nests else text
+        below = "" if under in _PRIVATE_SETTINGS else _PRIVATE_FLAGS.get(name, "")
+        nests = below or _LONE_URL.fullmatch(value) or _BEARER.fullmatch(value)
+        return lead + str(self._value(value, below, is_mcp=is_mcp)) if nests else text
 
     def _redacted(self, secret: str) -> str:
         self._remember(secret)
