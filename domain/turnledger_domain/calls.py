@@ -37,10 +37,15 @@ class OpenCall(msgspec.Struct, frozen=True):
         return f"{self.name} ({self.id}) {since} and has no result, so it may have run"
 
 
+def how_to_decide(session_id: str, call_id: str) -> str:
+    command = shlex.join(["turnledger", "decide", session_id, call_id])
+    return f"Record the decision with decide(), or:  {command} --approve   (or --deny)"
+
+
 def explain_hold(session_id: str, calls: Sequence[OpenCall]) -> str:
     first = next((call for call in calls if call.state != "waiting"), None)
     if first is None:
-        way_out = f"Record the decision:  session.decide({calls[0].id!r}, approved=True or False)"
+        way_out = how_to_decide(session_id, calls[0].id)
     else:
         command = shlex.join(["turnledger", "resolve", session_id, first.id])
         way_out = f"Record what happened:  {command} --result TEXT   (or --unknown)"

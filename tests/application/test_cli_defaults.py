@@ -18,6 +18,7 @@ from turnledger_infrastructure.stores.sqlite.store import SqliteStore
 WRITING = [
     *("append ID x", "resolve ID --unknown", "compact ID", "fork ID", "archive ID"),
     *("remember ID x", "handoff ID", "end ID --no-writeback x", "recover ID --salvage"),
+    "decide ID c --approve",
     *("export ID", "export ID --record", "export ID --html", "erase ID --yes"),
 ]
 READING = ["show ID", "status ID", "calls ID", "diff ID --from 1", "search x --session ID"]
@@ -195,7 +196,18 @@ def test_a_tenant_in_use_costs_no_listing_and_a_quiet_one_gets_no_warning(
 
 def test_an_erasure_that_matches_nothing_says_which_tenants_it_left(cli, tenants):
     tenants.create("other")
-    assert "not searched: acme" in cli("erase", "--user", "alice", "--yes").err
+    for command in ("erase --user nobody --yes", "--tenant default erase --user alice --yes"):
+        ran = cli(*command.split())
+        assert ran.status == 0 and "not searched: acme" in ran.err
+
+
+@pytest.mark.parametrize("name", ["alice", "carol"])
+@pytest.mark.parametrize("flag", ["--yes", "--dry-run"])
+def test_erasing_a_user_who_is_only_in_another_tenant_fails(cli, tenants, name, flag):
+    tenants.create("stray")
+    tenants.for_tenant("acme").work("plan", user="carol").note("learnings", "Hers")
+    ran = cli("erase", "--user", name, flag)
+    assert (ran.status, ran.out) == (1, "") and "acme" in ran.err and "--tenant" in ran.err
 
 
 def test_an_anchor_is_of_one_tenant_and_finds_that_it_was_emptied(cli, tenants, path):
@@ -228,3 +240,18 @@ def test_a_result_answers_one_call_and_unknown_passes_over_one_that_waits(cli, o
     on_disk.session("s").decide("c", approved=True)
     assert resolved("--result", "Paid") == (0, [])
     assert resolved("--result", "Paid again") == (1, [])
+
+
+@pytest.mark.parametrize("words", ["--unknown", "--result Paid", "c --result Paid"])
+@pytest.mark.parametrize(("verdict", "left"), [("--approve", 1), ("--deny", 0)])
+def test_resolving_a_waiting_call_advises_a_command_that_works(cli, on_disk, words, verdict, left):
+    session = on_disk.create("s")
+    session.append(user("Pay"), assistant(tool_calls=[ToolCall("c", "pay")]))
+    session.request_approval("c")
+    ran = cli("resolve", "s", *words.split())
+    assert ran.status and "turnledger decide s c --approve" in ran.err
+    assert "session.decide" not in ran.err
+    assert cli("decide", "s", "c").status == 2
+    assert cli("decide", "s", "c", verdict).status == 0
+    states = [call.state for call in on_disk.session("s").open_calls]
+    assert len(states) == left and "waiting" not in states

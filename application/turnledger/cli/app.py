@@ -35,6 +35,7 @@ _PANELS = {
         "new": "write:new",
         "append": "write:append",
         "resolve": "write:resolve",
+        "decide": "write:decide",
         "compact": "write:compact",
         "fork": "write:fork",
         "archive": "write:archive",

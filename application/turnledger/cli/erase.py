@@ -14,6 +14,7 @@ from turnledger import (
     Ledger,
     ProjectionFailed,
     SessionNotFound,
+    SessionQuarantined,
     StoreError,
 )
 from turnledger.cli import options
@@ -50,6 +51,8 @@ def erase(
     # A tenant that has lost its heads looks empty, and still has text to erase.
     if (mistake := mistaken_tenant(ledger)) and not _finds_anything(ledger, selectors):
         raise InvalidArgument(f"Nothing was erased. {mistake}")
+    if user is not None and context.obj.named_tenant is None:
+        _require_here(ledger, user, selectors)
     if id is not None and was_erased(ledger, id):
         out.note(one_line(f"Session {id} was erased already."))
     elif id is not None:
@@ -79,6 +82,28 @@ def _finds_anything(ledger: Ledger, selectors: dict[str, Any]) -> bool:
         plan = ledger.erase(**selectors, dry_run=True)
         return bool(plan.parts or plan.unreadable)
     return False
+
+
+def _require_here(ledger: Ledger, user: str, selectors: dict[str, Any]) -> None:
+    """A user who is nowhere is no mistake: it is what a repeated erasure finds."""
+    others = [tenant for tenant in ledger.tenants() if tenant != ledger.tenant]
+    if not others or _finds_anything(ledger, selectors) or _has(ledger, user):
+        return
+    if homes := [tenant for tenant in others if _has(ledger.for_tenant(tenant), user)]:
+        raise InvalidArgument(
+            one_line(
+                f"Nothing was erased. Tenant {ledger.tenant} has no user {user}, but these "
+                f"tenants do: {out.listed(homes)}. Choose one with --tenant."
+            )
+        )
+
+
+def _has(ledger: Ledger, user: str) -> bool:
+    """An erasure's plan would walk the whole log for each tenant, so it is the last resort."""
+    try:
+        return bool(ledger.sessions(user=user, limit=1) or ledger.works(user=user))
+    except (ProjectionFailed, SessionQuarantined, StoreError):
+        return _finds_anything(ledger, {"user": user})
 
 
 def _note_other_tenants(ledger: Ledger) -> None:

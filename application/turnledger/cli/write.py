@@ -134,6 +134,21 @@ def _meant(session: SessionHandle, unknown: bool) -> list[tuple[str, str]]:
     return [(call.key, call.id) for call in calls]
 
 
+def decide(
+    context: typer.Context,
+    id: WholeId,
+    call: Annotated[str, typer.Argument(metavar="CALL", help="An id or key.")],
+    approve: Annotated[bool, typer.Option("--approve", help="The host may run it.")] = False,
+    deny: Annotated[bool, typer.Option("--deny", help="It must not run.")] = False,
+    reason: Annotated[str, typer.Option(help="The model is told why it was denied.")] = "",
+) -> None:
+    """Approve or deny a tool call. The first decision stands."""
+    if approve == deny:
+        raise typer.BadParameter("give either --approve or --deny")
+    open_session(context, id).decide(call, approved=approve, reason=reason)
+    note(one_line(f"{call}: {'approved' if approve else 'denied'}."))
+
+
 def compact(
     context: typer.Context,
     id: WholeId,

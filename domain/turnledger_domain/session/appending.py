@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from turnledger_domain.calls import explain_hold
+from turnledger_domain.calls import explain_hold, how_to_decide
 from turnledger_domain.errors import (
     CallConflict,
     CallNotFound,
@@ -90,7 +90,7 @@ def _undecided(session: SessionState, slot: Slot) -> CallConflict:
         )
     return CallConflict(
         f"{call} is waiting for approval, so it takes no result yet. "
-        f"Record the decision:  session.decide({slot.id!r}, approved=True or False)"
+        + how_to_decide(session.id, slot.id)
     )
 
 
