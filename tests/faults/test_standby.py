@@ -130,20 +130,21 @@ def test_a_duplicate_that_a_failover_has_lost_is_not_acknowledged(primary, stand
 def test_a_session_that_is_found_made_or_claimed_waits_for_the_standby(primary, standby, pool):
     with Ledger(primary.url) as ledger:
         ledger.create("nobodys"), ledger.create("hers", user="alice")
+        ledger.sessions()  # A claim reads the catalog, whose own writes would wait too.
         standby.stop()
         opens = [
+            lambda: ledger.session("nobodys", user="alice"),
             lambda: ledger.session("new", create=True),
             lambda: ledger.session("his", create=True, user="bob"),
-            lambda: ledger.session("nobodys", user="alice"),
         ]
         for write in opens:
             first = pool.submit(write)
             assert waits_for_the_standby(primary, first)
             primary.ask(f"SELECT pg_cancel_backend(pid) {WAITING}")
-            assert isinstance(first.exception(), StoreError)
+            assert isinstance(first.exception(30), StoreError)
         for user_named in (None, "alice"):  # These only read.
             pool.submit(ledger.session, "hers", user=user_named).result(30)
         retries = [pool.submit(write) for write in opens]
         assert waits_for_the_standby(primary, *retries)
         standby.start()
-        assert [retry.result().user for retry in retries] == [None, "bob", "alice"]
+        assert [retry.result(30).user for retry in retries] == ["alice", None, "bob"]
