@@ -53,7 +53,8 @@ class Feed(Protocol):
     @property
     def log_id(self) -> str: ...
 
-    def last_position(self) -> int: ...
+    def last_position(self, tenant: str | None = None) -> int:
+        """Of the log's last event, or of one tenant's. 0 if there is none."""
 
     def erasures(self) -> int:
         """A number that changes whenever an erasure begins or finishes."""
@@ -64,8 +65,11 @@ class Feed(Protocol):
     def cursor_at(self, position: int) -> Cursor | None:
         """None if the log has no event there."""
 
-    def read(self, after: int, limit: int) -> Batch | None:
-        """None at the end of the log."""
+    def read(self, after: int, limit: int, tenant: str | None = None) -> Batch | None:
+        """None at the end. With a `tenant`, the events, damage and cursor are that tenant's alone.
+
+        Positions are the whole log's either way, so `cursor_at` checks both kinds of cursor.
+        """
 
 
 class Embedder(Protocol):

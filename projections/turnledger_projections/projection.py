@@ -23,6 +23,9 @@ Reading: TypeAlias = Callable[[], AbstractContextManager[Connection]]
 
 
 class StreamFeed(Feed, Protocol):
+    def tenants(self) -> list[str]:
+        """Every tenant that has a stream. The journal of erasures is no tenant's."""
+
     def events_of(self, stream: StreamId, first: int, last: int) -> Iterator[Recorded]:
         """Those versions of one stream, verified, as they stand now."""
 

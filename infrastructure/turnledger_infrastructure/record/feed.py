@@ -1,9 +1,11 @@
-"""The log in its global order, verified a batch at a time."""
+"""The log in its global order, or one tenant's part of it, verified a batch at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
+
+from eventsourcing.persistence import Notification
 
 from turnledger_domain.erasure import ErasureBegun, Target
 from turnledger_domain.errors import SessionQuarantined
@@ -16,7 +18,15 @@ from turnledger_infrastructure.record.layout import Header, hash_of, header_or_n
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.reader import Reader, is_vouched_for
 from turnledger_infrastructure.record.verification import diagnose_own, fault_in, misfiled
-from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store, in_log_order
+from turnledger_infrastructure.stores.base import (
+    FIRST,
+    LAST,
+    Head,
+    Row,
+    Store,
+    in_log_order,
+    pages_of,
+)
 
 _Record = tuple[Row, Header | None, bytes]
 
@@ -26,6 +36,7 @@ _MOST_BYTES = 8 * 2**20
 class _Search(NamedTuple):
     """What was found when the log ended at `log_end`, and where its reader has since got to."""
 
+    tenant: str | None
     log_end: int
     problems: list[Problem]
     reader_at: int
@@ -45,8 +56,13 @@ class LogFeed:
     def log_id(self) -> str:
         return self._store.log_id
 
-    def last_position(self) -> int:
+    def last_position(self, tenant: str | None = None) -> int:
+        if tenant is not None:
+            return self._store.last_position_of(tenant)
         return self._store.max_notification_id() or 0
+
+    def tenants(self) -> list[str]:
+        return sorted(self._store.tenants())
 
     def erasures(self) -> int:
         head = self._store.head(ERASURES.name)
@@ -68,15 +84,15 @@ class LogFeed:
         found = self._store.select_notifications(position, 1, stop=position)
         return Cursor(found[0].id, hash_of(layout.split(found[0].state)[0])) if found else None
 
-    def read(self, after: int, limit: int) -> Batch | None:
+    def read(self, after: int, limit: int, tenant: str | None = None) -> Batch | None:
         by_stream: dict[str, list[_Record]] = defaultdict(list)
-        cursor, count, size = None, 0, 0
-        for found in in_log_order(self._store, after, count=limit):
+        cursor, size, gap = None, 0, False
+        for found, follows_gap in self._in_order(after, limit, tenant):
             stored, body = layout.split(found.state)
             row = (found.id, found.originator_version, found.topic, stored, body)
             cursor = Cursor(found.id, hash_of(stored))
             by_stream[str(found.originator_id)].append((row, header_or_none(stored), cursor.hash))
-            count, size = count + 1, size + len(found.state)
+            size, gap = size + len(found.state), gap or follows_gap
             if size >= _MOST_BYTES:
                 break
         if cursor is None:
@@ -94,12 +110,25 @@ class LogFeed:
                 for row, header, hash in records
                 if stream and header
             ]
-        damage += self._fallen_out(after, cursor, gap=cursor.position != after + count)
+        damage += self._fallen_out(tenant, after, cursor, gap=gap)
+        if tenant is not None:
+            damage = [each for each in damage if each.stream and each.stream.tenant == tenant]
         events.sort(key=attrgetter("position"))
         return Batch(events, damage, cursor)
 
     def events_of(self, stream: StreamId, first: int, last: int) -> Iterator[Recorded]:
         return self._reader.forward(stream, first, self._reader.tip(stream, last))
+
+    def _in_order(
+        self, after: int, limit: int, tenant: str | None
+    ) -> Iterator[tuple[Notification, bool]]:
+        """Each event, and whether one may have been lost near it."""
+        if tenant is None:
+            for due, found in enumerate(in_log_order(self._store, after, count=limit), after + 1):
+                yield found, found.id != due
+        else:
+            for page in pages_of(self._store, tenant, after, count=limit):
+                yield from ((found, page.lost) for found in page.events)
 
     def _sound_part(
         self, stream: StreamId | None, records: list[_Record]
@@ -114,22 +143,27 @@ class LogFeed:
                 sound += [] if problem and row[1] >= (problem.version or 0) else [record]
         return sound, problems
 
-    def _fallen_out(self, after: int, reached: Cursor, *, gap: bool) -> Sequence[Problem]:
+    def _fallen_out(
+        self, tenant: str | None, after: int, reached: Cursor, *, gap: bool
+    ) -> Sequence[Problem]:
         """A stream that has lost its first or last events from the order shows only as a gap.
 
         Finding those takes a look at every stream, so one look serves a reader for all its gaps.
         """
         search = self._search
-        if search and not (search.reader_at == after and reached.position <= search.log_end):
+        if search and not (
+            (search.tenant, search.reader_at) == (tenant, after)
+            and reached.position <= search.log_end
+        ):
             search = None
         if gap and not search:
-            search = _Search(self.last_position(), list(self._without_ends()), after)
+            search = _Search(tenant, self.last_position(), list(self._without_ends(tenant)), after)
         if search:
             self._search = search._replace(reader_at=reached.position)
         return search.problems if search and gap else ()
 
-    def _without_ends(self) -> Iterator[Problem]:
-        for name in self._store.streams():
+    def _without_ends(self, tenant: str | None) -> Iterator[Problem]:
+        for name in self._store.streams() if tenant is None else self._store.streams_of(tenant):
             ends = [
                 *self._store.read(name, FIRST, LAST, 1),
                 *self._store.read(name, FIRST, LAST, 1, desc=True),

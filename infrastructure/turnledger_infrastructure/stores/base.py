@@ -2,6 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
@@ -9,12 +12,16 @@ from uuid import UUID
 from eventsourcing.persistence import ApplicationRecorder, Notification, StoredEvent, Subscription
 
 from turnledger_domain.runs import Runs
-from turnledger_infrastructure.record.layout import join
+from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.record.layout import hash_of, join, split
 from turnledger_infrastructure.stores.views import Views
 
 FIRST, LAST = -(2**62), 2**62
 LAST_POSITION = 2**63 - 2
 _PAGE = 256
+
+OWNER_TOPICS = ("created", "forked", "turnledger.owned", "erased")
+"""The events whose bodies can name a stream's user. An index may note which they are, not whom."""
 
 Row: TypeAlias = tuple[int, int, str, bytes, bytes | None]
 """Position, version, topic, header and body. A plain tuple, as a load reads many thousands."""
@@ -37,10 +44,33 @@ class Advance(NamedTuple):
     head: Head
 
 
+class TenantPage(NamedTuple):
+    """Some of one tenant's events, in the log's order.
+
+    `lost` says that a position which was passed over may have held an event of the tenant's that is
+    gone. It only makes readers look closer, so a store that cannot tell leaves it false.
+    """
+
+    events: Sequence[Notification]
+    lost: bool = False
+
+
+class _Searched(NamedTuple):
+    """A tenant's last position, as found when the log ended at this position and header."""
+
+    found: int
+    end: int
+    hash: bytes
+
+
 class Store(ApplicationRecorder):
     """A failure other than a conflict is a `StoreError`, and never quotes a record.
 
     A store that cannot `blank` sets `erases` to false, and erasure is refused before it begins.
+
+    `tenants`, `streams_of`, `last_position_of` and `events_of` have defaults that read every
+    tenant's data. Override them from an index, and a tenant pays only for its own. A stream is a
+    tenant's if its name starts with `prefix_of(tenant)`.
     """
 
     schema_version = 1
@@ -80,6 +110,59 @@ class Store(ApplicationRecorder):
 
         A version that is missing, damaged or already blank is no error.
         """
+
+    def tenants(self) -> Sequence[str]:
+        """Every tenant that has a stream with a head, in any order."""
+        return list({tenant for name in self.streams() if (tenant := tenant_in(name))})
+
+    def streams_of(self, tenant: str, kind: str | None = None) -> Sequence[str]:
+        """The tenant's streams that have a head, perhaps of one kind, in any order."""
+        prefix = prefix_of(tenant, kind)
+        return [name for name in self.streams() if name.startswith(prefix)]
+
+    def last_position_of(self, tenant: str) -> int:
+        """The position of the tenant's last event, or 0. It covers every acknowledged commit."""
+        end = self.max_notification_id() or 0
+        hash, known = self._hash_at(end), self._searched.get(tenant)
+        if known is None or self._hash_at(known.end) != known.hash:
+            known = _Searched(0, 0, b"")
+        found, prefix, last, size = 0, prefix_of(tenant), end, _FIRST_ROWS
+        while last > known.end and not found:
+            first = max(last - size, known.end) + 1
+            page = self.select_notifications(first, size, stop=last)
+            found = max((n.id for n in page if str(n.originator_id).startswith(prefix)), default=0)
+            # An empty page is a gap, which may be of any size.
+            last, size = first - 1, _next_limit(size, map(_state_size, page)) if page else size * 2
+        self._searched[tenant] = _Searched(found or known.found, end, hash)
+        return found or known.found
+
+    def events_of(
+        self, tenant: str, after: int, limit: int, *, topics: Sequence[str] = ()
+    ) -> TenantPage:
+        """The tenant's first `limit` events past a position. Fewer means that there are no more.
+
+        As with `select_notifications`, no event may later appear before one that was given.
+        """
+        prefix, events, lost = prefix_of(tenant), list[Notification](), False
+        last = self.last_position_of(tenant)
+        for found in in_log_order(self, after, topics=topics) if after < last else ():
+            lost, after = lost or (not topics and found.id != after + 1), found.id
+            if str(found.originator_id).startswith(prefix):
+                events.append(found)
+            if len(events) == limit or after >= last:
+                break
+        return TenantPage(events, lost)
+
+    @cached_property
+    def _searched(self) -> dict[str, _Searched]:
+        return {}
+
+    def _hash_at(self, position: int) -> bytes:
+        found = self.select_notifications(position, 1, stop=position)
+        return hash_of(split(found[0].state)[0]) if found else b""
+
+    def reindex(self) -> None:
+        """Make the index of tenants afresh from the log, if it is kept apart and could be wrong."""
 
     def scrub(self, streams: Sequence[str]) -> None:
         """Remove the traces that `blank` left of these streams: journals, set-aside bytes."""
@@ -137,6 +220,19 @@ class Store(ApplicationRecorder):
         raise NotImplementedError("Readers poll select_notifications.")
 
 
+def prefix_of(tenant: str, kind: str | None = None) -> str:
+    """What the names of a tenant's streams start with. It ends in a slash."""
+    name = StreamId(tenant, kind or "", "").name
+    return name if kind else name[:-1]
+
+
+def tenant_in(name: str) -> str | None:
+    """The tenant that a stream's name, or a prefix of one, belongs to. The journal has none."""
+    first, slash, _ = name.partition("/")
+    stream = StreamId.parse(f"{first}//") if first and slash else None
+    return stream.tenant if stream else None
+
+
 def as_notification(
     position: int, stream: str, version: int, topic: str, header: bytes, body: bytes | None
 ) -> Notification:
@@ -173,8 +269,32 @@ def in_log_order(
         if len(page) < limit:
             return
         after, count = page[-1].id, count - len(page)
-        limit = min(_next_limit(limit, (len(found.state) for found in page)), count)
+        limit = min(_next_limit(limit, map(_state_size, page)), count)
         del page  # Or it would still be held while the next is read.
+
+
+def pages_of(
+    store: Store, tenant: str, after: int = 0, *, count: int = LAST, topics: Sequence[str] = ()
+) -> Iterator[TenantPage]:
+    limit = min(_FIRST_ROWS, count)
+    while limit:
+        page = store.events_of(tenant, after, limit, topics=topics)
+        yield page
+        if len(page.events) < limit:
+            return
+        after, count = page.events[-1].id, count - limit
+        limit = min(_next_limit(limit, map(_state_size, page.events)), count)
+        del page
+
+
+def in_tenant_order(
+    store: Store, tenant: str, after: int = 0, *, topics: Sequence[str] = ()
+) -> Iterator[Notification]:
+    return chain.from_iterable(map(itemgetter(0), pages_of(store, tenant, after, topics=topics)))
+
+
+def _state_size(found: Notification) -> int:
+    return len(found.state)
 
 
 def rows_of(store: Store, stream: str, first: int = FIRST, *, desc: bool = False) -> Iterator[Row]:
