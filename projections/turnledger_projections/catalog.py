@@ -13,6 +13,7 @@ from sqlalchemy import (
     Connection,
     Index,
     LargeBinary,
+    Select,
     exists,
     select,
     tuple_,
@@ -37,7 +38,14 @@ from turnledger_projections.columns import (
     of_sessions,
     row_limit,
 )
-from turnledger_projections.projection import BadRows, Erase, Projection, Reading, StreamFeed
+from turnledger_projections.projection import (
+    BadRows,
+    Erase,
+    Overtaken,
+    Projection,
+    Reading,
+    StreamFeed,
+)
 
 Status: TypeAlias = Literal[
     "active", "running", "interrupted", "waiting", "held", "archived", "damaged"
@@ -273,7 +281,8 @@ class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):
 
 class Catalog(Projection):
     name = "catalog"
-    version = 3
+    version = 4
+    per_tenant = True
 
     def __init__(self) -> None:
         self._sessions = self.table(
@@ -319,8 +328,8 @@ class Catalog(Projection):
         entries = {stream: _folded_again(feed, stream, old) for stream, old in stale.items()}
 
         def erase(connection: Connection, _: object) -> bool:
-            if self._reached(connection, erased) != stale:  # The view has moved meanwhile.
-                return False
+            if self._reached(connection, erased) != stale:
+                raise Overtaken
             for stream in _parents_first(entries):
                 self._inherit(connection, stream.tenant, entries[stream], entries)
             self._save(connection, entries)
@@ -384,10 +393,29 @@ class Catalog(Projection):
         return entry if entry.version or entry.damaged_at is not None else None
 
     def find(self, connection: Connection, query: CatalogQuery) -> list[Entry]:
+        few = self._labels.few_with(connection, query.tenant, query.labels)
+        return list(map(_decode, connection.scalars(self._newest(query, few))))
+
+    def at_a_glance(
+        self, query: CatalogQuery, glance: Callable[[Select[bytes]], list[bytes] | None]
+    ) -> list[Entry] | None:
+        """What `find` gives, if one statement can give it."""
+        if query.labels or (rows := glance(self._newest(query, None))) is None:
+            return None
+        try:
+            entries = list(map(_decode, rows))
+        except BadRows:
+            return None
+
+        def order(entry: Entry) -> tuple[int, str]:
+            return entry.position, StreamId(query.tenant, SESSION, entry.id, entry.generation).name
+
+        return sorted(entries, key=order, reverse=True)
+
+    def _newest(self, query: CatalogQuery, few: Sequence[str] | None) -> Select[bytes]:
         c = self._sessions.c
         where = self._labels.match(c.stream, query.tenant, query.labels)
         # With a rare label the tenant goes unsaid, or SQLite would read all its sessions.
-        few = self._labels.few_with(connection, query.tenant, query.labels)
         where.append(c.tenant == query.tenant if few is None else c.stream.in_(few))
         if query.user is not None:
             where.append(c.user == query.user)
@@ -403,7 +431,7 @@ class Catalog(Projection):
             last = StreamId(query.tenant, SESSION, query.before[1]).name
             where.append(tuple_(c.position, c.stream) < (query.before[0], last))
         newest = select(c.entry).where(*where).order_by(c.position.desc(), c.stream.desc())
-        return list(map(_decode, connection.scalars(newest.limit(row_limit(query.limit)))))
+        return newest.limit(row_limit(query.limit))
 
     def _has_status(self, query: CatalogQuery) -> ColumnElement[bool]:
         c, now = self._sessions.c, microseconds(query.now) if query.now else 0

@@ -7,20 +7,25 @@ from typing import Any
 
 import msgspec
 from sqlalchemy import (
+    JSON,
     BigInteger,
     Column,
     ColumnElement,
     Connection,
     Dialect,
-    Index,
     Integer,
-    PrimaryKeyConstraint,
+    LargeBinary,
     Table,
     Text,
     TypeDecorator,
     bindparam,
+    cast,
     exists,
+    func,
     literal,
+    or_,
+    select,
+    tuple_,
 )
 
 from turnledger_domain.events import Recorded
@@ -29,6 +34,7 @@ from turnledger_domain.streams import SESSION
 from turnledger_projections.projection import Projection
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_SHORT_LINEAGE = 16
 
 
 class _Escaped(TypeDecorator[str]):
@@ -89,6 +95,21 @@ def of_sessions(events: Sequence[Recorded]) -> list[Recorded]:
     return [event for event in events if event.stream.kind == SESSION]
 
 
+def in_history(
+    table: Table, version: str, lineage: Sequence[tuple[str, int]]
+) -> ColumnElement[bool]:
+    """Whether a row's `stream` is in the lineage, and its version no later than the last there."""
+    c = table.c
+    if len(lineage) <= _SHORT_LINEAGE:
+        return or_(*((c.stream == name) & (c[version] <= last) for name, last in lineage))
+    # A statement can have only so many conditions and parameters.
+    given = func.json_each(literal(dict(lineage), JSON)).table_valued("key", "value")
+    own, last = table.alias(), cast(cast(given.c.value, Text), BigInteger)
+    rows = select(own.c.stream, own.c[version]).select_from(given)
+    rows = rows.join(own, (own.c.stream == given.c.key) & (own.c[version] <= last))
+    return tuple_(c.stream, c[version]).in_(rows.correlate(None))
+
+
 def insert(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
     if rows:
         connection.execute(table.insert(), rows)
@@ -107,12 +128,10 @@ class LabelTable:
     def __init__(self, projection: Projection) -> None:
         self._table = projection.table(
             "labels",
-            Column("stream", AnyText),
-            Column("name", AnyText),
-            Column("value", AnyText, nullable=False),
+            Column("stream", AnyText, primary_key=True),
             # The longest stream and name together would not fit in a PostgreSQL index entry.
-            PrimaryKeyConstraint("stream", "name").ddl_if(dialect="sqlite"),
-            Index(None, "stream").ddl_if(dialect="postgresql"),
+            Column("name", LargeBinary, primary_key=True),
+            Column("value", AnyText, nullable=False),
             sqlite_with_rowid=False,
         )
 
@@ -125,7 +144,11 @@ class LabelTable:
     def change(
         self, connection: Connection, steps: Iterable[tuple[str, Mapping[str, str | None]]]
     ) -> None:
-        changes = {(stream, name): value for stream, step in steps for name, value in step.items()}
+        changes = {
+            (stream, digest("", name)): value
+            for stream, step in steps
+            for name, value in step.items()
+        }
         if changes:
             clear = self._table.delete().filter_by(stream=bindparam("s"), name=bindparam("n"))
             connection.execute(clear, [{"s": stream, "n": name} for stream, name in changes])
@@ -141,7 +164,9 @@ class LabelTable:
         c = self._table.c
         return [
             exists().where(
-                c.stream == stream, c.name == name, *([c.value == value] if value else [])
+                c.stream == stream,
+                c.name == digest("", name),
+                *([c.value == value] if value else []),
             )
             for name, value in labels.items()
         ]

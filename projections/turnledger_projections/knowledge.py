@@ -1,6 +1,6 @@
 """Every record of knowledge, by who may read it. They are consolidated when they are read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from sqlalchemy import (
@@ -11,7 +11,6 @@ from sqlalchemy import (
     Connection,
     Index,
     LargeBinary,
-    or_,
     select,
     true,
     union,
@@ -20,8 +19,8 @@ from sqlalchemy import (
 from turnledger_domain.events import Recorded
 from turnledger_domain.folds import Owned
 from turnledger_domain.memory.knowledge import Record, Remembered
-from turnledger_domain.ports import Problem
-from turnledger_domain.runs import Runs
+from turnledger_domain.ports import Batch, Problem
+from turnledger_domain.runs import Runs, includes
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import AnyText, digest, insert, of_sessions
@@ -32,7 +31,8 @@ _decoder = msgspec.json.Decoder(Record)
 
 class KnowledgeView(Projection):
     name = "knowledge"
-    version = 3
+    version = 4
+    per_tenant = True
     events = (Remembered, Owned, ContentErased)
 
     def __init__(self) -> None:
@@ -51,7 +51,8 @@ class KnowledgeView(Projection):
             Index(None, "tenant", "user", "supersedes"),
             Index(None, "tenant", "shared", "supersedes"),
             Index(None, "identity"),
-            Index(None, "key"),
+            Index(None, "key", "user"),
+            Index(None, "key", "shared"),
             Index(None, "stream"),
         )
 
@@ -112,8 +113,12 @@ class KnowledgeView(Projection):
     ) -> list[Record]:
         """Those of one user, or of sessions that have none, with the shared ones."""
         c = self._records.c
-        readable = true() if everyone else or_(c.user == user, c.shared)
-        return self._read(connection, (c.tenant == tenant) & readable)
+        ours = c.tenant == tenant
+        if everyone:
+            return self._read(connection, ours)
+        return self._read(
+            connection, self._any(ours & (c.user == user), ours & (c.shared == true()))
+        )
 
     def around(self, connection: Connection, tenant: str, new: Remembered) -> list[Record]:
         """Enough to consolidate one more: its repeats, its rivals, and all that supersede."""
@@ -122,16 +127,18 @@ class KnowledgeView(Projection):
         # A repeat need not give the key again.
         keys = {*connection.scalars(select(c.key).where(same).distinct())} - {None}
         keys |= {digest(tenant, new.key)} if new.key else set()
-        rivals = select(c.identity).where(c.key.in_(keys))
-        superseding = (c.tenant == tenant) & (c.supersedes == true())
-        wanted = (
-            same,
-            c.identity.in_(rivals) & or_(c.user == new.user, c.shared),
-            superseding & (c.user == new.user),
-            superseding & (c.shared == true()),
+        mine, shared, keyed = c.user == new.user, c.shared == true(), c.key.in_(keys)
+        rivals = union(
+            *(select(c.identity).where(keyed & w).correlate(None) for w in (mine, shared))
         )
-        positions = union(*(select(c.position).where(each).correlate(None) for each in wanted))
-        return self._read(connection, c.position.in_(positions))
+        superseding = (c.tenant == tenant) & (c.supersedes == true())
+        wanted = same, c.identity.in_(rivals), superseding & mine, superseding & shared
+        return self._read(connection, self._any(*wanted))
+
+    def _any(self, *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+        """Unlike OR, this has each looked up in its own index."""
+        at = self._records.c.position
+        return at.in_(union(*(select(at).where(each).correlate(None) for each in conditions)))
 
     def _read(self, connection: Connection, where: ColumnElement[bool]) -> list[Record]:
         c = self._records.c
@@ -140,3 +147,24 @@ class KnowledgeView(Projection):
             return list(map(_decoder.decode, rows))
         except (ValueError, TypeError):
             raise BadRows("The knowledge view has a row that cannot be read. Rebuild it.") from None
+
+
+def brought_up_to_date(
+    records: Iterable[Record], erased: Mapping[StreamId, Runs], batches: Iterable[Batch]
+) -> list[Record]:
+    """What the view would hold after that erasure and those batches."""
+    found = [r for r in records if not includes(erased.get(r.stream, ()), r.version)]
+    owners, stops = dict[StreamId, str](), dict[StreamId | None, int]()
+    for batch in batches:
+        for problem in batch.damage:
+            stops.setdefault(problem.stream, problem.version or 0)
+        for event in of_sessions(batch.events):
+            if isinstance(data := event.data, Remembered):
+                found.append(Record(event.stream, event.version, event.time, data))
+            elif isinstance(data, Owned | ContentErased) and data.user:
+                owners.setdefault(event.stream, data.user)
+    return [
+        r._replace(data=msgspec.structs.replace(r.data, user=r.data.user or owners.get(r.stream)))
+        for r in found
+        if r.version < stops.get(r.stream, r.version + 1)
+    ]

@@ -11,7 +11,7 @@ from sqlalchemy.schema import SchemaItem
 
 from turnledger_domain.errors import StoreError
 from turnledger_domain.events import Event, Recorded
-from turnledger_domain.ports import Feed, Problem
+from turnledger_domain.ports import Cursor, Feed, Problem
 from turnledger_domain.runs import Runs
 from turnledger_domain.streams import StreamId
 
@@ -26,6 +26,9 @@ class StreamFeed(Feed, Protocol):
     def tenants(self) -> list[str]:
         """Every tenant that has a stream. The journal of erasures is no tenant's."""
 
+    def ends_at(self, cursor: Cursor, tenant: str) -> bool:
+        """Whether the tenant's last event is the cursor's, asked in one read."""
+
     def events_of(self, stream: StreamId, first: int, last: int) -> Iterator[Recorded]:
         """Those versions of one stream, verified, as they stand now."""
 
@@ -34,16 +37,24 @@ class BadRows(StoreError):
     """Raised by a view that finds its own rows damaged, to have itself rebuilt."""
 
 
+class Overtaken(Exception):
+    """Raised by a view whose rows have changed since it prepared an erasure, to prepare again."""
+
+
 class Projection(ABC):
     """Turns the events of every tenant into rows, and keeps no state anywhere else.
 
     Raise `version` when the tables or the logic change: the new view is built beside the old one.
     Name your own event types in `events`. The core types are always known.
+
+    With `per_tenant`, a query catches up only its own tenant. Each tenant's events still come in
+    order, but two tenants' may come in any order or at once, so no row may depend on both.
     """
 
     name: ClassVar[str]
     version: ClassVar[int] = 1
     events: ClassVar[Sequence[type[Event]]] = ()
+    per_tenant: ClassVar[bool] = False
 
     @cached_property
     def metadata(self) -> MetaData:
@@ -78,6 +89,10 @@ class Projection(ABC):
     ) -> Erase:
         """Read what an erasure needs from the log, which no view's transaction may do."""
         return self.erase
+
+    def _stand_in(self, name: str) -> "Projection | None":
+        """What can erase from the view of that name, which a ledger with other options keeps."""
+        return None
 
     def mark_damaged(self, connection: Connection, problem: Problem) -> None:  # noqa: B027
         """Hear that a stream is damaged. Its events from that version on will not be sent."""

@@ -19,7 +19,7 @@ from turnledger_domain.session.events import (
     Rewritten,
 )
 from turnledger_domain.streams import StreamId
-from turnledger_projections.columns import AnyText, insert, of_sessions, row_limit
+from turnledger_projections.columns import AnyText, in_history, insert, of_sessions, row_limit
 from turnledger_projections.projection import Projection
 
 
@@ -32,7 +32,8 @@ class Line(NamedTuple):
 
 class Transcript(Projection):
     name = "transcript"
-    version = 3
+    version = 4
+    per_tenant = True
 
     def __init__(self) -> None:
         self._lines = self.table(
@@ -102,7 +103,15 @@ class Transcript(Projection):
         c, backwards = self._lines.c, versions.step < 0
         low, high = sorted((versions[0], versions[-1]))
         hashes: dict[int, bytes] = {}
-        for stream, last in reversed(lineage) if backwards else lineage:
+        befores = [0, *(last for _, last in lineage)]
+        holding = [
+            (stream, last)
+            for (stream, last), before in zip(lineage, befores, strict=False)
+            if last >= low and before < high
+        ]
+        for stream, last in reversed(holding) if backwards else holding:
+            if len(hashes) == limit:
+                break
             query = select(c.version, c.hash).where(
                 c.stream == stream, c.version.between(low, min(high, last))
             )
@@ -119,16 +128,14 @@ class Transcript(Projection):
     ) -> tuple[dict[int, int | None], dict[int, int]]:
         r, c = self._replaced.c, self._clipped.c
         replaced_by: dict[int, int | None] = {}
-        clipped_by: dict[int, int] = {}
-        for stream, last in lineage:
-            edits = select(r.first, r.last, r.by, r.undone).where(
-                r.stream == stream, r.last >= low, r.first <= high, r.by <= last
-            )
-            for first, end, by, undone in connection.execute(edits.order_by(r.by)):
-                versions = range(max(first, low), min(end, high) + 1)
-                replaced_by.update(dict.fromkeys(versions, None if undone else by))
-            clips = select(c.version, c.by).where(
-                c.stream == stream, c.version.between(low, high), c.by <= last
-            )
-            clipped_by.update(connection.execute(clips.order_by(c.version, c.by)).all())
-        return replaced_by, clipped_by
+        later = [(stream, last) for stream, last in lineage if last >= low]
+        edits = select(r.first, r.last, r.by, r.undone).where(
+            in_history(self._replaced, "by", later), r.last >= low, r.first <= high
+        )
+        for first, end, by, undone in connection.execute(edits.order_by(r.by)):
+            versions = range(max(first, low), min(end, high) + 1)
+            replaced_by.update(dict.fromkeys(versions, None if undone else by))
+        clips = select(c.version, c.by).where(
+            in_history(self._clipped, "by", later), c.version.between(low, high)
+        )
+        return replaced_by, dict(connection.execute(clips.order_by(c.version, c.by)).all())

@@ -110,10 +110,10 @@ def test_prefixes_do_not_depend_on_the_databases_collation(postgres_server):
     "harm",
     [
         "DROP SCHEMA {schema} CASCADE",
-        "DROP TABLE turnledger_view_memory_v3_terms",
+        "DROP TABLE turnledger_view_memory_v5_terms",
         "DROP TABLE turnledger_view_runner_v1_positions",
-        "ALTER TABLE turnledger_view_transcript_v3_lines DROP COLUMN hash",
-        "UPDATE turnledger_view_catalog_v2_sessions SET entry = 'x'",
+        "ALTER TABLE turnledger_view_transcript_v4_lines DROP COLUMN hash",
+        "UPDATE turnledger_view_catalog_v4_sessions SET entry = 'x'",
     ],
 )
 @pytest.mark.usefixtures("as_if_many")

@@ -86,15 +86,15 @@ def overwrite(file, offset):
         lambda views: views.write_bytes(b"not a database" * 999),
         lambda views: views.write_bytes(views.read_bytes()[:20_000]),
         lambda views: overwrite(views, 8192 * 6),
-        lambda views: sql(views, "DROP TABLE turnledger_view_catalog_v2_sessions"),
-        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v3_terms"),
-        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v3_terms_data"),
+        lambda views: sql(views, "DROP TABLE turnledger_view_catalog_v4_sessions"),
+        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v5_terms"),
+        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v5_terms_data"),
         lambda views: sql(views, "DROP TABLE turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "DELETE FROM turnledger_view_runner_v1_positions"),
-        lambda views: sql(views, "UPDATE turnledger_view_catalog_v2_sessions SET entry = x'00'"),
-        lambda views: sql(views, "UPDATE turnledger_view_transcript_v3_lines SET hash = x'00'"),
+        lambda views: sql(views, "UPDATE turnledger_view_catalog_v4_sessions SET entry = x'00'"),
+        lambda views: sql(views, "UPDATE turnledger_view_transcript_v4_lines SET hash = x'00'"),
         lambda views: sql(
-            views, "UPDATE turnledger_view_memory_v3_passages SET version = version + 1"
+            views, "UPDATE turnledger_view_memory_v5_passages SET version = version + 1"
         ),
     ],
 )
@@ -195,9 +195,9 @@ def test_a_batch_read_before_a_purge_is_not_applied_after_it(durable_url, monkey
         feed, reads = ledger._scope.log.feed, []
         read = feed.read
 
-        def read_and_be_overtaken(after, limit):
+        def read_and_be_overtaken(after, *more):
             reads.append(after)
-            batch = read(after, limit)
+            batch = read(after, *more)
             if len(reads) == 1:
                 runner, catalog = other._scope.runner, other._scope.runner.named("catalog")
                 runner.purge()

@@ -19,7 +19,7 @@ from turnledger.api.async_handles import (
 from turnledger.api.diff import Diff
 from turnledger.api.ledger import Ledger
 from turnledger.core.features import Feature
-from turnledger.core.steps import awaited, awaited_as, in_thread
+from turnledger.core.steps import awaited, awaited_as, in_lane, in_thread, queried
 from turnledger.operations.copy import Copied
 from turnledger.queries.events import Tail, cursor_from
 from turnledger_domain.errors import InvalidArgument, SessionHeld, closed
@@ -126,24 +126,24 @@ class AsyncLedger:
     events = awaited(Ledger.events)
     event = awaited(Ledger.event)
     caption = awaited(Ledger.caption)
-    sessions = awaited(Ledger.sessions)
-    info = awaited(Ledger.info)
-    transcript = awaited(Ledger.transcript)
-    markdown = awaited(Ledger.markdown)
-    html = awaited(Ledger.html)
-    search = awaited(Ledger.search)
-    knowledge = awaited(Ledger.knowledge)
-    briefing = awaited(Ledger.briefing)
-    notes = awaited(Ledger.notes)
+    sessions = queried(Ledger.sessions)
+    info = queried(Ledger.info)
+    transcript = queried(Ledger.transcript)
+    markdown = queried(Ledger.markdown)
+    html = queried(Ledger.html)
+    search = queried(Ledger.search)
+    knowledge = queried(Ledger.knowledge)
+    briefing = queried(Ledger.briefing)
+    notes = queried(Ledger.notes)
     import_file = awaited(Ledger.import_file)
-    verify = awaited(Ledger.verify)
-    recover = awaited(Ledger.recover)
-    erase = awaited(Ledger.erase)
-    rebuild = awaited(Ledger.rebuild)
-    views = awaited(Ledger.views)
-    project = awaited(Ledger.project)
-    migrate = awaited(Ledger.migrate)
-    health = awaited(Ledger.health)
+    verify = queried(Ledger.verify)
+    recover = queried(Ledger.recover)
+    erase = queried(Ledger.erase)
+    rebuild = queried(Ledger.rebuild)
+    views = queried(Ledger.views)
+    project = queried(Ledger.project)
+    migrate = queried(Ledger.migrate)
+    health = queried(Ledger.health)
     aggregates = awaited(Ledger.aggregates)
     work = awaited_as(AsyncWorkHandle, Ledger.work)
     works = awaited(Ledger.works)
@@ -157,7 +157,10 @@ class AsyncLedger:
     async def query(
         self, projection: Projection, read: Callable[[Connection], R], *, catch_up: bool = True
     ) -> R:
-        return await self._run(lambda ledger: ledger.query(projection, read, catch_up=catch_up))
+        lane = f"query {getattr(projection, 'name', '')}"
+        return await self._query(
+            lane, lambda ledger: ledger.query(projection, read, catch_up=catch_up)
+        )
 
     async def aggregate(
         self, aggregate: type[A], id: str, *, user: str | None = None
@@ -212,6 +215,10 @@ class AsyncLedger:
         except SessionHeld as held:
             held.session = held.session and AsyncSessionHandle(held.session)
             raise
+
+    async def _query(self, kind: str, work: Callable[[Ledger], R]) -> R:
+        """One tenant's waiting searches hold up neither its lists nor another tenant's searches."""
+        return await in_lane((self._opened, self.tenant, kind), lambda: work(self._sync()))
 
     def _sync(self) -> Ledger:
         ledger, names = self._opened.get().for_tenant(self.tenant), self._names

@@ -18,6 +18,7 @@ from turnledger_infrastructure.record.layout import header_or_none, split
 from turnledger_infrastructure.record.ownership import opens_with_user, owner_of
 from turnledger_infrastructure.record.verification import diagnose_own
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Store, in_log_order
+from turnledger_projections.runner.access import waiting_at_most
 
 _MOST_TRIES = 1000
 
@@ -174,7 +175,8 @@ def settle(scope: Scope) -> int:
 def finish_on_open(scope: Scope) -> None:
     """A reader that may not write must still be able to open the store."""
     try:
-        finish(scope)
+        with waiting_at_most(1):
+            finish(scope)
     except LedgerError as error:
         log.warning("erasure_unfinished", detail=f"An erasure is still unfinished. {error}")
 

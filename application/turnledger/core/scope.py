@@ -25,6 +25,7 @@ from turnledger_infrastructure.record.reader import Reader
 from turnledger_infrastructure.record.registry import Registry
 from turnledger_infrastructure.record.writer import Writer
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Store
+from turnledger_projections.runner.access import waiting_at_most
 from turnledger_projections.runner.runner import Runner
 
 
@@ -54,7 +55,7 @@ class Scope:
 
     @property
     def runner(self) -> Runner:
-        return self.log.runner()
+        return self.log.runner().for_tenant(self.tenant)
 
     def now(self) -> datetime:
         return checked_time(self.log.clock(), "What the clock returns")
@@ -144,4 +145,5 @@ class Scope:
     def report(self, stream: StreamId, error: SessionQuarantined) -> None:
         """Let the views show damage that lies behind their positions."""
         log.warning("quarantined", tenant=self.tenant, session=stream.id, version=error.version)
-        self.runner.mark_damaged([Problem(stream, error.version, error.reason)])
+        with waiting_at_most(1):
+            self.runner.mark_damaged([Problem(stream, error.version, error.reason)])

@@ -5,18 +5,23 @@ in the error. The core thus never calls a model, and holds no lock while one is 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Hashable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
 from contextvars import copy_context
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from inspect import isawaitable, iscoroutine, iscoroutinefunction, unwrap
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
-from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.errors import InvalidArgument, StoreError
 
 R = TypeVar("R")
 P = ParamSpec("P")
 W = TypeVar("W")
+
+_QUERY_THREADS, _IN_ONE_LANE = 64, 8
 
 
 class Outside(NamedTuple):
@@ -98,7 +103,47 @@ async def in_thread(work: Callable[[], R]) -> R:
 
     Whoever cancels therefore finds the commit whole or absent, and never still in flight.
     """
-    running = asyncio.get_running_loop().run_in_executor(None, copy_context().run, work)
+    return await _to_its_end(work, None)
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self.places, self.timeouts = asyncio.Semaphore(_IN_ONE_LANE), 0
+
+
+_lanes = WeakValueDictionary[Hashable, _Lane]()
+
+
+async def in_lane(lane: Hashable, work: Callable[[], R]) -> R:
+    """For work that may wait for a view. It takes none of the threads that commands run in.
+
+    Only a few of one lane run at once, and the rest wait without a thread. If one gives up on a
+    busy store, so do those in line behind it, or their waits would add up.
+    """
+    line = _lanes.setdefault((asyncio.get_running_loop(), lane), _Lane())
+    timeouts = line.timeouts
+    async with line.places:
+        if line.timeouts != timeouts:
+            raise StoreError(
+                "The store or its views were too busy for an earlier call, so this one was not "
+                "begun. Try again.",
+                retryable=True,
+            )
+        try:
+            return await _to_its_end(work, _query_threads(os.getpid()))
+        except StoreError as error:
+            line.timeouts += error.retryable
+            raise
+
+
+@cache
+def _query_threads(process: int) -> Executor:
+    """A forked child has none of its parent's threads, so each process makes its own."""
+    return ThreadPoolExecutor(_QUERY_THREADS, "turnledger-query")
+
+
+async def _to_its_end(work: Callable[[], R], threads: Executor | None) -> R:
+    running = asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
@@ -115,6 +160,21 @@ def awaited(
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
     """For a class whose `_run` hands the synchronous object to a function, in a thread."""
     return awaited_as(lambda result: result, method)
+
+
+def queried(
+    method: Callable[Concatenate[Any, P], R],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
+    """As `awaited`, for a class whose `_query` runs a function in the lane of that name."""
+
+    @wraps(method)
+    async def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> R:
+        result: R = await self._query(
+            method.__name__, lambda inner: method(inner, *arguments, **options)
+        )
+        return result
+
+    return call
 
 
 def awaited_as(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
+from functools import partial
 from typing import get_args
 from urllib.parse import quote, unquote
 
@@ -41,7 +42,9 @@ def sessions(
     if not possible:
         return Page()
     view = scope.runner.view(Catalog)
-    found = view.query(lambda db: view.projection.find(db, query), catch_up=catch_up)
+    found = view.projection.at_a_glance(query, partial(view.runner.glance, view.projection))
+    if found is None:
+        found = view.query(lambda db: view.projection.find(db, query), catch_up=catch_up)
     page = found[:limit]
     following = f"{page[-1].position}.{quote(page[-1].id)}" if len(found) > len(page) else None
     return Page((entry.info(scope.now) for entry in page), following)

@@ -33,5 +33,5 @@ def rebuilding_once(scope: Scope, projection: Projection, answer: Callable[[], T
         log.warning(
             "view_disagrees_with_log", view=projection.name, detail="Rebuilding a bad view."
         )
-        scope.runner.rebuild(projection)
+        scope.runner.forget(projection)
         return answer()

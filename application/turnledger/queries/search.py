@@ -33,6 +33,8 @@ from turnledger_projections.search.ranking import rank
 if TYPE_CHECKING:
     from turnledger_projections.search.vector_index import VectorIndex
 
+_LONGEST_QUERY = 250_000
+
 
 class Hit(msgspec.Struct, frozen=True):
     """A message or a fact that matched. A higher `score` is a better match, within one search.
@@ -60,8 +62,8 @@ def read_hit(scope: Scope, query: SearchQuery, pointer: Pointer, score: float) -
         return None
     text, role, time = passage.text, passage.role, passage.time
     if role == FACT and not scope.sees(stream):  # Sharing a fact does not share its source.
-        return Hit("", 0, score, text, snippet(text, query.text), role, time)
-    return Hit(stream.id, event.version, score, text, snippet(text, query.text), role, time)
+        return Hit("", 0, score, text, snippet(text, query.phrases), role, time)
+    return Hit(stream.id, event.version, score, text, snippet(text, query.phrases), role, time)
 
 
 def widened(scope: Scope, query: SearchQuery, pointer: Pointer, hit: Hit, count: int) -> Hit:
@@ -143,6 +145,12 @@ def search(
     neighbours: int = 0,
     catch_up: bool = True,
 ) -> list[Hit]:
+    if isinstance(text, str) and len(text) > _LONGEST_QUERY:
+        raise InvalidArgument(
+            f"A query has up to {_LONGEST_QUERY:,} characters, not {len(text):,}. "
+            "Search for a part of it."
+        )
+    text = values.checked_text(text, "query")
     user, possible = scope.user_filter(user)
     lineage, wanted = None, values.checked_labels(labels)
     if session_id is not None:
@@ -153,7 +161,7 @@ def search(
         has = (name in held and value in ("", held[name]) for name, value in wanted.items())
         possible, wanted = possible and all(has), {}
     query = SearchQuery(
-        text=values.checked_text(text, "query"),
+        text=text,
         tenant=scope.tenant,
         limit=values.checked_count(limit, "limit", least=1),
         user=user,

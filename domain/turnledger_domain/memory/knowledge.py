@@ -171,13 +171,15 @@ def _flag_conflicts(live: Iterable[Entry]) -> None:
         if (data := entry._latest("key").data).key:
             keyed[data.key].append((entry, data, _normal(data.text)))
     for rivals in keyed.values():
+        # Each user's own meet only each other and the shared ones, however many users there are.
+        shared, private = list[int](), defaultdict[str | None, list[int]](list)
+        for index, (_, data, _) in enumerate(rivals):
+            (shared if data.shared else private[data.user]).append(index)
         for entry, ours, our_text in rivals:
-            entry.conflicts = [
-                other
-                for other, theirs, their_text in rivals
-                if our_text != their_text
-                and (ours.shared or theirs.shared or ours.user == theirs.user)
-            ]
+            met = (
+                rivals if ours.shared else [rivals[i] for i in sorted(shared + private[ours.user])]
+            )
+            entry.conflicts = [other for other, _, their_text in met if our_text != their_text]
 
 
 def _normal(text: str) -> str:

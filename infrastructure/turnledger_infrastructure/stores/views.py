@@ -1,7 +1,8 @@
 """What the projection runner needs of a database."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from sqlalchemy import Connection
@@ -22,10 +23,19 @@ class Views(ABC):
         self._closed = False
 
     @abstractmethod
-    def connect(self) -> AbstractContextManager[Connection]:
-        """With the execution option `reading`, a transaction sees one snapshot and never waits."""
+    def connect(self, wait: float | None = None) -> AbstractContextManager[Connection]:
+        """With the execution option `reading`, a transaction sees one snapshot and never waits.
 
-    def new_lock(self) -> AbstractContextManager[None]:
+        Any other waits for its lock up to `wait` seconds, or else the database's own limit.
+        """
+
+    @contextmanager
+    def glance(self) -> Iterator[Connection]:
+        """For one reading statement, which is all that is sent."""
+        with self.connect() as connection:
+            yield connection.execution_options(reading=True)
+
+    def new_lock(self) -> forks.ForkSafeLock:
         return forks.ForkSafeLock()
 
     @abstractmethod

@@ -2,11 +2,14 @@
 
 The log is never read inside a view's transaction: behind a pooler, those waiting for the view could
 hold every connection. So each step reads first, and is dropped if the view has moved meanwhile.
+
+A view that is kept per tenant is fed either one tenant's events or the whole log's. Both move the
+same cursor of each tenant, so an event counts once whichever way it comes.
 """
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import suppress
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -15,43 +18,71 @@ from sqlalchemy.exc import DBAPIError
 from turnledger_domain.erasure import versions_by_stream
 from turnledger_domain.errors import ProjectionFailed
 from turnledger_domain.events import Recorded, UnknownEvent
-from turnledger_domain.ports import Batch, Logger, Problem
+from turnledger_domain.ports import Batch, Cursor, Logger, Problem
 from turnledger_domain.runs import Runs
 from turnledger_domain.streams import StreamId
-from turnledger_projections.projection import Apply, Erase, Projection, StreamFeed
+from turnledger_projections.projection import Apply, Erase, Overtaken, Projection, StreamFeed
 from turnledger_projections.runner import positions
 from turnledger_projections.runner.access import ViewAccess
-from turnledger_projections.runner.positions import Position
+from turnledger_projections.runner.positions import Position, Progress
 
 T = TypeVar("T")
 
 _BATCH = 500
+# So many tenants do not fail on their own events. The projection or its embedder is broken.
+_MOST_FAILURES_IN_A_ROW = 10
 
 
 class Builder:
     def __init__(self, feed: StreamFeed, views: ViewAccess, log: Logger) -> None:
         self._feed, self._views, self._log = feed, views, log
-        # Threads take turns, or each would decode the same batch and all but one in vain.
-        self._turns = defaultdict[str, AbstractContextManager[None]](views.new_lock)
 
-    def catch_up(self, projection: Projection) -> int:
-        """Return the position reached."""
-        target = self._feed.last_position()
+    def catch_up(self, projection: Projection, tenant: str | None = None) -> int:
+        """Read one tenant's events, or the whole log. Return the position reached."""
+        target = self._feed.last_position(tenant)
         while True:
-            with self._turns[projection.name]:
-                at = self._position(projection)
-                if at is None or not self.holds(at):
-                    if not self.erase(projection):
-                        self._reset(projection, at, even_if_moved=False)
-                elif at.built and at.cursor.position >= target:
+            with self._views.turn(projection, tenant):
+                with self._views.reading() as connection:
+                    # A log that was set back has given other tenants' positions to new events.
+                    whole = positions.furthest(connection, projection)
+                    at = positions.read(connection, projection, tenant)
+                if at is None or whole is None or not self.holds(whole):
+                    if not self.erase(projection, whole):
+                        self._reset(projection, whole, even_if_moved=False)
+                elif at.cursor != whole.cursor and self.doubt(at):
+                    self._reset(projection, whole._replace(cursor=at.cursor), even_if_moved=False)
+                elif at.cursor.position >= target and (at.built or tenant is not None):
                     return at.cursor.position
                 else:
-                    batch = self._feed.read(at.cursor.position, _BATCH)
-                    if (reached := self._advance(projection, at, batch, target)) is not None:
+                    batch = self._feed.read(at.cursor.position, _BATCH, tenant)
+                    reached = self._advance(projection, tenant, at, batch, target)
+                    if reached is not None:
                         return reached
 
+    def catch_up_all(self, projection: Projection) -> None:
+        """A tenant on whose events the view fails holds up no other."""
+        if projection.per_tenant:
+            with suppress(ProjectionFailed):
+                self.catch_up(projection)
+                return
+            self._catch_up_each(projection)
+        self.catch_up(projection)
+
+    def _catch_up_each(self, projection: Projection) -> None:
+        failure, in_a_row = None, 0
+        for tenant in self._feed.tenants():
+            try:
+                self.catch_up(projection, tenant)
+                in_a_row = 0
+            except ProjectionFailed as error:
+                failure, in_a_row = failure or error, in_a_row + 1
+            if in_a_row == _MOST_FAILURES_IN_A_ROW:
+                break
+        if failure:
+            raise failure
+
     def restart(self, projection: Projection) -> None:
-        self._reset(projection, self._position(projection), even_if_moved=True)
+        self._reset(projection, self.furthest(projection), even_if_moved=True)
 
     def advance_together(self, projections: Sequence[Projection]) -> dict[str, ProjectionFailed]:
         """Feed views that have just started over from one reading of the log.
@@ -69,27 +100,34 @@ class Builder:
             batch = self._feed.read(after, _BATCH)
             for projection, at in in_step:
                 try:
-                    with self._turns[projection.name]:
-                        self._advance(projection, at, batch, target)
+                    with self._views.turn(projection, None):
+                        self._advance(projection, None, at, batch, target)
                 except ProjectionFailed as failure:
                     failures[projection.name] = failure
             after = batch.cursor.position if batch else target
         return failures
 
-    def erase(self, projection: Projection) -> bool:
-        """Have the view remove what was erased since it last did. False if it must start over."""
-        while True:
-            # The count comes first, so that it never vouches for targets that were not read.
-            at, erasures = self._position(projection), self._feed.erasures()
-            targets = at and not self.doubt(at) and self._feed.targets_since(at.erasures)
-            if not at or not targets:
+    def erase(self, projection: Projection, at: Position | None) -> bool:
+        """Have the view remove what was erased since it last did. False if it must start over.
+
+        `at` is its furthest position. Whoever gets there first does the work for all.
+        """
+        # The count comes before the targets, so that it never vouches for any that were not read.
+        erasures = self._feed.erasures()
+        while at and not self.doubt(at):
+            if at.erasures == erasures:
+                return True
+            if (targets := self._feed.targets_since(at.erasures)) is None:
                 return False
             erased = versions_by_stream(targets)
             erase = _prepared(projection._prepare_erasure, erased, self._views.reading, self._feed)
-            with self._views.writing(projection) as connection:
+            with self._views.writing(projection) as connection, suppress(Overtaken):
                 now = positions.read(connection, projection)
                 if now and now.build == at.build:
-                    return self._erase(connection, projection, erase, erased, erasures)
+                    done = now._replace(erasures=erasures)
+                    return self._erase(connection, projection, erase, erased, done)
+            at, erasures = self.furthest(projection), self._feed.erasures()
+        return False
 
     def _erase(
         self,
@@ -97,7 +135,7 @@ class Builder:
         projection: Projection,
         erase: Erase,
         erased: Mapping[StreamId, Runs],
-        erasures: int,
+        done: Position,
     ) -> bool:
         # Blanking a tampered body makes its stream sound again, which only a rebuild finds out.
         stops = positions.damaged(connection, projection)
@@ -108,9 +146,11 @@ class Builder:
                 if erase(connection, erased) is not True:
                     return False
         except Exception as error:  # Starting over erases just as well, and cannot be refused.
+            if isinstance(error, Overtaken) or self._views.is_passing(error):
+                raise
             self._log.warning("projection_failed", view=projection.name, error=type(error).__name__)
             return False
-        positions.save_erasure(connection, projection, erasures)
+        positions.save_erasure(connection, projection, done, {stream.tenant for stream in erased})
         return True
 
     def holds(self, at: Position) -> bool:
@@ -126,6 +166,10 @@ class Builder:
             )
         return None
 
+    def furthest(self, projection: Projection) -> Position | None:
+        with self._views.reading() as connection:
+            return positions.furthest(connection, projection)
+
     def _position(self, projection: Projection) -> Position | None:
         with self._views.reading() as connection:
             return positions.read(connection, projection)
@@ -133,7 +177,8 @@ class Builder:
     def _reset(self, projection: Projection, at: Position | None, *, even_if_moved: bool) -> None:
         doubt, erasures = at and self.doubt(at), self._feed.erasures()
         with self._views.writing(projection) as connection:
-            if not even_if_moved and positions.read(connection, projection) != at:
+            now = positions.read(connection, projection)
+            if not even_if_moved and now and not (at and at.build == now.build):
                 return
             if doubt:
                 positions.save_notice(connection, doubt)
@@ -142,24 +187,50 @@ class Builder:
             positions.restart(connection, projection, self._feed.log_id, erasures)
 
     def _advance(
-        self, projection: Projection, at: Position, batch: Batch | None, target: int
+        self,
+        projection: Projection,
+        tenant: str | None,
+        at: Position,
+        batch: Batch | None,
+        target: int,
     ) -> int | None:
         """Apply one batch. If it was the last that is needed, return the position reached."""
-        cursor = batch.cursor if batch else at.cursor
-        done = batch is None or cursor.position >= target
-        apply = _prepared(projection._prepare, batch.events if batch else ())
-        with self._views.writing(projection) as connection:
-            if positions.read(connection, projection) != at:
+        done = batch is None or batch.cursor.position >= target
+        batch = batch or Batch((), (), at.cursor)
+        events, tenants = batch.events, set[str]()
+        if tenant is not None:
+            tenants = {tenant}
+        elif projection.per_tenant:
+            damaged = (problem.stream.tenant for problem in batch.damage if problem.stream)
+            tenants = {"", *damaged, *(event.tenant for event in events)}
+            with self._views.reading() as connection:
+                events = _unread(events, positions.progress(connection, projection, tenants))
+        apply = _prepared(projection._prepare, events)
+        with self._views.writing(projection, tenants) as connection:
+            if positions.read(connection, projection, tenant) != at:
                 return None
+            progress = positions.progress(connection, projection, tenants)
+            events = _unread(events, progress) if progress else events
             try:
                 with connection.begin_nested():
-                    if batch:
-                        self._apply(connection, projection, apply, batch.events, batch.damage)
+                    if events or batch.damage:
+                        self._apply(connection, projection, apply, events, batch.damage)
             except Exception as error:
-                failure = self._failed(connection, projection, at, error)
+                failure = self._failed(connection, projection, tenant, at, error)
             else:
-                positions.save(connection, projection, cursor, at.built or done)
-                return cursor.position if done else None
+                _count(progress, events)
+                if tenant is not None:
+                    progress[tenant] = Progress(
+                        batch.cursor, progress[tenant].events, at.built or done
+                    )
+                else:
+                    positions.save(connection, projection, batch.cursor, at.built or done)
+                if "" in progress:
+                    lost = batch.cursor.position - at.cursor.position - len(batch.events)
+                    progress[""] = Progress(events=progress[""].events + lost)
+                if progress:
+                    positions.save_progress(connection, projection, progress)
+                return batch.cursor.position if done else None
         raise failure
 
     def _apply(
@@ -192,13 +263,18 @@ class Builder:
                 projection.mark_damaged(connection, problem)
 
     def _failed(
-        self, connection: Connection, projection: Projection, at: Position, error: Exception
+        self,
+        connection: Connection,
+        projection: Projection,
+        tenant: str | None,
+        at: Position,
+        error: Exception,
     ) -> ProjectionFailed:
         if self._views.is_at_fault(error, connection, projection):
             raise error
         # The exception's own text may quote a message, so only its type is stored and logged.
         kind, position = type(error).__name__, at.cursor.position
-        positions.save_error(connection, projection, f"{kind} after position {position}")
+        positions.save_error(connection, projection, tenant, f"{kind} after position {position}")
         self._log.warning("projection_failed", view=projection.name, after=position, error=kind)
         # A database's error goes on to quote the row, so it is cut short and is not chained.
         from_database = isinstance(error, DBAPIError)
@@ -209,6 +285,18 @@ class Builder:
         )
         failure.__cause__ = None if from_database else error
         return failure
+
+
+def _unread(events: Sequence[Recorded], progress: Mapping[str, Progress]) -> list[Recorded]:
+    """The journal of erasures is no tenant's, and is left out."""
+    return [e for e in events if e.tenant and e.position > progress[e.tenant].cursor.position]
+
+
+def _count(progress: dict[str, Progress], events: Sequence[Recorded]) -> None:
+    counts = Counter(event.tenant for event in events)
+    for tenant, last in {event.tenant: event for event in events}.items() if progress else ():
+        before, cursor = progress[tenant], Cursor(last.position, last.hash)
+        progress[tenant] = Progress(cursor, before.events + counts[tenant], before.built)
 
 
 def _prepared(prepare: Callable[..., Callable[..., T]], *arguments: object) -> Callable[..., T]:

@@ -5,9 +5,9 @@ rows, which needs no DDL rights and leaves a reader with the whole view that it 
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from sqlalchemy import (
@@ -15,18 +15,25 @@ from sqlalchemy import (
     Boolean,
     Column,
     Connection,
+    Index,
     LargeBinary,
     MetaData,
+    Row,
+    Select,
     Table,
+    bindparam,
+    case,
+    func,
     inspect,
     select,
     table,
+    text,
 )
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.schema import DropTable
 
 from turnledger_domain.ports import Cursor
-from turnledger_projections.columns import AnyText, is_postgres
+from turnledger_projections.columns import AnyText, insert, is_postgres
 from turnledger_projections.projection import PREFIX, Projection
 
 _metadata = MetaData()
@@ -44,6 +51,21 @@ _positions = Table(
     Column("build", AnyText),
 )
 
+# A view that is kept per tenant has read each one up to its row here, which may be past the view's
+# own position. `events` counts what was read, and under the empty name what was damaged or missing.
+_tenants = Table(
+    f"{PREFIX}runner_v1_tenants",
+    _metadata,
+    Column("view", AnyText, primary_key=True),
+    Column("tenant", AnyText, primary_key=True),
+    Column("position", BigInteger, nullable=False),
+    Column("hash", LargeBinary, nullable=False),
+    Column("events", BigInteger, nullable=False),
+    Column("built", Boolean, nullable=False),
+    Column("error", AnyText),
+    Index(f"{PREFIX}runner_v1_tenants_by_position", "view", "position"),
+)
+
 _damage = Table(
     f"{PREFIX}runner_v1_damage",
     _metadata,
@@ -56,10 +78,19 @@ _notices = Table(f"{PREFIX}runner_v1_notices", _metadata, Column("text", AnyText
 
 TABLES = frozenset(_metadata.tables)
 
+_WITHOUT_IDENTITY = text("""
+    SELECT relname FROM pg_class
+    WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
+      AND relname = ANY(:names) AND relkind = 'r' AND relreplident = 'd'
+      AND pg_has_role(relowner, 'USAGE')
+      AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = pg_class.oid AND indisprimary)
+""")
+
 
 class Position(NamedTuple):
-    """`built` is false from a reset or an erasure until the view next reaches the end of the log.
+    """How far a view has read the whole log, or one tenant's part of it.
 
+    `built` is false from a reset or an erasure until the view next reaches the end of that.
     `erasures` is the feed's count at that time. If it has moved, the rows may hold erased text.
     `build` is new each time, so that a batch read before a purge is never applied after it.
     """
@@ -71,9 +102,14 @@ class Position(NamedTuple):
     error: str | None
     build: str | None
 
-    def covers(self, log_id: str, erasures: int, position: int) -> bool:
-        is_current = (self.log_id, self.erasures) == (log_id, erasures)
-        return self.built and is_current and self.cursor.position >= position
+
+class Progress(NamedTuple):
+    """How far a view has read one tenant, and how many events that took."""
+
+    cursor: Cursor = Cursor()
+    events: int = 0
+    built: bool = False
+    error: str | None = None
 
 
 def key_of(projection: Projection) -> str:
@@ -95,21 +131,94 @@ def create(connection: Connection) -> None:
         _metadata.create_all(connection)
 
 
-def read(connection: Connection, projection: Projection) -> Position | None:
-    row = connection.execute(select(_positions).filter_by(view=key_of(projection))).first()
-    if row is None or not isinstance(row.position, int):
+def _asking(of_tenant: bool) -> Select[*tuple[Any, ...]]:
+    p, t = _positions.c, _tenants.c
+    asked = select(p.log_id, p.erasures, p.build).where(p.view == bindparam("view_key"))
+    if not of_tenant:
+        return asked.add_columns(p.position, p.hash, p.built, p.error)
+    its_own = (t.view == p.view) & (t.tenant == bindparam("view_tenant"))
+    built = (p.built | func.coalesce(t.built, False)).label("built")
+    return asked.add_columns(t.position, t.hash, built, t.error).outerjoin(_tenants, its_own)
+
+
+OF_LOG, OF_TENANT = _asking(False), _asking(True)
+
+
+def naming(projection: Projection, tenant: str | None) -> dict[str, str | None]:
+    """The parameters of `OF_LOG` and `OF_TENANT`."""
+    return {"view_key": key_of(projection), "view_tenant": tenant}
+
+
+def position_in(row: Row[*tuple[Any, ...]] | None) -> Position | None:
+    if row is None or not isinstance(row[3], int | None):
         return None
-    cursor = Cursor(row.position, row.hash)
-    return Position(row.log_id, row.erasures, cursor, row.built, row.error, row.build)
+    log_id, erasures, build, position, hash, built, error = row[:7]
+    cursor = Cursor(position, hash) if position else Cursor()
+    return Position(log_id, erasures, cursor, bool(built), error, build)
+
+
+def read(
+    connection: Connection, projection: Projection, tenant: str | None = None
+) -> Position | None:
+    asked = OF_LOG if tenant is None else OF_TENANT
+    return position_in(connection.execute(asked, naming(projection, tenant)).first())
+
+
+def furthest(connection: Connection, projection: Projection) -> Position | None:
+    """With the cursor of the latest event that the view has read, for any tenant."""
+    if (at := read(connection, projection)) and projection.per_tenant:
+        t = _tenants.c
+        ahead = select(t.position, t.hash).where(
+            t.view == key_of(projection), t.position > at.cursor.position
+        )
+        if row := connection.execute(ahead.order_by(t.position.desc()).limit(1)).first():
+            return at._replace(cursor=Cursor(*row))
+    return at
+
+
+def progress(
+    connection: Connection, projection: Projection, tenants: Collection[str]
+) -> dict[str, Progress]:
+    t, found = _tenants.c, dict.fromkeys(tenants, Progress())
+    rows = select(t.tenant, t.position, t.hash, t.events, t.built, t.error)
+    rows = rows.where(t.view == key_of(projection), t.tenant.in_(tenants))
+    for tenant, position, hash, *rest in connection.execute(rows) if tenants else ():
+        found[tenant] = Progress(Cursor(position, hash), *rest)
+    return found
+
+
+def save_progress(
+    connection: Connection, projection: Projection, tenants: Mapping[str, Progress]
+) -> None:
+    view, t = key_of(projection), _tenants.c
+    connection.execute(_tenants.delete().where(t.view == view, t.tenant.in_(tenants)))
+    rows = [
+        {"view": view, "tenant": tenant, "position": cursor.position, "hash": cursor.hash}
+        | {"events": events, "built": built, "error": error}
+        for tenant, (cursor, events, built, error) in tenants.items()
+    ]
+    insert(connection, _tenants, rows)
+
+
+def of_all_tenants(connection: Connection, projection: Projection) -> tuple[int, str | None]:
+    """How many events have been read, and the error of a tenant that has one."""
+    t = _tenants.c
+    summed = select(func.sum(t.events), func.min(t.error)).filter_by(view=key_of(projection))
+    events, error = connection.execute(summed).one()
+    return int(events or 0), error
+
+
+def keys(connection: Connection) -> list[str]:
+    return list(connection.scalars(select(_positions.c.view)))
 
 
 def forget(connection: Connection, projection: Projection) -> None:
-    for kept in (_positions, _damage):
+    for kept in (_positions, _tenants, _damage):
         connection.execute(kept.delete().filter_by(view=key_of(projection)))
 
 
 def forget_all(connection: Connection, spared: Collection[Projection]) -> None:
-    for kept in (_positions, _damage):
+    for kept in (_positions, _tenants, _damage):
         connection.execute(kept.delete().where(kept.c.view.not_in(list(map(key_of, spared)))))
 
 
@@ -137,14 +246,38 @@ def save(connection: Connection, projection: Projection, cursor: Cursor, built: 
     connection.execute(_positions.update().filter_by(view=key_of(projection)), values)
 
 
-def save_erasure(connection: Connection, projection: Projection, erasures: int) -> None:
-    """The next query reads on to the erasure's own events, which may say whose a session is."""
-    values = {"erasures": erasures, "built": False, "build": uuid4().hex}
-    connection.execute(_positions.update().filter_by(view=key_of(projection)), values)
+def owe_erasure(connection: Connection, erasures: int) -> None:
+    """Have every view act on the journal's last event again, and drop what is being prepared.
+
+    One that did so before the bodies were blanked may have read them since.
+    """
+    seen = _positions.c.erasures
+    owing = case((seen == erasures, erasures - 1), else_=seen)
+    connection.execute(_positions.update().values(erasures=owing, build=uuid4().hex))
 
 
-def save_error(connection: Connection, projection: Projection, error: str) -> None:
-    connection.execute(_positions.update().filter_by(view=key_of(projection)), {"error": error})
+def save_erasure(
+    connection: Connection, projection: Projection, at: Position, tenants: Collection[str]
+) -> None:
+    """Their next queries read on to the erasure's own events, which may say whose a session is."""
+    view, t = key_of(projection), _tenants.c
+    if at.built:
+        connection.execute(_tenants.update().filter_by(view=view, built=False), {"built": True})
+    reached = _tenants.update().where(t.view == view, t.tenant.in_(tenants))
+    connection.execute(reached, {"built": False})
+    values = {"erasures": at.erasures, "built": False, "build": uuid4().hex}
+    connection.execute(_positions.update().filter_by(view=view), values)
+
+
+def save_error(
+    connection: Connection, projection: Projection, tenant: str | None, error: str
+) -> None:
+    if tenant is None:
+        failed = _positions.update().filter_by(view=key_of(projection))
+        connection.execute(failed, {"error": error})
+    else:
+        before = progress(connection, projection, [tenant])[tenant]
+        save_progress(connection, projection, {tenant: before._replace(error=error)})
 
 
 def damaged(connection: Connection, projection: Projection) -> dict[str, int]:
@@ -163,10 +296,10 @@ def notices(connection: Connection) -> list[str]:
     return list(connection.scalars(select(_notices.c.text).order_by(_notices.c.text)))
 
 
-def save_notice(connection: Connection, text: str) -> None:
+def save_notice(connection: Connection, notice: str) -> None:
     # The writers of two views may save the same one at once.
     with suppress(IntegrityError), connection.begin_nested():
-        connection.execute(_notices.insert(), {"text": text})
+        connection.execute(_notices.insert(), {"text": notice})
 
 
 def clear_notices(connection: Connection, texts: Collection[str]) -> None:
@@ -193,6 +326,20 @@ def recreate(connection: Connection, projection: Projection) -> None:
         wait_for_readers(connection)
     projection.drop(connection)
     projection.create(connection)
+    if is_postgres(connection):
+        _identify_rows(connection, _tables_of(connection, projection))
+
+
+def identify_every_row(connection: Connection) -> None:
+    if is_postgres(connection):
+        _identify_rows(connection, _view_tables(connection))
+
+
+def _identify_rows(connection: Connection, names: Sequence[str]) -> None:
+    """A publication refuses to delete from a table with no primary key, until this is done."""
+    for name in connection.scalars(_WITHOUT_IDENTITY, {"names": names}).all():
+        quoted = connection.dialect.identifier_preparer.quote(name)
+        connection.exec_driver_sql(f"ALTER TABLE {quoted} REPLICA IDENTITY FULL")
 
 
 def empty(connection: Connection, projection: Projection) -> None:
@@ -232,5 +379,6 @@ def _tables_of(connection: Connection, projection: Projection) -> list[str]:
 def _delete_rows(connection: Connection, names: list[str]) -> None:
     # In one statement, foreign keys between the tables are checked only when all are empty.
     if names:
+        _identify_rows(connection, names)
         first, *others = (table(name).delete() for name in names)
         connection.execute(first.add_cte(*(delete.cte() for delete in others)))

@@ -1,37 +1,51 @@
 """The one runner: it brings a view up to date, rebuilds it when it must, and queries it."""
 
+import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Select, true
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import InvalidArgument, ProjectionFailed
-from turnledger_domain.ports import Logger, Problem
+from turnledger_domain.erasure import versions_by_stream
+from turnledger_domain.errors import InvalidArgument, ProjectionFailed, StoreError
+from turnledger_domain.ports import Batch, Logger, Problem
+from turnledger_domain.runs import Runs
+from turnledger_domain.streams import StreamId
 from turnledger_projections.projection import BadRows, Projection, StreamFeed
 from turnledger_projections.runner import positions
 from turnledger_projections.runner.access import ViewAccess, ViewDatabase
 from turnledger_projections.runner.builder import Builder
+from turnledger_projections.runner.positions import Position
 
 P = TypeVar("P", bound=Projection)
 T = TypeVar("T")
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,23}")
+_BATCH = 500
 
 
 class ViewStatus(msgspec.Struct, frozen=True):
-    """`lag` is how many events the view has still to read."""
+    """`position` is how many of the log's events the view has read, and `lag` how many remain."""
 
     name: str
     version: int
     position: int
     lag: int
     error: str | None = None
+
+
+class Behind(NamedTuple, Generic[T]):
+    """An answer from a view as it stands, or None from one of no use, and what the view lacks."""
+
+    answer: T | None
+    erased: Mapping[StreamId, Runs]
+    batches: Iterator[Batch]
 
 
 @dataclass(frozen=True)
@@ -46,10 +60,13 @@ class View(Generic[P]):
 
 
 class Runner:
+    """One that is `for_tenant` catches up only that tenant to answer a query, where a view may."""
+
     def __init__(
         self, feed: StreamFeed, views: ViewDatabase, projections: Iterable[Projection], log: Logger
     ) -> None:
         self._feed = feed
+        self._tenant: str | None = None
         self._views = ViewAccess(views, log)
         self._builder = Builder(feed, self._views, log)
         self.projections: dict[str, Projection] = {}
@@ -62,6 +79,11 @@ class Runner:
                 )
             if self.projections.setdefault(name, projection) is not projection:
                 raise InvalidArgument(f"Two projections are named {name!r}. Rename yours.")
+
+    def for_tenant(self, tenant: str) -> Self:
+        runner = copy.copy(self)
+        runner._tenant = tenant
+        return runner
 
     def named(self, name: str) -> Projection:
         if name not in self.projections:
@@ -82,19 +104,70 @@ class Runner:
 
         It is run again if the view turns out to need mending.
         """
+        tenant = self._part_of(projection)
 
         def attempt() -> T:
-            target = self._feed.last_position() if catch_up else 0
+            target = self._feed.last_position(tenant)
             while True:
                 source = self._feed.log_id, self._feed.erasures()
                 with self._views.reading() as connection:
-                    at = positions.read(connection, projection)
-                    answers = [query(connection)] if at and at.covers(*source, target) else []
+                    at = positions.read(connection, projection, tenant)
+                    ready = at and (at.log_id, at.erasures) == source and is_enough(at, target)
+                    answers = [query(connection)] if ready else []
                 if at and answers and not self._builder.doubt(at):
                     return answers[0]
-                target = min(target, self._builder.catch_up(projection))
+                target = min(target, self._builder.catch_up(projection, tenant))
+
+        def is_enough(at: Position, target: int) -> bool:
+            if at.cursor.position >= target:
+                return at.built or tenant is not None
+            return at.built and not catch_up
 
         return self._views.mending(attempt, projection)
+
+    def glance(self, projection: Projection, rows: Select[*tuple[Any, ...]]) -> list[Any] | None:
+        """One column, in no order, for one statement and two reads of the log.
+
+        None unless the view is up to date for this tenant: `query` is then the way.
+        """
+        if (tenant := self._part_of(projection)) is None:
+            return None
+        chosen = rows.subquery()
+        asked = positions.OF_TENANT.add_columns(*chosen.c).outerjoin(chosen, true())
+        names = positions.naming(projection, tenant)
+        found = self._views.glance(lambda connection: connection.execute(asked, names).all())
+        if not found or not (at := positions.position_in(found[0])):
+            return None
+        if not self._feed.ends_at(at.cursor, tenant):
+            return None
+        if (at.log_id, at.erasures) != (self._feed.log_id, self._feed.erasures()):
+            return None
+        return [row[-1] for row in found if row[-1] is not None]
+
+    def behind(self, projection: Projection, query: Callable[[Connection], T]) -> Behind[T]:
+        """For a caller that cannot wait for the view's writer. Nothing is written."""
+        tenant, at, answer = self._part_of(projection), None, None
+        with suppress(DBAPIError, BadRows), self._views.reading() as connection:
+            at = positions.read(connection, projection, tenant)
+            answer = query(connection) if at else None
+        targets = None
+        if at and answer is not None and not self._builder.doubt(at):
+            is_current = at.erasures == self._feed.erasures()
+            targets = [] if is_current else self._feed.targets_since(at.erasures)
+        if at is None or targets is None:
+            return Behind(None, {}, self._batches(0, tenant))
+        return Behind(
+            answer, versions_by_stream(targets), self._batches(at.cursor.position, tenant)
+        )
+
+    def _batches(self, after: int, tenant: str | None) -> Iterator[Batch]:
+        target = self._feed.last_position(tenant)
+        while after < target and (batch := self._feed.read(after, _BATCH, tenant)):
+            yield batch
+            after = batch.cursor.position
+
+    def _part_of(self, projection: Projection) -> str | None:
+        return self._tenant if projection.per_tenant else None
 
     def rebuild(self, *projections: Projection) -> None:
         """If one fails, that is raised once the others are built."""
@@ -105,7 +178,7 @@ class Runner:
             failures = self._builder.advance_together(projections)
         for projection in projections:
             try:
-                if projection.name not in failures:
+                if projection.per_tenant or projection.name not in failures:
                     self.catch_up(projection)
             except ProjectionFailed as failure:
                 failures[projection.name] = failure
@@ -117,7 +190,8 @@ class Runner:
         self._views.write(lambda connection: positions.forget(connection, projection), projection)
 
     def catch_up(self, projection: Projection) -> None:
-        self.query(projection, lambda _: None)
+        """For every tenant."""
+        self._views.mending(partial(self._builder.catch_up_all, projection), projection)
 
     def purge(self, *, sparing: bool = False) -> None:
         """Any row may hold erased text, so every view starts over.
@@ -125,14 +199,35 @@ class Runner:
         With `sparing`, one that can remove what the journal says was erased does only that.
         """
         for notice in self.notices():
-            self._views.write(partial(positions.save_notice, text=notice))
-        spared = [
-            projection
-            for projection in self.projections.values()
-            if sparing and self._views.mending(partial(self._builder.erase, projection), projection)
-        ]
-        self._views.write(partial(positions.empty_every_view, spared=spared))
+            self._views.write(partial(positions.save_notice, notice=notice))
+        spared, unbuilt = list[Projection](), list[Projection]()
+        if sparing:
+            self._views.write(partial(positions.owe_erasure, erasures=self._feed.erasures()))
+
+        def erase(projection: Projection) -> None:
+            if (at := self._builder.furthest(projection)) is None:
+                unbuilt.append(projection)
+            elif self._builder.erase(projection, at):
+                spared.append(projection)
+
+        def empty(connection: Connection) -> None:
+            # What was started after the bodies were blanked has never held them.
+            late = [view for view in self._known(connection) if view.name not in asked]
+            started = [view for view in (*unbuilt, *late) if positions.read(connection, view)]
+            positions.empty_every_view(connection, [*spared, *started] if sparing else ())
+
+        asked = {view.name: view for view in self._views.read(self._known)}
+        for projection in asked.values() if sparing else ():
+            self._views.mending(partial(erase, projection), projection)
+        self._views.write(empty)
         self._views.scrub()
+
+    def _known(self, connection: Connection) -> list[Projection]:
+        """With stand-ins for the built-in views that ledgers with other options keep here."""
+        ours, keys = list(self.projections.values()), positions.keys(connection)
+        names = {key.partition("/")[0] for key in keys} - self.projections.keys()
+        others = (view._stand_in(name) for name in names for view in ours)
+        return [*ours, *(view for view in others if view and positions.key_of(view) in keys)]
 
     def unmigrated(self) -> list[str]:
         """The views whose tables are missing. Nothing is changed."""
@@ -152,6 +247,7 @@ class Runner:
 
         def create(connection: Connection) -> None:
             positions.create(connection)
+            positions.identify_every_row(connection)
             for projection in self.projections.values():
                 if not positions.is_ready(connection, projection):
                     positions.forget(connection, projection)
@@ -163,20 +259,35 @@ class Runner:
 
     def is_built(self, projection: Projection) -> bool:
         """Whether a query that does not catch up would be answered without a rebuild."""
-        at = self._views.read(lambda connection: positions.read(connection, projection))
-        return bool(at and at.built and self._builder.holds(at))
+        tenant = self._part_of(projection)
+        at = self._views.read(lambda connection: positions.read(connection, projection, tenant))
+        if at is None or self._builder.doubt(at):
+            return False
+        return at.built or 0 < self._feed.last_position(tenant) <= at.cursor.position
 
     def status(self, projection: Projection) -> ViewStatus:
-        at = self._views.read(lambda connection: positions.read(connection, projection))
-        position = at.cursor.position if at and self._builder.holds(at) else 0
-        lag = self._feed.last_position() - position
-        return ViewStatus(projection.name, projection.version, position, lag, at and at.error)
+        def look(connection: Connection) -> tuple[Position | None, Position | None, int, Any]:
+            return (
+                positions.read(connection, projection),
+                positions.furthest(connection, projection),
+                *positions.of_all_tenants(connection, projection),
+            )
+
+        at, furthest, events, error = self._views.read(look)
+        head, read = self._feed.last_position(), 0
+        if at and furthest and not self._builder.doubt(furthest):
+            # A view hears of the journal's events by acting on them.
+            read = max(at.cursor.position, events + at.erasures if events else 0)
+        read = min(read, head)
+        if at and not projection.per_tenant:
+            error = at.error
+        return ViewStatus(projection.name, projection.version, read, head - read, error)
 
     def notices(self) -> list[str]:
         """Every sign that the log was replaced or set back, seen now or since the last clearing."""
 
-        def collect(connection: Connection) -> tuple[list[positions.Position | None], list[str]]:
-            found = [positions.read(connection, p) for p in self.projections.values()]
+        def collect(connection: Connection) -> tuple[list[Position | None], list[str]]:
+            found = [positions.furthest(connection, p) for p in self.projections.values()]
             return found, positions.notices(connection)
 
         found, saved = self._views.read(collect)
@@ -192,11 +303,15 @@ class Runner:
 
     def mark_damaged(self, problems: Sequence[Problem]) -> None:
         """Pass on damage found behind the views' positions, as far as the views will take it."""
-        for projection in self.projections.values():
+        for projection in self.projections.values() if problems else ():
 
             def mark(connection: Connection, projection: Projection = projection) -> None:
                 if positions.read(connection, projection):
                     self._builder.mark(connection, projection, problems)
 
             with suppress(Exception):
-                self._views.write(mark, projection)
+                try:
+                    self._views.write(mark, projection)
+                except StoreError as error:
+                    if error.retryable:  # The next view would wait as long.
+                        return

@@ -3,6 +3,7 @@
 import re
 import sqlite3
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain, filterfalse, pairwise
@@ -32,6 +33,13 @@ _STOP_WORDS = frozenset(
 _TOKENIZER = "porter unicode61 remove_diacritics 2"
 _MOST_CHARACTERS_REMEMBERED = 4_000_000
 _PIECES_AT_ONCE = 2_000
+
+# Past the part of a text that is indexed in full, each new word counts once, until there are many.
+_CHARACTERS_IN_FULL = 1_000_000
+_CHARACTERS_OF_NEW_WORDS = 4_000_000
+_SLICE = 50_000
+_LAST_BREAK = re.compile(r".*[^\w\x80-\U0010ffff]", re.DOTALL)
+_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
 
 
 def pieces(text: str) -> list[str]:
@@ -96,14 +104,39 @@ def identifier_phrases(query: str) -> set[str]:
     return {phrase.casefold() for phrase in found}
 
 
-def snippet(text: str, query: str, width: int = 160) -> str:
-    """One line of the text, around the longest query term that appears in it as typed."""
-    line = " ".join(text.split())
-    terms = sorted(query_phrases(query), key=len, reverse=True)
+def snippet(text: str, phrases: Sequence[str], width: int = 160) -> str:
+    """One line of the text, around the longest of a query's phrases that appears in it as typed."""
+    line = " ".join(filter(None, (" ".join(part.split()) for part in _slices(text, _LAST_SPACE))))
+    terms = sorted(phrases, key=len, reverse=True)
     found = next(filter(None, (re.search(re.escape(t), line, re.I) for t in terms)), None)
     start = max(0, min(found.start() - width // 3, len(line) - width)) if found else 0
     end = start + width
     return ("…" if start else "") + line[start:end] + ("…" if end < len(line) else "")
+
+
+def _slices(text: str, last_break: re.Pattern[str]) -> Iterator[str]:
+    """Words take ten times the room of their text, so a long one is cut up a part at a time."""
+    start = 0
+    while len(text) - start > _SLICE:
+        found = last_break.match(text, start, start + _SLICE)
+        end = found.end() if found else start + _SLICE
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _indexed_pieces(text: str) -> Iterator[list[str]]:
+    read, room, seen = 0, _CHARACTERS_OF_NEW_WORDS, set[str]()
+    for part in _slices(text, _LAST_BREAK):
+        cut = pieces(part)
+        if read >= _CHARACTERS_IN_FULL:
+            cut = list(filterfalse(seen.__contains__, dict.fromkeys(cut)))
+            seen.update(cut)
+            room -= sum(map(len, cut))
+        yield cut
+        read += len(part)
+        if room <= 0:
+            return
 
 
 def _parts(word: str) -> list[str]:
@@ -120,12 +153,19 @@ class Stemmer:
     def __init__(self) -> None:
         self._forget()
 
-    def passages(self, texts: Iterable[str]) -> list[str]:
-        """The stems of each text's words, and after them those of its extra terms."""
+    def passages(self, texts: Iterable[tuple[str, str]]) -> list[str]:
+        """For each speaker and text, the stems of their words and then those of the extra terms."""
+        found = defaultdict[int, list[tuple[str, str]]](list)
         with _scratch() as scratch:
-            return [each for cuts in _runs(texts) for each in self._run(scratch, cuts)]
+            for run in _runs(texts):
+                stemmed = self._run(scratch, [cut for _, cut in run])
+                for (number, _), pair in zip(run, stemmed, strict=True):
+                    found[number].append(pair)
+        return [_joined(chain(*zip(*pairs, strict=True))) for pairs in found.values()]
 
-    def _run(self, scratch: sqlite3.Connection, cuts: Sequence[Sequence[str]]) -> list[str]:
+    def _run(
+        self, scratch: sqlite3.Connection, cuts: Sequence[Sequence[str]]
+    ) -> list[tuple[str, str]]:
         words, extras = self._known
         if new := set(filterfalse(words.__contains__, chain(*cuts))):
             found = _stems(scratch, [terms for piece in new for terms in terms_of(piece)])
@@ -134,8 +174,7 @@ class Stemmer:
             self._characters += sum(map(len, new))
             if self._characters > _MOST_CHARACTERS_REMEMBERED:
                 self._forget()
-        stemmed = (chain(map(words.get, cut), map(extras.get, cut)) for cut in cuts)
-        return [" ".join(filter(None, each)) for each in stemmed]
+        return [(_joined(map(words.get, cut)), _joined(map(extras.get, cut))) for cut in cuts]
 
     def _forget(self) -> None:
         # Replaced as a pair and never cleared, as they may be in use.
@@ -149,14 +188,19 @@ def stems(phrases: Sequence[str]) -> list[str]:
         return _stems(scratch, phrases)
 
 
-def _runs(texts: Iterable[str]) -> Iterator[list[list[str]]]:
-    """The pieces of a few texts at a time, as they take ten times the room of the text."""
-    run, size = list[list[str]](), 0
-    for cut in map(pieces, texts):
-        run.append(cut)
-        if (size := size + len(cut)) >= _PIECES_AT_ONCE:
-            yield run
-            run, size = [], 0
+def _joined(stems: Iterable[str | None]) -> str:
+    return " ".join(filter(None, stems))
+
+
+def _runs(texts: Iterable[tuple[str, str]]) -> Iterator[list[tuple[int, list[str]]]]:
+    """A few thousand pieces at a time, each list of them with the number of its text."""
+    run, size = list[tuple[int, list[str]]](), 0
+    for number, (speaker, text) in enumerate(texts):
+        for cut in chain([pieces(speaker)] if speaker else (), _indexed_pieces(text)):
+            run.append((number, cut))
+            if (size := size + len(cut)) >= _PIECES_AT_ONCE:
+                yield run
+                run, size = [], 0
     yield run
 
 

@@ -253,7 +253,7 @@ class InvertedIndex:
             counted = counted.values(passages=c.passages + passages, stems=c.stems + stems)
             number = connection.scalar(select(c.number).filter_by(tenant=tenant))
             if number is None:
-                number = connection.scalar(select(func.count()).select_from(self._tenants))
+                number = min(texts)  # No other tenant has that position, even one added at once.
                 connection.execute(self._tenants.insert().values((tenant, number, 0, 0)))
             connection.execute(counted)
             marked |= {position: _marked(text, number) for position, text in texts.items()}

@@ -4,20 +4,23 @@ Candidates are scored from their own stems. Where a query can reach few passages
 candidate, so the rest of the store costs nothing. Otherwise the inverted index picks them.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sqlalchemy import BigInteger, Column, Connection, SelectBase, Text, func, select
 from sqlalchemy.exc import OperationalError
 
 from turnledger_domain.events import Recorded
-from turnledger_projections.columns import AnyText, insert, position_key, row_limit
-from turnledger_projections.projection import BadRows
-from turnledger_projections.search.analyzer import Stemmer, query_phrases, stems
+from turnledger_projections.columns import AnyText, insert, of_sessions, position_key, row_limit
+from turnledger_projections.projection import Apply, BadRows, Projection
+from turnledger_projections.search.analyzer import Stemmer, stems
 from turnledger_projections.search.bm25 import Candidates, Sought, Tally, leading_down_to
 from turnledger_projections.search.inverted_index import InvertedIndex, length
-from turnledger_projections.search.passage_index import PassageIndex
+from turnledger_projections.search.passage_index import PassageIndex, VectorTables
 from turnledger_projections.search.passages import Coverage
 from turnledger_projections.search.query import Pointer, SearchQuery
 
@@ -27,7 +30,7 @@ _ROWS_AT_ONCE = 2_000
 
 
 class MemoryIndex(PassageIndex):
-    version = 4
+    version = 5
 
     def __init__(self, coverage: Coverage) -> None:
         # Two views, so that ledgers which cover different text can share a store.
@@ -55,13 +58,34 @@ class MemoryIndex(PassageIndex):
         self._inverted.stored(connection).probe(connection)
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        self._prepare(events)(connection, events)
+
+    def _prepare(self, events: Sequence[Recorded]) -> Apply:
+        found = ((e.position, self.coverage.passage_of(e)) for e in of_sessions(events))
+        texts = {at: (passage.speaker or "", passage.text) for at, passage in found if passage}
+        stemmed = self._stemmer.passages(texts.values())
+        return partial(self._store, dict(zip(texts, stemmed, strict=True)))
+
+    def _stand_in(self, name: str) -> Projection | None:
+        if name in ("memory", "memory_tools"):
+            return MemoryIndex(replace(self.coverage, tool_output=name == "memory_tools"))
+        is_vectors = re.fullmatch("vectors_[0-9a-f]{12}", name)
+        return VectorTables(self.coverage, name) if is_vectors else None
+
+    def _store(
+        self, stemmed: Mapping[int, str], connection: Connection, events: Sequence[Recorded]
+    ) -> None:
         if not (passages := self._add(connection, events)):
             return
-        texts = [f"{passage.speaker or ''}\n{passage.text}" for passage in passages.values()]
         tenants = {event.position: event.tenant for event in events}
         rows = [
-            {"position": at, "tenant": tenants[at], "length": length(stemmed), "stems": stemmed}
-            for at, stemmed in zip(passages, self._stemmer.passages(texts), strict=True)
+            {
+                "position": at,
+                "tenant": tenants[at],
+                "length": length(stemmed[at]),
+                "stems": stemmed[at],
+            }
+            for at in passages
         ]
         insert(connection, self._stems, rows)
         self._inverted.add(connection, _by_tenant(rows))
@@ -77,8 +101,8 @@ class MemoryIndex(PassageIndex):
 
     def search(self, connection: Connection, query: SearchQuery) -> Candidates:
         """The best candidates, each with its BM25 score for each phrase that it holds."""
-        self._unread.require_none_searchable(connection)
-        stemmed = enumerate(stems(query_phrases(query.text)))
+        self._unread.require_none_searchable(connection, query.tenant)
+        stemmed = enumerate(stems(query.phrases))
         if not (phrases := {number: phrase for number, phrase in stemmed if phrase}):
             return {}
         reach = self._reach(query)

@@ -23,6 +23,7 @@ from sqlalchemy import (
     bindparam,
     exists,
     false,
+    func,
     or_,
     select,
     text,
@@ -39,6 +40,7 @@ from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import (
     AnyText,
     LabelTable,
+    in_history,
     insert,
     is_postgres,
     label_changes,
@@ -135,6 +137,8 @@ class SessionTables:
 
 
 class PassageIndex(Projection):
+    per_tenant = True
+
     def __init__(self, coverage: Coverage) -> None:
         self.coverage = coverage
         self._sessions = SessionTables(self)
@@ -254,9 +258,11 @@ class PassageIndex(Projection):
         It is a short way to the passages of `_select`, which alone decides what is seen.
         """
         p, s = self._passages.c, self._sessions.table.c
-        where = [s.tenant == query.tenant, *self._sessions.labels.match(s.stream, query.labels)]
+        # A history is a shorter way in than the tenant, which a bare column would tempt SQLite to.
+        tenant = s.tenant if query.lineage is None else s.tenant + ""
+        where = [tenant == query.tenant, *self._sessions.labels.match(s.stream, query.labels)]
         if query.lineage is not None:
-            where += [s.stream.in_(name for name, _ in query.lineage), self._in_lineage(query)]
+            where.append(self._in_lineage(query))
         elif query.user is not None:
             where.append(s.user == query.user)
         ways = [select(p.position).join(self._sessions.table, s.stream == p.stream).where(*where)]
@@ -291,14 +297,17 @@ class PassageIndex(Projection):
     def _in_lineage(self, query: SearchQuery) -> ColumnElement[bool]:
         if query.lineage is None:
             return true()
-        p = self._passages.c
-        return or_(*(and_(p.stream == name, p.version <= last) for name, last in query.lineage))
+        return in_history(self._passages, "version", query.lineage)
 
     def _is_cleared(self, query: SearchQuery) -> ColumnElement[bool]:
         """Within one session's history, only a clearing that is part of that history counts."""
         p, c = self._passages.c, self._cleared.c
-        ways = [and_(c.stream == name, c.version <= last) for name, last in query.lineage or ()]
-        return exists().where(or_(*ways) if ways else c.stream == p.stream, c.version > p.version)
+        if not query.lineage:
+            return exists().where(c.stream == p.stream, c.version > p.version)
+        last = select(func.max(c.version)).where(
+            in_history(self._cleared, "version", query.lineage)
+        )
+        return p.version < func.coalesce(last.correlate(None).scalar_subquery(), 0)
 
     def _is_replaced(self) -> ColumnElement[bool]:
         # Asked at each search: after an erasure, a session's user may come later than its facts.
@@ -314,6 +323,22 @@ class PassageIndex(Projection):
     @staticmethod
     def _pointers(connection: Connection, chosen: Select[*tuple[Any, ...]]) -> list[Pointer]:
         return list(map(Pointer._make, connection.execute(chosen).all()))
+
+
+class VectorTables(PassageIndex):
+    """A vector index apart from its model and numpy, which is enough to erase from it."""
+
+    version = 4
+
+    def __init__(self, coverage: Coverage, name: str) -> None:
+        self.name = name  # type: ignore[misc]
+        super().__init__(coverage)
+        self._vectors = self.table(
+            "vectors", position_key(), Column("vector", LargeBinary, nullable=False)
+        )
+
+    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        raise NotImplementedError("Only a ledger that has the embedder can add to its vectors.")
 
 
 def _fact_key(tenant: str, id: str) -> bytes:

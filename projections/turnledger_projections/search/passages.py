@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import NamedTuple, TypeAlias
 
 import msgspec
-from sqlalchemy import Column, Connection, Integer, select
+from sqlalchemy import Column, Connection, Integer, LargeBinary, select
 
 from turnledger_domain.events import Event, Recorded, Searchable, UnknownEvent
 from turnledger_domain.session.events import Appended
 from turnledger_domain.values import clean_text
-from turnledger_projections.columns import AnyText, insert
+from turnledger_projections.columns import AnyText, digest, insert
 from turnledger_projections.projection import BadRows, Projection
 
 EventTypes: TypeAlias = Callable[[str], type[Event] | None]
@@ -25,6 +25,7 @@ class UnreadTypes:
         self._known = known
         self._table = projection.table(
             "unread",
+            Column("tenant", LargeBinary, primary_key=True),
             Column("type", AnyText, primary_key=True),
             Column("schema_known", Integer, primary_key=True, autoincrement=False),
         )
@@ -32,17 +33,24 @@ class UnreadTypes:
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         met = {
             # Another thread may have registered the type since the batch was read.
-            (e.type, 0 if e.data.problem.endswith(e.data._NO_CLASS) else self._schema(e.type))
+            (
+                digest(e.tenant, ""),
+                e.type,
+                0 if e.data.problem.endswith(e.data._NO_CLASS) else self._schema(e.type),
+            )
             for e in events
             if isinstance(e.data, UnknownEvent) and not e.erased
         }
         if met:
-            new = met - {tuple(row) for row in connection.execute(select(self._table))}
-            insert(connection, self._table, [{"type": t, "schema_known": s} for t, s in new])
+            theirs = select(self._table).where(self._table.c.tenant.in_({row[0] for row in met}))
+            new = met - {tuple(row) for row in connection.execute(theirs)}
+            names = self._table.c.keys()
+            insert(connection, self._table, [dict(zip(names, row, strict=True)) for row in new])
 
-    def require_none_searchable(self, connection: Connection) -> None:
+    def require_none_searchable(self, connection: Connection, tenant: str) -> None:
         """Have the view rebuilt if this process can find text in what was passed over."""
-        for name, schema in connection.execute(select(self._table)).all():
+        theirs = select(self._table).filter_by(tenant=digest(tenant, ""))
+        for _, name, schema in connection.execute(theirs).all():
             if self._schema(name) > schema:
                 raise BadRows(f"The search index was built without {name} events. Rebuild it.")
 

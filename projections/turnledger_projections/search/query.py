@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
 
+from turnledger_projections.search.analyzer import query_phrases
 
-class SearchQuery(msgspec.Struct, frozen=True, kw_only=True):
+
+class SearchQuery(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """`lineage` limits it to one history: each of its streams, with the last version there.
 
     `shared` lets other users' shared facts past the `user` filter.
@@ -23,6 +26,10 @@ class SearchQuery(msgspec.Struct, frozen=True, kw_only=True):
     roles: Collection[str] = ()
     since: datetime | None = None
     until: datetime | None = None
+
+    @cached_property
+    def phrases(self) -> list[str]:
+        return query_phrases(self.text)
 
     @property
     def is_filtered(self) -> bool:

@@ -6,15 +6,15 @@ from functools import partial
 from hashlib import sha256
 
 import numpy as np
-from sqlalchemy import Column, Connection, LargeBinary
+from sqlalchemy import Connection
 
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_id
-from turnledger_projections.columns import insert, of_sessions, position_key
+from turnledger_projections.columns import insert, of_sessions
 from turnledger_projections.projection import Apply
-from turnledger_projections.search.passage_index import PassageIndex
+from turnledger_projections.search.passage_index import VectorTables
 from turnledger_projections.search.passages import Coverage
 from turnledger_projections.search.query import Pointer, SearchQuery
 
@@ -54,9 +54,7 @@ def cosines_between(query: bytes, vectors: Sequence[bytes]) -> list[float]:
     return found
 
 
-class VectorIndex(PassageIndex):
-    version = 3
-
+class VectorIndex(VectorTables):
     def __init__(self, coverage: Coverage, embedder: Embedder) -> None:
         if isinstance(embedder, type) or not callable(getattr(embedder, "embed", None)):
             raise InvalidArgument(
@@ -65,12 +63,8 @@ class VectorIndex(PassageIndex):
         model = checked_id(getattr(embedder, "name", None), "embedder's name")
         # Vectors of two models cannot be compared, so each has a view of its own.
         digest = sha256(ascii((model, coverage.tool_output)).encode()).hexdigest()
-        self.name = f"vectors_{digest[:12]}"  # type: ignore[misc]
-        super().__init__(coverage)
+        super().__init__(coverage, f"vectors_{digest[:12]}")
         self._embedder = embedder
-        self._vectors = self.table(
-            "vectors", position_key(), Column("vector", LargeBinary, nullable=False)
-        )
 
     def embed(self, query: str) -> bytes:
         return embed(self._embedder, [query])[0]
@@ -81,9 +75,9 @@ class VectorIndex(PassageIndex):
     def _prepare(self, events: Sequence[Recorded]) -> Apply:
         passages = ((e.position, self.coverage.passage_of(e)) for e in of_sessions(events))
         texts = {
-            position: passage.text
+            position: passage.text[:_MOST_CHARACTERS]
             for position, passage in passages
-            if passage and passage.text.strip()
+            if passage and passage.text and not passage.text.isspace()
         }
         embedded = embed(self._embedder, list(texts.values()))
         return partial(self._store, dict(zip(texts, embedded, strict=True)))
@@ -102,7 +96,7 @@ class VectorIndex(PassageIndex):
 
         Models differ in what cosine they give to unrelated texts, and this needs no threshold.
         """
-        self._unread.require_none_searchable(connection)
+        self._unread.require_none_searchable(connection, query.tenant)
         p, v, most = self._passages.c, self._vectors.c, max(_CANDIDATES, query.limit)
         every = self._select(query, v.vector, *self._pointer)
         every = every.join(self._vectors, v.position == p.position)

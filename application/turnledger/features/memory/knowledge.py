@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
+from turnledger.queries.knowledge import without_waiting
 from turnledger_domain import values
 from turnledger_domain.errors import InvalidArgument, ProjectionFailed, StoreError
 from turnledger_domain.events import Event
@@ -65,19 +66,25 @@ def entries(scope: Scope, user: str | None, *, everyone: bool = False) -> list[E
     return consolidate(view.query(read))
 
 
+def _at_once(scope: Scope, user: str | None) -> list[Entry]:
+    return consolidate(without_waiting(scope, user))
+
+
 def reachable(stream: Stream[Session], instead: Iterable[Record]) -> list[Entry]:
     """All that the session's user knows, or `instead`: a failing view must fail no commit."""
     user, own = stream.state.user, list(instead)
     # A session that was claimed still carries what it inherited from those that have no user.
     users = [None, user] if user and any(r.data.user is None for r in own) else [user]
-    return _or_else(stream, lambda: [e for u in users for e in entries(stream.scope, u)], own)
+    return _or_else(stream, lambda: [e for u in users for e in _at_once(stream.scope, u)], own)
 
 
 def around(stream: Stream[Session], new: Remembered) -> list[Entry]:
     """Only what bears on a new record, so that recording does not slow as knowledge grows."""
     view, owned = stream.scope.runner.view(KnowledgeView), replace(new, user=stream.state.user)
     read = partial(view.projection.around, tenant=stream.scope.tenant, new=owned)
-    return _or_else(stream, lambda: consolidate(view.query(read)), [])
+    return _or_else(
+        stream, lambda: consolidate(without_waiting(stream.scope, owned.user, read)), []
+    )
 
 
 def _or_else(
@@ -109,7 +116,7 @@ def remember(
 
     def decide(session: Session) -> list[Event]:
         session.require_unarchived()
-        known[:] = entries(stream.scope, session.user) if old_ids else around(stream, new)
+        known[:] = _at_once(stream.scope, session.user) if old_ids else around(stream, new)
         replaced = (id for old in old_ids for id in to_supersede(known, old, new).ids)
         linked = replace(new, supersedes=tuple(sorted(replaced)), cites=_cited(stream, versions))
         written[:] = identified([linked], session.user, known, new_id)

@@ -1,7 +1,7 @@
 """Transactions that span round trips: each works in our schema, and none can be held for long.
 
-A writer locks one view, or else the whole schema, which it creates if need be. A reader sees one
-snapshot, and waits for no writer.
+A writer locks some tenants of a view, one view, or else the whole schema, which it creates if need
+be. A reader sees one snapshot, and waits for no writer.
 """
 
 import time
@@ -14,6 +14,8 @@ from turnledger_infrastructure.stores.postgres import failures
 from turnledger_infrastructure.stores.postgres.database import Database
 
 _LONGEST_MILLISECONDS = 2**31 - 1
+# The server's table of locks is small, so a writer for more tenants locks their whole view.
+_MOST_TENANTS_LOCKED = 32
 
 # With synchronous_commit off, a crash could undo a new log id, or bring back erased rows.
 _SETTINGS = text("""
@@ -26,25 +28,38 @@ _SETTINGS = text("""
 """)
 # current_schema() would answer from a cache filled before the wait for the lock.
 _HAS_SCHEMA = text("SELECT true FROM pg_namespace WHERE nspname = :name")
-_LOCK_SCHEMA = text("SELECT pg_advisory_xact_lock(:schema, 0)")
-_LOCK_VIEW = text(
-    "SELECT pg_advisory_xact_lock_shared(:schema, 0), pg_advisory_xact_lock(:schema, :view)"
-)
 
-# No timeout on the server ends a client that froze partway through sending or receiving.
+# The last lock excludes nobody. Its key tells those who wait how long its holder may be idle.
+_ALLOWANCE = "pg_advisory_xact_lock_shared((CAST(:schema AS bigint) << 32) + :allowance)"
+_SHARE_SCHEMA = "pg_advisory_xact_lock_shared(:schema, 0)"
+_LOCK_SCHEMA = text(f"SELECT pg_advisory_xact_lock(:schema, 0), {_ALLOWANCE}")
+_LOCK_VIEW = text(f"SELECT {_SHARE_SCHEMA}, pg_advisory_xact_lock(:schema, :view), {_ALLOWANCE}")
+_LOCK_TENANTS = text(f"""
+    SELECT {_SHARE_SCHEMA}, pg_advisory_xact_lock_shared(:schema, :view),
+           (SELECT count(pg_advisory_xact_lock(:schema, tenant))
+            FROM unnest(CAST(:tenants AS integer[])) AS tenant),
+           {_ALLOWANCE}
+""")
+
+# The server's timeout misses a client that froze partway through sending or receiving, and one
+# whose last message was the flush that ends a pipeline, as after every insert of several rows.
 _EVICT = text("""
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = current_user
-      AND state = 'active' AND wait_event_type = 'Client'
-      AND state_change < clock_timestamp() - make_interval(secs => :idle_timeout)
-      AND pid IN (SELECT pid FROM pg_locks
-                  WHERE locktype = 'advisory' AND granted AND objsubid = 2
-                    AND classid = CAST(:schema AS oid))
+    WITH held AS (
+        SELECT pid, max(CAST(objid AS bigint)) FILTER (WHERE objsubid = 1) AS allowance
+        FROM pg_locks WHERE locktype = 'advisory' AND granted AND classid = CAST(:schema AS oid)
+        GROUP BY pid HAVING bool_or(objsubid = 2)
+    )
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN held USING (pid)
+    WHERE datname = current_database() AND usename = current_user AND wait_event_type = 'Client'
+      AND state_change < clock_timestamp() - coalesce(allowance, :allowance) * interval '1 ms'
 """)
 
 
 def guarded_engine(database: Database) -> Engine:
-    """It heeds the execution options `reading`, `view`, and `patience`, a factor of idle time."""
+    """It heeds the execution options `reading`, `view`, `tenants`, `wait`, `patience` and `alone`.
+
+    `patience` is a factor of idle time. A statement that is `alone` needs no transaction.
+    """
     engine = database.transactional_engine()
     event.listen(engine, "begin", lambda connection: _begin(connection, database))
     return engine
@@ -56,6 +71,8 @@ def run_verbatim(connection: Connection, statement: str) -> None:
 
 def _begin(connection: Connection, database: Database) -> None:
     options, settings = connection.get_execution_options(), database.settings
+    if options.get("alone"):
+        return
     if options.get("reading"):
         run_verbatim(connection, "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
         _configure(connection, database, settings.lock_timeout)
@@ -68,18 +85,25 @@ def _begin(connection: Connection, database: Database) -> None:
 
 def _lock(connection: Connection, database: Database) -> None:
     options, settings = connection.get_execution_options(), database.settings
-    keys = {"schema": _key(settings.schema), "view": _key(options.get("view") or "")}
-    deadline = time.monotonic() + settings.lock_timeout
+    view, tenants, wait = options.get("view"), options.get("tenants", ()), options.get("wait")
+    keys = {
+        "schema": _key(settings.schema),
+        "view": _key(view or ""),
+        "tenants": sorted({_key(f"{view}/{tenant}") for tenant in tenants}),
+        "allowance": int(milliseconds(settings.idle_timeout * options.get("patience", 1))),
+    }
+    lock = _LOCK_TENANTS if 0 < len(tenants) <= _MOST_TENANTS_LOCKED else _LOCK_VIEW
+    deadline = time.monotonic() + (settings.lock_timeout if wait is None else wait)
     while True:
         _configure(connection, database, min(settings.idle_timeout, deadline - time.monotonic()))
         try:
-            connection.execute(_LOCK_VIEW if options.get("view") else _LOCK_SCHEMA, keys)
+            connection.execute(lock if view else _LOCK_SCHEMA, keys)
             return
         except DBAPIError as error:
             if failures.sqlstate(error) != failures.LOCK_TIMEOUT or time.monotonic() >= deadline:
                 raise
         run_verbatim(connection, "ROLLBACK")
-        connection.execute(_EVICT, {**keys, "idle_timeout": settings.idle_timeout})
+        connection.execute(_EVICT, keys)
 
 
 def _configure(connection: Connection, database: Database, lock_timeout: float) -> None:

@@ -26,14 +26,23 @@ class PostgresViews(Views, forks.Resource):
         forks.watch(self)
 
     @contextmanager
-    def connect(self) -> Iterator[Connection]:
+    def connect(self, wait: float | None = None) -> Iterator[Connection]:
         with forks.busy:
             with self._lock:
                 if self._closed:
                     raise closed()
                 engine = self._engine = self._engine or guarded_engine(self._database)
             with engine.connect() as connection:
-                yield connection
+                yield connection.execution_options(wait=wait)
+
+    @contextmanager
+    def glance(self) -> Iterator[Connection]:
+        with self.connect() as connection:
+            yield connection.execution_options(
+                isolation_level="AUTOCOMMIT",
+                schema_translate_map={None: self._database.settings.schema},
+                alone=True,
+            )
 
     def after_fork(self) -> None:
         if self._engine:

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
@@ -31,9 +32,19 @@ class SqliteViews(Views):
         self._database: SqliteDatabase | None = None
 
     @contextmanager
-    def connect(self) -> Iterator[Connection]:
+    def connect(self, wait: float | None = None) -> Iterator[Connection]:
         with self._opened().connect() as connection:
-            yield connection
+            if wait is None:
+                yield connection
+                return
+            driver: Any = connection.connection.dbapi_connection
+            [(usual,)] = driver.execute("PRAGMA busy_timeout").fetchall()
+            driver.execute(f"PRAGMA busy_timeout = {round(wait * 1000)}").fetchall()
+            try:
+                yield connection
+            finally:
+                if not connection.invalidated:
+                    driver.execute(f"PRAGMA busy_timeout = {usual}").fetchall()
 
     def _opened(self) -> SqliteDatabase:
         with self._lock:
