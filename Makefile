@@ -28,6 +28,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.peers
+	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.million
 	$(BIN)/python benchmarks/viewer.py
