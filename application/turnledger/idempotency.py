@@ -42,6 +42,14 @@ class KeyWindow:
         self._keyed: dict[str, Recorded] = {}
         self.commits = 0
 
+    def __len__(self) -> int:
+        return len(self._keyed)
+
+    def __copy__(self) -> "KeyWindow":
+        twin = KeyWindow()
+        twin._keyed, twin.commits = dict(self._keyed), self.commits
+        return twin
+
     def get(self, key: str) -> Recorded | None:
         return self._keyed.get(key)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
 
+from turnledger.core.cache import Cache
 from turnledger.core.features import Feature, Features
 from turnledger.core.scope import Log
 from turnledger.features.importer.feature import Importing
@@ -62,6 +63,8 @@ def wire(
     mapper = RecordMapper(registry)
     feed, made, making = LogFeed(store, mapper), list[Runner](), ForkSafeLock()
 
+    cache = Cache(feed)
+
     def runner() -> Runner:
         """Declaring the views' tables would be most of the cost of opening a ledger."""
         with making:
@@ -72,6 +75,7 @@ def wire(
             return made[0]
 
     def close() -> None:
+        cache.clear()
         database.close()
         store.close()
 
@@ -84,7 +88,7 @@ def wire(
         raise
     reader, writer = Reader(store, mapper), Writer(store, mapper)
     return (
-        Log(store, registry, reader, writer, feed, clock or _now, runner, HANDOFF_FROM),
+        Log(store, registry, reader, writer, feed, cache, clock or _now, runner, HANDOFF_FROM),
         Features([*built_in, *theirs], UsageReported),
         close,
     )

@@ -194,12 +194,12 @@ def test_a_carry_that_raises_leaves_the_session_as_it_was():
     assert len(ledger.resume("s").context()) == len(TURNS)
 
 
-def test_a_handoff_that_a_carry_stopped_is_finished_by_handing_off_again():
+def test_a_handoff_that_a_carry_stops_archives_nothing():
     texts = []
     ledger = carrying(lambda _: texts[0])
     with pytest.raises(IndexError):
         ledger.create("s", history=TURNS).handoff("next")
-    assert not ledger.exists("next")
+    assert not ledger.exists("next") and ledger.info("s").status == "active"
     texts.append("the parcel is lost")
     assert "parcel" in told(ledger.session("s").handoff("next"))
 

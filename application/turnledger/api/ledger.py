@@ -465,7 +465,7 @@ class Ledger:
         so put no personal data in it.
         """
         kind, id = aggregates.chosen(UNSET, session_id, (Work, work), aggregate)
-        return erase.erase(
+        erased = erase.erase(
             self._scope,
             kind=kind,
             session_id=id,
@@ -475,6 +475,8 @@ class Ledger:
             reason=reason,
             dry_run=dry_run,
         )
+        self._scope.log.cache.heed(self._scope.log.feed.erasures())
+        return erased
 
     def copy_to(
         self,

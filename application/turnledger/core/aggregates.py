@@ -1,15 +1,18 @@
 """Handles on a team's own state: a fold over a session, or an aggregate with its own stream."""
 
+import pickle
+import sys
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Generic, TypeAlias, TypeVar
 
+from turnledger.core.cache import Kept
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
 from turnledger.core.sessions import load_moment
 from turnledger.idempotency import fingerprint
 from turnledger_domain.errors import InvalidArgument
-from turnledger_domain.events import Event, Recorded, Source, is_core
+from turnledger_domain.events import Event, Recorded, Source, UnknownEvent, is_core
 from turnledger_domain.folds import Aggregate, Fold, Owned, Receipt
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.streams import SESSION, StreamId
@@ -98,6 +101,7 @@ class SessionFold(Generic[F]):
         stream.scope.log.registry.register(fold.events)
         self._stream, self._state, self._at = stream, fold(), Head(0, b"")
         self._session = stream.state
+        self._due = _events_worth(0)
         self.versions: list[int] = []
         """Those of the events that the state was folded from."""
 
@@ -108,21 +112,55 @@ class SessionFold(Generic[F]):
             self._session, self._state, self._at = stream.state, type(self._state)(), Head(0, b"")
             self.versions = []
         if stream.head and stream.head != self._at:
-            wanted = {cls.event_type for cls in self._state.events}
-            for event in self._unseen(stream.head):
-                if event.type in wanted:
-                    self._state._offer(event)
-                    self.versions.append(event.version)
-                self._at = Head(event.version, event.hash)
-            self._at = stream.head
+            if self._at.version or not self._from_cache(stream.head):
+                self._fold_up_to(stream.head)
+            self._keep()
         return self._state
+
+    def _fold_up_to(self, head: Head) -> None:
+        wanted = {cls.event_type for cls in self._state.events}
+        for event in self._unseen(head):
+            if event.type in wanted:
+                self._state._offer(event)
+                self.versions.append(event.version)
+            self._at = Head(event.version, event.hash)
+        self._at = head
+
+    def _from_cache(self, head: Head) -> bool:
+        stream, fold = self._stream, type(self._state)
+        kept = stream.scope.log.cache.get(stream.id, fold) if stream.uses_cache else None
+        if kept is None or (kept.stream, kept.erasures) != (stream.id, stream.erasures):
+            return False
+        if kept.head.version > head.version or not stream.has(kept.head):
+            return False
+        (self._state, self.versions), self._at = pickle.loads(kept.value), kept.head
+        self._due = kept.head.version + _events_worth(kept.size)
+        if self._at != head:
+            self._fold_up_to(head)
+        return True
+
+    def _keep(self) -> None:
+        """A pickle is a copy that no handle can change, and has a size. It never leaves memory."""
+        stream = self._stream
+        if not stream.uses_cache or self._at.version < self._due:
+            return
+        try:
+            state = pickle.dumps((self._state, self.versions))
+        except Exception:  # A team's fold may hold anything. It is then folded for each handle.
+            self._due = sys.maxsize
+            return
+        self._due = self._at.version + _events_worth(len(state))
+        kept = Kept(stream.id, self._at, stream.erasures, state, len(state))
+        stream.scope.log.cache.put(kept, type(self._state))
 
     def _unseen(self, head: Head) -> Iterable[Recorded]:
         stream, (version, hash) = self._stream, self._at
         reader, start = stream.scope.log.reader, self._state.starts_at
         # Events taken before the first use may have been decoded before their types were known.
         if version and stream.recent and stream.recent[0].version <= version + 1:
-            return [event for event in stream.recent if event.version > version]
+            recent = [event for event in stream.recent if event.version > version]
+            if not any(type(event.data) is UnknownEvent for event in recent):
+                return recent
         if version or start is None:
             return reader.forward(stream.id, version + 1, head, hash)
         wanted, found = {cls.event_type for cls in self._state.events}, []
@@ -140,6 +178,11 @@ class SessionFold(Generic[F]):
             return events
 
         return self._stream.commit(decide, key=key, fingerprint=_EXECUTED)
+
+
+def _events_worth(size: int) -> int:
+    """After so many new events, to fold them again costs more than to keep a state of this size."""
+    return 16 + size // 4000
 
 
 def following(stream: Stream[Session], fold: type[F]) -> SessionFold[F]:

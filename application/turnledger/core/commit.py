@@ -2,13 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from datetime import datetime
 from functools import reduce
 from operator import attrgetter
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
+
+import msgspec
 
 from turnledger.core import eraser
+from turnledger.core.cache import Kept
 from turnledger.core.scope import Scope
 from turnledger.idempotency import KeyWindow, repeat_of
 from turnledger_domain.errors import Conflict, LedgerError, SessionHeld
@@ -35,6 +39,7 @@ A = TypeVar("A", bound=Aggregate)
 _sources = attrgetter("sources")
 
 _RECENT = 32
+_BYTES_AN_EVENT = 600  # About what Python takes to hold one, apart from its text.
 _GAP_WORTH_READING = 16  # Each run costs several queries to find a hash to trust.
 
 
@@ -54,15 +59,44 @@ class Stream(Generic[A]):
         self.scope, self.id, self._aggregate = scope, id, aggregate
         self.behind_since: Head | None = None
         self.owner: turns.Owner | None = None
-        self.is_past = False
+        self.is_past = self.uses_cache = False
         self._confirmed: Head | None = None
+        self._measured: tuple[int, int, int] = 0, 0, 0
         self.folds: dict[type, Any] = {}
         self.erasures = scope.log.feed.erasures()
         self._load(end)
 
+    def twin(self, scope: Scope) -> Self:
+        """A stream at the same version, which shares nothing that either will change."""
+        twin = copy(self)
+        twin.scope, twin.folds, twin.owner, twin.behind_since = scope, {}, None, None
+        twin.state, twin._keys = copy(self.state), copy(self._keys)
+        twin._hashes, twin.recent = dict(self._hashes), copy(self.recent)
+        return twin
+
+    def keep(self) -> None:
+        """Leave the state in the cache, for the next handle on this session."""
+        cache, state = self.scope.log.cache, self.state
+        assert self.head is not None and isinstance(state, Session)
+        self.uses_cache = True
+        # Measuring is as dear as loading, so only what is new is measured until some of it goes.
+        since, count, text = self._measured
+        new = [message for version, message in state.known.items() if version > since]
+        if len(state.known) != count + len(new):
+            new, text = list(state.known.values()), 0
+        text += len(msgspec.json.encode(new))
+        self._measured = self.version, len(state.known), text
+        size = 2 * text + _BYTES_AN_EVENT * (len(self._hashes) + len(self._keys) + _RECENT)
+        cache.put(Kept(self.id, self.head, self.erasures, self.twin(self.scope), size))
+
     @property
     def version(self) -> int:
         return self.head.version if self.head else 0
+
+    def has(self, head: Head) -> bool:
+        """Whether that event is in this history. It must be no later than this handle's."""
+        known = self._hashes.get(head.version)
+        return head.hash == (known or self.scope.log.reader.tip(self.id, head.version).hash)
 
     def refresh(self) -> None:
         self.heed_erasures()
@@ -75,6 +109,9 @@ class Stream(Generic[A]):
         mark = feed.erasures()
         if mark == self.erasures:
             return False
+        if mark < self.erasures:
+            self.scope.log.cache.clear()
+        self.scope.log.cache.heed(mark)
         targets = feed.targets_since(self.erasures)
         if has_ended(self.scope.log.store, self.id):
             self.state, self._keys = self._aggregate(), KeyWindow()
@@ -215,7 +252,11 @@ class Stream(Generic[A]):
     def _reload(self, end: Head | None) -> None:
         fresh = Stream(self.scope, self.id, self._aggregate, end)
         vars(self).update(
-            vars(fresh), behind_since=self.behind_since, owner=self.owner, is_past=self.is_past
+            vars(fresh),
+            behind_since=self.behind_since,
+            owner=self.owner,
+            is_past=self.is_past,
+            uses_cache=self.uses_cache,
         )
 
     def _write(self, events: Sequence[Event], key: str | None, fingerprint: bytes | None) -> bool:
@@ -306,6 +347,8 @@ class Stream(Generic[A]):
             older = self.scope.log.reader.backward(self.id, self._keys_unread)
             self._keys.add_older(event for _, event in older)
             self._keys_unread = None
+            if self.uses_cache:
+                self.keep()
         return self._keys.get(key)
 
     def _repeat_among(

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import msgspec
 
+from turnledger.core.cache import Cache
 from turnledger_domain.errors import (
     AggregateNotFound,
     InvalidArgument,
@@ -40,6 +41,7 @@ class Log:
     reader: Reader
     writer: Writer
     feed: LogFeed
+    cache: Cache
     clock: Callable[[], datetime]
     runner: Callable[[], Runner]
     continues: str
@@ -144,4 +146,5 @@ class Scope:
     def report(self, stream: StreamId, error: SessionQuarantined) -> None:
         """Let the views show damage that lies behind their positions."""
         log.warning("quarantined", tenant=self.tenant, session=stream.id, version=error.version)
+        self.log.cache.clear()
         self.runner.mark_damaged([Problem(stream, error.version, error.reason)])

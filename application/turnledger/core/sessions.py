@@ -12,6 +12,7 @@ from turnledger.core.scope import Scope
 from turnledger_domain.errors import (
     Erased,
     InvalidArgument,
+    LogRewound,
     SessionErased,
     SessionExists,
     SessionNotFound,
@@ -24,17 +25,17 @@ from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session, not_theirs
 from turnledger_domain.session.editing import Edited
 from turnledger_domain.session.events import message_of
-from turnledger_domain.streams import StreamId, require_version
+from turnledger_domain.streams import SESSION, StreamId, require_version
 from turnledger_domain.values import (
     Labels,
     checked_count,
+    checked_id,
     checked_labels,
     checked_list,
     checked_text,
     checked_time,
 )
-from turnledger_infrastructure.record.ownership import named_since, opens_with_user, owner_of
-from turnledger_infrastructure.stores.base import LAST
+from turnledger_infrastructure.record.ownership import named_since, owner_of
 
 A = TypeVar("A", bound=Aggregate)
 
@@ -103,15 +104,44 @@ def create(
     messages = [admit(message) for message in checked_list(history)]
     if not stream.start(stream.state.create(*details, messages)):
         raise _exists(stream.id)
+    stream.uses_cache = True
     return stream
 
 
 def load(scope: Scope, id: str) -> Stream[Session]:
+    return _cached(scope, id, None) or _load_afresh(scope, id)
+
+
+def _load_afresh(scope: Scope, id: str) -> Stream[Session]:
     try:
-        return load_at(scope, id, None)
+        stream = load_at(scope, id, None)
     except SessionQuarantined as error:
         scope.report(scope.stream(id), error)
         raise
+    stream.keep()
+    return stream
+
+
+def _cached(scope: Scope, id: str, user: str | None) -> Stream[Session] | None:
+    """None if anything is in doubt. A fresh load then gives the answer, or the error."""
+    cache = scope.log.cache
+    kept = cache.get(StreamId(scope.tenant, SESSION, checked_id(id, "session id")))
+    if kept is None or {scope.user, user} - {None, kept.value.state.user}:
+        return None
+    stream: Stream[Session] = kept.value.twin(scope)
+    stream.erasures = kept.erasures
+    try:
+        stream.refresh()
+    except SessionErased:
+        return None
+    except (SessionQuarantined, LogRewound):
+        cache.clear()
+        return None
+    if {scope.user, user} - {None, stream.state.user}:
+        return None
+    if (stream.head, stream.erasures) != (kept.head, kept.erasures):
+        stream.keep()
+    return stream
 
 
 def load_for(scope: Scope, id: str, user: str | None, *, confirm: bool = False) -> Stream[Session]:
@@ -122,17 +152,18 @@ def load_for(scope: Scope, id: str, user: str | None, *, confirm: bool = False) 
     if user is None:
         stream = load(scope, id)
         return _confirmed(stream) if confirm else stream
+    is_allowed, found = scope.user_filter(user)[1], _cached(scope, id, user)
     # Another's is refused even if it is damaged, so this comes before the load.
-    if not (scope.user_filter(user)[1] and _is_open_to(scope, scope.locate(id), user)):
+    if not (found or (is_allowed and _is_open_to(scope, scope.locate(id), user))):
         raise not_theirs(id)
-    stream = load(scope, id)
+    stream = found or load(scope, id)
     if stream.state.user != user:
         owners.claim(stream, user)
         stream.refresh()
         return stream
     if scope.user is None and stream.recent and isinstance(stream.recent[-1].data, Owned):
         owners.finish_claim(stream, user)  # It may have been cut short.
-    return _confirmed(stream) if confirm or _was_claimed(stream) else stream
+    return _confirmed(stream) if confirm or stream.state.was_claimed else stream
 
 
 def load_or_create(scope: Scope, id: str, user: str | None) -> Stream[Session]:
@@ -146,10 +177,6 @@ def load_or_create(scope: Scope, id: str, user: str | None) -> Stream[Session]:
 def _is_open_to(scope: Scope, stream: StreamId, user: str) -> bool:
     owner, sound = owner_of(scope.log.store, stream)
     return owner == user or (owner is None and sound)
-
-
-def _was_claimed(stream: Stream[Session]) -> bool:
-    return not any(map(opens_with_user, stream.scope.log.store.read(stream.id.name, 1, LAST, 1)))
 
 
 def _confirmed(stream: Stream[Session]) -> Stream[Session]:

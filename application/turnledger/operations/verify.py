@@ -63,6 +63,8 @@ def verify(
         problems = list(filter(None, [diagnose(store, stream)]))
         streams, events = 1, scope.last_version(stream)
         warnings = _tell_views(scope, problems, lambda s: s == stream)
+    if problems:
+        scope.log.cache.clear()
     named = {problem.stream for problem in problems}
     written_off = [problem for problem in problems if is_written_off(store, problem)]
     problems = [problem for problem in problems if not is_written_off(store, problem)]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -70,6 +70,13 @@ class SessionState(Aggregate):
         self.unknown: list[Slot] = []
         self.is_archived = False
         self.archived_because = ""
+
+    def __copy__(self) -> Self:
+        """Applying an event to one leaves the other alone."""
+        twin = object.__new__(type(self))
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        twin.exchange = self.exchange.copy()
+        return twin
 
     def apply(self, event: Recorded) -> None:
         self.version = version = event.version
@@ -290,6 +297,11 @@ class SessionState(Aggregate):
         return list(self._set_by.values())
 
     @property
+    def was_claimed(self) -> bool:
+        """Whether its user was named after its first event."""
+        return ("user",) in self._set_by
+
+    @property
     def titled_at(self) -> int:
         return self._set_by.get(("title",)) or self._set_by["opening",]
 
@@ -342,10 +354,7 @@ class Draft(Generic[S]):
     def state(self) -> S:
         """The first call costs as much as the live context."""
         if self._scratch is None:
-            self._scratch = type(self._base)()
-            for name, value in vars(self._base).items():
-                setattr(self._scratch, name, copy.copy(value))
-            self._scratch.exchange = self._base.exchange.copy()
+            self._scratch = copy.copy(self._base)
         for version in range(self._scratch.version + 1, self.next_version):
             self._scratch.apply(self.recorded(version))
         return self._scratch

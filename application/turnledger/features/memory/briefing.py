@@ -9,7 +9,7 @@ from itertools import islice
 from turnledger.core.commit import Stream
 from turnledger.core.features import Features
 from turnledger.core.scope import Scope
-from turnledger.core.sessions import load_at
+from turnledger.core.sessions import load
 from turnledger.features.memory import carry, knowledge
 from turnledger.features.memory.carry import Recollection, recollect
 from turnledger.queries import catalog
@@ -60,7 +60,7 @@ def briefing(
     )
     has_own_note = False
     background: list[Line] = []
-    stream = None if session_id is None else load_at(replace(scope, user=user), session_id, None)
+    stream = None if session_id is None else load(replace(scope, user=user), session_id)
     if stream and stream.state.user == user:
         known = recollect(stream)
         decisions, others = carry.standing_lines(stream, known)
@@ -161,7 +161,7 @@ class _Sources:
         runs = [id for id, labels in self._sessions.items() if not labels.keys() >= _OF_A_SUBAGENT]
         for id in runs[:_RUNS_LOOKED_AT]:
             try:
-                stream = load_at(self._scope, id, None)
+                stream = load(self._scope, id)
                 known = recollect(stream)
             except (SessionNotFound, SessionQuarantined):
                 continue
