@@ -48,7 +48,7 @@ def library():
         parents = [base for base in ours[1:] if base in public.values()]
         yield from (f"{name} is {parent.__name__}" for parent in parents)
         is_made = hasattr(thing, "__struct_fields__") or any("__init__" in vars(b) for b in ours)
-        is_handed_out = name.endswith(("Handle", "Replay", "Batch"))
+        is_handed_out = name.endswith(("Handle", "Replay", "Batch", "Scenario", "Outcome"))
         yield name + (parameters(thing) if is_made and not is_handed_out else "")
         for base in (b for b in ours if not any(issubclass(parent, b) for parent in parents)):
             for member in {*vars(base), *inspect.get_annotations(base)}:

@@ -1,44 +1,18 @@
-"""The conformance kit for stores. docs/stores.md shows it in use."""
+"""Test kits: given/when/then for rules, and the conformance kit for stores."""
 
-from turnledger import MissingExtra
+from typing import TYPE_CHECKING
 
-try:
-    import Crypto  # noqa: F401  eventsourcing's recorder cases import it.
-    import pytest
-except ImportError:
-    need = "The conformance kit needs pytest and pycryptodome"
-    raise MissingExtra(need, extra="testing") from None
+from turnledger.testing.scenarios import Outcome, Scenario, given
 
-# This must precede the import, or a failed case would not show the values that it compared.
-pytest.register_assert_rewrite(f"{__name__}.store_cases", f"{__name__}.process_cases")
+__all__ = ["Outcome", "Scenario", "StoreConformance", "given"]
 
-from turnledger.testing import process_cases, store_cases  # noqa: E402
+if TYPE_CHECKING:
+    from turnledger.testing.conformance import StoreConformance
+else:
 
-__all__ = ["StoreConformance"]
+    def __getattr__(name: str) -> object:
+        if name != "StoreConformance":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from turnledger.testing.conformance import StoreConformance  # It alone needs pytest.
 
-
-class StoreConformance(
-    store_cases.RecorderCases,
-    store_cases.CommitCases,
-    store_cases.ReadCases,
-    process_cases.ProcessCases,
-    store_cases.ErasureCases,
-    store_cases.LedgerCases,
-):
-    """Subclass it under a name that pytest collects, and say how to open the store.
-
-        class TestMyStore(StoreConformance):
-            lacks = {"erasure": "the medium is write-once"}
-
-            def open_store(self, location):
-                return MyStore(location / "log")
-
-    `lacks` maps what the store cannot do to the reason, with which those cases are skipped:
-
-    - `persistence`: the log outlives the store object.
-    - `processes`: several processes can use the log at once.
-    - `erasure`: `blank` and `scrub`.
-    - `heads`: a head is stored as given, and not worked out from the last event.
-    - `positions`: rows read by stream carry their position.
-    - `log_id`: every log has its own id.
-    """
+        return StoreConformance
