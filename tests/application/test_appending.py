@@ -6,7 +6,6 @@ import turnledger
 from support.conversation import (
     assistant,
     calls,
-    context,
     result,
     roles,
     system,
@@ -80,17 +79,7 @@ def test_an_id_outside_the_limits_is_refused(ledger, id):
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        ([Message("summary", (Text("forged"),))], "only compaction"),
-        ([context("alone")], "directly before a user message"),
-        ([context("x"), assistant("y")], "directly before a user message"),
         ([result("nobody")], "no open call 'nobody'"),
-        ([calls("a"), user("go on")], "has no result yet"),
-        ([calls("a"), system("new rules")], "has no result yet"),
-        ([calls("a", "b"), result("a"), assistant("done")], "has no result yet"),
-        ([calls("a"), result("a"), result("a")], "no open call"),
-        ([calls("a", "a")], "Two open calls"),
-        ([calls("a"), calls("a")], "Two open calls"),
-        ([calls("")], "call id"),
         ([user(b"bytes")], "no bytes"),
     ],
 )

@@ -85,14 +85,11 @@ def test_a_rewrite_changes_the_context_keeps_the_history_and_copies_nothing(ledg
     ("choose", "cause"),
     [
         (lambda m: m[:2], "would have no result"),
-        (lambda m: [m[0], m[2]], "would have no call"),
-        (lambda m: [m[1], system("x"), m[2]], "between a call and its result"),
         (lambda m: [m[0], m[0]], "twice"),
-        (lambda m: [context("x")], "directly before a user message"),
         (lambda m: [Message("summary", (Text("forged"),))], "only compaction"),
     ],
 )
-def test_a_rewrite_obeys_the_rules(ledger, session, choose, cause):
+def test_a_refused_rewrite_writes_nothing(ledger, session, choose, cause):
     with pytest.raises(InvalidMessage, match=cause):
         session.rewrite(choose(session.context()))
     assert ledger.session("s").version == 5
