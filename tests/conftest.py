@@ -13,11 +13,22 @@ from turnledger.cli.app import run as run_command
 pytest_plugins = ["support.postgres", "support.quickening"]
 
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite,jsonl,postgres").split(",")
+# Claims and imports race, so these files are as if marked `every_store`.
+ON_EVERY_STORE = {"test_owning.py", "test_growing.py"}
 
 
 def pytest_configure(config):
     # Each xdist worker has a thread of its own, so from Python 3.12 every fork would warn.
     config.addinivalue_line("filterwarnings", "ignore:This process .* is multi-threaded")
+    config.addinivalue_line("markers", "every_store: its `ledger` is each kind of store in turn")
+
+
+def pytest_generate_tests(metafunc):
+    """A test runs in memory, unless it is about something that a store can change."""
+    test, fixtures = metafunc.definition, metafunc.fixturenames
+    is_wanted = test.get_closest_marker("every_store") or test.path.name in ON_EVERY_STORE
+    if is_wanted and "ledger" in fixtures and "any_url" not in fixtures:
+        metafunc.parametrize("ledger", STORES, indirect=True)
 
 
 class Clock:
@@ -77,15 +88,21 @@ def durable_url(request):
     return request.getfixturevalue(f"{request.param}_url")
 
 
+@pytest.fixture
+def memory_url():
+    return "memory://"
+
+
 @pytest.fixture(params=STORES)
 def any_url(request):
-    kind = request.param
-    return "memory://" if kind == "memory" else request.getfixturevalue(f"{kind}_url")
+    return request.getfixturevalue(f"{request.param}_url")
 
 
 @pytest.fixture
-def ledger(any_url, clock):
-    with Ledger(any_url, clock=clock) as ledger:
+def ledger(request, clock):
+    """In memory, unless the test is marked `every_store` or also takes `any_url`."""
+    kind = "any" if "any_url" in request.fixturenames else getattr(request, "param", "memory")
+    with Ledger(request.getfixturevalue(f"{kind}_url"), clock=clock) as ledger:
         yield ledger
 
 

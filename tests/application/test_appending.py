@@ -28,6 +28,7 @@ from turnledger import (
 )
 
 
+@pytest.mark.every_store
 def test_creation_is_version_1_and_each_message_is_one_event(ledger):
     session = ledger.create("s")
     assert session.version == 1
@@ -35,6 +36,7 @@ def test_creation_is_version_1_and_each_message_is_one_event(ledger):
     assert [(m.version, m.session_id) for m in ledger.resume("s").context()] == [(2, "s"), (3, "s")]
 
 
+@pytest.mark.every_store
 def test_an_id_is_taken_once(ledger):
     ledger.create("s").append(user("mine"))
     with pytest.raises(SessionExists):
@@ -49,6 +51,7 @@ def test_a_missing_session_is_made_only_when_asked(ledger):
     assert ledger.session("s", create=True, user="alice").user == "alice"
 
 
+@pytest.mark.every_store
 def test_any_text_is_an_id_and_no_two_collide(ledger):
     ids = [
         "a/b",
@@ -123,6 +126,7 @@ def test_a_session_is_interrupted_while_its_last_turn_lacks_a_reply(ledger):
     assert seen == [False, True, True, True, False, False]
 
 
+@pytest.mark.every_store
 def test_nul_round_trips_exactly_and_differs_from_its_escape(ledger):
     message = Message("user", (Text("a\0b \\u0000"),), extra={"k\0": "\0"})
     ledger.create("s", title="t\0", labels={"l\0": "v\0"}).append(message)
@@ -133,6 +137,7 @@ def test_nul_round_trips_exactly_and_differs_from_its_escape(ledger):
     assert ledger.search("b")[0].text == read.text
 
 
+@pytest.mark.every_store
 def test_a_lone_surrogate_is_stored_as_the_replacement_character(ledger):
     session = ledger.create("s", title="\ud83d")
     session.append(user("go"), calls("a", "b"), result("a", "cut \ud83d"))
@@ -142,12 +147,14 @@ def test_a_lone_surrogate_is_stored_as_the_replacement_character(ledger):
     valid_renderings(session)
 
 
+@pytest.mark.every_store
 def test_unicode_line_separators_round_trip(ledger):
     text = "a\u2028b\u2029c\u0085d\r\ne"
     ledger.create("s").append(user(text))
     assert texts(ledger.resume("s").context()) == [text]
 
 
+@pytest.mark.every_store
 def test_order_does_not_depend_on_the_clock(ledger, clock):
     session = ledger.create("s")
     for message in turns(3):
@@ -158,6 +165,7 @@ def test_order_does_not_depend_on_the_clock(ledger, clock):
     assert [info.id for info in ledger.sessions()] == ["later", "s"]
 
 
+@pytest.mark.every_store
 def test_one_writer_in_one_instant_never_conflicts_with_itself(ledger):
     session = ledger.create()
     assert [session.append(user("x")).version for _ in range(20)] == list(range(2, 22))

@@ -14,6 +14,7 @@ from turnledger import (
 )
 
 
+@pytest.mark.every_store
 def test_a_time_names_the_last_version_recorded_by_then(ledger, clock):
     start, session = clock(), ledger.create("s")
     for n in range(5):
@@ -41,6 +42,7 @@ def test_a_replay_has_no_commands_and_stays_where_it_is(ledger):
         ledger.replay("s", version=4)
 
 
+@pytest.mark.every_store
 def test_events_say_who_did_what_and_when(ledger, clock):
     ledger.acting_as("api").create("s")
     clock.advance(10)
@@ -56,6 +58,7 @@ def test_events_say_who_did_what_and_when(ledger, clock):
     assert len(found(until=clock() - timedelta(seconds=1))) == 1
 
 
+@pytest.mark.every_store
 @pytest.mark.parametrize("session_id", [None, "s"])
 def test_pages_of_events_join_up(ledger, session_id):
     ledger.create("s").append(*turns(600))
@@ -81,6 +84,7 @@ def test_diff_compares_versions_and_sessions(ledger):
     assert not ledger.diff("s", session)
 
 
+@pytest.mark.every_store
 def test_a_tenant_sees_nothing_of_another(ledger):
     ledger.create("s").append(user("default's words"))
     acme = ledger.for_tenant("acme")
@@ -92,6 +96,7 @@ def test_a_tenant_sees_nothing_of_another(ledger):
     assert acme.create("s").context() == []
 
 
+@pytest.mark.every_store
 def test_a_user_finds_nobody_elses_session(ledger):
     ledger.create("hers", user="alice").append(user("private words"))
     bob = ledger.for_user("bob")

@@ -36,6 +36,7 @@ class Marks(Fold):
         self.versions = event.data.versions
 
 
+@pytest.mark.every_store
 def test_messages_commands_and_own_events_are_one_commit(ledger):
     session = ledger.create("s")
     session.inject("today is Monday")

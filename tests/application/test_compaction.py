@@ -111,6 +111,7 @@ def test_a_failed_or_empty_summary_changes_nothing(ledger, session, summarizer, 
     assert ledger.resume("s").version == 7
 
 
+@pytest.mark.every_store
 def test_what_is_appended_or_pinned_while_the_summary_is_written_survives(ledger, session):
     session.append(*turns(2))
 
@@ -150,6 +151,7 @@ def test_a_pin_keeps_its_exchange_or_its_context_until_it_is_lifted(ledger, sess
         session.pin(3)
 
 
+@pytest.mark.every_store
 def test_metadata_and_held_context_survive_a_resume_point(ledger):
     session = ledger.create("s", user="alice", title="old", labels={"a": "1", "b": "2"})
     session.append(*turns(3))

@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,10 @@ from turnledger import (
     Receipt,
     SessionHeld,
 )
+from turnledger.testing.workers import Worker, team
 from turnledger_domain.session.aggregate import Session
+
+pytestmark = pytest.mark.every_store
 
 
 def test_of_two_writers_one_wins_and_the_other_writes_nothing(ledger):
@@ -134,32 +136,23 @@ def python(program, *arguments):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-RACER = """
-import sys
-from turnledger import *
-print(flush=True); input()
-ledger = Ledger(sys.argv[1])
-session = ledger.session("s", create=True)
-done = 0
-while done < 20:
-    try:
-        session.append(Message.user(sys.argv[2]), Message.assistant(sys.argv[2]))
-        done += 1
-        ledger.sessions()
-    except Conflict:
-        session.refresh()
-"""
+def race(report, meet, url, name):
+    meet()
+    ledger = Ledger(url)
+    session, done = ledger.session("s", create=True), 0
+    while done < 20:
+        try:
+            session.append(user(name), assistant(name))
+            done += 1
+            ledger.sessions()
+        except Conflict:
+            session.refresh()
+    report("done")
 
 
 def test_processes_racing_from_first_start_never_interleave_a_turn(durable_url):
-    racers = [python(RACER, durable_url, name) for name in "abcd"]
-    for racer in racers:
-        racer.stdout.readline()
-    for racer in racers:
-        print(file=racer.stdin, flush=True)
-    for racer in racers:
-        racer.communicate()
-    assert [racer.returncode for racer in racers] == [0] * 4
+    with team(race, [(durable_url, name) for name in "abcd"]) as racers:
+        assert [list(racer.reports()) for racer in racers] == [["done"]] * 4
     with Ledger(durable_url) as ledger:
         said = texts(ledger.resume("s").context())
         assert said[::2] == said[1::2]
@@ -167,21 +160,18 @@ def test_processes_racing_from_first_start_never_interleave_a_turn(durable_url):
         assert ledger.info("s").messages == 160
 
 
-WRITER = """
-import sys
-from turnledger import *
-session = Ledger(sys.argv[1]).session("s", create=True)
-while True:
-    print(session.append(*[Message.user("x" * 5000)] * 5).version, flush=True)
-"""
+def write(report, url):
+    session = Ledger(url).session("s", create=True)
+    while True:
+        report(session.append(*[user("x" * 5000)] * 5).version)
 
 
 def test_a_killed_writer_loses_nothing_acknowledged_and_leaves_no_half_commit(durable_url):
     for commits in (1, 7, 30):
-        with python(WRITER, durable_url) as writer:
-            lines = [writer.stdout.readline() for _ in range(commits)]
-            writer.send_signal(signal.SIGKILL)
-            acknowledged = int([*lines, *writer.stdout][-1])
+        with Worker(write, durable_url) as writer:
+            versions = [writer.next_report() for _ in range(commits)]
+            writer.kill()
+            acknowledged = [*versions, *writer.reports()][-1]
         with Ledger(durable_url) as ledger:
             assert ledger.resume("s").version in (acknowledged, acknowledged + 5)
             assert ledger.verify().ok

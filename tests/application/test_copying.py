@@ -46,6 +46,7 @@ def saved(lines, name="export.jsonl"):
     return name
 
 
+@pytest.mark.every_store
 def test_a_log_keeps_its_hashes_into_and_out_of_every_store(ledger, other):
     fill(other)
     assert other.copy_to(ledger, all_tenants=True) == Copied(11, [], [])
@@ -65,6 +66,7 @@ def test_a_copy_keeps_to_its_tenant_or_user_unless_told(ledger, other):
         ledger.copy_to("memory://")
 
 
+@pytest.mark.every_store
 def test_a_copy_that_was_stopped_goes_on_and_later_ones_add_only_what_is_new(ledger, other):
     session = fill(other)
 
@@ -80,6 +82,7 @@ def test_a_copy_that_was_stopped_goes_on_and_later_ones_add_only_what_is_new(led
     assert ledger.resume("s").context() == session.context()
 
 
+@pytest.mark.every_store
 def test_a_session_with_another_history_there_is_reported_and_left(ledger, other):
     fill(other)
     ledger.create("s").append(user("theirs"))
@@ -96,6 +99,7 @@ def test_damage_is_reported_and_not_copied(on_disk, path, other):
     assert [info.id for info in other.sessions()] == ["bobs"]
 
 
+@pytest.mark.every_store
 @pytest.mark.parametrize("selectors", [{"session_id": "s", "versions": [2]}, {"session_id": "s"}])
 def test_a_copy_applies_the_erasures_that_it_meets(ledger, other, selectors):
     fill(other)
@@ -125,6 +129,7 @@ def test_a_copy_brings_back_nothing_made_from_what_the_destination_erased(ledger
     assert SECRET not in repr(ledger.events())
 
 
+@pytest.mark.every_store
 def test_an_export_restores_a_fork_with_its_hashes_erasures_and_keys(ledger, other):
     fill(other)
     other.erase(session_id="s", versions=[4])
@@ -152,6 +157,7 @@ def test_a_users_export_holds_all_that_erasing_them_removes(ledger, other):
     assert ([s.id for s in restored], "excerpt" in restored[0].warnings[0]) == (["s", "f"], True)
 
 
+@pytest.mark.every_store
 def test_a_session_with_a_reused_id_restores_by_itself(ledger, other):
     other.create("s")
     other.erase(session_id="s")
@@ -224,6 +230,7 @@ def stopping_after(count):
     return progress
 
 
+@pytest.mark.every_store
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 @pytest.mark.parametrize("erased_in", ["source", "destination", "source, before any copy"])
 def test_wherever_a_copy_stops_the_destination_verifies_and_holds_nothing_erased(
@@ -244,6 +251,7 @@ def test_wherever_a_copy_stops_the_destination_verifies_and_holds_nothing_erased
     assert texts(ledger.resume("f").context()) == ["[erased]", "q0", "a0", "goes on"]
 
 
+@pytest.mark.every_store
 def test_an_erasure_during_a_copy_arrives_and_the_stores_stay_in_step(ledger, other):
     fill(other)
     pending = [{"session_id": "s", "versions": [2]}, {"user": "alice"}]
@@ -271,6 +279,7 @@ def test_importing_an_erasure_does_not_part_a_fork_from_its_source(ledger, other
     assert other.copy_to(ledger) == Copied(1, [], [])
 
 
+@pytest.mark.every_store
 @pytest.mark.parametrize("obstacle", ["one user", "parted", "damaged"])
 def test_a_whole_erasure_arrives_even_where_the_stream_cannot(ledger, obstacle):
     with Ledger("sqlite:///source.db") as source:
@@ -294,6 +303,7 @@ def test_a_reused_id_that_was_imported_alone_is_no_conflict_later(ledger, other)
     assert (other.copy_to(ledger).ok, ledger.copy_to(other).ok) == (True, True)
 
 
+@pytest.mark.every_store
 def test_an_export_that_an_erasure_overtakes_can_still_be_imported(ledger, other):
     fill(other)
     lines = other.export(session_id="s")

@@ -28,6 +28,7 @@ def session(ledger):
     return session
 
 
+@pytest.mark.every_store
 def test_a_fork_copies_nothing_and_numbers_on_from_its_parent(ledger, session):
     fork = session.fork("f", version=4)
     fork.append(assistant("other"))
@@ -47,6 +48,7 @@ def test_a_fork_copies_nothing_and_numbers_on_from_its_parent(ledger, session):
     assert texts(ledger.replay("f", version=2).context()) == ["q"]
 
 
+@pytest.mark.every_store
 def test_forks_of_forks_and_of_their_inherited_part_resume_and_verify(ledger, session):
     for n in range(30):
         session = session.fork(f"f{n}")

@@ -1,11 +1,11 @@
 import json
-import subprocess
-import sys
+import multiprocessing
 from pathlib import Path
 
 import msgspec
 import pytest
 
+from support.adapters import die
 from support.conversation import (
     assistant,
     calls,
@@ -29,6 +29,7 @@ from turnledger import (
     SessionQuarantined,
 )
 from turnledger.extend import Aggregate, Event, Source, StreamId
+from turnledger.testing.workers import Worker
 
 
 class Quoted(Event, frozen=True):
@@ -95,6 +96,7 @@ def test_after_erasing_a_user_no_file_or_dump_holds_a_trace(durable_url, tmp_pat
         assert traces(durable_url, tmp_path) == 0
 
 
+@pytest.mark.every_store
 def test_erasing_a_message_follows_it_into_summaries_forks_and_edits(ledger):
     session = ledger.create("s")
     session.append(user(SECRET), assistant("noted"))
@@ -141,6 +143,7 @@ def test_erasing_a_delivered_context_takes_its_injection_too(ledger):
     assert SECRET not in everything_readable(ledger)
 
 
+@pytest.mark.every_store
 def test_a_forks_inherited_message_is_erased_where_it_is_held(ledger):
     ledger.create("s").append(user(SECRET))
     ledger.resume("s").fork("f")
@@ -148,6 +151,7 @@ def test_a_forks_inherited_message_is_erased_where_it_is_held(ledger):
     assert SECRET not in everything_readable(ledger)
 
 
+@pytest.mark.every_store
 def test_a_fork_outlives_its_parent_without_what_it_inherited(ledger):
     parent = ledger.create("s", user="alice", title=SECRET, labels=[SECRET])
     parent.append(user(SECRET))
@@ -160,6 +164,7 @@ def test_a_fork_outlives_its_parent_without_what_it_inherited(ledger):
     assert ledger.verify().ok
 
 
+@pytest.mark.every_store
 def test_an_erased_session_is_gone_and_its_id_starts_a_new_stream(ledger):
     for text in ("first", "second"):
         session = ledger.session("s", create=True)
@@ -176,6 +181,7 @@ def test_an_erased_session_is_gone_and_its_id_starts_a_new_stream(ledger):
     assert ledger.verify().ok
 
 
+@pytest.mark.every_store
 def test_erasing_by_date_takes_old_sessions_whole_and_the_old_part_of_others(ledger, clock):
     ledger.create("old").append(user(SECRET))
     session = ledger.create("long", user="alice", title=SECRET)
@@ -216,6 +222,7 @@ def test_an_empty_or_none_selector_is_refused(ledger, selectors):
     assert len(ledger.events()) == 2
 
 
+@pytest.mark.every_store
 def test_erasure_keeps_to_its_tenant_and_user(ledger):
     ledger.create("s", user="alice").append(user("kept"))
     for stranger in (ledger.for_tenant("other"), ledger.for_user("bob")):
@@ -273,6 +280,7 @@ def test_a_message_that_was_erased_cannot_be_written_back_by_a_rewrite(ledger):
         session.rewrite([kept])
 
 
+@pytest.mark.every_store
 def test_a_summary_of_text_that_is_erased_while_it_is_written_is_refused(ledger):
     session = ledger.create("s")
     session.append(user(SECRET), assistant("ok"), *turns(1))
@@ -283,6 +291,7 @@ def test_a_summary_of_text_that_is_erased_while_it_is_written_is_refused(ledger)
     assert SECRET not in everything_readable(ledger)
 
 
+@pytest.mark.every_store
 def test_a_summary_that_lands_just_after_an_erasure_is_erased_too(ledger, monkeypatch):
     ledger.create("s").append(user(SECRET), assistant("ok"), *turns(1))
     fork, store = ledger.resume("s").fork("f"), ledger._scope.log.store
@@ -297,6 +306,7 @@ def test_a_summary_that_lands_just_after_an_erasure_is_erased_too(ledger, monkey
     assert SECRET not in everything_readable(ledger)
 
 
+@pytest.mark.every_store
 def test_a_keys_fingerprint_cannot_confirm_a_guess_at_an_erased_message(ledger):
     session = ledger.create("s")
     session.append(user("1234"), assistant("ok"), key="k")
@@ -305,32 +315,39 @@ def test_a_keys_fingerprint_cannot_confirm_a_guess_at_an_erased_message(ledger):
         assert session.append(user(guess), assistant("ok"), key="k") == Receipt(3, duplicate=True)
 
 
-KILLED = """
-import os, signal, sys
-from turnledger import Ledger
-ledger, steps = Ledger(sys.argv[1]), int(sys.argv[2])
-store = ledger._scope.log.store
-def counting(step):
-    def run(*arguments, **options):
-        global steps
-        result, steps = step(*arguments, **options), steps - 1
-        if not steps:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return result
-    return run
-for name in ("insert_events", "blank", "scrub"):
-    setattr(store, name, counting(getattr(store, name)))
-ledger.erase(user=sys.argv[3])
-"""
+def erase_until_killed(report, ready, url, steps):
+    ready.wait()
+    ledger = Ledger(url)
+    store = ledger._scope.log.store
+
+    def counting(step):
+        def run(*arguments, **options):
+            nonlocal steps
+            result, steps = step(*arguments, **options), steps - 1
+            if not steps:
+                report("killed")
+                die()
+            return result
+
+        return run
+
+    for name in ("insert_events", "blank", "scrub"):
+        setattr(store, name, counting(getattr(store, name)))
+    ledger.erase(user=SECRET)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 8])
 def test_an_erasure_killed_after_any_step_finishes_on_the_next_open(durable_url, tmp_path, steps):
-    with Ledger(durable_url) as watcher:
+    ready = multiprocessing.get_context("fork").Event()
+    with (
+        Worker(erase_until_killed, ready, durable_url, steps) as eraser,
+        Ledger(durable_url) as watcher,
+    ):
         spread_a_secret(watcher)
         watcher.rebuild()
-        killed = subprocess.run([sys.executable, "-c", KILLED, durable_url, str(steps), SECRET])
-        assert killed.returncode == -9
+        ready.set()
+        assert list(eraser.reports()) == ["killed"]
+        eraser.kill()
         assert (watcher.health().unfinished_erasures, watcher.verify().ok) == (1, True)
         with Ledger(durable_url) as reopened:
             assert reopened.health().ok

@@ -1,6 +1,5 @@
 import runpy
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,6 +9,7 @@ from support.conversation import (
     turns,
     user,
 )
+from support.manual import ROOT
 from turnledger import (
     InvalidArgument,
     Ledger,
@@ -24,7 +24,7 @@ from turnledger.extend import (
     Source,
 )
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 PRINTED = {
     "own_event.py": "{3: 4}",
     "own_aggregate.py": "Only 30 cents are left.",
@@ -180,6 +180,7 @@ def test_an_aggregate_writes_nothing_until_its_first_command_and_keeps_to_its_te
     assert not ledger.exists("s")
 
 
+@pytest.mark.every_store
 def test_a_refusal_is_never_based_on_old_state(ledger):
     old = ledger.aggregate(Budget, "b")
     ledger.aggregate(Budget, "b").execute(lambda budget: budget.grant(5))
@@ -187,6 +188,7 @@ def test_a_refusal_is_never_based_on_old_state(ledger):
     assert old.state.left == 0
 
 
+@pytest.mark.every_store
 def test_aggregates_are_listed_replayed_exported_and_erased_one_by_one(ledger):
     for id in ("b", "a"):
         budget = ledger.for_user("alice").aggregate(Budget, id)

@@ -6,9 +6,10 @@ import pytest
 from support.conversation import (
     valid_renderings,
 )
+from support.manual import ROOT
 from support.validators import problems
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
+SAMPLES = ROOT.parent / "shared" / "samples"
 FILES = sorted(file for name in ("openai-chat", "anthropic") for file in SAMPLES.glob(f"{name}/*"))
 
 CHAT = [{"role": "user", "content": "héllo"}, {"role": "assistant", "content": "hi"}]

@@ -24,6 +24,7 @@ from turnledger import (
 )
 
 
+@pytest.mark.every_store
 def test_an_anchor_allows_growth_and_erasure(ledger):
     for id in "ab":
         ledger.create(id).append(*turns(1))
@@ -34,6 +35,7 @@ def test_an_anchor_allows_growth_and_erasure(ledger):
     assert json.loads(Path("anchor.json").read_text())["heads"]["default/session/a"][0] == 4
 
 
+@pytest.mark.every_store
 def test_an_anchor_catches_a_log_rewritten_with_fresh_hashes(ledger):
     with Ledger("memory://") as honest:
         for id in ("cut", "kept"):
@@ -80,6 +82,7 @@ def test_a_later_releases_anchor_or_export_is_not_taken_for_damage(on_disk, head
         on_disk.import_file("export")
 
 
+@pytest.mark.every_store
 def test_the_feed_gives_one_tenant_or_all_and_goes_on_from_a_cursor(ledger):
     ledger.create("a").append(user("q"))
     ledger.for_tenant("other").create("b")
@@ -95,6 +98,7 @@ def test_the_feed_gives_one_tenant_or_all_and_goes_on_from_a_cursor(ledger):
         ledger.follow(after="7")
 
 
+@pytest.mark.every_store
 def test_the_feed_waits_for_new_events_and_misses_none(ledger):
     def write(id):
         session = ledger.create(id)

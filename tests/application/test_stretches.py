@@ -8,6 +8,7 @@ from turnledger import ContextGuard, InvalidArgument, Ledger
 from turnledger.cli.demo.inquiry import run
 
 
+@pytest.mark.every_store
 def test_a_transcript_pages_back_from_any_version_and_across_a_fork(ledger):
     parent = ledger.create("parent")
     parent.append(*turns(3))

@@ -115,6 +115,7 @@ def test_a_renewed_lease_lasts_longer(ledger, session, clock):
         session.renew_lease("b")
 
 
+@pytest.mark.every_store
 def test_of_two_workers_one_starts_a_call_but_each_may_take_its_own(ledger, session):
     other = ledger.session("s")
     session.start_call("a")
@@ -169,6 +170,7 @@ def test_a_denial_tells_the_model_its_reason(session):
     assert "too much" in session.context()[-1].result.text
 
 
+@pytest.mark.every_store
 @pytest.mark.parametrize("first", [True, False])
 def test_the_first_decision_wins(ledger, session, first):
     session.request_approval("a")

@@ -140,6 +140,7 @@ def test_a_relative_store_stays_put_when_the_directory_changes(tmp_path, monkeyp
     assert sorted(file.name for file in tmp_path.rglob("*.db*")) == ["ledger.db", "ledger.db.views"]
 
 
+@pytest.mark.every_store
 def test_a_closed_ledger_says_so(ledger):
     session = ledger.create("s")
     ledger.close()

@@ -7,6 +7,8 @@ from support.facts import note
 from turnledger import Ledger
 from turnledger_projections.search import analyzer, inverted_index, memory_index
 
+pytestmark = pytest.mark.every_store
+
 WORDS = ["zebra", "zebras", "yak", "pony", "train", "getUserName", "user_name", "退款", "the", "…"]
 
 

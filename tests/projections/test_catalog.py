@@ -14,6 +14,8 @@ from support.conversation import (
 from turnledger import InvalidArgument, Ledger, Usage
 from turnledger_projections import catalog as catalog_labels
 
+pytestmark = pytest.mark.every_store
+
 
 def ids(page):
     return [info.id for info in page]

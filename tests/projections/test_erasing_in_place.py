@@ -13,6 +13,8 @@ from turnledger import Ledger, SessionErased, Usage
 from turnledger.extend import AnyText, Projection, message_of
 from turnledger_infrastructure.record.feed import LogFeed
 
+pytestmark = pytest.mark.every_store
+
 WORDS = ["zebra", "pony", "train", "refund", "money", "yak"]
 
 

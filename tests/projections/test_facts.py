@@ -5,6 +5,8 @@ from support.facts import Noted, note
 from turnledger import InvalidArgument, Ledger
 from turnledger.extend import Searchable
 
+pytestmark = pytest.mark.every_store
+
 
 def found(ledger, **filters):
     return sorted(hit.text for hit in ledger.search("zebra", **filters))

@@ -20,6 +20,8 @@ from turnledger import (
 )
 from turnledger_projections.search import memory_index
 
+pytestmark = pytest.mark.every_store
+
 DOCUMENTS = [
     "The refund for the espresso machine was approved.",
     "Please look at src/billing/invoice_totals.py before Friday.",

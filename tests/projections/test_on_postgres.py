@@ -11,6 +11,8 @@ from support.postgres import with_options
 from turnledger import Ledger, ProjectionFailed
 from turnledger.extend import Projection
 
+pytestmark = pytest.mark.every_store
+
 WORDS = """refund refunds refunded running ran café CAFE naïve getUserName user_name get name
     src/billing/totals.py billing totals 退款 申请退款 キャンセル the a of it's 17 ΣΟΦΊΑ straße
     agreed generalization go go go हिन्दी""".split()  # noqa: SIM905

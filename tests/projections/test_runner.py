@@ -18,6 +18,8 @@ from turnledger import (
 )
 from turnledger.extend import Projection
 
+pytestmark = pytest.mark.every_store
+
 
 class Positions(Projection):
     name = "positions"

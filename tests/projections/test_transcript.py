@@ -1,3 +1,4 @@
+import pytest
 from markdown_it import MarkdownIt
 
 from support.conversation import (
@@ -10,6 +11,8 @@ from support.conversation import (
 from turnledger import (
     ToolCall,
 )
+
+pytestmark = pytest.mark.every_store
 
 
 def test_the_transcript_shows_what_each_edit_replaced(ledger):

@@ -12,6 +12,8 @@ from support.embedder import Topics
 from support.facts import Notes, note
 from turnledger import AsyncLedger, InvalidArgument, Ledger, MiniLM, MissingExtra, StoreError
 
+pytestmark = pytest.mark.every_store
+
 
 @pytest.fixture
 def embedder():

@@ -17,6 +17,7 @@ and with no handler the request gets a 500. An answer is one of:
 """
 
 import json
+import ssl
 import threading
 from collections import deque
 from contextlib import suppress
@@ -29,6 +30,9 @@ import openai
 
 from support.provider_events import events_of
 from support.provider_replies import Call, Said, reply_body, reply_events
+
+# The server speaks plain HTTP, and a client would spend 40 ms on loading certificates.
+_NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 __all__ = [
     "Call",
@@ -104,7 +108,7 @@ class ProviderServer:
         if not asynchronous and name in self._clients:
             return self._clients[name]
         prefix = "Async" if asynchronous else ""
-        http = getattr(httpx2, f"{prefix}Client")(trust_env=False)
+        http = getattr(httpx2, f"{prefix}Client")(trust_env=False, verify=_NO_ROOTS)
         client = getattr(sdk, prefix + name)(
             base_url=url, api_key="unused", max_retries=0, timeout=30, http_client=http
         )

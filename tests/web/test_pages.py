@@ -227,6 +227,7 @@ def test_a_request_that_makes_no_sense_gets_a_page_that_says_why(demo, client):
         assert client.get(f"/sessions/demo-inquiry{end}").status_code == 200
 
 
+@pytest.mark.every_store
 def test_the_viewer_reads_any_store(ledger):
     ledger.create("a/\0", title="Odd").append(*turns(2))
     client = visitor(ledger)

@@ -136,6 +136,7 @@ def test_nothing_is_sent_for_a_held_empty_archived_or_outdated_session(memory):
     assert send.requests == []
 
 
+@pytest.mark.every_store
 def test_a_reply_that_loses_a_race_is_kept_on_its_attempt_and_on_the_error(ledger):
     session = ledger.create("s")
     session.append(user("Hi"))

@@ -118,6 +118,7 @@ def test_a_result_larger_than_the_window_is_clipped_once_and_kept_whole(ledger, 
     assert ledger.replay("s", version=4).context()[2].text == whole
 
 
+@pytest.mark.every_store
 def test_a_clip_outlasts_compaction_and_forks_and_goes_with_an_erasure(ledger):
     session = ledger.create("s", history=[*chat(2), user("Look"), calls("c1")])
     version = session.append(result("c1", "SECRET " + prose(50_000))).version

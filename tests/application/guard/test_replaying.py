@@ -51,6 +51,7 @@ def converse(session, provider, turns, **params):
         ask(guard, session, provider, **params)
 
 
+@pytest.mark.every_store
 def test_every_attempt_replays_after_compactions_in_a_copy_and_in_a_fork(ledger):
     session, provider = ledger.create("s"), StrictProvider("anthropic", 3000)
     converse(session, provider, 30, tools=TOOLS)

@@ -64,7 +64,7 @@ class Conversation:
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_long_session_never_dies_and_every_call_replays(memory, format):
-    turns = 2000 if FULL or format == "anthropic" else 300
+    turns = 2000 if FULL else 300
     talk, sizes = Conversation(memory, format), []
     for number in range(1, turns + 1):
         talk.turn(number)

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from support.agent_files import FORMATS, ClaudeCode, Codex, assert_resumable, brief
+from support.manual import ROOT
 from support.validators import problems
 from turnledger import ContextGuard, InvalidTranscript, Ledger, Message
 
-SAMPLES = Path(__file__).parents[4] / "shared" / "samples"
+SAMPLES = ROOT.parent / "shared" / "samples"
 LIVE_CALLS = {
     "claude-code/v1.0.108-inline-sidechains": 13,
     "claude-code/v1.0.24-thinking-summary-lines": 32,

@@ -154,6 +154,7 @@ def test_a_briefing_keeps_to_its_budget_and_favours_the_first_and_latest_request
     assert budget < 1000 or ("Request 0:" in briefings[0] and "Request 199:" in briefings[0])
 
 
+@pytest.mark.every_store
 def test_a_handoff_happens_once_whoever_asks_and_is_finished_after_a_crash(ledger, monkeypatch):
     session = ledger.create("s", history=turns(1))
     rival = ledger.resume("s")

@@ -12,6 +12,7 @@ def texts(entries):
     return [entry.text for entry in entries]
 
 
+@pytest.mark.every_store
 def test_an_entry_has_its_source_and_later_sessions_find_it(ledger, clock):
     session = ledger.create("s", user="alice", history=[user("Which db?"), calls("c1")])
     entry = session.remember(
@@ -24,6 +25,7 @@ def test_an_entry_has_its_source_and_later_sessions_find_it(ledger, clock):
     assert (hit.role, hit.session_id, hit.version) == ("fact", "s", 4)
 
 
+@pytest.mark.every_store
 def test_only_shared_knowledge_crosses_users_and_none_crosses_tenants(ledger):
     session = ledger.create(user="alice")
     private = session.remember("The zebra is mine")
@@ -39,6 +41,7 @@ def test_only_shared_knowledge_crosses_users_and_none_crosses_tenants(ledger):
         bob.create().remember("No it is not", supersedes=private.id)
 
 
+@pytest.mark.every_store
 def test_a_repeat_reinforces_and_adds_its_details(ledger, clock):
     first = ledger.create(user="alice").remember("Deploys are on Fridays.")
     clock.advance(60)
@@ -50,6 +53,7 @@ def test_a_repeat_reinforces_and_adds_its_details(ledger, clock):
     assert len(ledger.search("deploys", user="alice")) == 1
 
 
+@pytest.mark.every_store
 def test_rivals_for_a_key_are_flagged_until_one_supersedes_and_nothing_is_deleted(ledger):
     session = ledger.create(user="alice")
     old, new = (session.remember(f"The port is {port}", key="port") for port in (80, 443))
@@ -65,6 +69,7 @@ def test_rivals_for_a_key_are_flagged_until_one_supersedes_and_nothing_is_delete
     assert len(ledger.search("port", user="alice")) == 2
 
 
+@pytest.mark.every_store
 def test_erasing_what_superseded_an_entry_or_what_it_cites_is_as_if_never_recorded(ledger):
     session = ledger.create("s", user="alice", history=turns(1))
     old = session.remember("Lives in Oslo")
@@ -168,6 +173,7 @@ def test_remember_returns_the_entry_as_the_whole_of_the_users_knowledge_has_it(l
         assert session.user is None or entry in ledger.knowledge(user=session.user)
 
 
+@pytest.mark.every_store
 @pytest.mark.parametrize("owner", ["alice", None])
 def test_one_users_ledger_shows_a_shared_fact_and_not_where_it_came_from(ledger, owner, tmp_path):
     session = ledger.create("private-id", user=owner)

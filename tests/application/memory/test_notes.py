@@ -85,6 +85,7 @@ def test_what_was_erased_is_removed_and_other_files_are_not_touched(ledger, fold
     assert {name: text for name, text in tree(folder).items() if name != "index.md"} == mine
 
 
+@pytest.mark.every_store
 def test_tenants_and_users_get_only_their_own_pages(ledger, folder, tmp_path):
     busy(ledger)
     ledger.notes(folder)

@@ -19,6 +19,7 @@ def run(ledger, owner):
     return session
 
 
+@pytest.mark.every_store
 @pytest.mark.parametrize("reader", [None, "bob"])
 @pytest.mark.parametrize(
     "selector",
@@ -38,6 +39,7 @@ def test_no_selector_brings_in_what_is_another_users(ledger, reader, selector):
     assert f"fact-of-{reader or 'nobody'}" in text and "alice" not in text
 
 
+@pytest.mark.every_store
 def test_with_no_user_a_users_session_gives_only_what_it_shared(ledger):
     run(ledger, "alice").remember("The office shuts at five", shared=True)
     text = ledger.briefing(session_id="alice", routine="digest")
@@ -45,6 +47,7 @@ def test_with_no_user_a_users_session_gives_only_what_it_shared(ledger):
     assert "note-of-alice" in ledger.briefing(user="alice", session_id="alice")
 
 
+@pytest.mark.every_store
 def test_users_better_matches_do_not_crowd_out_what_has_no_owner(ledger):
     hers = ledger.create(user="alice")
     for number in range(40):
@@ -85,6 +88,7 @@ def test_a_claimed_session_still_carries_its_earlier_decisions(ledger, id):
     assert all("Use PostgreSQL" in text for text in carried(ledger.session(id, user="alice")))
 
 
+@pytest.mark.every_store
 @pytest.mark.parametrize("claim_is_erased", [False, True])
 def test_what_a_session_knew_before_it_was_claimed_is_its_users(ledger, claim_is_erased):
     ledger.create("s").remember("Lives in Lyon")

@@ -62,6 +62,7 @@ def test_a_work_replays_at_any_version_or_time(ledger, clock):
         work.replay(version=4)
 
 
+@pytest.mark.every_store
 def test_a_work_is_verified_and_copied_with_its_user_and_its_children(ledger):
     work = told_secrets(ledger, user="alice")
     report = ledger.for_user("alice").verify()
@@ -102,6 +103,7 @@ def test_a_damaged_work_is_named_never_served_and_can_be_erased(on_disk, path):
     assert (on_disk.verify().ok, on_disk.work("w").version) == (True, 0)
 
 
+@pytest.mark.every_store
 def test_erasing_a_user_takes_their_works_and_children_and_nobody_elses(ledger):
     work = told_secrets(ledger.for_user("alice"))
     planned(ledger, "bobs", user="bob")
@@ -116,6 +118,7 @@ def test_erasing_a_user_takes_their_works_and_children_and_nobody_elses(ledger):
     assert ledger.verify().ok
 
 
+@pytest.mark.every_store
 def test_erasing_a_work_frees_its_name_and_reaches_a_copy(ledger):
     planned(ledger, user="alice").note("issues", SECRET)
     ledger.create("w").append(user("a session of the same name"))

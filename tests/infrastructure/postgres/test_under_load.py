@@ -1,3 +1,4 @@
+import multiprocessing
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -7,9 +8,10 @@ from threading import Event
 import psycopg
 import pytest
 
-from support.conversation import texts, turns, user
+from support.conversation import assistant, texts, turns, user
 from support.postgres import PgBouncer, PostgresServer, skip_unless_installed, with_options
 from turnledger import Ledger, StoreError
+from turnledger.testing.workers import team
 from turnledger_infrastructure.stores.postgres.store import PostgresStore
 
 WRITER = """
@@ -49,16 +51,23 @@ def writing(ledger, threads=4):
     assert ledger.verify().ok
 
 
-def test_a_tailing_reader_misses_nothing_and_sees_whole_commits(url, python):
-    writers = [python(WRITER, url, 40) for _ in range(8)]
-    for writer in writers:
-        assert writer.stdout.readline() == "ready\n"
-    with closing(PostgresStore(url)) as store:
-        for writer in writers:
-            writer.stdin.close()
+def write_when_told(report, meet, url, go):
+    session = Ledger(url).create()
+    report("ready")
+    go.acquire()
+    for number in range(40):
+        session.append(user(f"q{number}"), assistant("a"), user("b"))
+
+
+def test_a_tailing_reader_misses_nothing_and_sees_whole_commits(url):
+    go = multiprocessing.get_context("fork").Semaphore(0)
+    with team(write_when_told, [(url, go)] * 8) as writers, closing(PostgresStore(url)) as store:
+        assert [writer.next_report() for writer in writers] == ["ready"] * 8
+        for _ in writers:
+            go.release()
         seen, running = [], True
         while running:
-            running = any(writer.poll() is None for writer in writers)
+            running = not all(writer.has_ended for writer in writers)
             seen += store.select_notifications(seen[-1].id + 1 if seen else 1, 10_000)
             assert (len(seen) - 8) % 3 == 0
     assert [event.id for event in seen] == list(range(1, 8 + 8 * 40 * 3 + 1))
