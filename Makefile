@@ -15,7 +15,8 @@ test-live: $(VENV)/.dev
 
 faults: $(VENV)/.dev
 	TURNLEDGER_TEST_FAULTS=full $(BIN)/pytest -q -n auto --dist worksteal --show-capture=no \
-		tests/faults tests/infrastructure/postgres tests/application/guard/test_soak.py
+		tests/faults tests/infrastructure/postgres tests/application/guard/test_soak.py \
+		tests/application/api/test_properties.py
 
 compare: $(VENV)/.dev
 	@$(BIN)/python -m benchmarks.faults

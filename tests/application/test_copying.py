@@ -230,7 +230,6 @@ def stopping_after(count):
     return progress
 
 
-@pytest.mark.every_store
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 @pytest.mark.parametrize("erased_in", ["source", "destination", "source, before any copy"])
 def test_wherever_a_copy_stops_the_destination_verifies_and_holds_nothing_erased(

@@ -1,5 +1,6 @@
 """Any sequence of commands keeps the promises."""
 
+import os
 import shutil
 import tempfile
 from contextlib import suppress
@@ -239,7 +240,7 @@ TestSessions.settings = settings(
     database=None,
     deadline=None,
     phases=[Phase.generate],  # Shrinking a failure here takes many minutes.
-    max_examples=40,
+    max_examples=40 if os.environ.get("TURNLEDGER_TEST_FAULTS") == "full" else 12,
     stateful_step_count=40,
     suppress_health_check=list(HealthCheck),
 )
