@@ -171,6 +171,7 @@ def test_an_unknown_lack_is_refused():
 
 @pytest.mark.parametrize("module", ["pytest", "Crypto"])
 def test_a_missing_extra_is_answered_with_its_install_command(module):
-    program = f"import sys; sys.modules[{module!r}] = None; from turnledger.testing import StoreConformance"
+    program = f"import sys; sys.modules[{module!r}] = None\n"
+    program += "from turnledger.testing import StoreConformance"
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert ran.stderr.rstrip().endswith("pip install 'turnledger[testing]'")
