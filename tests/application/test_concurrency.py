@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -199,19 +200,16 @@ def test_a_torn_write_is_dropped_and_the_session_resumes(url, path):
         assert ledger.verify().ok
 
 
-TOOL = """
-import os, signal, sys
-from turnledger import *
-session = Ledger(sys.argv[1]).create("s")
-session.append(Message.user("pay"), Message.assistant(tool_calls=[ToolCall("a", "pay")]))
-print(session.start_call("a").key, flush=True)
-os.kill(os.getpid(), signal.SIGKILL)
-"""
+def die_in_a_tool(report, url):
+    session = Ledger(url).create("s")
+    session.append(user("pay"), calls("a", name="pay"))
+    report(session.start_call("a").key)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_a_kill_during_a_tool_leaves_the_session_held_with_the_same_key(durable_url):
-    with python(TOOL, durable_url) as agent:
-        key = agent.stdout.readline().strip()
+    with Worker(die_in_a_tool, durable_url) as agent:
+        [key] = agent.reports()
     with Ledger(durable_url) as ledger, pytest.raises(SessionHeld) as held:
         ledger.resume("s")
     assert [(c.name, c.state, c.key) for c in held.value.open_calls] == [("pay", "started", key)]
