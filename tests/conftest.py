@@ -13,8 +13,6 @@ from turnledger.cli.app import run as run_command
 pytest_plugins = ["support.postgres", "support.quickening"]
 
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite,jsonl,postgres").split(",")
-# Claims and imports race, so these files are as if marked `every_store`.
-ON_EVERY_STORE = {"test_owning.py", "test_growing.py"}
 
 
 def pytest_configure(config):
@@ -24,9 +22,12 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """A test runs in memory, unless it is about something that a store can change."""
+    """A test runs in memory, unless it is about something that a store can change.
+
+    Naming the stores runs every test on each of them.
+    """
     test, fixtures = metafunc.definition, metafunc.fixturenames
-    is_wanted = test.get_closest_marker("every_store") or test.path.name in ON_EVERY_STORE
+    is_wanted = test.get_closest_marker("every_store") or "TURNLEDGER_TEST_STORES" in os.environ
     if is_wanted and "ledger" in fixtures and "any_url" not in fixtures:
         metafunc.parametrize("ledger", STORES, indirect=True)
 

@@ -17,6 +17,8 @@ from turnledger import (
 from turnledger.extend import Owned
 from turnledger_domain.session.aggregate import Session
 
+pytestmark = pytest.mark.every_store
+
 
 def give(session, *users):
     return session.commit(lambda batch: batch.record(*map(Owned, users))).version

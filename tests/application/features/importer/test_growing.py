@@ -9,6 +9,8 @@ from turnledger import Ledger, Message, StoreError
 from turnledger.features.importer import arrangement, mirror
 from turnledger_infrastructure.importers.agent_lines import LineFile
 
+pytestmark = pytest.mark.every_store
+
 
 def test_a_grown_file_adds_only_what_is_new(ledger, agent):
     agent.user("q")

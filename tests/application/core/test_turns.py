@@ -59,6 +59,7 @@ def abandoned(ledger, *messages, key="k"):
     return session
 
 
+@pytest.mark.every_store
 def test_a_repeated_key_gives_its_own_answer_and_writes_nothing(ledger):
     session = ledger.create("s")
     for key in "ab":
@@ -75,6 +76,7 @@ def test_a_repeated_key_gives_its_own_answer_and_writes_nothing(ledger):
     assert ledger.verify().ok
 
 
+@pytest.mark.every_store
 def test_a_live_worker_and_a_dead_one_look_different(ledger, clock):
     ledger.create("s")
     abandoned(ledger, HI).append(calling("c1"))
@@ -364,6 +366,7 @@ def test_a_retry_takes_over_from_a_process_that_is_gone(durable_url, fate):
         assert texts(ledger.replay("s").history()) == ["hi", "in time"] and ledger.verify().ok
 
 
+@pytest.mark.every_store
 def test_a_cleared_chat_is_quoted_nowhere_and_stays_in_the_history(ledger):
     session = ledger.create("s", user="alice", history=[Message.user("my diagnosis"), OK])
     session.checkpoint(goal="Explain the diagnosis")
