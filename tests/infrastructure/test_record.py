@@ -23,6 +23,7 @@ from turnledger import (
     ContextGuard,
     NewerFormat,
 )
+from turnledger.core import turns
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.events import CORE_EVENTS
 from turnledger_domain.streams import StreamId
@@ -61,6 +62,10 @@ def busy(on_disk):
     session.retract([last], reason=p)
     live = [message.version for message in session.context()]
     session.commit(lambda batch: batch.place([*live, last], reason=p))
+    with session.turn(user(p), key=p + "2"):
+        turns._renew(session._stream, session._stream.owner)
+        session.commit(lambda batch: batch.clear(reason=p))
+        session.append(user(p), assistant(p))
     session.archive(reason=p)
     fork = session.fork("f", title=p)
     fork.append(calls("d", name=p))

@@ -164,9 +164,8 @@ def test_rendering_has_not_changed_within_its_revision(memory, session):
     session.append(Message.tool_result("c", "No.", is_error=True), system("Later."), user("On"))
     for number, format in enumerate(FORMATS * 2):
         said = Said("Hm.", [Call(f"c{number}", "look")], None if "chat" in format else "Thought.")
-        ask(
-            guard, session, StrictProvider(format, script=lambda _, said=said: said), system="Lead."
-        )
+        provider = StrictProvider(format, 100_000, script=lambda _, said=said: said)
+        ask(ContextGuard(100_000), session, provider, system="Lead.")
         session.append(result(f"c{number}"))
     sent = hashlib.sha256(json.dumps(replays(memory), sort_keys=True).encode()).hexdigest()
     assert (formats.REVISION, sent[:16]) == (1, "f4030c4a94548875")

@@ -107,11 +107,11 @@ def test_the_history_before_the_damage_still_replays(ledger, path):
         ledger.replay("s", version=5)
 
 
-def test_damage_to_what_a_compaction_keeps_stops_a_resume(ledger, path):
+def test_damage_to_what_a_compaction_keeps_stops_a_resume(ledger, path, url):
     ledger.resume("s").compact(keep_turns=2)
     sql(path, edit("header", "2026", "2027"))
-    with pytest.raises(SessionQuarantined, match="version 4"):
-        ledger.resume("s")
+    with Ledger(url) as another, pytest.raises(SessionQuarantined, match="version 4"):
+        another.resume("s")
 
 
 def test_a_fork_shares_the_damage_that_it_inherits_and_no_other(ledger, path):
