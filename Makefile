@@ -30,6 +30,7 @@ bench: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.million
+	$(BIN)/python -m benchmarks.tenants
 	$(BIN)/python benchmarks/viewer.py
 
 recall: $(VENV)/.dev

@@ -14,6 +14,9 @@ T = TypeVar("T")
 MAX_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 200
 MAX_ID_LENGTH = 256
+MAX_LABELS = 256
+MAX_LABEL_LENGTH = 16_384
+MAX_FORK_DEPTH = 2_000
 
 Labels: TypeAlias = Mapping[str, str] | Iterable[str]
 """Names with values, or bare names, whose value is the empty string."""
@@ -108,10 +111,27 @@ def checked_labels(labels: Labels | None) -> dict[str, str]:
     if not isinstance(labels, Iterable):
         raise InvalidArgument("Labels are a mapping of names to values, or a list of names.")
     pairs = labels.items() if isinstance(labels, Mapping) else ((name, "") for name in labels)
-    return {
-        checked_id(name, "label name"): checked_text(value, f"value of label {name!r}")
-        for name, value in pairs
-    }
+    checked = {}
+    for name, value in pairs:
+        checked[checked_id(name, "label name")] = checked_text(value, f"value of label {name!r}")
+        if len(checked) > MAX_LABELS:
+            raise InvalidArgument(f"Over {MAX_LABELS} labels were given at once. Give fewer.")
+    return checked
+
+
+def require_room_for(added: Mapping[str, str], had: int, will_have: int) -> None:
+    """A session that is already past a limit keeps what it has, and cannot go further."""
+    if will_have > max(had, MAX_LABELS):
+        raise InvalidArgument(
+            f"A session can have {MAX_LABELS} labels, and this would make {will_have}. "
+            "Remove some, or keep the data in an event of your own."
+        )
+    for name, value in added.items():
+        if len(value) > MAX_LABEL_LENGTH:
+            raise InvalidArgument(
+                f"The value of label {name!r} has {len(value):,} characters, over the limit of "
+                f"{MAX_LABEL_LENGTH:,}. Keep it in a message or an event of your own."
+            )
 
 
 def checked_time(value: object, what: str) -> datetime:

@@ -93,7 +93,7 @@ class SessionFacts(ABC):
     def unknown_calls(self) -> list[OpenCall]:
         """Calls that may have run and hold nothing up. `resolve` still takes their real result."""
         state = self._state
-        return [state.describe(slot.ref) for slot in state.unknown]
+        return state.describe_all(state.unknown)
 
     @property
     def pinned(self) -> list[int]:

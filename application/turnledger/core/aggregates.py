@@ -58,15 +58,12 @@ def require_owner(scope: Scope, stream: StreamId, user: str | None) -> None:
 
 
 def ids(scope: Scope, aggregate: type[Aggregate], user: str | None) -> list[str]:
-    store, wanted = scope.log.store, (scope.tenant, kind_of(aggregate))
+    store, kind = scope.log.store, kind_of(aggregate)
     owner = user_for(scope, aggregate, user)
     return sorted(
         stream.id
-        for stream in map(StreamId.parse, store.streams())
-        if stream
-        and (stream.tenant, stream.kind) == wanted
-        and not has_ended(store, stream)
-        and (owner is None or owner_of(store, stream)[0] == owner)
+        for stream in scope.streams(kind)
+        if not has_ended(store, stream) and (owner is None or owner_of(store, stream)[0] == owner)
     )
 
 

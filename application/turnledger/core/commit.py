@@ -34,6 +34,7 @@ A = TypeVar("A", bound=Aggregate)
 
 _sources = attrgetter("sources")
 
+_FEW_ERASURES = 16
 _RECENT = 32
 _GAP_WORTH_READING = 16  # Each run costs several queries to find a hash to trust.
 
@@ -75,7 +76,10 @@ class Stream(Generic[A]):
         mark = feed.erasures()
         if mark == self.erasures:
             return False
-        targets = feed.targets_since(self.erasures)
+        # Any tenant's erasures move the mark, so past a few it is cheaper to load again.
+        targets = (
+            feed.targets_since(self.erasures) if mark - self.erasures <= _FEW_ERASURES else None
+        )
         if has_ended(self.scope.log.store, self.id):
             self.state, self._keys = self._aggregate(), KeyWindow()
             raise self.scope.not_found(self.id, erased=True)
@@ -158,7 +162,7 @@ class Stream(Generic[A]):
     def branch(self, id: StreamId, opening: Sequence[Event]) -> Head | None:
         """Start a stream that chains to this one's head. None if its id is taken."""
         # If this version is itself inherited, the link goes to the stream that holds it.
-        holder = self.scope.log.reader.lineage(self.id, self.version)[0].stream
+        holder = self.scope.log.reader.holder(self.id, self.version).stream
         commit = Commit(id, self.head, opening, self._now(), {}, holder, self.scope.actor)
         recorded = self.scope.log.writer.write(commit)
         if recorded is None:

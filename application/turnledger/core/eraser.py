@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
+from eventsourcing.persistence import Notification
 from msgspec.structs import replace
 
 from turnledger.core.scope import Scope
@@ -17,7 +18,15 @@ from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
 from turnledger_infrastructure.record.layout import header_or_none, split
 from turnledger_infrastructure.record.ownership import opens_with_user, owner_of
 from turnledger_infrastructure.record.verification import diagnose_own
-from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Store, in_log_order
+from turnledger_infrastructure.stores.base import (
+    FIRST,
+    LAST,
+    Head,
+    Store,
+    in_log_order,
+    in_tenant_order,
+    prefix_of,
+)
 
 _MOST_TRIES = 1000
 
@@ -74,8 +83,9 @@ class Targets:
         an event always comes after its sources.
         """
         tenants, grew = {stream.tenant for stream in self._versions}, False
-        for found in in_log_order(self._store, after):
-            after, version = found.id, found.originator_version
+        after, end = max(after, 0), self._store.max_notification_id() or 0
+        for found in self._events_of(tenants, after):
+            version = found.originator_version
             stored, body = split(found.state)
             header = header_or_none(stored)
             # An unreadable header may have named anything before it.
@@ -88,7 +98,12 @@ class Targets:
             if any(self._reaches(stream, source) for source in sources):
                 self.add(stream, ((version, version),))
                 grew = True
-        return after, grew
+        return max(after, end), grew
+
+    def _events_of(self, tenants: set[str], after: int) -> Iterable[Notification]:
+        if len(tenants) > 1:  # Only a copy of several tenants erases in more than one.
+            return in_log_order(self._store, after)
+        return (found for name in tenants for found in in_tenant_order(self._store, name, after))
 
     def holders(
         self, stream: StreamId, first: int, last: int
@@ -181,7 +196,8 @@ def finish_on_open(scope: Scope) -> None:
 
 def erase_what_came_from(scope: Scope, erased: list[Target], after: int) -> None:
     """Catch events past a position that were made from text which has been erased meanwhile."""
-    targets = Targets(scope.log.store, erased)
+    prefix = prefix_of(scope.tenant)
+    targets = Targets(scope.log.store, (each for each in erased if each.stream.startswith(prefix)))
     searched, grew = targets.spread(after)
     if grew:
         run(scope, targets, searched)
@@ -214,7 +230,14 @@ def _erasure_of(
         everything, damage = ((opening[0][1] if opening else 1, last),), diagnose_own(store, stream)
         return ContentErased(everything, True, None, reason, damage.version if damage else None)
     erased = ErasedVersions(store)
-    if all(erased.include(stream, version) for version in versions_in(versions)):
+
+    def is_accounted_for(version: int) -> bool:
+        if erased.include(stream, version, quietly=False):
+            return True
+        has_body = any(row[4] is not None for row in store.read(stream.name, version, version))
+        return not has_body and erased.include(stream, version)
+
+    if all(map(is_accounted_for, versions_in(versions))):
         return None
     unowned = opening and (not opens_with_user(opening[0]) or includes(versions, opening[0][1]))
     user = owner_of(store, stream)[0] if unowned else None

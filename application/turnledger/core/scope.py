@@ -1,7 +1,7 @@
 """Who is asking: the tenant, perhaps one user, and the actor that events will name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 import msgspec
@@ -27,12 +27,15 @@ from turnledger_infrastructure.record.writer import Writer
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Store
 from turnledger_projections.runner.runner import Runner
 
+_MOST_ENDED = 10_000
+
 
 @dataclass(frozen=True)
 class Log:
     """One store and the ways to read and write it. `runner` is made when it is first asked for.
 
     `continues` is the label by which a session names the one that it carries on from.
+    `ended` has the last erased use of each reused id, so that the earlier ones are read only once.
     """
 
     store: Store
@@ -43,6 +46,7 @@ class Log:
     clock: Callable[[], datetime]
     runner: Callable[[], Runner]
     continues: str
+    ended: dict[StreamId, StreamId] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,23 @@ class Scope:
     def tenants(self) -> list[str]:
         if self.user is not None:
             raise InvalidArgument("This ledger is for one user, and cannot list the tenants.")
-        streams = map(StreamId.parse, self.log.store.streams())
-        return sorted({stream.tenant for stream in streams if stream and stream != ERASURES})
+        return self.log.feed.tenants()
+
+    def streams(self, kind: str | None = None) -> list[StreamId]:
+        """The tenant's, whoever their users are."""
+        streams = map(StreamId.parse, self.log.store.streams_of(self.tenant, kind))
+        return [stream for stream in streams if stream and stream.tenant == self.tenant]
 
     def stream(self, id: str, kind: str = SESSION) -> StreamId:
         """The stream that has this id now, which may be one that has not been started."""
         store, stream = self.log.store, StreamId(self.tenant, kind, checked_id(id, f"{kind} id"))
+        first, ended = stream, self.log.ended
+        if (last := ended.get(first)) and has_ended(store, last):
+            stream = msgspec.structs.replace(last, generation=last.generation + 1)
         while has_ended(store, stream):
+            if len(ended) >= _MOST_ENDED:
+                ended.clear()
+            ended[first] = stream
             stream = msgspec.structs.replace(stream, generation=stream.generation + 1)
         return stream
 

@@ -26,6 +26,7 @@ from turnledger_domain.session.editing import Edited
 from turnledger_domain.session.events import message_of
 from turnledger_domain.streams import StreamId, require_version
 from turnledger_domain.values import (
+    MAX_FORK_DEPTH,
     Labels,
     checked_count,
     checked_labels,
@@ -194,7 +195,12 @@ def branch(
     *,
     salvage: bool = False,
 ) -> Stream[Session]:
-    child = _new(base.scope, id)
+    child, reader = _new(base.scope, id), base.scope.log.reader
+    if not salvage and reader.depth(reader.holder(base.id, base.version).stream) >= MAX_FORK_DEPTH:
+        raise InvalidArgument(
+            f"{base.id} is {MAX_FORK_DEPTH:,} forks deep, which is the limit. Start a new session "
+            "from its messages, with ledger.create(history=session.messages)."
+        )
     if salvage:  # The event that names the user may lie past the damage.
         base.state.user = base.state.user or owner_of(base.scope.log.store, base.id)[0]
     opening = base.state.fork(base.id, _title(title), checked_labels(labels), salvage=salvage)

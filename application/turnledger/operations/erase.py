@@ -18,7 +18,7 @@ from turnledger_domain.streams import SESSION, StreamId, require_version
 from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.layout import facts_of, header_or_none
 from turnledger_infrastructure.record.ownership import owner_of
-from turnledger_infrastructure.record.verification import walk_order
+from turnledger_infrastructure.record.verification import walk_order, walk_tenant
 from turnledger_infrastructure.stores.base import rows_of
 
 
@@ -90,7 +90,7 @@ def erase(
     if not dry_run:
         eraser.finish(scope)
 
-    targets, unreadable, saw_gaps = select(scope, session, chosen, owner, cutoff, kind)
+    targets, unreadable, saw_gaps = _select(scope, session, chosen, owner, cutoff, kind)
     searched, _ = targets.spread(targets.first_position() - 1) if targets else (0, False)
     parts = [_part(scope, stream, runs, whole) for stream, runs, whole in targets]
     if targets and not dry_run:
@@ -110,7 +110,7 @@ def _checked_versions(versions: Iterable[int]) -> set[int]:
     return chosen
 
 
-def select(
+def _select(
     scope: Scope,
     session_id: str | None,
     versions: set[int] | None,
@@ -148,9 +148,13 @@ def _candidates(scope: Scope, session_id: str | None, kind: str) -> tuple[Iterab
         if stream.generation > 1:
             return [], False
         raise scope.not_found(stream)
-    order = walk_order(scope.log.store)  # A damaged stream may have rows and no head.
-    streams = filter(None, map(StreamId.parse, sorted(order.counts)))
-    return (stream for stream in streams if stream.tenant == scope.tenant), bool(order.gaps)
+    # A damaged stream may have rows and no head, or no event that still names its user.
+    counts, saw_gaps = walk_tenant(scope.log.store, scope.tenant), False
+    if counts is None:
+        order = walk_order(scope.log.store)
+        counts, saw_gaps = order.counts, bool(order.gaps)
+    streams = filter(None, map(StreamId.parse, sorted(counts)))
+    return (stream for stream in streams if stream.tenant == scope.tenant), saw_gaps
 
 
 def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: set[int]) -> bool:

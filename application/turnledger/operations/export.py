@@ -1,20 +1,21 @@
 """Writes sessions as records with their hashes, and restores them."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
 
+from turnledger.core.eraser import Targets
 from turnledger.core.scope import Scope
 from turnledger.operations import copy
-from turnledger.operations.erase import select
 from turnledger_domain.errors import InvalidArgument, InvalidTranscript
 from turnledger_domain.runs import versions_in
 from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.record import exports
 from turnledger_infrastructure.record.erasures import has_ended
-from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.record.ownership import owner_of, streams_owned_by
 from turnledger_infrastructure.record.reader import quarantine
 from turnledger_infrastructure.record.verification import Diagnosis, verify_log
 from turnledger_infrastructure.stores.base import LAST, Head, Row, Store, rows_of
@@ -42,15 +43,17 @@ def export(
     if session_id is not None:
         chosen = [scope.locate(session_id, kind=kind)]
     else:
-        targets = select(scope, None, None, checked_id(user, "user"), None).targets
-        targets.spread(0)
+        targets = _everything_of(scope, checked_id(user, "user"))
         chosen = [stream for stream, _, whole in targets if whole]
         for stream, runs, whole in targets:
             for version in () if whole or not scope.sees(stream) else versions_in(runs):
                 scope.log.reader.at(stream, version)
                 excerpts += store.read(stream.name, version, version)
     # A fork's parent goes whole: the erasures that account for its gaps may lie past the fork.
-    holders = {s.stream for stream in chosen for s in scope.log.reader.lineage(stream, LAST)}
+    holders = set[StreamId]()
+    for stream in chosen:
+        lineage = (segment.stream for segment in scope.log.reader.segments(stream, LAST))
+        holders.update(list(takewhile(lambda holder: holder not in holders, lineage)))
     users = {owner_of(store, stream)[0] for stream in holders} - {None}
     if len(users) > 1:
         raise InvalidArgument(
@@ -65,6 +68,17 @@ def export(
             raise quarantine(problem)
         heads |= {stream.name: head} if head else {}
     return exports.lines(store, heads, excerpts)
+
+
+def _everything_of(scope: Scope, user: str) -> Targets:
+    """What erasing the user would take."""
+    store = scope.log.store
+    targets = Targets(store)
+    for stream in streams_owned_by(store, scope.tenant, user) if scope.user_filter(user)[1] else ():
+        if not has_ended(store, stream):
+            targets.add(stream, (), whole=True)
+    targets.spread(targets.first_position() - 1)
+    return targets
 
 
 def restore(scope: Scope, path: Path, user: str | None) -> list[Imported]:

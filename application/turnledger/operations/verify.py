@@ -1,6 +1,7 @@
 """Verifying the log, and getting out of a quarantine."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -14,12 +15,10 @@ from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_infrastructure.record import anchors
 from turnledger_infrastructure.record.erasures import is_written_off
 from turnledger_infrastructure.record.ownership import owner_of
-from turnledger_infrastructure.record.verification import diagnose, verify_log
+from turnledger_infrastructure.record.verification import diagnose, verify_log, verify_tenant
 from turnledger_infrastructure.stores.urls import path_in
 from turnledger_projections.catalog import Catalog
 from turnledger_projections.runner.runner import ViewStatus
-
-_GLANCED_AT = 16
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -47,7 +46,7 @@ def verify(
     *,
     all_tenants: bool = False,
 ) -> Report:
-    """`all_tenants` costs the same one walk of the log. An anchor is still of this tenant alone."""
+    """Even with `all_tenants`, an anchor is of this tenant alone."""
     store, sees = scope.log.store, scope.visible(all_tenants)
     if (anchor or save_anchor) and (session_id is not None or scope.user is not None):
         raise InvalidArgument("An anchor covers a whole tenant, not one session or user.")
@@ -55,7 +54,11 @@ def verify(
     # The heads are read first, so that the new anchor vouches for nothing unverified.
     fresh = save_anchor and anchors.take(store, scope.tenant, scope.sees)
     if session_id is None:
-        problems, streams, events = verify_log(store, sees)
+        problems, streams, events = (
+            verify_log(store, sees, indexed=lambda _: True)
+            if all_tenants
+            else verify_tenant(store, scope.tenant, sees)
+        )
         problems += _of_unknown_user(scope)
         warnings = _tell_views(scope, problems, lambda s: s == ERASURES or sees(s))
     else:
@@ -75,15 +78,9 @@ def verify(
 
 
 def tenants_instead(scope: Scope) -> list[str]:
-    """The store's tenants, if this one has stored nothing.
-
-    Listing them reads every stream's name, which a glance at the latest events usually spares.
-    """
-    store = scope.log.store
-    start = max((store.max_notification_id() or 0) - _GLANCED_AT, 0) + 1
-    for found in store.select_notifications(start, _GLANCED_AT):
-        if (stream := StreamId.parse(str(found.originator_id))) and stream.tenant == scope.tenant:
-            return []
+    """The store's tenants, if this one has stored nothing."""
+    if scope.log.feed.last_position(scope.tenant):
+        return []
     tenants = scope.tenants()
     return [] if scope.tenant in tenants else tenants
 
@@ -91,12 +88,11 @@ def tenants_instead(scope: Scope) -> list[str]:
 def _of_unknown_user(scope: Scope) -> list[Problem]:
     """A user is not shown others' sessions, but must not be told that all of theirs are sound."""
     store = scope.log.store
-    for stream in map(StreamId.parse, store.streams() if scope.user else ()):
-        if stream and stream.tenant == scope.tenant:
-            owner, sound = owner_of(store, stream)
-            if not sound and owner != scope.user:
-                what = "a session" if stream.kind == SESSION else "an aggregate"
-                return [Problem(None, None, f"{what} is so damaged that its user is unknown")]
+    for stream in scope.streams() if scope.user else ():
+        owner, sound = owner_of(store, stream)
+        if not sound and owner != scope.user:
+            what = "a session" if stream.kind == SESSION else "an aggregate"
+            return [Problem(None, None, f"{what} is so damaged that its user is unknown")]
     return []
 
 
@@ -122,6 +118,9 @@ def rebuild(scope: Scope, name: str | None) -> list[ViewStatus]:
     runner = scope.runner
     chosen = list(runner.projections.values()) if name is None else [runner.named(name)]
     reported = runner.notices()
+    if name is None:
+        with suppress(StoreError):  # Views can be rebuilt from a log that is read-only.
+            scope.log.store.reindex()
     runner.rebuild(*chosen)
     if name is None:
         runner.clear_notices(reported)

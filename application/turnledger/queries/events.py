@@ -4,20 +4,21 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from functools import lru_cache
 from itertools import islice
 
 from turnledger.core.scope import Scope
 from turnledger.queries.page import Page, number_in, one_more_than
 from turnledger_domain.errors import InvalidArgument, LogRewound
 from turnledger_domain.events import Recorded
+from turnledger_domain.folds import Owned
 from turnledger_domain.ports import Cursor
 from turnledger_domain.streams import StreamId, require_version
 from turnledger_domain.values import checked_count, checked_list, checked_time
 from turnledger_infrastructure.logs import log
 
 _POLL_SECONDS = 0.1
-_BATCH = 500
+_FIRST_BATCH, _LARGEST_BATCH = 64, 512
+_MOST_REMEMBERED = 10_000
 
 
 class Tail:
@@ -29,9 +30,11 @@ class Tail:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InvalidArgument(f"timeout is a number of seconds or None, not {timeout!r}.")
         self._scope, self._cursor, self._timeout = scope, after, timeout
-        self._sees = lru_cache(maxsize=10_000)(scope.visible(all_tenants))
+        self._tenant = None if all_tenants else scope.tenant
+        self._is_visible, self._seen = scope.visible(all_tenants), dict[StreamId, bool]()
         self._stops: dict[StreamId, int] = {}
         self._idle_since: float | None = None
+        self._batch = _FIRST_BATCH
         self.pause = 0.0
 
     def step(self) -> Sequence[Recorded] | None:
@@ -49,7 +52,7 @@ class Tail:
 
     def _read(self) -> Sequence[Recorded] | None:
         feed = self._scope.log.feed
-        batch = feed.read(self._cursor.position, _BATCH)
+        batch = feed.read(self._cursor.position, self._batch, self._tenant)
         if self._cursor.hash and feed.cursor_at(self._cursor.position) != self._cursor:
             raise LogRewound(
                 f"The log no longer has the event read at position {self._cursor.position}. "
@@ -57,7 +60,10 @@ class Tail:
             )
         if batch is None:
             return None
-        self._cursor = batch.cursor
+        self._cursor, self._batch = batch.cursor, min(self._batch * 2, _LARGEST_BATCH)
+        for event in batch.events:
+            if event.type == Owned.event_type:  # A claim gives the stream a user.
+                self._seen.pop(event.stream, None)
         for problem in batch.damage:
             if problem.stream and problem.stream not in self._stops and self._sees(problem.stream):
                 self._stops[problem.stream] = problem.version or 0
@@ -68,6 +74,13 @@ class Tail:
             for e in batch.events
             if self._sees(e.stream) and e.version < stops.get(e.stream, e.version + 1)
         ]
+
+    def _sees(self, stream: StreamId) -> bool:
+        if stream not in self._seen:
+            if len(self._seen) >= _MOST_REMEMBERED:
+                self._seen.clear()
+            self._seen[stream] = self._is_visible(stream)
+        return self._seen[stream]
 
 
 def cursor_from(after: str | None) -> Cursor:
@@ -126,7 +139,7 @@ def event(scope: Scope, session_id: str, version: int) -> Recorded:
 
 def _of_session(scope: Scope, session_id: str, after: int) -> Iterator[Recorded]:
     stream, head = scope.find(session_id, even_erased=True)
-    first = scope.log.reader.lineage(stream, head.version)[0].first
+    first = scope.log.reader.holder(stream, head.version).first
     return scope.log.reader.forward(stream, max(first, after + 1), head)
 
 

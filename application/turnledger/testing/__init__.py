@@ -10,9 +10,11 @@ except ImportError:
     raise MissingExtra(need, extra="testing") from None
 
 # This must precede the import, or a failed case would not show the values that it compared.
-pytest.register_assert_rewrite(f"{__name__}.store_cases", f"{__name__}.process_cases")
+pytest.register_assert_rewrite(
+    f"{__name__}.store_cases", f"{__name__}.process_cases", f"{__name__}.tenant_cases"
+)
 
-from turnledger.testing import process_cases, store_cases  # noqa: E402
+from turnledger.testing import process_cases, store_cases, tenant_cases  # noqa: E402
 
 __all__ = ["StoreConformance"]
 
@@ -21,6 +23,7 @@ class StoreConformance(
     store_cases.RecorderCases,
     store_cases.CommitCases,
     store_cases.ReadCases,
+    tenant_cases.TenantCases,
     process_cases.ProcessCases,
     store_cases.ErasureCases,
     store_cases.LedgerCases,

@@ -17,7 +17,7 @@ from turnledger_domain.session import appending, compaction, editing, live_conte
 from turnledger_domain.session import events as ev
 from turnledger_domain.session.state import Draft, SessionState
 from turnledger_domain.streams import StreamId
-from turnledger_domain.values import checked_id
+from turnledger_domain.values import checked_id, require_room_for
 
 
 def not_theirs(id: str) -> SessionNotFound:
@@ -35,6 +35,7 @@ class Session(SessionState):
         labels: Mapping[str, str],
         history: Sequence[Message] = (),
     ) -> list[Event]:
+        require_room_for(labels, 0, len(labels))
         draft = Draft(self)
         draft.events.append(ev.Created(user, title, dict(labels)))
         return draft.events + appending.append(draft.state(), history, lenient=True)
@@ -63,6 +64,7 @@ class Session(SessionState):
                 f"Version {self.version} of session {parent.id} is in the middle of a rewrite, or "
                 "between a context and its user message. Fork before or after it."
             )
+        require_room_for(labels, len(self.labels), len({*self.labels, *labels}))
         inherits = self.labels or (title is None and self.title is not None)
         return [
             ev.Forked(
@@ -176,7 +178,10 @@ class Session(SessionState):
             return []
         return [ev.Retitled(title)]
 
-    def label(self, labels: Mapping[str, str], remove: Collection[str]) -> list[Event]:
+    def label(
+        self, labels: Mapping[str, str], remove: Collection[str], *, limited: bool = True
+    ) -> list[Event]:
+        """Turnledger's own labels are not `limited`, or a full session could not be handed off."""
         self.require_unarchived()
         changed = {
             name: value
@@ -186,6 +191,9 @@ class Session(SessionState):
         removed = tuple(name for name in remove if name in self.labels)
         if not changed and not removed:
             return []
+        if limited:
+            will_have = len({*self.labels, *changed}) - len(removed)
+            require_room_for(changed, len(self.labels), will_have)
         return [ev.Labelled(changed, removed)]
 
     def archive(self, reason: str) -> list[Event]:

@@ -13,7 +13,7 @@ from turnledger_domain.errors import NewerFormat
 from turnledger_domain.events import Event, Recorded, UnknownEvent, is_core
 from turnledger_domain.exchange import CallRef, Exchange, Slot
 from turnledger_domain.folds import Aggregate, Owned
-from turnledger_domain.messages import Message
+from turnledger_domain.messages import Message, ToolCall
 from turnledger_domain.runs import to_runs, versions_in
 from turnledger_domain.session import events as ev
 from turnledger_domain.streams import SESSION, StreamId
@@ -302,7 +302,14 @@ class SessionState(Aggregate):
         return f"{self._call_hashes[ref[0]][:16].hex()}-{ref[1]}"
 
     def describe(self, ref: CallRef) -> OpenCall:
-        call = self.known[ref[0]].tool_calls[ref[1]]
+        return self._describe(ref, self.known[ref[0]].tool_calls[ref[1]])
+
+    def describe_all(self, slots: Sequence[Slot]) -> list[OpenCall]:
+        """It lists each message's calls once, where `describe` lists them for every call."""
+        calls = {v: self.known[v].tool_calls for v in {slot.ref[0] for slot in slots}}
+        return [self._describe(slot.ref, calls[slot.ref[0]][slot.ref[1]]) for slot in slots]
+
+    def _describe(self, ref: CallRef, call: ToolCall) -> OpenCall:
         progress = self.progress.get(ref) or Progress()
         return OpenCall(
             call.id,
@@ -318,7 +325,7 @@ class SessionState(Aggregate):
 
     @property
     def open_calls(self) -> list[OpenCall]:
-        return [self.describe(slot.ref) for slot in self.exchange.open]
+        return self.describe_all(self.exchange.open)
 
 
 _NEVER = datetime.min.replace(tzinfo=UTC)

@@ -120,8 +120,8 @@ def resolve_abandoned(session: SessionState, now: datetime) -> list[Event]:
     """Record as unknown every open call that nobody is deciding on or may still be running."""
     return [
         unknown_result(slot)
-        for slot in session.exchange.open
-        if not slot.waiting and not session.describe(slot.ref).is_leased(now)
+        for slot, call in zip(session.exchange.open, session.open_calls, strict=True)
+        if not slot.waiting and not call.is_leased(now)
     ]
 
 

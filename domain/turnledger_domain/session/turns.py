@@ -66,8 +66,9 @@ def start(
         raise busy(session.id, session.turn)
     draft = Draft(session)
     if resolving:
-        lost = (s for s in _may_have_run(session) if not session.describe(s.ref).is_leased(now))
-        draft.events += map(unknown_result, lost)
+        slots = _may_have_run(session)
+        calls = zip(slots, session.describe_all(slots), strict=True)
+        draft.events += (unknown_result(slot) for slot, call in calls if not call.is_leased(now))
     then = draft.state() if draft.events else session
     is_waiting = any(slot.waiting for slot in then.exchange.open)
     if _may_have_run(then) or (messages and then.exchange.open) or (again and is_waiting):

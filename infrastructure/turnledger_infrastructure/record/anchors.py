@@ -30,7 +30,7 @@ class _Format(msgspec.Struct):
 
 
 def take(store: Store, tenant: str, wanted: Callable[[StreamId], bool]) -> Anchor:
-    streams = filter(None, map(StreamId.parse, sorted(store.streams())))
+    streams = filter(None, map(StreamId.parse, sorted(store.streams_of(tenant))))
     heads = {s.name: head for s in streams if wanted(s) and (head := store.head(s.name))}
     return Anchor(1, tenant, heads)
 

@@ -86,12 +86,18 @@ class ErasedVersions:
         self._found = lru_cache(_MOST_REMEMBERED)(lambda stream: _Found())
         self._quiet: tuple[Head | None, dict[str, list[Runs]]] = (None, {})
 
-    def include(self, stream: StreamId, version: int) -> bool:
+    @property
+    def used_journal(self) -> bool:
+        return self._quiet[0] is not None
+
+    def include(self, stream: StreamId, version: int, *, quietly: bool = True) -> bool:
+        """Only `quietly` reads the journal, which holds every tenant's erasures."""
         found = self._found(stream)
         if includes(found.runs, version):
             return True
         met = list(found.runs)
-        for runs in chain(self._in_stream(stream, version), self._in_journal(stream)):
+        quiet = self._in_journal(stream) if quietly else ()
+        for runs in chain(self._in_stream(stream, version), quiet):
             met += runs
             if includes(merged(runs), version):
                 found.runs = merged(met)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from eventsourcing.persistence import Notification
 
 from turnledger_domain.erasure import ErasureBegun, Target
-from turnledger_domain.errors import SessionQuarantined
+from turnledger_domain.errors import SessionQuarantined, StoreError
 from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Batch, Cursor, Problem
 from turnledger_domain.streams import ERASURES, StreamId
@@ -102,8 +102,12 @@ class LogFeed:
         damage: list[Problem] = []
         for name, records in by_stream.items():
             stream = StreamId.parse(name)
-            if stream is None or not self._is_whole(stream, records):
+            if stream is None or not self._is_whole(
+                stream, records, LAST if tenant is None else after
+            ):
                 records, problems = self._sound_part(stream, records)
+                if tenant is not None and stream and not problems:
+                    self._require_none_skipped(stream, records, after)
                 damage += problems
             events += [
                 self._mapper.open(stream, header, hash, row[4], row[0])
@@ -143,6 +147,15 @@ class LogFeed:
                 sound += [] if problem and row[1] >= (problem.version or 0) else [record]
         return sound, problems
 
+    def _require_none_skipped(self, stream: StreamId, records: list[_Record], after: int) -> None:
+        given = {row[1] for row, _, _ in records}
+        for version in {version - 1 for version in given} - given:
+            if any(row[0] > after for row in self._store.read(stream.name, version, version)):
+                raise StoreError(
+                    "The store's index of tenants lacks events. The log is unharmed: run "
+                    "`turnledger rebuild` to make the index again."
+                )
+
     def _fallen_out(
         self, tenant: str | None, after: int, reached: Cursor, *, gap: bool
     ) -> Sequence[Problem]:
@@ -172,7 +185,7 @@ class LogFeed:
             if stream and (problem := diagnose_own(self._store, stream)):
                 yield problem
 
-    def _is_whole(self, stream: StreamId, records: Sequence[_Record]) -> bool:
+    def _is_whole(self, stream: StreamId, records: Sequence[_Record], read_to: int) -> bool:
         """Whether the records follow on from what precedes them, and what follows agrees."""
         (position, version, *_), first, _ = records[0]
         if first is None:
@@ -180,7 +193,7 @@ class LogFeed:
         previous = Head(version - 1, first.prev)
         if version != 1 and not first.parent:
             before = self._store.read(stream.name, version - 1, version - 1)
-            if not before or before[0][0] > position:
+            if not before or before[0][0] > min(position, read_to):
                 return False
             previous = Head(version - 1, hash_of(before[0][3]))
         for row, header, hash in records:

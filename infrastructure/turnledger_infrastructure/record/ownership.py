@@ -6,8 +6,16 @@ from turnledger_domain.folds import Owned
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_infrastructure.record.erasures import rows_backward
-from turnledger_infrastructure.record.layout import UNREADABLE, hash_of, header_or_none
-from turnledger_infrastructure.stores.base import FIRST, LAST, Row, Store, every_row
+from turnledger_infrastructure.record.layout import UNREADABLE, hash_of, header_or_none, split
+from turnledger_infrastructure.stores.base import (
+    FIRST,
+    LAST,
+    OWNER_TOPICS,
+    Row,
+    Store,
+    every_row,
+    in_tenant_order,
+)
 
 NAMES_THE_USER = ("created", "forked", Owned.event_type)
 _NAMES_THE_USER_LATER = (Owned.event_type, ContentErased.event_type)
@@ -34,6 +42,16 @@ def owner_of(store: Store, stream: StreamId) -> tuple[str | None, bool]:
         if row[2] in _NAMES_THE_USER_LATER and row[4] is not None:
             return _owner_in(row)
     return None, False
+
+
+def streams_owned_by(store: Store, tenant: str, user: str) -> list[StreamId]:
+    """The index only nominates, by the events that name a user. `owner_of` decides."""
+    named = set[str]()
+    for found in in_tenant_order(store, tenant, topics=OWNER_TOPICS):
+        if _owner_in((found.id, 0, found.topic, *split(found.state)))[0] == user:
+            named.add(str(found.originator_id))
+    streams = filter(None, map(StreamId.parse, sorted(named)))
+    return [s for s in streams if s.tenant == tenant and owner_of(store, s)[0] == user]
 
 
 def named_since(store: Store, stream: StreamId, version: int) -> str | None:

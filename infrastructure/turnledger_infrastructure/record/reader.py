@@ -19,10 +19,11 @@ from turnledger_infrastructure.record import layout
 from turnledger_infrastructure.record.erasures import ErasedVersions
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
-from turnledger_infrastructure.record.verification import diagnose, fault_in
+from turnledger_infrastructure.record.verification import diagnose, fault_in, opening_of
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Row, Store
 
 _FIRST_PAGE, _LARGEST_PAGE = 128, 512
+_MOST_DEPTHS = 4096
 _GAP_WORTH_READING = 8  # A few extra rows cost less than another query.
 
 
@@ -48,6 +49,7 @@ class Reader:
         self._store = store
         self._mapper = mapper
         self._erased = ErasedVersions(store)
+        self._depths: dict[StreamId, int] = {}
 
     def head(self, stream: StreamId) -> Head | None:
         """None if there is no such stream."""
@@ -156,14 +158,34 @@ class Reader:
 
     def lineage(self, stream: StreamId, last: int) -> list[Segment]:
         """The streams that hold versions 1 to `last` of this history, newest first."""
-        segments: list[Segment] = []
+        return list(self.segments(stream, last))
+
+    def holder(self, stream: StreamId, version: int) -> Segment:
+        """The first of the `lineage`, without the cost of the rest."""
+        return next(self.segments(stream, version))
+
+    def depth(self, stream: StreamId) -> int:
+        """How many forks lie between a stream and its root. It is unverified, and remembered."""
+        climbed, owner, depths = dict[StreamId, None](), stream, self._depths
+        while (depth := depths.get(owner)) is None:
+            opening = None if owner in climbed else opening_of(self._store, owner)
+            parent = StreamId.parse(opening.parent) if opening and opening.parent else None
+            if parent is None:
+                break
+            climbed[owner], owner = None, parent
+        if len(depths) >= _MOST_DEPTHS:
+            depths.clear()
+        depths[stream] = found = (depth or 0) + len(climbed)
+        return found
+
+    def segments(self, stream: StreamId, last: int) -> Iterator[Segment]:
+        """The `lineage`, read only as far as it is taken."""
         owner: StreamId | None = stream
         while owner:
             first, parent = self._opening(stream, owner)
             if first <= last:
-                segments.append(Segment(owner, first, last))
+                yield Segment(owner, first, last)
             owner, last = parent, min(last, first - 1)
-        return segments
 
     def damage(self, stream: StreamId) -> LedgerError:
         if problem := diagnose(self._store, stream):

@@ -5,7 +5,7 @@ and either way can be damaged alone: an index in SQL, or the order file of a JSO
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
@@ -18,12 +18,18 @@ from turnledger_infrastructure.record.layout import Header, hash_of, header_or_n
 from turnledger_infrastructure.stores.base import (
     FIRST,
     LAST,
+    OWNER_TOPICS,
     Head,
     Row,
     Store,
     in_log_order,
+    in_tenant_order,
+    pages_of,
     rows_of,
+    tenant_in,
 )
+
+_PLACES_AT_ONCE = 8192
 
 _MISSING = "the event is missing"
 _OUT_OF_PLACE = "the event is out of place in the log's order"
@@ -40,6 +46,10 @@ class Diagnosis:
     def __init__(self, store: Store) -> None:
         self._store, self._erased = store, ErasedVersions(store)
         self._parents: dict[StreamId, Problem | None] = {}
+
+    @property
+    def used_journal(self) -> bool:
+        return self._erased.used_journal
 
     def of(self, stream: StreamId) -> Problem | None:
         first = self._first_problem(stream)
@@ -200,14 +210,66 @@ class Verified(NamedTuple):
 
 
 class Order(NamedTuple):
-    """What a walk of the global order found: events by stream, gaps, and rows filed wrongly."""
+    """What a walk of the global order found: events by stream, gaps, and rows filed wrongly.
+
+    `naming` counts, by tenant, the events that can name a user. The walk stopped at `end`.
+    """
 
     counts: Counter[str]
     gaps: list[tuple[int, int]]
     strays: list[Problem]
+    naming: Counter[str | None]
+    end: int
 
 
-def verify_log(store: Store, wanted: Callable[[StreamId], bool]) -> Verified:
+def verify_tenant(store: Store, tenant: str, wanted: Callable[[StreamId], bool]) -> Verified:
+    """It reads the tenant's own events. Only the whole log can explain a gap among them."""
+    end, counts = store.max_notification_id() or 0, walk_tenant(store, tenant)
+    if counts is None:
+        return verify_log(store, wanted, indexed=lambda name: name == tenant)
+    diagnosis = Diagnosis(store)
+    streams = [s for s in map(StreamId.parse, sorted(counts)) if s and wanted(s)]
+    problems = list(filter(None, map(diagnosis.of, streams)))
+    # What all tenants share is checked for one that has it to itself, or whose events rest on it.
+    journal = store.head(ERASURES.name)
+    is_alone = counts.total() + (journal.version if journal else 0) >= end
+    if is_alone or diagnosis.used_journal:
+        problems[:0] = filter(None, [diagnosis.of(ERASURES)])
+    for first in range(1, end + 1, _PLACES_AT_ONCE) if is_alone else ():
+        store.placed_at(first, min(first + _PLACES_AT_ONCE - 1, end))  # It raises at damage.
+    return Verified(problems, len(streams), sum(counts[stream.name] for stream in streams))
+
+
+def walk_tenant(store: Store, tenant: str) -> Counter[str] | None:
+    """Events by stream. None if there is no index, or any event seems lost, misfiled or moved."""
+    if not store._has_tenant_index():
+        return None
+    # The heads come first, so that a commit which lands meanwhile is not taken for a lost one.
+    heads = {name: store.head(name) for name in store.streams_of(tenant)}
+    counts, reached = Counter[str](), dict[str, int]()
+    for page in pages_of(store, tenant):
+        if page.lost:
+            return None
+        for found in page.events:
+            name, version = str(found.originator_id), found.originator_version
+            header = header_or_none(split(found.state)[0])
+            if header is None or (header.stream, header.version) != (name, version):
+                return None
+            if version - 1 != reached.get(name, version - 1 if header.parent else 0):
+                return None
+            counts[name], reached[name] = counts[name] + 1, version
+    if any(head is None or reached.get(name, 0) < head.version for name, head in heads.items()):
+        return None
+    return counts if all(map(StreamId.parse, counts)) else None
+
+
+def verify_log(
+    store: Store,
+    wanted: Callable[[StreamId], bool],
+    *,
+    indexed: Callable[[str], bool] | None = None,
+) -> Verified:
+    """The index of tenants is checked too, for those that `indexed` picks."""
     order, diagnosis = walk_order(store), Diagnosis(store)
     problems, others, streams, events = list[Problem](), [], 0, 0
     for name in sorted(order.counts):
@@ -233,17 +295,34 @@ def verify_log(store: Store, wanted: Callable[[StreamId], bool]) -> Verified:
     elsewhere = filter(None, (diagnose_own(store, stream) for stream in others))
     if gaps and not _account_for(store, order, gaps, chain(problems, elsewhere)):
         problems += [Problem(None, None, _describe(*gap), "missing") for gap in gaps]
+    if indexed and store._has_tenant_index():
+        problems += islice(_unindexed(store, order, indexed), 1)
     return Verified(problems, streams, events)
+
+
+def _unindexed(store: Store, order: Order, wanted: Callable[[str], bool]) -> Iterator[Problem]:
+    held = Counter[str | None]()
+    for name, count in order.counts.items():
+        held[tenant_in(name)] += count
+    for tenant in filter(wanted, filter(None, held)):
+        for topics, count in (((), held[tenant]), (OWNER_TOPICS, order.naming[tenant])):
+            listed = in_tenant_order(store, tenant, topics=topics)
+            if sum(found.id <= order.end for found in listed) < count:
+                reason = "its index of tenants lacks events, which `turnledger rebuild` puts back"
+                yield Problem(None, None, reason, "missing")
 
 
 def walk_order(store: Store) -> Order:
     end, position = store.max_notification_id() or 0, 0
     counts, gaps, strays = Counter(dict.fromkeys(store.streams(), 0)), [], list[Problem]()
+    naming = Counter[str | None]()
     for found in in_log_order(store):
         if found.id != position + 1:
             gaps.append((position + 1, found.id - 1))
         position, name, version = found.id, str(found.originator_id), found.originator_version
         counts[name] += 1
+        if found.topic in OWNER_TOPICS:
+            naming[tenant_in(name)] += 1
         stored, body = split(found.state)
         header = header_or_none(stored)
         if header is None or header.stream != name or header.version != version:
@@ -251,7 +330,7 @@ def walk_order(store: Store) -> Order:
             strays += filter(None, [misfiled(store, StreamId.parse(name), row, header)])
     if position < end:
         gaps.append((position + 1, end))
-    return Order(counts, gaps, strays)
+    return Order(counts, gaps, strays, naming, position)
 
 
 def _name_the_lost(

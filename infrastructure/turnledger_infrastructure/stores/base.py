@@ -153,6 +153,9 @@ class Store(ApplicationRecorder):
                 break
         return TenantPage(events, lost)
 
+    def _has_tenant_index(self) -> bool:
+        return type(self).events_of is not Store.events_of
+
     @cached_property
     def _searched(self) -> dict[str, _Searched]:
         return {}
@@ -224,6 +227,10 @@ def prefix_of(tenant: str, kind: str | None = None) -> str:
     """What the names of a tenant's streams start with. It ends in a slash."""
     name = StreamId(tenant, kind or "", "").name
     return name if kind else name[:-1]
+
+
+def prefix_in(name: str) -> str:
+    return name[: name.find("/") + 1]
 
 
 def tenant_in(name: str) -> str | None:

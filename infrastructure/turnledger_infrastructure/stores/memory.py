@@ -1,7 +1,7 @@
 """A store that lasts as long as its ledger, for tests."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -13,7 +13,17 @@ from turnledger_domain.errors import InvalidArgument, closed
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.record.layout import split
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, as_notification
+from turnledger_infrastructure.stores.base import (
+    Advance,
+    Head,
+    Row,
+    Store,
+    TenantPage,
+    as_notification,
+    prefix_in,
+    prefix_of,
+    tenant_in,
+)
 from turnledger_infrastructure.stores.urls import EXAMPLES
 
 _version = itemgetter(1)
@@ -33,6 +43,8 @@ class MemoryStore(Store):
         self._order: list[tuple[str, Row]] = []
         self._rows: dict[str, list[Row]] = {}
         self._heads: dict[str, Head] = {}
+        self._tenant_positions: dict[str, list[int]] = {}
+        self._tenant_streams: dict[str, list[str]] = {}
 
     @property
     def log_id(self) -> str:
@@ -52,7 +64,11 @@ class MemoryStore(Store):
                 row = (len(self._order) + 1, version, event.topic, *split(event.state))
                 self._order.append((stream, row))
                 insort(self._rows.setdefault(stream, []), row, key=_version)
+                self._tenant_positions.setdefault(prefix_in(stream), []).append(row[0])
             if advance:
+                if advance.expected is None:
+                    started = self._tenant_streams.setdefault(prefix_in(advance.stream), [])
+                    started.append(advance.stream)
                 self._heads[advance.stream] = advance.head
             return list(range(start, len(self._order) + 1))
 
@@ -63,6 +79,29 @@ class MemoryStore(Store):
     def streams(self) -> Sequence[str]:
         with self._turn():
             return list(self._heads)
+
+    def tenants(self) -> Sequence[str]:
+        with self._turn():
+            return list(filter(None, map(tenant_in, self._tenant_streams)))
+
+    def streams_of(self, tenant: str, kind: str | None = None) -> Sequence[str]:
+        prefix = prefix_of(tenant, kind)
+        with self._turn():
+            names = self._tenant_streams.get(prefix_of(tenant), ())
+            return [name for name in names if name.startswith(prefix)]
+
+    def last_position_of(self, tenant: str) -> int:
+        with self._turn():
+            return self._tenant_positions.get(prefix_of(tenant), [0])[-1]
+
+    def events_of(
+        self, tenant: str, after: int, limit: int, *, topics: Sequence[str] = ()
+    ) -> TenantPage:
+        with self._turn():
+            positions = self._tenant_positions.get(prefix_of(tenant), [])
+            later = range(bisect_right(positions, after), len(positions))
+            entries = (self._order[positions[index] - 1] for index in later)
+            return TenantPage(_notifications(entries, limit, topics))
 
     def read(
         self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
@@ -87,12 +126,7 @@ class MemoryStore(Store):
         skip = max((start or 0) - inclusive_of_start, 0)
         with self._turn():
             entries = map(self._order.__getitem__, range(len(self._order))[skip:stop])
-            notifications = (
-                as_notification(position, stream, version, topic, header, body)
-                for stream, (position, version, topic, header, body) in entries
-                if not topics or topic in topics
-            )
-            return list(islice(notifications, limit))
+            return _notifications(entries, limit, topics)
 
     def max_notification_id(self) -> int | None:
         with self._turn():
@@ -112,3 +146,14 @@ class MemoryStore(Store):
         if self._closed:
             raise closed()
         return self._lock
+
+
+def _notifications(
+    entries: Iterable[tuple[str, Row]], limit: int, topics: Sequence[str]
+) -> list[Notification]:
+    notifications = (
+        as_notification(position, stream, version, topic, header, body)
+        for stream, (position, version, topic, header, body) in entries
+        if not topics or topic in topics
+    )
+    return list(islice(notifications, limit))

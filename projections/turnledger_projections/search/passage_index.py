@@ -21,6 +21,7 @@ from sqlalchemy import (
     Table,
     and_,
     bindparam,
+    case,
     exists,
     false,
     or_,
@@ -291,14 +292,13 @@ class PassageIndex(Projection):
     def _in_lineage(self, query: SearchQuery) -> ColumnElement[bool]:
         if query.lineage is None:
             return true()
-        p = self._passages.c
-        return or_(*(and_(p.stream == name, p.version <= last) for name, last in query.lineage))
+        return _within(self._passages, query.lineage)
 
     def _is_cleared(self, query: SearchQuery) -> ColumnElement[bool]:
         """Within one session's history, only a clearing that is part of that history counts."""
         p, c = self._passages.c, self._cleared.c
-        ways = [and_(c.stream == name, c.version <= last) for name, last in query.lineage or ()]
-        return exists().where(or_(*ways) if ways else c.stream == p.stream, c.version > p.version)
+        counts = _within(self._cleared, query.lineage) if query.lineage else c.stream == p.stream
+        return exists().where(counts, c.version > p.version)
 
     def _is_replaced(self) -> ColumnElement[bool]:
         # Asked at each search: after an erasure, a session's user may come later than its facts.
@@ -318,3 +318,9 @@ class PassageIndex(Projection):
 
 def _fact_key(tenant: str, id: str) -> bytes:
     return sha256(ascii((tenant, id)).encode()).digest()
+
+
+def _within(table: Table, lineage: Sequence[tuple[str, int]]) -> ColumnElement[bool]:
+    """An OR for each stream would nest deeper than SQLite allows."""
+    lasts, c = dict(lineage), table.c
+    return and_(c.stream.in_(lasts), c.version <= case(lasts, value=c.stream))

@@ -144,7 +144,9 @@ def hand_off(
     def close(session: Session) -> list[Event]:
         if session.is_archived:
             return []
-        return session.label({HANDOFF_TO: wanted}, ()) + session.archive(f"handed off to {wanted}")
+        return session.label({HANDOFF_TO: wanted}, (), limited=False) + session.archive(
+            f"handed off to {wanted}"
+        )
 
     features.carried(
         old, "handoff", terms.budget, terms.count

@@ -32,12 +32,13 @@ def bytes_of(path: Path) -> bytes | None:
         return None
 
 
-def listing(folder: Path, suffix: str = "") -> list[Path]:
+def listing(folder: Path, suffix: str = "", *, prefix: str = "") -> list[Path]:
     """Unlike a glob, this does not take a folder that it may not read for an empty one."""
     try:
-        return [path for path in folder.iterdir() if path.name.endswith(suffix)]
+        names = os.listdir(folder)  # noqa: PTH208 (a Path for each name costs ten times as much)
     except FileNotFoundError:
         return []
+    return [folder / name for name in names if name.startswith(prefix) and name.endswith(suffix)]
 
 
 def append(path: Path, lines: bytes, *, like: Path) -> int:

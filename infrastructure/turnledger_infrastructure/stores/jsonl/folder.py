@@ -87,8 +87,11 @@ class _Identity(msgspec.Struct):
 @lru_cache(maxsize=4096)
 def file_name(stream: str) -> str:
     """Words for people, then a hash that tells streams apart on any file system."""
-    words = "-".join(re.findall("[a-z0-9]+", stream.lower()))[:_READABLE_PART] or "stream"
-    return f"{words}-{sha256(stream.encode()).hexdigest()[:32]}.jsonl"
+    return f"{words_of(stream) or 'stream'}-{sha256(stream.encode()).hexdigest()[:32]}.jsonl"
+
+
+def words_of(name: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", name.lower()))[:_READABLE_PART]
 
 
 class Folder:

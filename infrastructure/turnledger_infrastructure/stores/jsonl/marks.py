@@ -10,7 +10,7 @@ import msgspec
 
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head
 from turnledger_infrastructure.stores.jsonl import checked, files
-from turnledger_infrastructure.stores.jsonl.folder import Folder, file_name
+from turnledger_infrastructure.stores.jsonl.folder import Folder, file_name, words_of
 
 # All that changes is on the first line, which stays within one disk sector.
 _WIDTH = 256
@@ -48,9 +48,13 @@ def every(folder: Folder) -> Iterator[tuple[str, Mark]]:
     return filter(None, map(read_file, files.listing(folder.heads, ".jsonl")))
 
 
-def glance(folder: Folder) -> tuple[list[tuple[str, Mark]], list[Path]]:
-    """With no lock: the marks, and the files that are damaged or were caught being written."""
-    found = {path: read_file(path) for path in files.listing(folder.heads, ".jsonl")}
+def glance(folder: Folder, prefix: str) -> tuple[list[tuple[str, Mark]], list[Path]]:
+    """With no lock: the marks, and the files that are damaged or were caught being written.
+
+    Only files that could be of a stream with this prefix are read.
+    """
+    start = words_of(f"{prefix}x")[:-1]  # With the dash that follows the prefix's last word.
+    found = {path: read_file(path) for path in files.listing(folder.heads, ".jsonl", prefix=start)}
     return list(filter(None, found.values())), [path for path in found if not found[path]]
 
 

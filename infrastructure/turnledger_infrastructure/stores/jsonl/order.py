@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -12,8 +12,11 @@ from turnledger_infrastructure.stores.jsonl import checked, files
 from turnledger_infrastructure.stores.jsonl.folder import Folder
 from turnledger_infrastructure.stores.jsonl.lines import lines_backward, lines_near
 
-_POSITION = re.compile(rb'\{"position":(\d{1,19}),')
+POSITION = re.compile(rb'\{"position":(\d{1,19}),')
 _TIP_WIDTH = 96
+
+Place: TypeAlias = tuple[int, str, int]
+"""A position, and the stream and version that stand there."""
 
 
 class Run(msgspec.Struct, omit_defaults=True):
@@ -79,10 +82,10 @@ def ending(folder: Folder) -> Ending:
     return Ending(None, 0, 0)
 
 
-def places(folder: Folder, first: int, last: int) -> Iterator[tuple[int, str, int]]:
+def places(folder: Folder, first: int, last: int) -> Iterator[Place]:
     """The position, stream and version of each event in a range that was acknowledged."""
     with folder.order.open("rb") as file:
-        for line in lines_near(file, file.seek(0, os.SEEK_END), _POSITION, first):
+        for line in lines_near(file, file.seek(0, os.SEEK_END), POSITION, first):
             entry = checked.decode(line, Entry)
             if entry is None or entry.last < first:
                 continue

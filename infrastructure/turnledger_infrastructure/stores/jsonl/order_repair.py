@@ -9,6 +9,7 @@ from pathlib import Path
 from turnledger_infrastructure.stores.jsonl import checked, commits, files, lines, marks, order
 from turnledger_infrastructure.stores.jsonl.folder import Folder, file_name
 from turnledger_infrastructure.stores.jsonl.order import Entry, Run, Tip
+from turnledger_infrastructure.stores.jsonl.tenants import TenantIndex
 
 
 def rebuild_order(path: str | PathLike[str]) -> int:
@@ -30,6 +31,7 @@ def rebuild_order(path: str | PathLike[str]) -> int:
                 places.reach(mark.position)
             for events in files.listing(folder.streams, ".jsonl"):
                 places.read(events)
+            TenantIndex(folder).discard()
             files.replace(folder.order, map(checked.encode, places.entries()), like=folder.identity)
             order.write_tip(folder, Tip(len(places.streams), order.size(folder)))
     return len(places.streams)

@@ -5,6 +5,7 @@ going through Core adds half as much again to a durable insert.
 """
 
 import sqlite3
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
@@ -17,6 +18,7 @@ from sqlalchemy.exc import DBAPIError
 from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound, closed
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure.forks import ForkSafeLock
+from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record.layout import split
 from turnledger_infrastructure.stores import tables
 from turnledger_infrastructure.stores.base import (
@@ -26,14 +28,20 @@ from turnledger_infrastructure.stores.base import (
     Head,
     Row,
     Store,
+    TenantPage,
     as_notification,
+    prefix_of,
+    tenant_in,
 )
+from turnledger_infrastructure.stores.sqlite import tenants
 from turnledger_infrastructure.stores.sqlite.database import SqliteDatabase, fetch, is_busy
 from turnledger_infrastructure.stores.sqlite.views import SqliteViews
 from turnledger_infrastructure.stores.urls import path_in
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+
+_TURN_FOR_WRITERS = 0.1  # SQLite does not queue them. They look again at least this often.
 
 # SQLite lets any column hold any type. The casts hand an edited row to the reader as it expects
 # it, so that the edit is reported as damage.
@@ -52,6 +60,7 @@ _SCAN = (
     f"SELECT position, {_STREAM}, {_RECORD} FROM turnledger_events"
     " WHERE position BETWEEN ? AND ? {} ORDER BY position LIMIT ?"
 )
+_STREAMS_BETWEEN = f"SELECT {_STREAM} FROM turnledger_heads WHERE stream >= ? AND stream < ?"
 _HEAD = f"SELECT {_VERSION}, ifnull(CAST(hash AS BLOB), x'') FROM turnledger_heads WHERE stream = ?"
 _INSERT = (
     "INSERT INTO turnledger_events (stream, version, topic, header, body) VALUES (?, ?, ?, ?, ?)"
@@ -78,6 +87,7 @@ class SqliteStore(Store):
         self._database = SqliteDatabase(path, synchronous="FULL")
         try:
             self._log_id = self._open(create)
+            self._is_indexed = bool(self._query(tenants.IS_BUILT)[0][0]) or self._try_to_index()
         except BaseException as error:
             self.close()
             if isinstance(error, DBAPIError | sqlite3.Error | OSError):
@@ -106,6 +116,27 @@ class SqliteStore(Store):
                 f"schema {tables.SCHEMA_VERSION}. Upgrade Turnledger."
             )
         return str(rows[0][0])
+
+    def _try_to_index(self) -> bool:
+        """A file that cannot be written, or not now, is still read rightly without the index."""
+        try:
+            self._index()
+        except StoreError as error:
+            log.warning("tenants_not_indexed", detail=f"Reads will cost the whole store. {error}")
+            return False
+        return True
+
+    def _index(self) -> None:
+        while not self._transact(tenants.build_some):
+            time.sleep(_TURN_FOR_WRITERS)
+
+    def reindex(self) -> None:
+        self._transact(tenants.start_over)
+        self._index()
+        self._is_indexed = True
+
+    def _has_tenant_index(self) -> bool:
+        return self._is_indexed
 
     def _has_log(self) -> bool:
         return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = ?", tables.log.name))
@@ -153,6 +184,29 @@ class SqliteStore(Store):
 
     def streams(self) -> Sequence[str]:
         return [row[0] for row in self._query(f"SELECT {_STREAM} FROM turnledger_heads")]
+
+    def tenants(self) -> Sequence[str]:
+        return list({t for (name,) in self._query(tenants.FIRST_STREAMS) if (t := tenant_in(name))})
+
+    def streams_of(self, tenant: str, kind: str | None = None) -> Sequence[str]:
+        prefix = prefix_of(tenant, kind)
+        return [row[0] for row in self._query(_STREAMS_BETWEEN, prefix, f"{prefix[:-1]}0")]
+
+    def last_position_of(self, tenant: str) -> int:
+        if not self._is_indexed:
+            return super().last_position_of(tenant)
+        return int(self._query(tenants.LAST_POSITION, prefix_of(tenant))[0][0])
+
+    def events_of(
+        self, tenant: str, after: int, limit: int, *, topics: Sequence[str] = ()
+    ) -> TenantPage:
+        if not self._is_indexed:
+            return super().events_of(tenant, after, limit, topics=topics)
+        prefix, statement = prefix_of(tenant), tenants.select(f"{_STREAM}, {_RECORD}", topics)
+        rows = self._query(statement, prefix, after, limit, *topics)
+        last = rows[-1][0] if rows and len(rows) == limit else LAST_POSITION
+        lost = not topics and bool(self._query(tenants.LOST, prefix, after, last)[0][0])
+        return TenantPage([as_notification(*row) for row in rows], lost)
 
     def read(
         self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False

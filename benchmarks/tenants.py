@@ -1,0 +1,128 @@
+"""What one small tenant's operations read from the log, as other tenants grow tenfold.
+
+It counts and does not time, so it can run beside other work:  python -m benchmarks.tenants
+"""
+
+import sqlite3
+import sys
+import tempfile
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from turnledger import Ledger, Message
+from turnledger_infrastructure.stores.jsonl import checked, lines
+from turnledger_infrastructure.stores.jsonl.tenants import STRETCH
+
+TARGET = 1.2
+
+OPERATIONS = {
+    "events": lambda small: small.events(limit=50),
+    "follow": lambda small: list(small.follow(timeout=0)),
+    "export(user=)": lambda small: list(small.export(user="u0")),
+    "works": lambda small: small.works(),
+    "verify": lambda small: small.verify(),
+    "tenants": lambda small: small.tenants(),
+    "erase(versions=)": lambda small: small.erase(session_id="s0", versions=[2]),
+    "erase(session_id=)": lambda small: small.erase(session_id="s1"),
+    "erase(user=)": lambda small: small.erase(user="u2"),
+    "erase(work=)": lambda small: small.erase(work="w"),
+    "erase(before=)": lambda small: small.erase(before="2100-01-01"),
+}
+
+
+@contextmanager
+def counting():
+    """`rows` are those that SQLite returns, or lines that are decoded from a JSONL folder.
+
+    `steps` are SQLite's own, which also show the rows that a query reads and passes over.
+    """
+    counts, connect = Counter(), sqlite3.connect
+
+    def counted(function):
+        def call(*arguments):
+            counts["rows"] += 1
+            return function(*arguments)
+
+        return call
+
+    def step():
+        counts["steps"] += 1
+
+    def watched(path, **options):
+        connection = connect(path, **options)
+        if Path(path).name == "ledger.db":
+            connection.row_factory = counted(lambda _, row: row)
+            connection.set_progress_handler(step, 1)
+        return connection
+
+    with (
+        patch("sqlite3.connect", watched),
+        patch.object(checked, "decode", counted(checked.decode)),
+        patch.object(lines, "decode", counted(lines.decode)),
+    ):
+        yield counts
+
+
+def seed(ledger, sessions, length):
+    """The small tenant comes first, so that everything else lies between it and the log's end."""
+    small = ledger.for_tenant("small")
+    for number in range(6):
+        session = small.create(f"s{number}", user=f"u{number}")
+        session.append(Message.user("Refund order 17"), Message.assistant("Done"))
+        session.remember(f"Fact {number}")
+    small.work("w").plan("Refund everyone", tasks={"T1": "Find the orders"})
+    for number in range(sessions):
+        other = ledger.for_tenant(f"t{number % 4}")
+        other.create(f"s{number}", user=f"u{number}", history=[Message.user("Hello")] * length)
+        if number % 4 == 0:
+            other.erase(session_id=f"s{number}", versions=[2])
+    # A read also scans the events that the index has yet to take, so both logs end with none.
+    padding = ledger.for_tenant("t0").create("padding")
+    if room := -ledger.health().head % STRETCH:
+        padding.append(*[Message.user("Hello")] * room)
+
+
+def measure(url, sessions, length):
+    with Ledger(url) as ledger:
+        seed(ledger, sessions, length)
+    found = {}
+    with counting() as counts:
+        for name, operation in OPERATIONS.items():
+            with Ledger(url, tenant="small") as small:  # A new one has nothing remembered.
+                counts.clear()
+                operation(small)
+                found[name] = counts.copy()
+    return found
+
+
+def compare(kind, folder, sessions, length):
+    """For each operation, its counts beside `sessions` of other tenants, and beside ten times."""
+    name = "ledger.db" if kind == "sqlite" else "log"
+    few, many = (
+        measure(f"{kind}:///{folder}/{count}/{name}", count, length)
+        for count in (sessions, sessions * 10)
+    )
+    return {name: (few[name], many[name]) for name in OPERATIONS}
+
+
+def worst_ratio(few, many):
+    return max(many[unit] / few[unit] for unit in few)
+
+
+def main():
+    worst = 0.0
+    print(f"| Store | Operation | Rows | With ten times the others | Ratio (target {TARGET}) |")
+    print("|---|---|---|---|---|")
+    for kind in ("sqlite", "jsonl"):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, (few, many) in compare(kind, folder, 40, 39).items():
+                ratio = worst_ratio(few, many)
+                worst = max(worst, ratio)
+                print(f"| {kind} | `{name}` | {few['rows']} | {many['rows']} | {ratio:.2f} |")
+    return int(worst > TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
