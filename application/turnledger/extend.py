@@ -50,7 +50,7 @@ from turnledger_domain.values import checked_id, checked_text
 from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.record.layout import join as join_record
 from turnledger_infrastructure.record.layout import split as split_record
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store
+from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, TenantPage, prefix_of
 from turnledger_infrastructure.stores.recorder import RecorderStore
 from turnledger_infrastructure.stores.urls import absolute_url
 from turnledger_projections.columns import AnyText
@@ -105,6 +105,7 @@ __all__ = [
     "Steps",
     "Store",
     "StreamId",
+    "TenantPage",
     "TurnEnded",
     "TurnRenewed",
     "TurnStarted",
@@ -120,6 +121,7 @@ __all__ = [
     "message_of",
     "original_of",
     "page_name",
+    "prefix_of",
     "split_record",
     "with_original",
 ]

@@ -45,8 +45,8 @@ def test_a_handle_does_not_read_every_erasure_that_it_missed(counted, counts):
     counted.erase(session_id="chat", versions=[2])
     for _ in range(20):
         other.erase(session_id=other.create().id)
-    assert rows_for(counts, lambda: session.messages) < 20
-    assert "secret" not in repr(session.messages)
+    assert rows_for(counts, session.context) < 20
+    assert "secret" not in repr(session.context())
 
 
 def test_a_claimed_session_is_its_users_to_export_and_follow(ledger):
@@ -101,12 +101,12 @@ def test_the_deepest_fork_can_be_searched_and_is_not_forked_again():
         for _ in range(MAX_FORK_DEPTH):
             session = session.fork()
             session.rewrite([Message.user(f"refund {session.version}")])
-        session.append(Message.user("invoice"))
+        session.append(Message.assistant("invoice"))
         assert len(ledger.search("invoice", session_id=session.id)) == 1
         with pytest.raises(InvalidArgument, match="2,000 forks deep"):
             session.fork("deeper")
         assert not ledger.exists("deeper")
-        assert ledger.create(history=session.messages).fork().version
+        assert ledger.create(history=session.context()).fork().version
 
 
 def labels(count):

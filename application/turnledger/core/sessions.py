@@ -226,7 +226,7 @@ def branch(
     if not salvage and reader.depth(reader.holder(base.id, base.version).stream) >= MAX_FORK_DEPTH:
         raise InvalidArgument(
             f"{base.id} is {MAX_FORK_DEPTH:,} forks deep, which is the limit. Start a new session "
-            "from its messages, with ledger.create(history=session.messages)."
+            "from its messages, with ledger.create(history=session.context())."
         )
     if salvage:  # The event that names the user may lie past the damage.
         base.state.user = base.state.user or owner_of(base.scope.log.store, base.id)[0]

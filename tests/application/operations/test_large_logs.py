@@ -29,6 +29,16 @@ class Watched(SqliteStore):
         self.most_bytes = max(self.most_bytes, sum(len(found.state) for found in page))
         return page
 
+    def events_of(self, *arguments, **options):
+        page = super().events_of(*arguments, **options)
+        self.counts["in order"] += len(page.events)
+        self.most_bytes = max(self.most_bytes, sum(len(found.state) for found in page.events))
+        return page
+
+    def streams_of(self, *arguments):
+        self.counts["listings"] += 1
+        return super().streams_of(*arguments)
+
     def streams(self):
         self.counts["listings"] += 1
         return super().streams()
