@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 import msgspec
 
 from turnledger.core import eraser
-from turnledger.core.cache import Kept
+from turnledger.core.cache import FEW_ERASURES, Kept
 from turnledger.core.scope import Scope
 from turnledger.idempotency import KeyWindow, repeat_of
 from turnledger_domain.errors import Conflict, LedgerError, SessionHeld
@@ -112,7 +112,8 @@ class Stream(Generic[A]):
         if mark < self.erasures:
             self.scope.log.cache.clear()
         self.scope.log.cache.heed(mark)
-        targets = feed.targets_since(self.erasures)
+        few = mark - self.erasures <= FEW_ERASURES
+        targets = feed.targets_since(self.erasures) if few else None
         if has_ended(self.scope.log.store, self.id):
             self.state, self._keys = self._aggregate(), KeyWindow()
             raise self.scope.not_found(self.id, erased=True)
@@ -195,7 +196,7 @@ class Stream(Generic[A]):
     def branch(self, id: StreamId, opening: Sequence[Event]) -> Head | None:
         """Start a stream that chains to this one's head. None if its id is taken."""
         # If this version is itself inherited, the link goes to the stream that holds it.
-        holder = self.scope.log.reader.lineage(self.id, self.version)[0].stream
+        holder = self.scope.log.reader.holder(self.id, self.version).stream
         commit = Commit(id, self.head, opening, self._now(), {}, holder, self.scope.actor)
         recorded = self.scope.log.writer.write(commit)
         if recorded is None:

@@ -7,7 +7,6 @@ A view that is kept per tenant is fed either one tenant's events or the whole lo
 same cursor of each tenant, so an event counts once whichever way it comes.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -198,11 +197,12 @@ class Builder:
         done = batch is None or batch.cursor.position >= target
         batch = batch or Batch((), (), at.cursor)
         events, tenants = batch.events, set[str]()
+        met = [*((e.tenant, Cursor(e.position, e.hash)) for e in events), *batch.left_out]
         if tenant is not None:
             tenants = {tenant}
         elif projection.per_tenant:
             damaged = (problem.stream.tenant for problem in batch.damage if problem.stream)
-            tenants = {"", *damaged, *(event.tenant for event in events)}
+            tenants = {"", *damaged, *(name for name, _ in met)}
             with self._views.reading() as connection:
                 events = _unread(events, positions.progress(connection, projection, tenants))
         apply = _prepared(projection._prepare, events)
@@ -218,7 +218,7 @@ class Builder:
             except Exception as error:
                 failure = self._failed(connection, projection, tenant, at, error)
             else:
-                _count(progress, events)
+                _count(progress, met)
                 if tenant is not None:
                     progress[tenant] = Progress(
                         batch.cursor, progress[tenant].events, at.built or done
@@ -226,7 +226,7 @@ class Builder:
                 else:
                     positions.save(connection, projection, batch.cursor, at.built or done)
                 if "" in progress:
-                    lost = batch.cursor.position - at.cursor.position - len(batch.events)
+                    lost = batch.cursor.position - at.cursor.position - len(met)
                     progress[""] = Progress(events=progress[""].events + lost)
                 if progress:
                     positions.save_progress(connection, projection, progress)
@@ -292,11 +292,11 @@ def _unread(events: Sequence[Recorded], progress: Mapping[str, Progress]) -> lis
     return [e for e in events if e.tenant and e.position > progress[e.tenant].cursor.position]
 
 
-def _count(progress: dict[str, Progress], events: Sequence[Recorded]) -> None:
-    counts = Counter(event.tenant for event in events)
-    for tenant, last in {event.tenant: event for event in events}.items() if progress else ():
-        before, cursor = progress[tenant], Cursor(last.position, last.hash)
-        progress[tenant] = Progress(cursor, before.events + counts[tenant], before.built)
+def _count(progress: dict[str, Progress], met: Sequence[tuple[str, Cursor]]) -> None:
+    """Move each tenant's cursor past those of its events that are new to it."""
+    for tenant, cursor in sorted(met, key=lambda each: each[1].position):
+        if tenant and (before := progress.get(tenant)) and cursor.position > before.cursor.position:
+            progress[tenant] = Progress(cursor, before.events + 1, before.built)
 
 
 def _prepared(prepare: Callable[..., Callable[..., T]], *arguments: object) -> Callable[..., T]:

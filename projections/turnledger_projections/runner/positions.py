@@ -52,7 +52,7 @@ _positions = Table(
 )
 
 # A view that is kept per tenant has read each one up to its row here, which may be past the view's
-# own position. `events` counts what was read, and under the empty name what was damaged or missing.
+# own position. `events` counts what was read, and under the empty name what was missing.
 _tenants = Table(
     f"{PREFIX}runner_v1_tenants",
     _metadata,
