@@ -20,7 +20,7 @@ from turnledger import AsyncLedger, Ledger, Message
 TARGET = 3
 SEARCHES = 50
 _WORDS = [f"w{number}" for number in range(5000)]
-_SESSION, _LONGEST_SECONDS = 200, 40
+_SESSION, _LONGEST_SECONDS = 200, 35
 
 
 def conversation(chance: random.Random, length: int) -> list[Message]:
@@ -55,7 +55,7 @@ def beside_a_backlog(store: str, url: str, events: int) -> None:
         for _ in range(50):
             ledger.create(history=conversation(chance, 10))
         ledger.project()
-        quiet = p95(ledger, lambda rounds: rounds < min(200, events // 100))
+        quiet = p95(ledger, lambda rounds: rounds < min(100, events // 100))
         before, deadline = ledger.health().head, time.monotonic() + _LONGEST_SECONDS
         writer = multiprocessing.get_context("spawn").Process(target=flood, args=(url, events))
         writer.start()
