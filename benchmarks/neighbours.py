@@ -38,7 +38,10 @@ def flood(url: str, events: int) -> None:
 def p95(ledger: Ledger, going_on: Callable[[int], bool]) -> dict[str, float]:
     """Each query follows an append of the tenant's own, so it has to catch its view up."""
     session = ledger.create()
-    queries = {"list": lambda: ledger.sessions(limit=50), "search": lambda: ledger.search("w1 w2")}
+    queries: dict[str, Callable[[], object]] = {
+        "list": lambda: ledger.sessions(limit=50),
+        "search": lambda: ledger.search("w1 w2"),
+    }
     times: dict[str, list[float]] = {name: [] for name in queries}
     while len(times["list"]) < 20 or going_on(len(times["list"])):
         session.retitle(f"Round {len(times['list'])}")
