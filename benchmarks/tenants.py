@@ -7,8 +7,10 @@ import sqlite3
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from turnledger import Ledger, Message
@@ -17,7 +19,9 @@ from turnledger_infrastructure.stores.jsonl.tenants import STRETCH
 
 TARGET = 1.2
 
-OPERATIONS = {
+Counts = Counter[str]
+
+OPERATIONS: dict[str, Callable[[Ledger], object]] = {
     "events": lambda small: small.events(limit=50),
     "follow": lambda small: list(small.follow(timeout=0)),
     "export(user=)": lambda small: list(small.export(user="u0")),
@@ -33,25 +37,25 @@ OPERATIONS = {
 
 
 @contextmanager
-def counting():
+def counting() -> Iterator[Counts]:
     """`rows` are those that SQLite returns, or lines that are decoded from a JSONL folder.
 
     `steps` are SQLite's own, which also show the rows that a query reads and passes over.
     """
-    counts, connect = Counter(), sqlite3.connect
+    counts, connect = Counts(), sqlite3.connect
 
-    def counted(function):
-        def call(*arguments):
+    def counted(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: object) -> Any:
             counts["rows"] += 1
             return function(*arguments)
 
         return call
 
-    def step():
+    def step() -> None:
         counts["steps"] += 1
 
-    def watched(path, **options):
-        connection = connect(path, **options)
+    def watched(path: str, **options: Any) -> sqlite3.Connection:
+        connection: sqlite3.Connection = connect(path, **options)
         if Path(path).name == "ledger.db":
             connection.row_factory = counted(lambda _, row: row)
             connection.set_progress_handler(step, 1)
@@ -65,7 +69,7 @@ def counting():
         yield counts
 
 
-def seed(ledger, sessions, length):
+def seed(ledger: Ledger, sessions: int, length: int) -> None:
     """The small tenant comes first, so that everything else lies between it and the log's end."""
     small = ledger.for_tenant("small")
     for number in range(6):
@@ -84,7 +88,7 @@ def seed(ledger, sessions, length):
         padding.append(*[Message.user("Hello")] * room)
 
 
-def measure(url, sessions, length):
+def measure(url: str, sessions: int, length: int) -> dict[str, Counts]:
     with Ledger(url) as ledger:
         seed(ledger, sessions, length)
     found = {}
@@ -97,7 +101,7 @@ def measure(url, sessions, length):
     return found
 
 
-def compare(kind, folder, sessions, length):
+def compare(kind: str, folder: str, sessions: int, length: int) -> dict[str, tuple[Counts, Counts]]:
     """For each operation, its counts beside `sessions` of other tenants, and beside ten times."""
     name = "ledger.db" if kind == "sqlite" else "log"
     few, many = (
@@ -107,11 +111,11 @@ def compare(kind, folder, sessions, length):
     return {name: (few[name], many[name]) for name in OPERATIONS}
 
 
-def worst_ratio(few, many):
+def worst_ratio(few: Counts, many: Counts) -> float:
     return max(many[unit] / few[unit] for unit in few)
 
 
-def main():
+def main() -> int:
     worst = 0.0
     print(f"| Store | Operation | Rows | With ten times the others | Ratio (target {TARGET}) |")
     print("|---|---|---|---|---|")

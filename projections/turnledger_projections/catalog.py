@@ -31,6 +31,7 @@ from turnledger_domain.streams import SESSION, StreamId
 from turnledger_projections.columns import (
     AnyText,
     digest,
+    few_joins,
     insert,
     label_changes,
     microseconds,
@@ -231,7 +232,9 @@ class LabelIndex:
         self, stream: ColumnElement[str], tenant: str, labels: Mapping[str, str]
     ) -> list[ColumnElement[bool]]:
         its_own = self._table.c.stream == stream
-        return [exists().where(its_own, *self._is(tenant, *label)) for label in labels.items()]
+        return few_joins(
+            exists().where(its_own, *self._is(tenant, *label)) for label in labels.items()
+        )
 
     def _is(self, tenant: str, name: str, value: str) -> list[ColumnElement[bool]]:
         """A name that is asked for with no value matches whatever value it has."""

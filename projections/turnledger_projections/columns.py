@@ -21,6 +21,7 @@ from sqlalchemy import (
     bindparam,
     exists,
     literal,
+    true,
 )
 
 from turnledger_domain.events import Recorded
@@ -139,9 +140,14 @@ class LabelTable:
     ) -> list[ColumnElement[bool]]:
         """A name that is asked for with no value matches whatever value it has."""
         c = self._table.c
-        return [
+        return few_joins(
             exists().where(
                 c.stream == stream, c.name == name, *([c.value == value] if value else [])
             )
             for name, value in labels.items()
-        ]
+        )
+
+
+def few_joins(conditions: Iterable[ColumnElement[bool]]) -> list[ColumnElement[bool]]:
+    """PostgreSQL makes a join of each bare EXISTS, and takes minutes to plan a few hundred."""
+    return [each if number < 4 else each.is_(true()) for number, each in enumerate(conditions)]

@@ -34,7 +34,7 @@ class TenantCases(Cases):
             _fill(store, 2)
             _require_agreement(store)
 
-    def test_a_reopened_log_has_the_same_tenants(self, location: Path) -> None:
+    def test_tenants_keep_their_events_when_reopened_and_reindexed(self, location: Path) -> None:
         self._needs("persistence")
         for _ in range(2):
             with self._opened(location) as store:

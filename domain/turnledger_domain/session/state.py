@@ -8,12 +8,13 @@ from typing import Generic, Self, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from turnledger_domain.blocks import ToolCall
 from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import NewerFormat
 from turnledger_domain.events import Event, Recorded, UnknownEvent, is_core
 from turnledger_domain.exchange import CallRef, Exchange, Slot
 from turnledger_domain.folds import Aggregate, Owned
-from turnledger_domain.messages import Message, ToolCall
+from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs, versions_in
 from turnledger_domain.session import events as ev
 from turnledger_domain.streams import SESSION, StreamId

@@ -34,15 +34,15 @@ def test_erasure_is_refused_before_anything_is_written(wrapped, path):
 @pytest.mark.parametrize(
     ("statement", "version"),
     [
-        ("UPDATE stored_events SET state = CAST(replace(state, 'q1', 'q9') AS BLOB)", 4),
+        ("""UPDATE stored_events SET state = CAST(replace(state, '"q1"', '"q9"') AS BLOB)""", 4),
         ("DELETE FROM stored_events WHERE originator_version = 3", 3),
     ],
 )
 def test_a_changed_or_missing_event_is_still_named(wrapped, path, statement, version):
     sql(path, statement)
+    assert [(p.session_id, p.version) for p in wrapped.verify().problems] == [("s", version)]
     with pytest.raises(SessionQuarantined, match=f"version {version}"):
         wrapped.resume("s")
-    assert [(p.session_id, p.version) for p in wrapped.verify().problems] == [("s", version)]
 
 
 def test_a_tail_cut_at_the_end_of_a_commit_and_of_the_log_cannot_be_seen(wrapped, path):
