@@ -75,6 +75,40 @@ def test_no_view_starts_over_whoever_overlaps_an_erasure(
         assert restarts == []
 
 
+def test_a_batch_that_lands_while_the_catalog_prepares_an_erasure_costs_no_rebuild(
+    url, monkeypatch, restarts
+):
+    has_read, may_write, has_written, finished = (threading.Event() for _ in range(4))
+    with Ledger(url) as slow, Ledger(url) as reader, Ledger(url, views="memory://") as far:
+        far.create("s").append(user(SECRET), assistant("ok"))
+        slow.sessions()
+        far.resume("s").fork("f")
+        restarts.clear()
+        access = slow._scope.runner._views
+        writing = access.writing
+
+        @contextmanager
+        def late(*given):
+            has_read.set()
+            assert may_write.wait(60)
+            with writing(*given) as connection:
+                yield connection
+            has_written.set()
+            assert finished.wait(60)
+
+        monkeypatch.setattr(access, "writing", late)
+        with ThreadPoolExecutor(1) as pool:
+            listing = pool.submit(slow.sessions)
+            assert has_read.wait(60)
+            far.erase(session_id="s", versions=[2])
+            feed = reader._scope.log.feed
+            once(monkeypatch, feed, "events_of", lambda: may_write.set() or has_written.wait(60))
+            titles = [info.title for info in reader.sessions()]
+            finished.set()
+            assert titles == [info.title for info in listing.result()] == ["", ""]
+        assert restarts == []
+
+
 def test_an_erasure_adds_only_its_own_events_to_the_lag(ledger):
     ledger.create("s").append(*turns(10))
     ledger.project()
