@@ -135,6 +135,12 @@ class CallNotFound(InvalidMessage, LookupError):
     code = "call_not_found"
 
 
+class CallUnrecorded(LedgerError):
+    """A framework ran a tool before the ledger heard of it. The call and its result are stored."""
+
+    code = "call_unrecorded"
+
+
 class KeyReused(LedgerError):
     """An idempotency key came again with other content."""
 

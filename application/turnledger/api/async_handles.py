@@ -109,9 +109,12 @@ class AsyncSessionHandle(AsyncReplay):
         wait: float = 0,
         lease: float = 60,
         unanswered: Literal["hold", "unknown"] = "hold",
+        opening: bool = False,
     ) -> AsyncTurn:
         """Enter it with `async with`."""
-        return AsyncTurn(Turn(self._inner, messages, key, wait, lease, unanswered), self._do)
+        return AsyncTurn(
+            Turn(self._inner, messages, key, wait, lease, unanswered, opening), self._do
+        )
 
     async def compact(
         self,

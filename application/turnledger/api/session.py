@@ -72,14 +72,16 @@ class SessionHandle(Replay):
         wait: float = 0,
         lease: float = 60,
         unanswered: Literal["hold", "unknown"] = "hold",
+        opening: bool = False,
     ) -> Turn:
         """Own the conversation for a `with` block, which begins by adding `messages`.
 
         If another turn is running, it waits up to `wait` seconds and then raises `SessionBusy`. A
         repeated `key` gives the first answer, or takes over from an owner that failed. If this
-        process dies, others may go on after `lease` seconds.
+        process dies, others may go on after `lease` seconds. With no messages it continues the
+        last turn, unless it is `opening` a new one whose messages the block will add.
         """
-        return Turn(self, messages, key, wait, lease, unanswered)
+        return Turn(self, messages, key, wait, lease, unanswered, opening)
 
     def append(self, *messages: Message, key: str | None = None) -> Receipt:
         """Add messages, all or none. Repeating a `key` returns its first receipt."""

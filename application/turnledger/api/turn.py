@@ -36,6 +36,7 @@ class Turn:
         wait: float,
         lease: float,
         unanswered: str,
+        opening: bool = False,
     ) -> None:
         checked_choices([unanswered], "choice for unanswered calls", ("hold", "unknown"))
         self._request = turns.Request(
@@ -43,15 +44,38 @@ class Turn:
             None if key is None else checked_id(key, "idempotency key"),
             _seconds(lease, "lease", _SHORTEST_LEASE),
             unanswered == "unknown",
+            bool(opening),
         )
         self._session, self._wait = session, _seconds(wait, "wait", 0)
         self._heartbeat: turns.Heartbeat | None = None
         self._replies: list[Message] = []
+        self._entered_on: object = None
 
     @property
     def replies(self) -> list[Message]:
         """The turn's assistant messages so far, those of an earlier owner included."""
         return list(self._replies)
+
+    @property
+    def erased(self) -> bool:
+        """Whether part of the session has been erased since the turn began.
+
+        What the host read before then may be text that must not be stored again.
+        """
+        # Only an erasure makes a handle load its state anew.
+        return self._entered_on is not None and self._session._state is not self._entered_on
+
+    def check(self) -> None:
+        """Raise what entering would, without waiting, but add no message and claim nothing.
+
+        It is for a host that is not told when its turn ends, and so could not give a claim up.
+        """
+        try:
+            turns.check(self._session._stream, self._request)
+        except SessionHeld as held:
+            held.session = self._session
+            raise
+        self._entered_on = self._session._stream.state
 
     def __enter__(self) -> Self:
         pauses = self._pauses()
@@ -80,6 +104,7 @@ class Turn:
             session._stream.behind_since = None
             held.session = session
             raise
+        self._entered_on = session._stream.state
         if session._stream.owner:
             self._heartbeat = turns.Heartbeat(lambda: session._stream, self._request.lease)
         return None

@@ -26,6 +26,7 @@ class Request(NamedTuple):
     key: str | None
     lease: float
     resolving: bool
+    opening: bool = False
 
 
 class Entered(NamedTuple):
@@ -38,14 +39,14 @@ class Entered(NamedTuple):
 
 def enter(stream: Stream[Session], request: Request) -> Entered:
     """It makes `stream` the owner, unless the request's key has its answer."""
-    messages, key, lease, resolving = request
+    messages, key, lease, resolving, opening = request
     if stream.owner:  # Another task is using this same handle.
         raise turns.busy(stream.id.id, stream.state.turn)
     now, content = stream.scope.now, fingerprint(["turn", messages]) if key else None
     stream.heed_erasures()
 
     def begin(session: Session) -> list[Event]:
-        return turns.start(session, messages, now(), lease, resolving=resolving)
+        return turns.start(session, messages, now(), lease, resolving=resolving, opening=opening)
 
     receipt = stream.commit(begin, key=key, fingerprint=content)
     earlier = _retry(stream, request, receipt.version) if receipt.duplicate else None
@@ -53,10 +54,23 @@ def enter(stream: Stream[Session], request: Request) -> Entered:
     if earlier and earlier.is_whole:
         return Entered(True, earlier.replies, True)
     replies = earlier.replies if earlier else []
-    replies = replies if messages else turns.latest_replies(stream.state)
+    replies = replies if messages or opening else turns.latest_replies(stream.state)
     stream.owner = turns.Owner(stream.version, lease, key, content, replies=replies)
     answered = bool(replies) and not stream.state.exchange.unreplied
     return Entered(answered, replies, receipt.duplicate)
+
+
+def check(stream: Stream[Session], request: Request) -> None:
+    """Refuse and resolve as `enter` would, but leave out the messages and the claim."""
+    opening = request.opening or bool(request.messages)
+
+    def decide(session: Session) -> list[Event]:
+        now, resolving = stream.scope.now(), request.resolving
+        return turns.start(session, (), now, 0, resolving=resolving, opening=opening)[:-1]
+
+    stream.refresh()
+    stream.commit(decide)
+    stream.behind_since = None
 
 
 def _retry(stream: Stream[Session], request: Request, claimed_at: int) -> turns.Answer:

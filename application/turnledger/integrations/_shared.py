@@ -68,11 +68,22 @@ class Link:
         with self._lock:
             while True:
                 try:
-                    return _committed(self._open(user, create=True), build)
+                    return committed(self._open(user, create=True), build)
                 except CallConflict:
                     raise
                 except (Conflict, SessionErased):
                     self._refresh()
+
+    def lend(self, *, user: str | None = None) -> SessionHandle:
+        """Give the handle to a run, which then has it to itself. A missing session is made."""
+        with self._lock:
+            self._refresh()
+            session, self._handle = self._open(user, create=True), None
+            return session
+
+    def take_back(self, session: SessionHandle) -> None:
+        with self._lock:
+            self._handle = session
 
     def _open(self, user: str | None, *, create: bool) -> SessionHandle:
         if not self._handle or (user is not None and self._handle.user != user):
@@ -87,7 +98,7 @@ class Link:
             self._handle = None
 
 
-def _committed(session: SessionHandle, build: Callable[[SessionHandle, Batch], R]) -> R:
+def committed(session: SessionHandle, build: Callable[[SessionHandle, Batch], R]) -> R:
     results: list[R] = []
 
     def attempt(batch: Batch) -> None:

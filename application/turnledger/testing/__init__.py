@@ -1,4 +1,4 @@
-"""The conformance kit for stores. docs/stores.md shows it in use."""
+"""The conformance kits for stores and for adapters. docs/stores.md and docs/adapters.md show them."""
 
 from turnledger import MissingExtra
 
@@ -10,11 +10,14 @@ except ImportError:
     raise MissingExtra(need, extra="testing") from None
 
 # This must precede the import, or a failed case would not show the values that it compared.
-pytest.register_assert_rewrite(f"{__name__}.store_cases", f"{__name__}.process_cases")
+pytest.register_assert_rewrite(
+    f"{__name__}.store_cases", f"{__name__}.process_cases", f"{__name__}.adapter_cases"
+)
 
 from turnledger.testing import process_cases, store_cases  # noqa: E402
+from turnledger.testing.adapter_cases import AdapterConformance, Scene  # noqa: E402
 
-__all__ = ["StoreConformance"]
+__all__ = ["AdapterConformance", "Scene", "StoreConformance"]
 
 
 class StoreConformance(

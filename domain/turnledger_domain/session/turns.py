@@ -55,10 +55,12 @@ def start(
     *,
     resolving: bool = False,
     again: bool = False,
+    opening: bool = False,
 ) -> list[Event]:
     """If `resolving`, calls that may have run are first given an unknown outcome.
 
-    A request that comes `again` has its messages stored already, and so gives none.
+    A request that comes `again` has its messages stored already, and so gives none. One that is
+    `opening` will add them itself.
     """
     claim = ev.TurnStarted(lease_end(now, lease))
     session.require_unarchived()
@@ -70,7 +72,8 @@ def start(
         draft.events += map(unknown_result, lost)
     then = draft.state() if draft.events else session
     is_waiting = any(slot.waiting for slot in then.exchange.open)
-    if _may_have_run(then) or (messages and then.exchange.open) or (again and is_waiting):
+    is_new = opening or bool(messages)
+    if _may_have_run(then) or (is_new and then.exchange.open) or (again and is_waiting):
         raise held(session.id, then.open_calls)
     return [*draft.events, *then.append(messages), claim]
 

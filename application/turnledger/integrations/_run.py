@@ -1,0 +1,282 @@
+"""One run of a framework's agent. What may happen in it is decided here, for every adapter."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+from turnledger import (
+    AsyncTurn,
+    CallConflict,
+    CallNotFound,
+    CallUnrecorded,
+    Conflict,
+    Erased,
+    LedgerError,
+    Message,
+    SessionBusy,
+    SessionHandle,
+    ToolCall,
+    Turn,
+    TurnLost,
+)
+from turnledger.extend import Batch, ForkSafeLock, checked_text, in_thread
+from turnledger.integrations._shared import Link, committed, first_of_each_id
+
+R = TypeVar("R")
+
+Build = Callable[[SessionHandle, Batch], R]
+
+STAND_IN = "turnledger.stand-in"
+"""The origin of a call that is recorded by its id and name alone."""
+
+
+class Terms(NamedTuple):
+    """As in `session.turn`."""
+
+    wait: float = 0
+    lease: float = 60
+    unanswered: Literal["hold", "unknown"] = "hold"
+
+
+class Run:
+    """A turn, on one handle that the framework's threads share. Enter it, sync or async.
+
+    It reads and writes as a `Link` does, and its methods block. Its session is the `user`'s before
+    anything is stored, and is never made again once it has been erased. A run that is `opening`
+    brings new input, so any open call holds it. Any other goes on from a pause or a crash.
+    """
+
+    session: SessionHandle
+    _turn: Turn
+
+    def __init__(self, link: Link, terms: Terms, *, user: str | None, opening: bool) -> None:
+        self.link, self.id = link, link.id
+        self._terms, self._user, self._opening = terms, user, opening
+        self._lock = ForkSafeLock(reentrant=True)
+        self._started: set[str] = set()
+        self._attempts: set[int] = set()
+        self._is_claimed = self.has_ended = False
+
+    def __enter__(self) -> Self:
+        self._prepare().__enter__()
+        self._is_claimed = True
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._lock:
+            if self.has_ended:
+                return
+            with suppress(LedgerError):
+                for number in sorted(self._attempts):
+                    failed = kind is not None and issubclass(kind, Exception)
+                    self.end_model_call(number, outcome="failed" if failed else "abandoned")
+            self.has_ended = True
+            self._turn.__exit__(kind)
+            self.link.take_back(self.session)
+
+    async def __aenter__(self) -> Self:
+        await AsyncTurn(await in_thread(self._prepare), in_thread).__aenter__()
+        self._is_claimed = True
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await in_thread(lambda: self.__exit__(kind))
+
+    def unclaimed(self) -> Self:
+        """Begin without a claim, where the framework will not say when the run ends.
+
+        It is refused as any run is. If another then overtakes it, its next write is `SessionBusy`.
+        """
+        self._prepare().check()
+        return self
+
+    @contextmanager
+    def current(self, *, user: str | None = None) -> Iterator[SessionHandle]:
+        """The session as it stands, for this thread alone."""
+        with self._lock:
+            self._require_running()
+            self._catch_up()
+            yield self.session
+
+    def write(
+        self, build: Build[R], *, user: str | None = None, results: Iterable[Message] = ()
+    ) -> R:
+        """Commit, unless the run must stop: its turn was taken, or what it has read was erased.
+
+        It then stores only those of `results` that answer calls which it started, and raises.
+        """
+
+        def unless_erased(session: SessionHandle, batch: Batch) -> R:
+            self.require_unerased()
+            result = build(session, batch)
+            self.require_unerased()
+            return result
+
+        with self._lock:
+            try:
+                return self._commit(unless_erased)
+            except (Erased, TurnLost, SessionBusy):
+                with suppress(LedgerError):
+                    self._report(results)
+                raise
+
+    def require_unerased(self) -> None:
+        """The framework keeps the history in memory, and would send it and store it again."""
+        with self._lock:
+            if self._turn.erased:
+                raise Erased(
+                    f"Part of session {self.id} was erased during this run, which had read it. "
+                    "The run was stopped, so that none of that is stored again. Start another."
+                )
+
+    def before_tool(self, call_id: str, record: Build[object] | None = None) -> Message | None:
+        """Commit that a tool starts, and return None. Or return the result to use in its place.
+
+        `record` runs first in the same commit, to put the call in the live context. To reach a
+        call that waits, the host must have approved it in its own framework.
+        """
+        id = checked_text(call_id, "call id")
+
+        def start(session: SessionHandle, batch: Batch) -> Message | None:
+            if record:
+                record(session, batch)
+            call = next((c for c in first_of_each_id(batch.open_calls) if c.id == id), None)
+            if call is None:
+                if answer := answer_to(batch.context(), id):
+                    return answer
+                raise CallNotFound(f"Session {self.id} has no call {id!r}, so it was not run.")
+            # Under a claim, the turn's lease says whether the worker lives.
+            lease = 0 if self._is_claimed else self._terms.lease
+            if call.state == "started" and id in self._started:
+                batch.renew_lease(id, lease=lease)
+                return None
+            if call.state == "waiting":
+                batch.decide(id, approved=True, reason="The host ran it.")
+            batch.start_call(id, lease=lease)
+            return None
+
+        with self._lock:
+            if (answer := self.write(start)) is None:
+                self._started.add(id)
+            return answer
+
+    def begin_model_call(
+        self, format: str, request: Mapping[str, Any], record: Build[object] | None = None
+    ) -> int:
+        """`record` runs first in the same commit. Leaving the run ends a call that has not ended."""
+
+        def begin(session: SessionHandle, batch: Batch) -> int:
+            if record:
+                record(session, batch)
+            return batch.begin_model_call(format, request)
+
+        with self._lock:
+            self._attempts.add(number := self.write(begin))
+            return number
+
+    def end_model_call(self, number: int, **facts: Any) -> None:
+        """It holds no text, so what was paid for is counted even after a partial erasure."""
+        with self._lock:
+            self._attempts.discard(number)
+            self._commit(lambda _, batch: batch.end_model_call(number, **facts))
+
+    def _prepare(self) -> Turn:
+        self.session = self.link.lend(user=self._user)
+        wait, lease, unanswered = self._terms
+        self._turn = self.session.turn(
+            wait=wait, lease=lease, unanswered=unanswered, opening=self._opening
+        )
+        return self._turn
+
+    def _commit(self, build: Build[R]) -> R:
+        self._require_running()
+        while True:
+            try:
+                return committed(self.session, build)
+            except (CallConflict, TurnLost):
+                raise
+            except Conflict:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self._is_claimed:
+            return self.session.refresh()
+        before = _said(self.session)
+        self.session.refresh()
+        if _said(self.session) != before:
+            self.has_ended = True
+        return self._require_running()
+
+    def _require_running(self) -> None:
+        if self.has_ended:
+            raise SessionBusy(
+                f"This run of session {self.id} has ended, or another has gone on past it, so "
+                "nothing was written. Start it again."
+            )
+
+    def _report(self, results: Iterable[Message]) -> None:
+        own = [m for m in results if m.result and m.result.call_id in self._started]
+
+        def report(_: SessionHandle, batch: Batch) -> None:
+            # A call that was itself erased may be quoted by its result.
+            erased = {m.version for m in batch.context() if m.erased}
+            calls = (*batch.open_calls, *self.session.unknown_calls)
+            ids = {call.id for call in calls if call.started_at and call.version not in erased}
+            batch.adopt(m for m in own if m.result and m.result.call_id in ids)
+
+        if own:
+            self._commit(report)
+
+
+def _said(session: SessionHandle) -> list[int]:
+    """Results are left out: an operator may add one while the run goes on."""
+    return [message.version for message in session.context() if not message.result]
+
+
+def answer_to(live: Sequence[Message], call_id: str) -> Message | None:
+    """The result of the newest call with that id, or its correction."""
+    answer = None
+    for message in reversed(live):
+        if any(call.id == call_id for call in message.tool_calls):
+            return answer
+        if message.result and message.result.call_id == call_id:
+            answer = answer or message
+    return None
+
+
+def stand_in(call_id: str, name: str) -> Message:
+    """A call without its arguments, for when no text may be stored: encrypted, or nobody's yet."""
+    return Message("assistant", (ToolCall(call_id, name, "{}"),), origin=STAND_IN)
+
+
+def drop_stand_ins(batch: Batch, call_ids: Iterable[str]) -> None:
+    """The host has the results of these calls, and stores them in its own way."""
+    ids = set(call_ids)
+    live = {m.version for m in batch.context() if m.origin == STAND_IN}
+    calls = [call for call in batch.open_calls if call.version in live and call.id in ids]
+    # A started call that left without a result would be reported as unknown for good.
+    ends = batch.adopt(Message.tool_result(call.id, "The host has the result.") for call in calls)
+    batch.retract([*(call.version for call in calls), *ends], reason="The host stored the call.")
+
+
+def unrecorded(batch: Batch, new: Iterable[Message]) -> list[str]:
+    """The tools that a bare store hears of only now, with their results. Ask before adding `new`."""
+    started = {call.id for call in batch.open_calls if call.state == "started"}
+    names = {call.id: call.name for call in batch.open_calls}
+    found = []
+    for message in new:
+        names |= {call.id: call.name for call in message.tool_calls}
+        result = message.result
+        if result and not result.outcome and result.call_id in names.keys() - started:
+            found.append(names[result.call_id])
+    return found
+
+
+def refuse_unrecorded(id: str, tools: Sequence[str], fix: str) -> None:
+    """Call it once they are stored."""
+    if tools:
+        raise CallUnrecorded(
+            f"{tools[0]} ran before session {id} heard of it, so a crash in it would have left no "
+            f"trace, and it could have run twice. The call and its result are stored. {fix} "
+            "To go without that protection, pass accept_unrecorded_calls=True."
+        )
