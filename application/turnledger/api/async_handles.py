@@ -1,6 +1,6 @@
 """Awaitable handles. Methods are awaited; properties give what the last call left in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar, cast
 
@@ -110,10 +110,11 @@ class AsyncSessionHandle(AsyncReplay):
         lease: float = 60,
         unanswered: Literal["hold", "unknown"] = "hold",
         opening: bool = False,
+        answering: Iterable[str] = (),
     ) -> AsyncTurn:
         """Enter it with `async with`."""
         return AsyncTurn(
-            Turn(self._inner, messages, key, wait, lease, unanswered, opening), self._do
+            Turn(self._inner, messages, key, wait, lease, unanswered, opening, answering), self._do
         )
 
     async def compact(

@@ -73,15 +73,17 @@ class SessionHandle(Replay):
         lease: float = 60,
         unanswered: Literal["hold", "unknown"] = "hold",
         opening: bool = False,
+        answering: Iterable[str] = (),
     ) -> Turn:
         """Own the conversation for a `with` block, which begins by adding `messages`.
 
         If another turn is running, it waits up to `wait` seconds and then raises `SessionBusy`. A
         repeated `key` gives the first answer, or takes over from an owner that failed. If this
         process dies, others may go on after `lease` seconds. With no messages it continues the
-        last turn, unless it is `opening` a new one whose messages the block will add.
+        last turn, unless it is `opening` a new one whose messages the block will add. Open calls
+        whose ids it is `answering` do not hold it.
         """
-        return Turn(self, messages, key, wait, lease, unanswered, opening)
+        return Turn(self, messages, key, wait, lease, unanswered, opening, answering)
 
     def append(self, *messages: Message, key: str | None = None) -> Receipt:
         """Add messages, all or none. Repeating a `key` returns its first receipt."""

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from turnledger.core.steps import Run
 from turnledger_domain.errors import InvalidArgument, SessionBusy, SessionHeld
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
-from turnledger_domain.values import checked_choices, checked_id
+from turnledger_domain.values import checked_choices, checked_id, checked_list, checked_text
 
 _SHORTEST_LEASE = 0.01
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
@@ -36,7 +36,8 @@ class Turn:
         wait: float,
         lease: float,
         unanswered: str,
-        opening: bool = False,
+        opening: bool,
+        answering: Iterable[str],
     ) -> None:
         checked_choices([unanswered], "choice for unanswered calls", ("hold", "unknown"))
         self._request = turns.Request(
@@ -45,6 +46,7 @@ class Turn:
             _seconds(lease, "lease", _SHORTEST_LEASE),
             unanswered == "unknown",
             bool(opening),
+            {checked_text(id, "call id") for id in checked_list(answering)},
         )
         self._session, self._wait = session, _seconds(wait, "wait", 0)
         self._heartbeat: turns.Heartbeat | None = None

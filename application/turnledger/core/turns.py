@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -27,6 +28,21 @@ class Request(NamedTuple):
     lease: float
     resolving: bool
     opening: bool = False
+    answering: Collection[str] = ()
+
+    def start(
+        self, session: Session, messages: Sequence[Message], now: datetime, *, again: bool = False
+    ) -> list[Event]:
+        return turns.start(
+            session,
+            messages,
+            now,
+            self.lease,
+            resolving=self.resolving,
+            again=again,
+            opening=not again and (self.opening or bool(self.messages)),
+            answering=self.answering,
+        )
 
 
 class Entered(NamedTuple):
@@ -39,14 +55,14 @@ class Entered(NamedTuple):
 
 def enter(stream: Stream[Session], request: Request) -> Entered:
     """It makes `stream` the owner, unless the request's key has its answer."""
-    messages, key, lease, resolving, opening = request
+    messages, key, lease, _, opening, _ = request
     if stream.owner:  # Another task is using this same handle.
         raise turns.busy(stream.id.id, stream.state.turn)
     now, content = stream.scope.now, fingerprint(["turn", messages]) if key else None
     stream.heed_erasures()
 
     def begin(session: Session) -> list[Event]:
-        return turns.start(session, messages, now(), lease, resolving=resolving, opening=opening)
+        return request.start(session, messages, now())
 
     receipt = stream.commit(begin, key=key, fingerprint=content)
     earlier = _retry(stream, request, receipt.version) if receipt.duplicate else None
@@ -62,14 +78,8 @@ def enter(stream: Stream[Session], request: Request) -> Entered:
 
 def check(stream: Stream[Session], request: Request) -> None:
     """Refuse and resolve as `enter` would, but leave out the messages and the claim."""
-    opening = request.opening or bool(request.messages)
-
-    def decide(session: Session) -> list[Event]:
-        now, resolving = stream.scope.now(), request.resolving
-        return turns.start(session, (), now, 0, resolving=resolving, opening=opening)[:-1]
-
     stream.refresh()
-    stream.commit(decide)
+    stream.commit(lambda session: request.start(session, (), stream.scope.now())[:-1])
     stream.behind_since = None
 
 
@@ -86,9 +96,7 @@ def _retry(stream: Stream[Session], request: Request, claimed_at: int) -> turns.
         if answer.is_whole:
             return []
         again = bool(request.messages)
-        events = turns.start(
-            session, (), now, request.lease, resolving=request.resolving, again=again
-        )
+        events = request.start(session, (), now, again=again)
         if again and not session.exchange.unreplied:
             raise _withdrawn(session.id)
         return events

@@ -1,6 +1,6 @@
 """One run of a framework's agent. What may happen in it is decided here, for every adapter."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -20,7 +20,7 @@ from turnledger import (
     TurnLost,
 )
 from turnledger.extend import Batch, ForkSafeLock, checked_text, in_thread
-from turnledger.integrations._shared import Link, committed, first_of_each_id
+from turnledger.integrations._shared import Link, adopt, committed, first_of_each_id
 
 R = TypeVar("R")
 
@@ -44,22 +44,32 @@ class Run:
     It reads and writes as a `Link` does, and its methods block. Its session is the `user`'s before
     anything is stored, and is never made again once it has been erased. A run that is `opening`
     brings new input, so any open call holds it. Any other goes on from a pause or a crash.
+    `answering` picks the ids of the open calls whose results the host brings, which hold nothing.
     """
 
     session: SessionHandle
     _turn: Turn
 
-    def __init__(self, link: Link, terms: Terms, *, user: str | None, opening: bool) -> None:
+    def __init__(
+        self,
+        link: Link,
+        terms: Terms,
+        *,
+        user: str | None,
+        opening: bool,
+        answering: Callable[[SessionHandle], Iterable[str]] = lambda _: (),
+    ) -> None:
+        self._answering = answering
         self.link, self.id = link, link.id
         self._terms, self._user, self._opening = terms, user, opening
         self._lock = ForkSafeLock(reentrant=True)
         self._started: set[str] = set()
         self._attempts: set[int] = set()
-        self._is_claimed = self.has_ended = False
+        self.is_claimed = self.has_ended = self._is_overtaken = False
 
     def __enter__(self) -> Self:
         self._prepare().__enter__()
-        self._is_claimed = True
+        self.is_claimed = True
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -76,7 +86,7 @@ class Run:
 
     async def __aenter__(self) -> Self:
         await AsyncTurn(await in_thread(self._prepare), in_thread).__aenter__()
-        self._is_claimed = True
+        self.is_claimed = True
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -129,6 +139,15 @@ class Run:
                     "The run was stopped, so that none of that is stored again. Start another."
                 )
 
+    def require_no_open_call(self, new: Iterable[Message]) -> None:
+        """An unclaimed run shows that it is `opening` only when it stores its `new` input."""
+        with self._lock:
+            if not self.is_claimed and self.session.open_calls:
+                self._catch_up()
+                ids = [message.result.call_id for message in new if message.result]
+                ids += self._answering(self.session)
+                self.session.turn(opening=True, answering=ids).check()
+
     def before_tool(self, call_id: str, record: Build[object] | None = None) -> Message | None:
         """Commit that a tool starts, and return None. Or return the result to use in its place.
 
@@ -146,7 +165,7 @@ class Run:
                     return answer
                 raise CallNotFound(f"Session {self.id} has no call {id!r}, so it was not run.")
             # Under a claim, the turn's lease says whether the worker lives.
-            lease = 0 if self._is_claimed else self._terms.lease
+            lease = 0 if self.is_claimed else self._terms.lease
             if call.state == "started" and id in self._started:
                 batch.renew_lease(id, lease=lease)
                 return None
@@ -163,7 +182,7 @@ class Run:
     def begin_model_call(
         self, format: str, request: Mapping[str, Any], record: Build[object] | None = None
     ) -> int:
-        """`record` runs first in the same commit. Leaving the run ends a call that has not ended."""
+        """`record` runs first in the same commit. Leaving the run ends an unfinished call."""
 
         def begin(session: SessionHandle, batch: Batch) -> int:
             if record:
@@ -184,7 +203,11 @@ class Run:
         self.session = self.link.lend(user=self._user)
         wait, lease, unanswered = self._terms
         self._turn = self.session.turn(
-            wait=wait, lease=lease, unanswered=unanswered, opening=self._opening
+            wait=wait,
+            lease=lease,
+            unanswered=unanswered,
+            opening=self._opening,
+            answering=list(self._answering(self.session)),
         )
         return self._turn
 
@@ -199,16 +222,15 @@ class Run:
                 self._catch_up()
 
     def _catch_up(self) -> None:
-        if self._is_claimed:
+        if self.is_claimed:
             return self.session.refresh()
         before = _said(self.session)
         self.session.refresh()
-        if _said(self.session) != before:
-            self.has_ended = True
+        self._is_overtaken |= _said(self.session) != before
         return self._require_running()
 
     def _require_running(self) -> None:
-        if self.has_ended:
+        if self.has_ended or self._is_overtaken:
             raise SessionBusy(
                 f"This run of session {self.id} has ended, or another has gone on past it, so "
                 "nothing was written. Start it again."
@@ -224,8 +246,9 @@ class Run:
             ids = {call.id for call in calls if call.started_at and call.version not in erased}
             batch.adopt(m for m in own if m.result and m.result.call_id in ids)
 
-        if own:
-            self._commit(report)
+        if own and not self.has_ended:
+            self.session.refresh()
+            committed(self.session, report)
 
 
 def _said(session: SessionHandle) -> list[int]:
@@ -251,16 +274,31 @@ def stand_in(call_id: str, name: str) -> Message:
 
 def drop_stand_ins(batch: Batch, call_ids: Iterable[str]) -> None:
     """The host has the results of these calls, and stores them in its own way."""
-    ids = set(call_ids)
-    live = {m.version for m in batch.context() if m.origin == STAND_IN}
-    calls = [call for call in batch.open_calls if call.version in live and call.id in ids]
+    ids, live = set(call_ids), (m for m in batch.context() if m.origin == STAND_IN)
+    withdraw(batch, [m.version for m in live if any(call.id in ids for call in m.tool_calls)])
+
+
+def withdraw(batch: Batch, versions: Collection[int]) -> None:
+    """Take out messages whose calls are over, and whose results the ledger will not be given."""
+    if not versions:
+        return
     # A started call that left without a result would be reported as unknown for good.
-    ends = batch.adopt(Message.tool_result(call.id, "The host has the result.") for call in calls)
-    batch.retract([*(call.version for call in calls), *ends], reason="The host stored the call.")
+    calls = [call for call in batch.open_calls if call.version in versions and call.started_at]
+    adopt(batch, [Message.tool_result(call.id, "The host has the result.") for call in calls])
+    live = batch.context()
+    ids = {call.id for m in live if m.version in versions for call in m.tool_calls}
+    results = (m for m in live if m.version > min(versions) and m.result)
+    ends = [m.version for m in results if m.result and m.result.call_id in ids]
+    batch.retract([*versions, *ends], reason="The host keeps this call in its own way.")
+
+
+def withheld(request: Mapping[str, Any]) -> dict[str, Any]:
+    """What is recorded of a model call when none of its text may be."""
+    return {"model": request.get("model"), "input": [], "withheld": True}
 
 
 def unrecorded(batch: Batch, new: Iterable[Message]) -> list[str]:
-    """The tools that a bare store hears of only now, with their results. Ask before adding `new`."""
+    """The tools that a bare store first hears of with their results. Ask before adding `new`."""
     started = {call.id for call in batch.open_calls if call.state == "started"}
     names = {call.id: call.name for call in batch.open_calls}
     found = []

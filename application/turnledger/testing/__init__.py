@@ -1,4 +1,4 @@
-"""The conformance kits for stores and for adapters. docs/stores.md and docs/adapters.md show them."""
+"""The conformance kits for stores and adapters: see docs/stores.md and docs/adapters.md."""
 
 from turnledger import MissingExtra
 

@@ -107,7 +107,7 @@ class AdapterConformance:
         raise NotImplementedError
 
     def stored_and_loaded(self, scene: Scene, value: object, *, stock: bool) -> object:
-        """Keep a value in a run's state, and read it back: from the `stock` store, or the ledger."""
+        """Keep a value in a run's state, and read it back from the `stock` store or the ledger."""
         raise NotImplementedError
 
     @pytest.fixture

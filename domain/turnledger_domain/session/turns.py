@@ -1,6 +1,6 @@
 """The rules of a turn: who may own it, what others may do meanwhile, and what answered it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -56,24 +56,31 @@ def start(
     resolving: bool = False,
     again: bool = False,
     opening: bool = False,
+    answering: Collection[str] = (),
 ) -> list[Event]:
     """If `resolving`, calls that may have run are first given an unknown outcome.
 
     A request that comes `again` has its messages stored already, and so gives none. One that is
-    `opening` will add them itself.
+    `opening` will add them itself. Calls that the host is `answering` hold nothing.
     """
     claim = ev.TurnStarted(lease_end(now, lease))
     session.require_unarchived()
     if session.turn and session.turn.is_live(now):
         raise busy(session.id, session.turn)
     draft = Draft(session)
+
+    def unanswered(slots: Iterable[Slot]) -> list[Slot]:
+        return [slot for slot in slots if slot.id not in answering]
+
     if resolving:
-        lost = (s for s in _may_have_run(session) if not session.describe(s.ref).is_leased(now))
-        draft.events += map(unknown_result, lost)
+        lost = unanswered(_may_have_run(session))
+        draft.events += (
+            unknown_result(slot) for slot in lost if not session.describe(slot.ref).is_leased(now)
+        )
     then = draft.state() if draft.events else session
-    is_waiting = any(slot.waiting for slot in then.exchange.open)
-    is_new = opening or bool(messages)
-    if _may_have_run(then) or (is_new and then.exchange.open) or (again and is_waiting):
+    left, is_new = unanswered(then.exchange.open), opening or bool(messages)
+    is_waiting = any(slot.waiting for slot in left)
+    if unanswered(_may_have_run(then)) or (is_new and left) or (again and is_waiting):
         raise held(session.id, then.open_calls)
     return [*draft.events, *then.append(messages), claim]
 

@@ -1,19 +1,21 @@
-"""A session for the OpenAI Agents SDK."""
+"""A session and a runner for the OpenAI Agents SDK."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from turnledger.integrations._shared import require_extra
 
 if TYPE_CHECKING:
+    from turnledger.integrations.openai_agents.runner import LedgerRunner
     from turnledger.integrations.openai_agents.session import LedgerSession
 
-__all__ = ["LedgerSession"]
+__all__ = ["LedgerRunner", "LedgerSession"]
+
+_MODULES = {"LedgerRunner": "runner", "LedgerSession": "session"}
 
 
 def __getattr__(name: str) -> object:
-    if name == "LedgerSession":  # Importing a database needs no SDK, so only this asks for it.
+    if name in _MODULES:  # Importing a database needs no SDK, so only this asks for it.
         require_extra("agents", "openai-agents")
-        from turnledger.integrations.openai_agents.session import LedgerSession
-
-        return LedgerSession
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

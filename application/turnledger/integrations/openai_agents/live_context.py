@@ -4,7 +4,7 @@ The SDK stores a response only once its tools have run. The hooks record it befo
 then *ahead* of the host: in the ledger, but not among its items until it is added or answered.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import chain, takewhile
 
 import msgspec
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from turnledger import Message, SessionHandle, estimate_tokens
 from turnledger.extend import Batch, Event, Fold, Recorded, original_of
+from turnledger.integrations._run import answer_to, withdraw
 from turnledger.integrations._shared import adopt, settle
 from turnledger.integrations.openai_agents.messages import Item, to_items
 
@@ -45,28 +46,24 @@ def record_ahead(session: SessionHandle, batch: Batch, messages: Sequence[Messag
     return versions
 
 
-def add(
-    session: SessionHandle, batch: Batch, messages: Sequence[Message], own: Collection[int]
-) -> None:
-    """Add the host's messages. One that is there already, ahead of the host, is not repeated.
-
-    `own` is where the hooks put this very response, which another run may have written past.
-    """
+def add(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> None:
+    """Add the host's messages. None is repeated that is there already, ahead of the host."""
     live = batch.context()
-    if not (ahead := _ahead(session, live)):
+    ahead = _ahead(session, live)
+    messages = _unanswered(batch, messages, ahead)
+    if not ahead:
         adopt(batch, messages)
         return
     # Ids come round again in later turns, so no other response but the latest can be this one.
     tail = takewhile(lambda m: m.version in ahead or m.role == "tool", reversed(live))
     latest = ahead.intersection(message.version for message in tail)
-    candidates = ahead.intersection(own) or latest
-    pending = [(m.version, original_of(m)) for m in live if m.version in candidates]
+    pending = [(m.version, original_of(m)) for m in live if m.version in latest]
     wanted = [_claim(pending, message) for message in messages]
     claimed = [item for item in wanted if isinstance(item, int)]
     if not claimed:
         adopt(batch, messages)
         return
-    if wanted[: len(claimed)] == sorted(claimed) and latest.issuperset(claimed):
+    if wanted[: len(claimed)] == sorted(claimed):
         adopt(batch, messages[len(claimed) :])
     else:
         others = [message.version for message in live if message.version not in claimed]
@@ -88,9 +85,44 @@ def visible(session: SessionHandle) -> list[Message]:
         elif message.role == "user":
             resolved.clear()
         elif (result := message.result) and result.outcome != "late" and not message.misfit:
-            resolved |= {result.call_id} if original_of(message) is None else set()
+            resolved.add(result.call_id)
+        else:
+            resolved -= {call.id for call in message.tool_calls}
         shown.append(message)
     return shown[::-1]
+
+
+def withdraw_unstored(session: SessionHandle, batch: Batch, own: Sequence[int]) -> None:
+    """The run has gone on without these, as when a handoff's filter takes its calls out."""
+    live = batch.context()
+    left = _ahead(session, live).intersection(own).difference(m.version for m in visible(session))
+    withdraw(batch, left)
+
+
+def _unanswered(
+    batch: Batch, messages: Sequence[Message], pending: frozenset[int]
+) -> list[Message]:
+    """Leaves out the host's echo of a denial or a resolution that it was given from the ledger."""
+    tail = takewhile(lambda m: m.role == "tool", reversed(batch.context()))
+    given = {m.result.call_id for m in tail if m.result and original_of(m) is None}
+    given -= {call.id for call in batch.open_calls}
+    # A call that is made again, under the same id, has a result of its own.
+    made = [original_of(m) for m in messages if m.tool_calls] if given else []
+    ahead = [original_of(m) for m in batch.context() if m.version in pending] if made else []
+    given -= {item.get("call_id") for item in made if item not in ahead}
+
+    def is_echo(message: Message) -> bool:
+        if not (result := message.result) or result.call_id not in given:
+            return False
+        # A real result that follows "unknown" is a correction.
+        answer = answer_to(batch.context(), result.call_id)
+        return bool(answer and (answer.text in result.text or not _is_unknown(answer)))
+
+    return [message for message in messages if not is_echo(message)]
+
+
+def _is_unknown(message: Message) -> bool:
+    return message.result is not None and message.result.outcome == "unknown"
 
 
 def _claim(pending: list[tuple[int, Item]], message: Message) -> int | Message:
@@ -120,7 +152,10 @@ class Items:
         kept = len(self._messages)
         if messages[:kept] != self._messages:  # An edit or an erasure. A turn only adds.
             kept = 0
-        self._items[kept:], self._messages = [to_items(m) for m in messages[kept:]], messages
+        self._items[kept:], self._messages = (
+            [to_items(m, messages) for m in messages[kept:]],
+            messages,
+        )
         items = list(chain.from_iterable(self._items))
         wanted = items if limit is None else items[max(len(items) - limit, 0) :]
         copies: list[Item] = msgspec.to_builtins(wanted)

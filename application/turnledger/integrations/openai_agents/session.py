@@ -1,11 +1,19 @@
 """The SDK's `Session` protocol."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import ContextVar
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
 
 from agents import RunContextWrapper, RunHooks, TResponseInputItem
-from agents.memory import SessionSettings, coerce_session_settings, resolve_session_limit
+from agents.memory import (
+    SessionABC,
+    SessionSettings,
+    coerce_session_settings,
+    resolve_session_limit,
+)
 
 from turnledger import (
     AsyncSessionHandle,
@@ -15,21 +23,37 @@ from turnledger import (
     SessionHandle,
     SummaryRequest,
 )
-from turnledger.extend import Batch, checked_id, in_thread
-from turnledger.integrations._shared import Link, first_of_each_id
+from turnledger.extend import Batch, ForkSafeLock, checked_id, in_thread, original_of
+from turnledger.integrations._run import Run, Terms
+from turnledger.integrations._shared import Link, adopt
 from turnledger.integrations.openai_agents import live_context
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
-from turnledger.integrations.openai_agents.messages import Item, to_items, to_message
+from turnledger.integrations.openai_agents.messages import Item, is_sealed, to_items, to_message
+from turnledger.integrations.openai_agents.recorder import Recorder, pending_calls
 
 _log = logging.getLogger("turnledger")
 
+RUNNING: ContextVar[tuple[tuple["LedgerSession", Recorder], ...]] = ContextVar(
+    "running", default=()
+)
+"""The runs of `LedgerRunner` that this task is in. The SDK's wrappers pass no context on."""
 
-class LedgerSession:
-    """Pass it to `Runner.run` as `session`, with its `hooks`. The first write creates the session.
+
+class Snapshot(NamedTuple):
+    """What the SDK's compaction asks of a store that can replace its newest items at once."""
+
+    items: list[Item]
+    complete: bool
+    replace_suffix: Callable[[int, list[Item]], Awaitable[bool]]
+
+
+class LedgerSession(SessionABC):
+    """Pass it to `LedgerRunner.run` as `session`. The first run or write creates the session.
 
     With a `user`, every method refuses another's session, and claims one that has none. Between
     turns, a context of more than `compact_above` tokens is compacted to a summary and `keep_turns`
-    turns. `lease` is how many seconds a tool may take.
+    turns. `wait`, `lease` and `unanswered` are those of `session.turn`. Say that it is `encrypted`
+    if a wrapper of your own encrypts only part of each item.
     """
 
     def __init__(
@@ -42,7 +66,11 @@ class LedgerSession:
         compact_above: int | None = None,
         keep_turns: int = 4,
         summarizer: Callable[[SummaryRequest], str | Awaitable[str]] | None = None,
+        wait: float = 0,
         lease: float = 60,
+        unanswered: Literal["hold", "unknown"] = "hold",
+        encrypted: bool = False,
+        accept_unrecorded_calls: bool = False,
     ) -> None:
         for name, count in (("compact_above", compact_above or 0), ("keep_turns", keep_turns)):
             if not isinstance(count, int) or count < 0:
@@ -53,13 +81,17 @@ class LedgerSession:
         )
         self._link, self._items = Link(ledger, session_id), live_context.Items()
         self._user = None if user is None else checked_id(user, "user")
-        self._hooks = LedgerHooks(self._link, self._user, lease)
+        self._terms, self._encrypted = Terms(wait, lease, unanswered), encrypted
+        self._accepts_unrecorded = accept_unrecorded_calls
+        self._hooks = LedgerHooks(lambda run: None if self._claimed() else self._recorder(run))
+        self._unclaimed: dict[int, Recorder] = {}
+        self._lock = ForkSafeLock(reentrant=True)
         self._above, self._keep_turns, self._summarizer = compact_above, keep_turns, summarizer
         self._considered: Message | None = None
 
     @property
     def hooks(self) -> RunHooks[Any]:
-        """They record each model call, and commit each tool call before the tool runs."""
+        """For code that must call the SDK's `Runner` itself. `LedgerRunner` does not need them."""
         return self._hooks
 
     # The runner passes `wrapper` only if all four methods take it. Other callers pass none.
@@ -67,16 +99,23 @@ class LedgerSession:
         self, limit: int | None = None, *, wrapper: RunContextWrapper[Any] | None = None
     ) -> list[TResponseInputItem]:
         """The newest `limit` items, oldest first."""
-        if wrapper is not None and limit is None:  # The last turn may have ended on a tool.
+        window = self._take_history_window()
+        if (wrapper is not None or window) and limit is None:  # A turn may have ended on a tool.
             await self._compact_if_large()
         limit = resolve_session_limit(limit, self.session_settings)
-        self._hooks.input_is_due = True
+        if window:  # Through this the runner learns of a cut, and drops results that it stranded.
+            window.limit = limit
 
         def read() -> list[Item]:
-            with self._link.current(user=self._user) as session:
+            if recorder := self._recorder(wrapper):
+                recorder.history_was_read()
+            source = recorder.run if recorder else self._link
+            with source.current(user=self._user) as session, self._lock:
                 return self._items.of(live_context.visible(session) if session else [], limit)
 
         return await in_thread(read)
+
+    _windowed_get_items = get_items
 
     async def add_items(
         self, items: list[TResponseInputItem], *, wrapper: RunContextWrapper[Any] | None = None
@@ -86,17 +125,13 @@ class LedgerSession:
             return
 
         def write() -> bool:
-            response = self._hooks.take_response(given)
-            messages = response.messages(given) if response else list(map(to_message, given))
-
-            def add(session: SessionHandle, batch: Batch) -> None:
-                live_context.add(session, batch, messages, response.versions if response else ())
-                if response or wrapper is not None:
-                    _await_approval(batch, given)
-
-            self._link.write(add, user=self._user)
-            self._hooks.input_was_stored()
-            return messages[-1].role == "assistant"
+            expecting = (r for r in reversed(list(self._unclaimed.values())) if r.expects(given))
+            recorder = self._recorder(wrapper) or next(expecting, None)
+            messages = recorder.add(given, wrapper) if recorder else self._add_directly(given)
+            is_reply = messages[-1].role == "assistant" and not is_sealed(given[-1])
+            if recorder and is_reply and not recorder.run.is_claimed:
+                self._let_go(recorder)
+            return is_reply
 
         if await in_thread(write):
             await self._compact_if_large()
@@ -107,21 +142,22 @@ class LedgerSession:
         """Take the newest item out of the live context. The history keeps it."""
 
         def pop(session: SessionHandle, batch: Batch) -> Item:
-            for message in reversed(live_context.visible(session)):
-                if items := to_items(message):
+            for message in reversed(shown := live_context.visible(session)):
+                if items := to_items(message, shown):
                     live = [m.version for m in batch.context()]
                     batch.retract(live[live.index(message.version) :], reason="pop_item")
                     return items[-1]
             return None
 
-        popped: TResponseInputItem | None = await self._edit(pop)
+        popped: TResponseInputItem | None = await self._edit(pop, wrapper)
         return popped
 
     async def clear_session(self, *, wrapper: RunContextWrapper[Any] | None = None) -> None:
-        """Empty the live context. The history stays: to remove it, use `ledger.erase`."""
-        await self._edit(
-            lambda _, b: b.retract([m.version for m in b.context()], reason="clear_session")
-        )
+        """Keep all that was said from later model calls, titles, search and briefings.
+
+        The history stays: to remove it, use `ledger.erase`.
+        """
+        await self._edit(lambda _, batch: batch.clear(reason="clear_session"), wrapper)
 
     async def run_compaction(self, args: Mapping[str, Any] | None = None) -> None:
         """Compact if the context is large, or with `{"force": True}` whatever its size.
@@ -130,10 +166,90 @@ class LedgerSession:
         """
         await (self._compact() if args and args.get("force") else self._compact_if_large())
 
-    async def _edit(self, build: Callable[[SessionHandle, Batch], Any]) -> Any:
+    # The SDK's compaction calls these two if they exist. Otherwise it clears and then adds, which
+    # a crash can part. A subclass may change items on their way, so it is left to do that.
+    async def _atomic_replace_items(self, items: list[Item]) -> bool:
+        if type(self) is not LedgerSession:
+            return False
+
+        def replace(_: SessionHandle, batch: Batch) -> bool:
+            return _replace(batch, [message.version for message in batch.context()], items)
+
+        return bool(await self._edit(replace, None))
+
+    async def _get_compaction_snapshot(
+        self, limit: int, *, prune_prefix: Callable[[Item], bool] | None = None
+    ) -> Snapshot | None:
+        def listed(session: SessionHandle, _: Batch) -> list[tuple[int, Item]]:
+            shown = live_context.visible(session)
+            return [(m.version, item) for m in shown for item in to_items(m, shown)]
+
+        if type(self) is not LedgerSession:
+            return None
+        rows = await self._edit(listed, None) or []
+        newest = rows[max(len(rows) - limit, 0) :]
+
+        async def replace_suffix(start: int, output: list[Item]) -> bool:
+            def replace(session: SessionHandle, batch: Batch) -> bool:
+                now, old = listed(session, batch), newest[start:]
+                if not old or now[-len(old) :] != old:
+                    return False
+                earlier = now[: -len(old)] if prune_prefix else []
+                expired = takewhile(lambda row: prune_prefix and prune_prefix(row[1]), earlier)
+                return _replace(batch, [version for version, _ in (*expired, *old)], output)
+
+            return bool(await self._edit(replace, None))
+
+        return Snapshot([item for _, item in newest], len(newest) == len(rows), replace_suffix)
+
+    def _new_run(
+        self, *, opening: bool, answering: Callable[[SessionHandle], Iterable[str]] = pending_calls
+    ) -> Run:
+        return Run(self._link, self._terms, user=self._user, opening=opening, answering=answering)
+
+    def _new_recorder(self, run: Run, *, sealed: bool = False) -> Recorder:
+        accepts = self._accepts_unrecorded or run.is_claimed
+        return Recorder(run, sealed=sealed or self._encrypted, accepts_unrecorded=accepts)
+
+    def _claimed(self) -> Recorder | None:
+        own = (recorder for session, recorder in RUNNING.get() if session is self)
+        return next((recorder for recorder in own if not recorder.run.has_ended), None)
+
+    def _recorder(self, context: RunContextWrapper[Any] | None) -> Recorder | None:
+        """The SDK's own `Runner` never says that a run has failed, so its runs take no claim."""
+        if (claimed := self._claimed()) or context is None:
+            return claimed
+        # Each tool gets a context of its own, but all those of a run share its usage.
+        key, unclaimed = id(context.usage), self._unclaimed
+        with self._lock:
+            if key not in unclaimed:
+                unclaimed[key] = self._new_recorder(self._new_run(opening=False).unclaimed())
+                weakref.finalize(context.usage, _forget, weakref.ref(self), key)
+            return unclaimed[key]
+
+    def _let_go(self, recorder: Recorder) -> None:
+        for key, each in list(self._unclaimed.items()):
+            if each is recorder:
+                self._unclaimed.pop(key, None)
+        recorder.run.__exit__(None)
+
+    def _add_directly(self, items: list[Item]) -> list[Message]:
+        messages = list(map(to_message, items))
+        with self._link.current(user=self._user) as session:
+            calls = session.open_calls if session else []
+        # Under a wrapper that passes no context, this may be how a run begins.
+        if any(call.state != "requested" for call in calls) and not messages[0].result:
+            self._new_run(opening=True).unclaimed().__exit__(None)
+        self._link.write(lambda s, batch: live_context.add(s, batch, messages), user=self._user)
+        return messages
+
+    async def _edit(
+        self, build: Callable[[SessionHandle, Batch], Any], context: RunContextWrapper[Any] | None
+    ) -> Any:
         def edit() -> Any:
-            with self._link.current(user=self._user) as session:
-                return self._link.write(build, user=self._user) if session else None
+            target = recorder.run if (recorder := self._recorder(context)) else self._link
+            with target.current(user=self._user) as session:
+                return target.write(build, user=self._user) if session else None
 
         return await in_thread(edit)
 
@@ -148,29 +264,39 @@ class LedgerSession:
 
     def _is_due(self) -> bool:
         """Once for each state of the conversation, so a failing summarizer is asked once a turn."""
-        with self._link.current(user=self._user) as session:
+        source = recorder.run if (recorder := self._claimed()) else self._link
+        with source.current(user=self._user) as session:
             live = session.context() if session and not session.open_calls else []
-            if not live or live[-1] is self._considered:
+            if not live or live[-1] == self._considered:
                 return False
             self._considered = live[-1]
             return self._items.tokens(live) > (self._above or 0)
 
     async def _compact(self) -> None:
         ledger, id, user = self._link.ledger, self._link.id, self._user
-        # On a handle of its own, a slow summarizer holds up nothing else.
-        session = await in_thread(
-            lambda: ledger.session(id, user=user) if ledger.exists(id) else None
-        )
-        if session and not (handle := AsyncSessionHandle(session)).open_calls:
-            await handle.compact(self._summarizer, keep_turns=self._keep_turns)
+
+        def handle() -> SessionHandle | None:
+            # Outside a turn, a handle of its own lets a slow summarizer hold up nothing else.
+            if recorder := self._claimed():
+                session = recorder.run.session
+            elif ledger.exists(id):
+                session = ledger.session(id, user=user)
+            else:
+                return None
+            # Encrypted items cannot be summarised, and their wrapper would drop a plain summary.
+            is_encrypted = any(is_sealed(original_of(m)) for m in session.context()[-1:])
+            return None if session.open_calls or is_encrypted or self._encrypted else session
+
+        if session := await in_thread(handle):
+            await AsyncSessionHandle(session).compact(self._summarizer, keep_turns=self._keep_turns)
 
 
-def _await_approval(batch: Batch, items: list[Item]) -> None:
-    """The runner stores a call with no result only when it pauses for a person's decision.
+def _replace(batch: Batch, versions: list[int], items: list[Item]) -> bool:
+    batch.retract(versions, reason="The host compacted.")
+    adopt(batch, list(map(to_message, items)))
+    return True
 
-    The call has started if it runs an agent, and one of that agent's tools needs the decision.
-    """
-    stored = [i.get("call_id") for i in items if isinstance(i, dict) and not i.get("async")]
-    for call in first_of_each_id(batch.open_calls):
-        if call.id in stored:
-            batch.pause_call(call.id)
+
+def _forget(session: "weakref.ref[LedgerSession]", key: int) -> None:
+    if owner := session():
+        owner._unclaimed.pop(key, None)
