@@ -180,7 +180,12 @@ class Run:
             return answer
 
     def begin_model_call(
-        self, format: str, request: Mapping[str, Any], record: Build[object] | None = None
+        self,
+        format: str,
+        request: Mapping[str, Any],
+        record: Build[object] | None = None,
+        *,
+        results: Iterable[Message] = (),
     ) -> int:
         """`record` runs first in the same commit. Leaving the run ends an unfinished call."""
 
@@ -190,7 +195,7 @@ class Run:
             return batch.begin_model_call(format, request)
 
         with self._lock:
-            self._attempts.add(number := self.write(begin))
+            self._attempts.add(number := self.write(begin, results=results))
             return number
 
     def end_model_call(self, number: int, **facts: Any) -> None:

@@ -128,16 +128,6 @@ def test_a_run_killed_in_a_tool_is_held_and_the_model_is_told_the_resolution(dat
         assert "unknown" in input[3]["output"] and ledger.request("s", 2)["input"] == input
 
 
-def test_a_host_may_carry_on_past_a_hold_and_the_call_is_not_forgotten(url):
-    killed_in(url, [call("refund")], tools=[fatal_refund])
-    with Ledger(url) as ledger:
-        session = LedgerSession("s", ledger)
-        asyncio.run(run(agent([call("lookup")], reply("Late.")), "Well?", session))
-        assert [call.name for call in ledger.resume("s").unknown_calls] == ["refund"]
-        items = asyncio.run(session.get_items())
-        assert [item["name"] for item in items if "name" in item] == ["lookup"]
-
-
 def test_a_run_killed_in_a_built_in_tool_is_held(url):
     action = {"commands": ["rm build"]}
     shell = ResponseFunctionShellToolCall(
@@ -157,7 +147,10 @@ def test_a_run_killed_in_a_built_in_tool_is_held(url):
 @awaiting
 async def test_a_call_awaiting_approval_shows_as_waiting(approved, hooked):
     ledger, theirs, statuses = Ledger("memory://"), SQLiteSession("s"), []
-    for open_session in (lambda: theirs, lambda: LedgerSession("s", ledger)):
+    for open_session in (
+        lambda: theirs,
+        lambda: LedgerSession("s", ledger, accept_unrecorded_calls=not hooked),
+    ):
         steps = [thought(), call("lookup", "c0"), call("refund")], reply("Settled.")
         support = agent(*steps, tools=[lookup, guarded_refund])
         options = {} if hooked else {"hooks": None}
@@ -309,31 +302,6 @@ async def test_a_call_that_the_host_never_stored_is_held_and_is_an_item_only_onc
 
     ledger.session("s").resolve("c1")
     assert [item.get("call_id") for item in await ours.get_items()].count("c1") == 2
-
-
-@awaiting
-async def test_overlapping_runs_store_each_call_once_and_leave_none_unknown():
-    @function_tool
-    async def first(order: int) -> str:
-        other = agent([call("second", "c2")], reply("Two."), tools=[second])
-        rival.append(asyncio.create_task(run(other, "Second", session)))
-        await begun.wait()
-        return "1"
-
-    @function_tool
-    async def second(order: int) -> str:
-        begun.set()
-        await ended.wait()
-        return "2"
-
-    rival, begun, ended = [], asyncio.Event(), asyncio.Event()
-    session = LedgerSession("s", ledger := Ledger("memory://"))
-    await run(agent([call("first")], reply("One."), tools=[first]), "First", session)
-    ended.set()
-    await rival[0]
-
-    assert ledger.info("s").messages == len(await session.get_items()) == 8
-    assert not ledger.resume("s").unknown_calls
 
 
 @awaiting

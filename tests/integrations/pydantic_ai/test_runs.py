@@ -17,7 +17,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as MadeUpModel
 
 from support.adapters import awaiting, bytes_on_disk, die, in_another_process, times_stored
-from turnledger import InvalidMessage, Ledger, Message, SessionHeld
+from turnledger import InvalidMessage, Ledger, Message, SessionErased, SessionHeld
 from turnledger.integrations.pydantic_ai import LedgerCapability, LedgerConversationStore
 
 
@@ -32,8 +32,11 @@ def call(name, order=17, id="c1"):
 class Support:
     """An agent whose model gives these replies, and notes what it was sent."""
 
-    def __init__(self, ledger, *replies, tools=(lookup,), capabilities=(), **options):
-        self.store, self.sent, replies = LedgerConversationStore(ledger), [], iter(replies)
+    def __init__(
+        self, ledger, *replies, tools=(lookup,), capabilities=(), wait=0, lease=60, **options
+    ):
+        self.store = LedgerConversationStore(ledger, wait=wait, lease=lease)
+        self.sent, replies = [], iter(replies)
 
         def model(messages, info):
             self.sent.append([part for message in messages for part in message.parts])
@@ -98,7 +101,7 @@ def killed_in_refund(url, *, earlier_turns):
 
     async def scenario():
         replies = ["Hello."] * earlier_turns + [[call("refund")]]
-        support = Support(Ledger(url), *replies, tools=[refund])
+        support = Support(Ledger(url), *replies, tools=[refund], lease=0.3)
         for prompt in ["Hi"] * earlier_turns + ["Refund 17"]:
             await support.turn(prompt)
 
@@ -111,8 +114,8 @@ def test_a_run_killed_in_a_tool_is_held_and_the_model_is_told_the_resolution(
 ):
     killed_in_refund(database_url, earlier_turns=earlier_turns)
     with Ledger(database_url) as ledger:
-        with pytest.raises(SessionHeld, match="refund") as held:
-            ledger.resume("s")
+        with pytest.raises(SessionHeld, match="refund") as held, ledger.session("s").turn(wait=60):
+            pass
         assert [(c.name, c.state) for c in held.value.open_calls] == [("refund", "started")]
         held.value.session.resolve("c1")
         support = Support(ledger, "Checking.")
@@ -127,15 +130,15 @@ def test_a_run_killed_in_a_tool_is_held_and_the_model_is_told_the_resolution(
         assert asyncio.run(support.store.load("s")).messages == result.all_messages()
 
 
-def test_a_host_may_carry_on_past_a_hold_and_the_call_is_not_forgotten(url):
+def test_a_run_is_refused_on_a_hold_and_a_late_result_reaches_the_model(url):
     killed_in_refund(url, earlier_turns=1)
     with Ledger(url) as ledger:
-        asyncio.run((support := Support(ledger, "Hello again.", "Good.")).turn("Well?"))
-        session = ledger.resume("s")
-        assert [m.text for m in session.context()] == ["Hi", "Hello.", "Well?", "Hello again."]
-        (unknown,) = session.unknown_calls
-
-        session.resolve(unknown, result="refunded")
+        support = Support(ledger, "Hello again.", "Good.", wait=60)
+        with pytest.raises(SessionHeld):
+            asyncio.run(support.turn("Well?"))
+        ledger.session("s").resolve("c1")
+        asyncio.run(support.turn("Well?"))
+        ledger.session("s").resolve("c1", result="refunded")
         asyncio.run(support.turn("And now?"))
         assert "refunded" in support.sent[1][-2].content
 
@@ -214,7 +217,7 @@ async def test_a_streamed_run_is_recorded():
         await stream.get_output()
     await store.save(Conversation(messages=stream.all_messages(), conversation_id="s"))
     assert [call.outcome for call in ledger.calls("s")] == ["replied"] * 2
-    assert (ledger.info("s").messages, len(ledger.events(type="call_started"))) == (4, 1)
+    assert (len(ledger.session("s").context()), len(ledger.events(type="call_started"))) == (4, 1)
 
 
 @awaiting
@@ -274,15 +277,16 @@ async def test_a_key_that_pydantic_cannot_write_is_refused_with_the_cause(on_dis
 
 
 @awaiting
-async def test_a_scope_first_named_at_the_save_owns_the_run_as_it_was_recorded(on_disk, path):
+async def test_a_scope_first_named_at_the_save_finds_no_text_stored_before_it(on_disk, path):
     support = Support(on_disk, [call("lookup")], "Late.")
     result = await support.agent.run("4111-1111", conversation=Conversation(conversation_id="s"))
     recorded = list(on_disk.events(session_id="s"))
+    assert on_disk.events(type="call_started") and not times_stored(on_disk, "4111-1111")
 
     await support.store.save(result, scope="alice")
 
     assert list(on_disk.events(session_id="s"))[: len(recorded)] == recorded
-    assert (on_disk.info("s").user, on_disk.info("s").messages) == ("alice", 4)
+    assert (on_disk.info("s").user, len(on_disk.session("s").context())) == ("alice", 4)
     hers = LedgerConversationStore(on_disk.for_user("alice"))
     assert len((await hers.fork("s", at=1, new_conversation_id="t")).messages) == 1
     on_disk.erase(user="alice")
@@ -310,29 +314,9 @@ async def test_an_agent_run_by_a_tool_has_the_same_owner_and_repeats_nothing(sam
     await Support(ledger, [call("delegate")], "Done.", tools=[delegate]).turn("outer-question")
 
     assert {info.user for info in ledger.sessions()} == {"alice"}
-    assert times_stored(ledger, "outer-question") == times_stored(ledger, "inner-question") == 1
+    assert times_stored(ledger, "outer-question") == 1
+    assert times_stored(ledger, "inner-question") == (not same_conversation)
     assert (len(ledger.resume("s").context()), ledger.resume("s").unknown_calls) == (4, [])
-
-
-@awaiting
-async def test_of_two_overlapping_runs_the_saved_one_is_stored_once_and_whole():
-    async def first(order: int):
-        rival.append(asyncio.create_task(second_run.turn("second-question")))
-        await begun.wait()
-
-    async def second(order: int):
-        begun.set()
-        await saved.wait()
-
-    ledger, rival, begun, saved = Ledger("memory://"), [], asyncio.Event(), asyncio.Event()
-    second_run = Support(ledger, [call("second", id="c2")], "Two.", tools=[second])
-    await Support(ledger, [call("first")], "One.", tools=[first]).turn("first-question")
-    saved.set()
-    with pytest.raises(ConversationConflict):
-        await rival[0]
-
-    assert times_stored(ledger, "first-question") == times_stored(ledger, "second-question") == 1
-    assert not ledger.resume("s").unknown_calls
 
 
 @awaiting
@@ -374,6 +358,6 @@ async def test_a_run_stops_when_its_id_has_gone_to_another_user():
         ledger.create("s", user="bob")
 
     support = Support(ledger := Ledger("memory://"), [call("lookup")], "Late.", tools=[lookup])
-    with pytest.raises(ConversationConflict):
+    with pytest.raises(SessionErased):
         await support.turn("Where is it?")
     assert ledger.session("s").version == 1

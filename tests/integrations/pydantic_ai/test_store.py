@@ -297,7 +297,7 @@ async def test_a_fork_that_was_cut_short_can_be_made_again(monkeypatch):
     store = LedgerConversationStore(Ledger("memory://"))
     await stored(store, "a", asked("shared"))
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr("turnledger.integrations.pydantic_ai.store.borrow", lambda *_: 1 / 0)
+        broken.setattr("turnledger.integrations.pydantic_ai.conversations.borrow", lambda *_: 1 / 0)
         await store.fork("a", new_conversation_id="b")
     assert [record.conversation_id for record in await store.list_conversations()] == ["a"]
     await store.fork("a", new_conversation_id="b")

@@ -77,12 +77,21 @@ class View:
             )
         ]
 
-    def recovered(self) -> list[ModelMessage]:
-        """The unsaved messages, if someone has since added to them, as by resolving a call."""
+    def recovered(self, *, alone: bool = False) -> list[ModelMessage]:
+        """The unsaved messages, if someone has since added to them, as by resolving a call.
+
+        Whoever is `alone` in a turn also takes those of a run that failed after a tool had run.
+        """
         unsaved = self.unsaved
-        if all(message.erased or original_of(message) is not None for message in unsaved):
+        is_added_to = not all(m.erased or original_of(m) is not None for m in unsaved)
+        if not (is_added_to or (alone and any(message.result for message in unsaved))):
             return []
         return messages.grouped([self._piece(message) for message in unsaved])
+
+    def deferred_calls(self) -> list[str]:
+        """The ids of the calls that the last save left to be run outside."""
+        calls = self.tree.deferred.requests.get("calls", ()) if self.tree.deferred else ()
+        return [call["tool_call_id"] for call in calls]
 
     def _encoded(self, entry: EntryStored) -> bytes:
         if entry.id not in self.tree.encoded:

@@ -146,7 +146,7 @@ def _part(part: Json) -> Message:
     if kind in ("user-prompt", "system-prompt"):
         role: Literal["user", "system"] = "user" if kind == "user-prompt" else "system"
         return Message(role, tuple(_said(content)), origin=FORMAT)
-    if part.get("tool_name") and part.get("tool_call_id"):
+    if part.get("tool_name") and part.get("tool_call_id") is not None:
         outcome = part.get("outcome", "failed")
         answer = part["tool_call_id"], tuple(_returned(content)), outcome != "success"
         return Message("tool", (ToolResult(*answer, _OUTCOMES.get(outcome)),), origin=FORMAT)

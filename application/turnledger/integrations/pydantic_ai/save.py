@@ -1,6 +1,6 @@
 """Writes a record with its new entries, and makes its history the session's live context."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 
 from pydantic_ai import DeferredToolRequests
@@ -10,8 +10,9 @@ from pydantic_ai.conversation_store import (
     ConversationRecord,
 )
 
-from turnledger import Message
+from turnledger import Erased, Message
 from turnledger.extend import Batch
+from turnledger.integrations._run import unrecorded
 from turnledger.integrations._shared import first_of_each_id, settle
 from turnledger.integrations.pydantic_ai import messages
 from turnledger.integrations.pydantic_ai.events import CallsDeferred, Described, EntryStored, Saved
@@ -20,6 +21,9 @@ from turnledger.integrations.pydantic_ai.messages import to_message
 
 LABEL = "pydantic-ai"
 """Its value is the record's `updated_at`, so that the catalog alone can order conversations."""
+
+_NOT_RUN = ("Final result processed", "Output tool not used", "Tool not executed")
+"""How Pydantic AI itself answers an output tool, and the calls that came with it."""
 
 
 def require_revision(view: View | None, id: str, expected: str | None) -> None:
@@ -52,6 +56,8 @@ def add_entries(
     while parent_id in by_id:
         on_line.append(by_id.pop(parent_id))
         parent_id = on_line[-1].parent_id
+    if head_id is None and view.tree.saved and view.tree.saved.head_id:
+        batch.clear(reason="The host emptied the conversation.")
     before = _leading_to(view, parent_id) if placed is None else placed
     cut = [(entry, *messages.split(entry.message)) for entry in reversed(on_line)]
     wanted = stored_once(view, [(envelope, piece) for _, envelope, own in cut for piece in own])
@@ -61,6 +67,38 @@ def add_entries(
     for entry in by_id.values():
         envelope, own = messages.split(entry.message)
         batch.record(_stored(entry, envelope, [batch.stage(to_message(envelope, p)) for p in own]))
+
+
+def require_unerased(view: View, new: Sequence[ConversationEntry]) -> None:
+    """A run's messages may be erased after it ends, while the host still holds them unsaved."""
+    if erased := {view.key_of(message) for message in view.unsaved if message.erased}:
+        keys = {
+            messages.key_of(piece) for entry in new for piece in messages.split(entry.message)[1]
+        }
+        if erased - keys and new and new[0].message.run_id:
+            raise Erased(
+                f"Part of this run was erased from conversation {view.session.id} before it was "
+                "saved, so nothing was written. Load the conversation, and run again."
+            )
+
+
+def unseen_tools(
+    view: View, batch: Batch, new: Sequence[ConversationEntry], watched: Container[str]
+) -> list[str]:
+    """The tools that ran in a run with no capability. A history made by hand names no run."""
+    ran = [e.message for e in new if e.message.run_id and e.message.run_id not in watched]
+    pieces = [(e, piece) for e, own in map(messages.split, ran) for piece in own]
+    outside = view.deferred_calls()
+    return unrecorded(
+        batch,
+        (
+            message
+            for message in stored_once(view, pieces)
+            if isinstance(message, Message)
+            and not (message.result and message.result.call_id in outside)
+            and not (message.result and message.text.startswith(_NOT_RUN))
+        ),
+    )
 
 
 def stored_once(

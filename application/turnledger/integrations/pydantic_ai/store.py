@@ -1,13 +1,15 @@
 """Pydantic AI's `ConversationStore`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from datetime import datetime
-from itertools import islice
-from typing import TypeVar
+from functools import partial
+from typing import Any, Literal, TypeVar
 
+from pydantic_ai import AgentRunResult, DeferredToolResults
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import AgentCapability
 from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import (
     ConversationConflict,
@@ -16,149 +18,99 @@ from pydantic_ai.conversation_store import (
     ConversationRecord,
     ConversationStore,
 )
-from pydantic_ai.messages import ModelMessage
+from pydantic_ai.messages import ModelMessage, UserContent
 
-from turnledger import Ledger, SessionNotFound
+from turnledger import InvalidArgument, Ledger
 from turnledger.extend import Batch, in_thread
-from turnledger.integrations._shared import Links
-from turnledger.integrations.pydantic_ai import messages, save
-from turnledger.integrations.pydantic_ai.delete import Loan, borrow, delete, fork, lend
+from turnledger.integrations._run import Terms, refuse_unrecorded
+from turnledger.integrations.pydantic_ai import decisions, messages, save
+from turnledger.integrations.pydantic_ai.capability import LedgerCapability
+from turnledger.integrations.pydantic_ai.conversations import (
+    LAST_LOADED,
+    SAVING,
+    Conversations,
+    Loaded,
+    Saving,
+    Underway,
+)
 from turnledger.integrations.pydantic_ai.events import Described
 from turnledger.integrations.pydantic_ai.load import RECORD, View
 
-R = TypeVar("R")
-
-LAST_LOADED: ContextVar[tuple[str, str | None]] = ContextVar("last_loaded", default=("", None))
-"""The id and scope of this task's last `load`. A run is not told whose conversation it is."""
+Output = TypeVar("Output")
 
 _LAST_READ: ContextVar[str | None] = ContextVar("last_read", default=None)
-
-
-class Conversations:
-    def __init__(self, ledger: Ledger) -> None:
-        self._links = Links(ledger)
-
-    def read(self, id: str, read: Callable[[View], R]) -> R | None:
-        with self._links.to(id).current() as session:
-            return read(View(session)) if session else None
-
-    def write(self, id: str, scope: str | None, build: Callable[[View, Batch], R]) -> R:
-        link = self._links.to(id)
-        try:
-            with link.current() as session:
-                if scope and session and session.user is None:
-                    save.require_ours(View(session))  # A refused write must claim nothing.
-                return link.write(lambda s, b: build(View(s), b), user=scope or None)
-        except SessionNotFound:  # The id is taken by another user's session.
-            raise ConversationConflict(id) from None
-
-    def with_entry(self, entry_id: str, likely: str | None, read: Callable[[View], R]) -> R:
-        """An entry's id does not say where it is. It nearly always follows a read of its record."""
-
-        def if_there(view: View) -> list[R]:
-            return [read(view)] if view.tree.saved and entry_id in view.tree.entries else []
-
-        for id in self._starting_with(likely):
-            if found := self.read(id, if_there):
-                return found[0]
-        raise LookupError(f"No conversation has the entry {entry_id!r}.")
-
-    def records(self, scope: str | None, limit: int | None) -> list[ConversationRecord]:
-        records = (self.read(id, View.record) for id in self._newest_first(scope))
-        return list(islice((r for r in records if r and scope in (None, r.scope)), limit))
-
-    def save(
-        self, record: ConversationRecord, new: Sequence[ConversationEntry], expected: str | None
-    ) -> None:
-        id, loan = record.conversation_id, self._prepare(record, new, expected)
-
-        def build(view: View, batch: Batch) -> None:
-            save.require_revision(view, id, expected)
-            if expected is None:
-                save.require_ours(view)
-            placed = borrow(view, batch, loan) if loan else None
-            save.add_entries(view, batch, record.head_id, new, placed)
-            save.write_record(view, batch, record)
-
-        self.write(id, record.scope, build)
-        # A deletion looks for forks after it begins, and this looks after it writes.
-        if loan and expected is None and not self._still_lends(loan):
-            self.delete(id, lambda _: None)
-            raise ConversationConflict(id)
-
-    def delete(self, id: str, check: Callable[[View], None]) -> None:
-        delete(self._links, id, check)
-
-    def _prepare(
-        self, record: ConversationRecord, new: Sequence[ConversationEntry], expected: str | None
-    ) -> Loan | None:
-        """Check the save before any session is made, and find the history that it starts from."""
-        id, scope = record.conversation_id, record.scope
-        parents, base = {entry.id: entry.parent_id for entry in new}, record.head_id
-        while base in parents:
-            base = parents.pop(base)
-        with self._links.to(id).current() as session:
-            view = View(session) if session else None
-            save.require_revision(view, id, expected)
-            if base is None or (view and view.tree.saved and base in view.tree.entries):
-                return None
-        entry_id = base
-
-        def borrowed_from(lender: View) -> Loan:
-            loan = lend(lender, entry_id)
-            if view is None and scope in (None, loan.user):
-                fork(lender.session, id, loan)
-            return loan
-
-        try:
-            return self.with_entry(entry_id, record.forked_from, borrowed_from)
-        except LookupError:
-            raise ConversationConflict(id) from None
-
-    def _still_lends(self, loan: Loan) -> bool:
-        entry_id = loan.line[-1].id
-        return bool(self.read(loan.lender, lambda v: v.tree.saved and entry_id in v.tree.entries))
-
-    def _starting_with(self, likely: str | None) -> Iterator[str]:
-        if likely is not None:
-            yield likely
-        yield from self._newest_first(None)
-
-    def _newest_first(self, scope: str | None) -> list[str]:
-        infos = self._links.ledger.sessions(user=scope or None, labels=[save.LABEL], limit=None)
-        times = {info.id: time for info in infos if (time := info.labels[save.LABEL])}
-        return sorted(times, key=lambda id: datetime.fromisoformat(times[id]), reverse=True)
 
 
 class LedgerConversationStore(ConversationStore):
     """Each conversation is the session with its id, and its scope is that session's user.
 
-    `delete` erases what no other conversation reaches, and frees the id.
+    `run` is a whole turn. `delete` erases what no other conversation reaches, and frees the id.
+    `wait`, `lease` and `unanswered` are those of `session.turn`.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._conversations = Conversations(ledger)
+    def __init__(
+        self,
+        ledger: Ledger,
+        *,
+        wait: float = 0,
+        lease: float = 60,
+        unanswered: Literal["hold", "unknown"] = "hold",
+        accept_unrecorded_calls: bool = False,
+    ) -> None:
+        self._conversations, self._terms = Conversations(ledger), Terms(wait, lease, unanswered)
+        self._accepts_unrecorded = accept_unrecorded_calls
+
+    async def run(
+        self,
+        agent: AbstractAgent[Any, Output],
+        user_prompt: str | Sequence[UserContent] | None = None,
+        *,
+        conversation_id: str,
+        scope: str | None,
+        deferred_tool_results: DeferredToolResults | None = None,
+        capabilities: Sequence[AgentCapability[Any]] = (),
+        **options: Any,
+    ) -> AgentRunResult[Output]:
+        """Load, run and save, as one turn that is recorded as it goes. `options` go to the agent.
+
+        It raises `SessionHeld` or `SessionBusy` before any model or tool runs.
+        """
+        turn = self._turn(conversation_id, scope, deferred_tool_results, capabilities)
+        async with turn as (underway, arguments):
+            result: AgentRunResult[Output] = await agent.run(user_prompt, **arguments, **options)
+            underway.result = result
+        return result
+
+    @asynccontextmanager
+    async def turn(
+        self,
+        conversation_id: str,
+        *,
+        scope: str | None,
+        deferred_tool_results: DeferredToolResults | None = None,
+        capabilities: Sequence[AgentCapability[Any]] = (),
+    ) -> AsyncIterator[dict[str, Any]]:
+        """`run`, for streaming: give one run the arguments that it yields. Leaving it saves."""
+        turn = self._turn(conversation_id, scope, deferred_tool_results, capabilities)
+        async with turn as (underway, arguments):
+            yield arguments
+            if underway.recorder is None:
+                raise InvalidArgument(
+                    "No run was given this turn's arguments, so none was recorded or saved. "
+                    "Pass them on, as in agent.run_stream(prompt, **arguments)."
+                )
 
     async def load(
         self, conversation_id: str, *, limit: int | None = None, scope: str | None = None
     ) -> Conversation | None:
         """Once a call of a killed run is resolved, that run's messages follow the stored ones."""
-        LAST_LOADED.set((conversation_id, scope))
-        stored = await super().load(conversation_id, limit=limit, scope=scope)
+        return await self._load(conversation_id, limit, scope, alone=False)
 
-        def recovered(view: View) -> list[ModelMessage]:
-            with suppress(ConversationConflict):
-                save.require_revision(view, conversation_id, stored.revision if stored else None)
-                save.require_ours(view)
-                if scope in (None, view.session.user) or (stored and view.session.user is None):
-                    return view.recovered()
-            return []
-
-        unsaved = await in_thread(lambda: self._conversations.read(conversation_id, recovered))
-        if unsaved:
-            stored = stored or Conversation(conversation_id=conversation_id)
-            stored.messages += unsaved
-        return stored
+    async def save(
+        self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
+    ) -> list[ConversationEntry]:
+        """If a tool ran that nothing recorded first, it saves and then raises `CallUnrecorded`."""
+        return await self._save(conversation, scope, in_turn=False)
 
     async def delete(self, conversation_id: str, *, scope: str | None = None) -> None:
         """It also erases what a run recorded of a conversation that was never saved."""
@@ -236,3 +188,75 @@ class LedgerConversationStore(ConversationStore):
             save.require_revision(view, conversation_id, expected_revision)
 
         await in_thread(lambda: self._conversations.delete(conversation_id, check))
+
+    @asynccontextmanager
+    async def _turn(
+        self,
+        id: str,
+        scope: str | None,
+        given: DeferredToolResults | None,
+        capabilities: Sequence[AgentCapability[Any]],
+    ) -> AsyncIterator[tuple[Underway, dict[str, Any]]]:
+        answering = partial(decisions.answered, given)
+        turn = self._conversations.turn(id, scope, self._terms, opening=True, answering=answering)
+        async with turn as underway:
+            underway.owner_is_known = True
+            loaded = await self._load(id, None, scope, alone=True)
+            if loaded is None and await self.read_record(id):  # It was saved with another scope.
+                raise ConversationConflict(id)
+            conversation = loaded or Conversation(conversation_id=id)
+            merge = partial(decisions.merged, given, conversation)
+            results = await in_thread(lambda: self._conversations.read(id, merge))
+            yield (
+                underway,
+                {
+                    "conversation": conversation,
+                    "deferred_tool_results": results,
+                    "capabilities": [*capabilities, LedgerCapability(self)],
+                },
+            )
+            if underway.result:
+                await self._save(underway.result, scope, in_turn=True)
+
+    async def _load(
+        self, id: str, limit: int | None, scope: str | None, *, alone: bool
+    ) -> Conversation | None:
+        def erased(view: View) -> frozenset[int]:
+            return frozenset(version for version, message in view.live.items() if message.erased)
+
+        def recovered(view: View) -> list[ModelMessage]:
+            with suppress(ConversationConflict):
+                save.require_revision(view, id, stored.revision if stored else None)
+                save.require_ours(view)
+                if scope in (None, view.session.user) or (stored and view.session.user is None):
+                    return view.recovered(alone=alone)
+            return []
+
+        gone = await in_thread(lambda: self._conversations.read(id, erased))
+        stored = await super().load(id, limit=limit, scope=scope)
+        LAST_LOADED.set(Loaded(id, scope, stored and stored.revision, gone or frozenset()))
+        if unsaved := await in_thread(lambda: self._conversations.read(id, recovered)):
+            stored = stored or Conversation(conversation_id=id)
+            stored.messages += unsaved
+            stored.deferred_tool_requests = decisions.left(stored.deferred_tool_requests, unsaved)
+        return stored
+
+    async def _save(
+        self, conversation: Conversation | AgentRunResult[Any], scope: str | None, *, in_turn: bool
+    ) -> list[ConversationEntry]:
+        unseen: list[str] = []
+        token = SAVING.set(Saving(in_turn, None if self._accepts_unrecorded else unseen))
+        try:
+            entries = await super().save(conversation, scope=scope)
+        finally:
+            SAVING.reset(token)
+        id = str(conversation.conversation_id)
+        if LAST_LOADED.get().id == id:
+            saved = (
+                conversation
+                if isinstance(conversation, Conversation)
+                else conversation.conversation
+            )
+            LAST_LOADED.set(LAST_LOADED.get()._replace(revision=saved.revision))
+        refuse_unrecorded(id, unseen, "Run the agent with store.run(agent, prompt, …).")
+        return entries
