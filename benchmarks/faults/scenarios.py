@@ -38,10 +38,11 @@ def kill(kind: type[Store], folder: Path) -> Outcome:
 
 def two_writers(kind: type[Store], folder: Path) -> Outcome:
     first, second = "The first reply", "The second reply"
+    refusals: list[bool] = []
 
     def write_first() -> None:
         with kind(folder) as store:
-            store.reply(lambda: first)
+            refusals.append(_refuses(lambda: store.reply(lambda: first)))
 
     def compose_second() -> str:
         # In the caller's thread, LangGraph would take the other writer for a subgraph.
@@ -54,7 +55,8 @@ def two_writers(kind: type[Store], folder: Path) -> Outcome:
         is_refused = _refuses(lambda: store.reply(compose_second))
     with kind(folder) as store:
         replies, past = store.read()[1:], store.past_views()
-    if replies == [first] and is_refused:
+    # A turn refuses the writer that starts later, and a version check the one that ends later.
+    if (replies, is_refused, refusals) in (([first], True, [False]), ([second], False, [True])):
         return Outcome("second refused", True)
     if replies == [first, second] and not is_refused:
         return Outcome("both appended", False)

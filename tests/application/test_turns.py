@@ -408,3 +408,27 @@ def test_a_call_that_needs_approval_waits_from_the_replys_own_commit(one, breaks
     asked = one.events(type="approval_requested")[0]
     assert not one.event("s", asked.version - 1).ends_commit
     assert asked.data.reason == ("" if breaks else "Money moves.")
+
+
+def test_a_turn_that_is_opening_is_held_by_any_open_call_but_those_it_answers(ledger):
+    session = ledger.create("s", history=[Message.user("Refund 17")])
+    session.append(Message.assistant(tool_calls=[ToolCall("c1", "refund", "{}")]))
+    session.request_approval("c1")
+    version = session.version
+    session.turn().check()
+    with pytest.raises(SessionHeld):
+        session.turn(opening=True).check()
+    with pytest.raises(SessionHeld), session.turn(opening=True):
+        pass
+    assert ledger.session("s").version == version
+    with session.turn(opening=True, answering=["c1"], unanswered="unknown") as turn:
+        assert (turn.replies, len(session.open_calls)) == ([], 1)
+
+
+def test_a_turn_knows_of_an_erasure_from_its_own_session_alone(ledger):
+    ledger.create("other")
+    with ledger.create("s").turn(Message.user("Hi")) as turn:
+        ledger.erase(session_id="other")
+        assert not turn.erased
+        ledger.erase(session_id="s", versions=[2])
+        assert turn.erased

@@ -6,25 +6,25 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, cast
 
-from agents import Agent, RunConfig, RunHooks, Runner, SQLiteSession, function_tool
+from agents import Agent, RunConfig, Runner, SQLiteSession, function_tool
 from agents.extensions.memory.encrypt_session import EncryptedSession
 from agents.extensions.memory.sqlalchemy_session import SQLAlchemySession
 from agents.items import TResponseOutputItem
 from agents.memory import OpenAIResponsesCompactionSession, Session, SessionABC
-from agents.testing import ScriptedModel, assistant_message, function_call
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from openai import AsyncOpenAI
 from sqlalchemy import event
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from turnledger import Ledger
-from turnledger.integrations.openai_agents import LedgerSession
+from turnledger.integrations.openai_agents import LedgerRunner, LedgerSession
 
 from ..store import REQUEST, SESSION, Fault, Store, Tool, is_from_user
 from .ledger import fill_views, open_calls, replays
 
 
 class AgentsStore(Store):
-    hooks: RunHooks[Any] | None = None
+    runner: Any = Runner
 
     @abstractmethod
     def connect(self) -> Session: ...
@@ -36,14 +36,16 @@ class AgentsStore(Store):
             self.session = EncryptedSession(SESSION, cast(SessionABC, self.session), "not a secret")
 
     def read(self) -> list[str]:
-        return [item["content"] for item in self._items()]
+        said = (item["content"] for item in self._items())
+        return [text if isinstance(text, str) else text[0]["text"] for text in said]
 
     def append(self, number: int, text: str) -> None:
         item: Any = {"role": "user" if is_from_user(number) else "assistant", "content": text}
         self.loop.run(self.session.add_items([item]))
 
     def reply(self, compose: Callable[[], str]) -> None:
-        self.append(len(self.read()), compose())
+        model = ScriptedModel([ModelStep.respond(lambda _: [assistant_message(compose())])])
+        self._start(Agent("Support", model=model), [])
 
     def run_agent(self, refund: Tool) -> None:
         self._run(REQUEST, function_call("refund", {}, call_id="c1"), refund)
@@ -72,11 +74,11 @@ class AgentsStore(Store):
 
     def _run(self, prompt: str, answer: TResponseOutputItem, refund: Tool) -> None:
         tool = function_tool(refund, name_override="refund")
-        agent = Agent("Support", model=ScriptedModel([[answer]]), tools=[tool])
+        self._start(Agent("Support", model=ScriptedModel([[answer]]), tools=[tool]), prompt)
+
+    def _start(self, agent: Agent[Any], prompt: str | list[Any]) -> None:
         untraced = RunConfig(tracing_disabled=True)
-        self.loop.run(
-            Runner.run(agent, prompt, session=self.session, hooks=self.hooks, run_config=untraced)
-        )
+        self.loop.run(self.runner.run(agent, prompt, session=self.session, run_config=untraced))
 
 
 class SQLiteSessionStore(AgentsStore):
@@ -106,13 +108,13 @@ class SQLAlchemySessionStore(AgentsStore):
 
 class LedgerSessionStore(AgentsStore):
     title = "Turnledger `LedgerSession`"
-    promises = frozenset(Fault) - {Fault.TWO_WRITERS, Fault.RETRY}
+    promises = frozenset(Fault) - {Fault.RETRY}
+    runner = LedgerRunner
 
     def connect(self) -> Session:
         self.ledger = self.cleanup.enter_context(Ledger(f"sqlite:///{self.path}"))
-        session = LedgerSession(SESSION, self.ledger)
-        self.hooks = session.hooks
-        return session
+        # With a short lease, the next run meets the hold and not the dead worker's turn.
+        return LedgerSession(SESSION, self.ledger, lease=1, wait=3)
 
     def recorded_calls(self) -> list[str]:
         return open_calls(self.ledger)

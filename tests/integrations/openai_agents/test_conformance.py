@@ -1,10 +1,14 @@
 import asyncio
 import json
+from contextlib import suppress
 
+import pytest
 from agents import Agent, Runner, RunState, Usage, function_tool
 from agents.extensions.memory.encrypt_session import EncryptedSession
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
+from turnledger import LedgerError
+from turnledger.integrations._run import Run
 from turnledger.integrations.openai_agents import LedgerRunner, LedgerSession
 from turnledger.testing import AdapterConformance
 
@@ -77,3 +81,68 @@ class TestStreamedRunner(TestRunner):
             async for _ in result.stream_events():
                 pass
         return result
+
+
+def _lets_every_tool_run(run, id, record=None):
+    with suppress(LedgerError):
+        BEFORE_TOOL(run, id, record)
+
+
+BEFORE_TOOL = Run.before_tool
+BREAKS = {
+    "records no start": (
+        {"_run.Run.before_tool": lambda *_: None},
+        lambda kit, stage: kit.test_a_tool_is_on_disk_as_started_before_it_runs(stage),
+    ),
+    "goes past a hold": (
+        {"openai_agents.runner.pending_calls": lambda session: ["c1"]},
+        lambda kit, stage: kit.test_a_held_session_stops_a_run_before_any_model_or_tool(
+            stage, "new input"
+        ),
+    ),
+    "ignores a denial": (
+        {
+            "openai_agents.runner._apply_decisions": lambda *_: None,
+            "_run.Run.before_tool": _lets_every_tool_run,
+        },
+        lambda kit, stage: kit.test_a_denied_call_is_not_run(stage, "approves"),
+    ),
+    "takes no turn": (
+        {"_run.Run.__aenter__": lambda run: asyncio.to_thread(run.unclaimed)},
+        lambda kit, stage: kit.test_of_two_runs_that_overlap_one_is_refused(stage, "in_tool"),
+    ),
+    "ignores an erasure": (
+        {"_run.Run.require_unerased": lambda run: None},
+        lambda kit, stage: kit.test_a_message_that_is_erased_during_a_run_stays_erased(
+            stage, "in_tool"
+        ),
+    ),
+    "names no owner": (
+        {"_shared.Link.lend": lambda link, user: link.ledger.session(link.id, create=True)},
+        lambda kit, stage: kit.test_erasing_the_user_reaches_a_first_run_that_failed(stage),
+    ),
+    "only retracts": (
+        {"_shared.Batch.clear": lambda b, reason: b.retract([m.version for m in b.context()])},
+        lambda kit, stage: kit.test_a_cleared_chat_reaches_nothing_later(stage),
+    ),
+    "keeps a plain copy": (
+        {"openai_agents.recorder.withheld": lambda request: request},
+        lambda kit, stage: kit.test_what_the_host_encrypts_has_no_plain_copy(stage),
+    ),
+    "passes for protected": (
+        {"openai_agents.recorder.refuse_unrecorded": lambda *_: None},
+        lambda kit, stage: kit.test_a_bare_store_does_not_pass_for_protected(stage),
+    ),
+}
+
+
+class TestTheCasesCatchAnAdapterThat:
+    stage = AdapterConformance.stage
+
+    @pytest.mark.parametrize("fault", BREAKS)
+    def test_is_broken(self, stage, monkeypatch, fault):
+        patches, case = BREAKS[fault]
+        for name, broken in patches.items():
+            monkeypatch.setattr(f"turnledger.integrations.{name}", broken)
+        with pytest.raises((AssertionError, pytest.fail.Exception)):
+            case(TestRunner(), stage)

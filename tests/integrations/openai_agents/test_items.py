@@ -53,7 +53,7 @@ async def test_any_operations_give_the_answers_of_the_sdks_own_session(database_
             name, arguments = chance.choices(
                 [
                     ("add_items", [chance.choices(ITEMS, k=chance.randint(0, 5))]),
-                    ("get_items", [chance.choice([None, None, 0, 1, 3, 2147483647])]),
+                    ("get_items", [chance.choice([None, -1, 0, 1, 3, 2147483647])]),
                     ("pop_item", []),
                     ("clear_session", []),
                 ],
@@ -80,7 +80,7 @@ async def test_reading_creates_nothing_and_limits_follow_the_protocol():
     await session.add_items([said("a"), said("b")])
     (await session.get_items())[0]["content"] = "changed by the caller"
     assert await session.get_items() == [said("b")]
-    assert await session.get_items(-1) == []
+    assert await session.get_items(-1) == [said("a"), said("b")]
 
 
 @awaiting

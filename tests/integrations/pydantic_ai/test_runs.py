@@ -1,9 +1,11 @@
 import asyncio
+from functools import partial
 
 import pytest
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
+    CallDeferred,
     DeferredToolRequests,
     ModelHTTPError,
     ModelRetry,
@@ -17,7 +19,16 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as MadeUpModel
 
 from support.adapters import awaiting, bytes_on_disk, die, in_another_process, times_stored
-from turnledger import InvalidMessage, Ledger, Message, SessionErased, SessionHeld
+from turnledger import (
+    CallUnrecorded,
+    Erased,
+    InvalidArgument,
+    InvalidMessage,
+    Ledger,
+    Message,
+    SessionErased,
+    SessionHeld,
+)
 from turnledger.integrations.pydantic_ai import LedgerCapability, LedgerConversationStore
 
 
@@ -141,6 +152,17 @@ def test_a_run_is_refused_on_a_hold_and_a_late_result_reaches_the_model(url):
         ledger.session("s").resolve("c1", result="refunded")
         asyncio.run(support.turn("And now?"))
         assert "refunded" in support.sent[1][-2].content
+
+
+@awaiting
+async def test_deleting_a_conversation_stops_its_run():
+    async def lookup(order: int):
+        await support.store.delete("s")
+
+    support = Support(ledger := Ledger("memory://"), [call("lookup")], "Late.", tools=[lookup])
+    with pytest.raises(SessionErased):
+        await support.turn("Where is it?")
+    assert not ledger.exists("s")
 
 
 def test_deleting_a_conversation_that_was_never_saved_erases_its_run(url):
@@ -361,3 +383,109 @@ async def test_a_run_stops_when_its_id_has_gone_to_another_user():
     with pytest.raises(SessionErased):
         await support.turn("Where is it?")
     assert ledger.session("s").version == 1
+
+
+def in_turn(support, prompt, **options):
+    return support.store.run(support.agent, prompt, conversation_id="s", scope="alice", **options)
+
+
+@awaiting
+async def test_a_tool_that_ran_in_a_failed_run_is_shown_to_the_next_and_recorded_once():
+    support = Support(ledger := Ledger("memory://"), [call("lookup")], OSError(), "Late.")
+    with pytest.raises(OSError):
+        await in_turn(support, "Where is it?")
+    result = await in_turn(support, "Well?")
+    assert "order-17-is-late" in repr(support.sent[2]) and len(ledger.calls("s")) == 3
+    assert (await support.store.load("s")).messages == result.all_messages()
+    assert times_stored(ledger, "order-17-is-late") == 1
+
+
+@awaiting
+async def test_a_streamed_turn_is_saved_as_its_block_ends():
+    store = LedgerConversationStore(ledger := Ledger("memory://"))
+    agent = Agent(MadeUpModel(), tools=[lookup])
+    async with store.turn("s", scope="alice") as turn, agent.run_stream("Hi", **turn) as stream:
+        await stream.get_output()
+        assert ledger.session("s").status == "running"
+    assert (await store.load("s")).messages == stream.all_messages()
+    assert (ledger.info("s").status, ledger.info("s").messages) == ("active", 4)
+    with pytest.raises(InvalidArgument, match="Pass them on"):
+        async with store.turn("s", scope="alice"):
+            await agent.run("Hi")
+
+
+@pytest.mark.parametrize("one_step", [True, False])
+@awaiting
+async def test_a_call_left_to_the_host_holds_nothing_for_the_run_that_answers_it(one_step):
+    def refund(order: int):
+        raise CallDeferred
+
+    support = Support(ledger := Ledger("memory://"), [call("refund")], "Done.", tools=[refund])
+    turn = partial(in_turn, support) if one_step else support.turn
+    results = (await turn("Refund 17")).output.build_results(calls={"c1": "Paid outside."})
+    with pytest.raises(SessionHeld):
+        await in_turn(support, "Well?")
+    await turn(None, deferred_tool_results=results)
+    assert [m.text for m in ledger.resume("s").context()][2:] == ["Paid outside.", "Done."]
+
+
+@awaiting
+async def test_a_denial_made_after_the_load_stands_over_the_hosts_approval():
+    def refund(ctx: RunContext, order: int):
+        raise AssertionError if ctx.tool_call_approved else ApprovalRequired
+
+    support = Support(ledger := Ledger("memory://"), [call("refund")], "No.", tools=[refund])
+    results = (await support.turn("Refund 17")).output.build_results(approve_all=True)
+    loaded = await support.store.load("s", scope="alice")
+    ledger.session("s").decide("c1", approved=False, reason="fraud")
+    result = await support.agent.run(conversation=loaded, deferred_tool_results=results)
+    await support.store.save(result)
+    assert "fraud" in support.sent[1][-1].content
+    assert [m.result.outcome for m in ledger.resume("s").context() if m.result] == ["denied"]
+
+
+@pytest.mark.parametrize("meanwhile", ["a turn", "an erasure", "a whole erasure"])
+@awaiting
+async def test_a_conversation_that_changed_after_its_load_is_refused_before_the_model(meanwhile):
+    await (support := Support(ledger := Ledger("memory://"), "Noted.", "Hi.")).turn("4111-1111")
+    loaded = await support.store.load("s", scope="alice")
+    if meanwhile == "a turn":
+        await asyncio.create_task(Support(ledger, "Hello.").turn("Another"))
+    else:
+        card = {"versions": [ledger.session("s").context()[0].version]}
+        ledger.erase(session_id="s", **(card if meanwhile == "an erasure" else {}))
+    with pytest.raises(Erased if meanwhile == "an erasure" else ConversationConflict):
+        await support.agent.run("Well?", conversation=loaded)
+    assert (len(support.sent), times_stored(ledger, "4111-1111")) == (1, meanwhile == "a turn")
+
+
+@awaiting
+async def test_a_save_does_not_store_again_what_was_erased_after_its_run():
+    support = Support(ledger := Ledger("memory://"), "Noted.")
+    await support.store.load("s", scope="alice")
+    result = await support.agent.run("4111-1111", conversation=Conversation(conversation_id="s"))
+    ledger.erase(session_id="s", versions=[ledger.session("s").context()[0].version])
+    with pytest.raises(Erased):
+        await support.store.save(result)
+    assert not times_stored(ledger, "4111-1111")
+
+
+@pytest.mark.parametrize("one_step", [True, False])
+@awaiting
+async def test_a_call_with_an_empty_id_is_answered(one_step):
+    support = Support(ledger := Ledger("memory://"), [call("lookup", id="")], "Late.")
+    await (in_turn(support, "Hi") if one_step else support.turn("Hi", scope=None))
+    assert (ledger.info("s").status, ledger.session("s").unknown_calls) == ("active", [])
+
+
+@awaiting
+async def test_a_bare_store_is_silent_about_output_tools_and_what_the_host_accepts():
+    ledger = Ledger("memory://")
+    answering, calling = Agent(MadeUpModel(), output_type=int), Agent(MadeUpModel(), tools=[lookup])
+    await LedgerConversationStore(ledger).save(await answering.run("Hi"))
+    await LedgerConversationStore(ledger, accept_unrecorded_calls=True).save(
+        await calling.run("Hi")
+    )
+    with pytest.raises(CallUnrecorded, match=r"store\.run"):
+        await LedgerConversationStore(ledger).save(await calling.run("Hi"))
+    assert len(ledger.sessions()) == 3

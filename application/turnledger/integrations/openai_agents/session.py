@@ -77,7 +77,9 @@ class LedgerSession(SessionABC):
                 raise InvalidArgument(f"{name} must be a whole number from 0 up, not {count!r}.")
         self.session_id = session_id
         self.session_settings: SessionSettings | None = (
-            None if session_settings is None else coerce_session_settings(session_settings)
+            SessionSettings()
+            if session_settings is None
+            else coerce_session_settings(session_settings)
         )
         self._link, self._items = Link(ledger, session_id), live_context.Items()
         self._user = None if user is None else checked_id(user, "user")
@@ -98,11 +100,12 @@ class LedgerSession(SessionABC):
     async def get_items(
         self, limit: int | None = None, *, wrapper: RunContextWrapper[Any] | None = None
     ) -> list[TResponseInputItem]:
-        """The newest `limit` items, oldest first."""
+        """The newest `limit` items, oldest first. Below 0 it gives all, as `SQLiteSession` does."""
         window = self._take_history_window()
         if (wrapper is not None or window) and limit is None:  # A turn may have ended on a tool.
             await self._compact_if_large()
         limit = resolve_session_limit(limit, self.session_settings)
+        limit = None if limit is not None and limit < 0 else limit
         if window:  # Through this the runner learns of a cut, and drops results that it stranded.
             window.limit = limit
 

@@ -148,7 +148,8 @@ def delete(links: Links, id: str, check: Callable[[View], None]) -> None:
 def _begin(links: Links, id: str, check: Callable[[View], None]) -> _Doomed:
     def begin(view: View, batch: Batch) -> None:
         check(view)
-        batch.retract(list(view.live), reason=deletion_of(id))
+        if view.session.status != "running":  # The erasure goes ahead, and stops that run.
+            batch.retract(list(view.live), reason=deletion_of(id))
         batch.record(*([] if view.tree.is_deleted else [DeletionBegun()]))
 
     with (link := links.to(id)).current() as session:

@@ -1,0 +1,357 @@
+"""What the SDK adds to the cases that every adapter passes."""
+
+import asyncio
+import json
+import pickle
+from types import SimpleNamespace
+
+import pytest
+from agents import (
+    Agent,
+    GuardrailFunctionOutput,
+    RunHooks,
+    Runner,
+    RunState,
+    ShellTool,
+    SQLiteSession,
+    UserError,
+    function_tool,
+    handoff,
+    output_guardrail,
+)
+from agents.extensions.handoff_filters import remove_all_tools
+from agents.extensions.memory.encrypt_session import EncryptedSession
+from agents.memory import OpenAIResponsesCompactionSession
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+from openai.types.responses import ResponseFunctionShellToolCall, ResponseInputItem
+from pydantic import TypeAdapter
+
+from support.adapters import awaiting, times_stored
+from turnledger import (
+    CallConflict,
+    CallUnrecorded,
+    InvalidArgument,
+    Ledger,
+    SessionBusy,
+    SessionErased,
+    SessionHeld,
+)
+from turnledger.integrations.openai_agents import LedgerRunner, LedgerSession
+
+
+def call(name, id="c1"):
+    return function_call(name, {"order": 4111}, call_id=id)
+
+
+def say(text):
+    return [assistant_message(text, item_id=f"m-{text}")]
+
+
+def agent(*steps, **options):
+    return Agent("support", model=ScriptedModel(steps), **options)
+
+
+def tool(name, ran, then=lambda: None, **options):
+    def work(order: int) -> str:
+        ran.append(name)
+        then()
+        return f"{name}-done"
+
+    return function_tool(work, name_override=name, **options)
+
+
+def crash():
+    raise OSError
+
+
+def with_hooks(agent, input, *, session):
+    return Runner.run(agent, input, session=session, hooks=session.hooks)
+
+
+def plain(session):
+    return session
+
+
+def encrypted(session):
+    return EncryptedSession("s", session, "a key")
+
+
+def compacting(session, **options):
+    async def compact(**request):
+        return SimpleNamespace(output=[{"role": "assistant", "content": "They talked."}])
+
+    client = SimpleNamespace(responses=SimpleNamespace(compact=compact))
+    return OpenAIResponsesCompactionSession("s", session, client=client, **options)
+
+
+async def approving(support, paused):
+    state = await RunState.from_string(support, paused.to_state().to_string())
+    for item in state.get_interruptions():
+        state.approve(item)
+    return state
+
+
+@pytest.fixture
+def ledger():
+    return Ledger("memory://")
+
+
+@pytest.mark.parametrize("wrap", [plain, encrypted, compacting])
+@pytest.mark.parametrize("hooked", [False, True])
+@awaiting
+async def test_under_each_wrapper_a_turn_is_whole_and_a_hold_stops_the_next(ledger, wrap, hooked):
+    async def run(*steps):
+        inner = LedgerSession("s", ledger)
+        runner, hooks = (Runner, inner.hooks) if hooked else (LedgerRunner, None)
+        await runner.run(agent(*steps, tools=tools), "Go", session=wrap(inner), hooks=hooks)
+
+    ran = []
+    tools = [tool("lookup", ran), tool("refund", ran, crash, failure_error_function=None)]
+    await run([call("lookup")], [call("lookup", "c2")], say("Late."))
+    assert len(await wrap(LedgerSession("s", ledger)).get_items()) == 6
+    assert len(ledger.resume("s").context()) == 6 and not ledger.resume("s").unknown_calls
+    with pytest.raises(UserError):
+        await run([call("refund", "c3")])
+    with pytest.raises(SessionHeld):
+        await run([call("refund", "c4")])
+    assert ran == ["lookup", "lookup", "refund"]
+    assert bool(times_stored(ledger, '"order":4111')) == (wrap is not encrypted)
+
+
+@awaiting
+async def test_an_encrypted_session_is_told_a_resolution_and_keeps_a_denial(ledger):
+    session, ran = encrypted(LedgerSession("s", ledger)), []
+    refund = tool("refund", ran, crash, failure_error_function=None)
+    with pytest.raises(UserError):
+        await LedgerRunner.run(agent([call("refund")], tools=[refund]), "Go", session=session)
+    ledger.session("s").resolve("c1", result="The bank paid.")
+
+    support = agent(
+        [call("wire", "c2")], say("No."), tools=[tool("wire", ran, needs_approval=True)]
+    )
+    paused = await LedgerRunner.run(support, "Well?", session=session)
+    assert "The bank paid." in repr(support.model.calls[0].input)
+    ledger.session("s").decide("c2", approved=False, reason="fraud")
+    await LedgerRunner.run(support, await approving(support, paused), session=session)
+
+    assert ran == ["refund"] and "fraud" in repr(support.model.calls[1].input)
+    assert len(await session.get_items()) == len(ledger.resume("s").context()) == 7
+    assert not times_stored(ledger, '"order":4111')
+
+
+@awaiting
+async def test_with_hooks_alone_a_run_that_is_overtaken_stores_no_answer(ledger):
+    async def overtaken(_):
+        await with_hooks(agent(say("Answer to B")), "B", session=LedgerSession("s", ledger))
+        return say("Answer to A")
+
+    with pytest.raises(SessionBusy):
+        await with_hooks(
+            agent(ModelStep.respond(overtaken)), "A", session=LedgerSession("s", ledger)
+        )
+    assert [m.text for m in ledger.resume("s").context()] == ["A", "B", "Answer to B"]
+
+
+@awaiting
+async def test_with_hooks_alone_a_denied_call_stops_the_run_and_a_waiting_one_holds_it(ledger):
+    session, ran = LedgerSession("s", ledger), []
+    support = agent([call("refund")], tools=[tool("refund", ran, needs_approval=True)])
+    paused = await with_hooks(support, "Go", session=session)
+    with pytest.raises(SessionHeld):
+        await with_hooks(support, "Hello?", session=session)
+    ledger.session("s").decide("c1", approved=False)
+    with pytest.raises(CallConflict, match="denied") as refusal:
+        await with_hooks(support, await approving(support, paused), session=session)
+    assert ran == [] and type(pickle.loads(pickle.dumps(refusal.value))) is CallConflict
+
+
+@awaiting
+async def test_with_hooks_alone_an_erased_session_is_not_made_again(ledger):
+    forget = tool("forget", [], lambda: ledger.erase(session_id="s"))
+    support = agent([call("forget")], say("Done."), tools=[forget])
+    with pytest.raises(SessionErased):
+        await with_hooks(support, "Forget me", session=LedgerSession("s", ledger))
+    assert not ledger.exists("s")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@awaiting
+async def test_a_paused_state_does_not_bring_erased_text_back(ledger, whole):
+    session, ran = LedgerSession("s", ledger), []
+    support = agent(
+        [call("refund")], say("Done."), tools=[tool("refund", ran, needs_approval=True)]
+    )
+    state = await approving(support, await LedgerRunner.run(support, "card-1234", session=session))
+    card = {"versions": [ledger.session("s").context()[0].version]}
+    ledger.erase(session_id="s", **({} if whole else card))
+    await asyncio.gather(LedgerRunner.run(support, state, session=session), return_exceptions=True)
+    assert (len(ran), times_stored(ledger, "card-1234")) == (not whole, 0)
+
+
+@pytest.mark.parametrize("approved", [True, False])
+@awaiting
+async def test_a_pause_that_the_sdk_withholds_waits_and_takes_the_ledgers_decision(
+    ledger, approved
+):
+    @output_guardrail
+    def passes(context, agent, output):
+        return GuardrailFunctionOutput(None, tripwire_triggered=False)
+
+    session, ran = LedgerSession("s", ledger), []
+    tools = [tool("lookup", ran), tool("refund", ran, needs_approval=True)]
+    steps = [call("lookup", "c0"), call("refund")], say("Done.")
+    guarded = {"output_guardrails": [passes], "tool_use_behavior": {"stop_at_tool_names": ["x"]}}
+    support = agent(*steps, tools=tools, **guarded)
+    paused = await LedgerRunner.run(support, "Go", session=session)
+    assert ledger.info("s").status == "waiting"
+    ledger.session("s").decide("c1", approved=approved)
+    await LedgerRunner.run(support, paused.to_state(), session=session)
+
+    assert ran == ["lookup", "refund"][: 1 + approved] and len(await session.get_items()) == 6
+    assert (ledger.info("s").status, ledger.info("s").tool_calls) == ("active", 2)
+
+
+@pytest.mark.parametrize("approved", [True, False])
+@awaiting
+async def test_a_decision_on_an_agent_run_as_a_tool_reaches_its_own_call(ledger, approved):
+    session, states = LedgerSession("s", ledger), []
+    note = lambda: states.extend(call.state for call in ledger.session("s").open_calls)  # noqa: E731
+    refund = tool("refund", [], note, needs_approval=True)
+    inner = agent([call("refund", "c2")], say("Over."), tools=[refund]).as_tool("billing", "Pays.")
+    outer = agent(
+        [function_call("billing", {"input": "x"}, call_id="c1")], say("Done."), tools=[inner]
+    )
+    paused = await LedgerRunner.run(outer, "Help", session=session)
+    ledger.session("s").decide("c1", approved=approved)
+    await LedgerRunner.run(outer, paused.to_state(), session=session)
+    assert states == ["started"] * approved
+    assert (ledger.info("s").status, ledger.info("s").messages) == ("active", 4)
+
+
+@awaiting
+async def test_calls_that_a_handoff_filters_out_hold_nothing(ledger):
+    billing = Agent("billing", model=ScriptedModel([say("Billing.")]))
+    step = [call("lookup"), function_call("transfer_to_billing", {}, call_id="h1")]
+    handoffs = [handoff(billing, input_filter=remove_all_tools)]
+    support = agent(step, tools=[tool("lookup", [])], handoffs=handoffs)
+    await LedgerRunner.run(support, "Help", session=LedgerSession("s", ledger))
+    assert (ledger.info("s").status, ledger.session("s").unknown_calls) == ("active", [])
+
+
+@awaiting
+async def test_each_call_of_a_built_in_tool_starts_before_it_runs(ledger):
+    def execute(request):
+        seen.append([call.state for call in ledger.session("s").open_calls])
+        return "done"
+
+    made = {"type": "shell_call", "status": "completed", "action": {"commands": ["ls"]}}
+    calls = [ResponseFunctionShellToolCall(id=id, call_id=id, **made) for id in "ab"]
+    seen, support = [], agent(calls, say("Done."), tools=[ShellTool(executor=execute)])
+    await LedgerRunner.run(support, "Go", session=LedgerSession("s", ledger))
+    assert seen == [["started", "requested"], ["started", "started"]]
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        {"type": "function_call", "name": "refund", "arguments": "{}"},
+        {"type": "custom_tool_call", "name": "sql", "input": "DELETE"},
+        {"type": "shell_call", "action": {"commands": ["./refund"]}},
+        {"type": "apply_patch_call", "operation": {"type": "delete_file", "path": "a"}},
+        {"type": "computer_call", "action": {"type": "wait"}},
+    ],
+    ids=lambda made: made["type"],
+)
+@awaiting
+async def test_a_resolution_is_an_item_of_its_calls_own_family(ledger, made):
+    await (session := LedgerSession("s", ledger)).add_items([made | {"call_id": "c1"}])
+    ledger.session("s").resolve("c1", result="It was paid.")
+    _, *answer = await session.get_items()
+    assert answer[0]["type"] == f"{made['type']}_output" and "It was paid." in json.dumps(answer)
+    assert TypeAdapter(ResponseInputItem).validate_python(answer[0]).type == answer[0]["type"]
+
+
+@awaiting
+async def test_input_that_answers_an_open_call_is_not_held_by_it(ledger):
+    session = LedgerSession("s", ledger)
+    await session.add_items([call("refund").model_dump(exclude_unset=True)])
+    output = {"type": "function_call_output", "call_id": "c1", "output": "Paid."}
+    await LedgerRunner.run(agent(say("Done.")), [output], session=session)
+    assert [m.text for m in ledger.resume("s").context()][1:] == ["Paid.", "Done."]
+
+
+@awaiting
+async def test_a_bare_session_refuses_a_tool_but_not_a_handoff_or_a_given_history(ledger):
+    billing = Agent("billing", model=ScriptedModel([say("Billing.")]))
+    support = agent([function_call("transfer_to_billing", {}, call_id="h1")], handoffs=[billing])
+    output = {"type": "function_call_output", "call_id": "c1", "output": "Paid."}
+    history = [call("refund").model_dump(exclude_unset=True), output]
+    await Runner.run(support, history, session=(session := LedgerSession("s", ledger)))
+    with pytest.raises(CallUnrecorded, match=r"LedgerRunner\.run"):
+        await Runner.run(agent([call("f", "c2")], tools=[tool("f", [])]), "Go", session=session)
+
+
+@awaiting
+async def test_under_the_sdks_compaction_a_limit_strands_no_result(ledger):
+    sent, settings = [], {"session_settings": {"limit": 2}}
+    for store in (theirs := SQLiteSession("s", **settings), LedgerSession("s", ledger, **settings)):
+        output = {"type": "function_call_output", "call_id": "c1", "output": "Paid."}
+        made = call("refund").model_dump(exclude_unset=True)
+        await store.add_items([made, output, {"role": "assistant", "content": "Paid."}])
+        await Runner.run(support := agent(say("Ok.")), "Thanks", session=compacting(store))
+        sent.append(support.model.calls[0].input)
+    theirs.close()
+    assert sent[0] == sent[1] and len(sent[1]) == 2
+
+
+@pytest.mark.parametrize("in_a_run", [True, False])
+@awaiting
+async def test_the_sdks_compaction_is_one_commit_and_clears_nothing(ledger, in_a_run):
+    due = {"should_trigger_compaction": lambda _: in_a_run, "compaction_mode": "input"}
+    session = compacting(LedgerSession("s", ledger), **due)
+    await LedgerRunner.run(agent(ModelStep(say("Ok."), response_id="r1")), "pool", session=session)
+    if not in_a_run:
+        await session.run_compaction({"force": True})
+    assert [m.text for m in ledger.resume("s").context()] == ["They talked."]
+    assert ledger.search("pool") and not ledger.events(type="retracted")[0].ends_commit
+
+
+def test_a_synchronous_run_tells_the_hosts_hooks_and_compacts_within_its_turn(ledger):
+    class Own(RunHooks):
+        async def on_tool_start(self, context, agent, tool):
+            ran.append("start")
+            await session.hooks.on_tool_start(context, agent, tool)
+
+        async def on_tool_end(self, context, agent, tool, result):
+            ran.append("end")
+
+    def run():
+        for n in range(2):
+            support = agent([call("lookup", f"c{n}")], say(f"{n}"), tools=[tool("lookup", ran)])
+            LedgerRunner.run_sync(support, "Go", session=session, hooks=Own())
+        asyncio.get_event_loop().close()
+
+    ran, session = [], LedgerSession("s", ledger, compact_above=0, keep_turns=1)
+    asyncio.run(asyncio.to_thread(run))
+    assert ran == ["start", "lookup", "end"] * 2 and len(ledger.events(type="call_started")) == 2
+    assert ledger.info("s").compactions == 1
+
+
+@awaiting
+async def test_leaving_a_stream_early_ends_its_turn(ledger):
+    async def never(_):
+        called.set()
+        await asyncio.Event().wait()
+
+    support, called = agent(ModelStep.respond(never)), asyncio.Event()
+    async with LedgerRunner.run_streamed(support, "Go", session=LedgerSession("s", ledger)):
+        await called.wait()
+        assert ledger.session("s").status == "running"
+    assert (ledger.session("s").status, ledger.call("s", 1).outcome) == ("interrupted", "abandoned")
+
+
+@awaiting
+async def test_another_kind_of_session_is_refused():
+    with pytest.raises(InvalidArgument, match="LedgerSession"):
+        await LedgerRunner.run(agent(), "Go", session=(theirs := SQLiteSession("s")))
+    theirs.close()
