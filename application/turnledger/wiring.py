@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
 
+from turnledger.core.cache import Cache
 from turnledger.core.features import Feature, Features
 from turnledger.core.scope import Log
 from turnledger.features.importer.feature import Importing
@@ -11,6 +12,7 @@ from turnledger.features.model_calls.feature import ModelCalls
 from turnledger.features.work.feature import SharedWork
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
+from turnledger_domain.memory.events import HANDOFF_FROM
 from turnledger_domain.model_calls.events import UsageReported
 from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_list
@@ -61,6 +63,8 @@ def wire(
     mapper = RecordMapper(registry)
     feed, made, making = LogFeed(store, mapper), list[Runner](), ForkSafeLock()
 
+    cache = Cache(feed)
+
     def runner() -> Runner:
         """Declaring the views' tables would be most of the cost of opening a ledger."""
         with making:
@@ -71,6 +75,7 @@ def wire(
             return made[0]
 
     def close() -> None:
+        cache.clear()
         database.close()
         store.close()
 
@@ -83,7 +88,7 @@ def wire(
         raise
     reader, writer = Reader(store, mapper), Writer(store, mapper)
     return (
-        Log(store, registry, reader, writer, feed, clock or _now, runner),
+        Log(store, registry, reader, writer, feed, cache, clock or _now, runner, HANDOFF_FROM),
         Features([*built_in, *theirs], UsageReported),
         close,
     )

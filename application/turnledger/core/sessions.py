@@ -6,34 +6,36 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TypeVar
 
+from turnledger.core import owners
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
 from turnledger_domain.errors import (
     Erased,
     InvalidArgument,
+    LogRewound,
     SessionErased,
     SessionExists,
     SessionNotFound,
     SessionQuarantined,
 )
 from turnledger_domain.events import Source
-from turnledger_domain.folds import Aggregate
+from turnledger_domain.folds import Aggregate, Owned
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session, not_theirs
 from turnledger_domain.session.editing import Edited
 from turnledger_domain.session.events import message_of
-from turnledger_domain.streams import StreamId, require_version
+from turnledger_domain.streams import SESSION, StreamId, require_version
 from turnledger_domain.values import (
     Labels,
     checked_count,
+    checked_id,
     checked_labels,
     checked_list,
     checked_text,
     checked_time,
 )
 from turnledger_infrastructure.record.ownership import named_since, owner_of
-from turnledger_infrastructure.stores.base import LAST
 
 A = TypeVar("A", bound=Aggregate)
 
@@ -102,47 +104,86 @@ def create(
     messages = [admit(message) for message in checked_list(history)]
     if not stream.start(stream.state.create(*details, messages)):
         raise _exists(stream.id)
+    stream.uses_cache = True
     return stream
 
 
 def load(scope: Scope, id: str) -> Stream[Session]:
+    return _cached(scope, id, None) or _load_afresh(scope, id)
+
+
+def _load_afresh(scope: Scope, id: str) -> Stream[Session]:
     try:
-        return load_at(scope, id, None)
+        stream = load_at(scope, id, None)
     except SessionQuarantined as error:
         scope.report(scope.stream(id), error)
         raise
-
-
-def load_for(scope: Scope, id: str, user: str | None) -> Stream[Session]:
-    """Naming a user refuses another's session, and claims one that has none."""
-    if user is None:
-        return load(scope, id)
-    # Another's is refused even if it is damaged, so this comes before the load.
-    if not (scope.user_filter(user)[1] and _is_open_to(scope, scope.locate(id), user)):
-        raise not_theirs(id)
-    stream = load(scope, id)
-    if stream.state.user != user:
-        stream.commit(lambda session: session.claim(user))
-        stream.refresh()
+    stream.keep()
     return stream
+
+
+def _cached(scope: Scope, id: str, user: str | None) -> Stream[Session] | None:
+    """None if anything is in doubt. A fresh load then gives the answer, or the error."""
+    cache = scope.log.cache
+    kept = cache.get(StreamId(scope.tenant, SESSION, checked_id(id, "session id")))
+    if kept is None or {scope.user, user} - {None, kept.value.state.user}:
+        return None
+    stream: Stream[Session] = kept.value.twin(scope)
+    stream.erasures = kept.erasures
+    try:
+        stream.refresh()
+    except SessionErased:
+        return None
+    except (SessionQuarantined, LogRewound):
+        cache.clear()
+        return None
+    if {scope.user, user} - {None, stream.state.user}:
+        return None
+    if (stream.head, stream.erasures) != (kept.head, kept.erasures):
+        stream.keep()
+    return stream
+
+
+def load_for(scope: Scope, id: str, user: str | None, *, confirm: bool = False) -> Stream[Session]:
+    """Naming a user refuses another's session, and claims one that has none.
+
+    `confirm` is for a caller that would have made the session, and so may be a retry.
+    """
+    if user is None:
+        stream = load(scope, id)
+        return _confirmed(stream) if confirm else stream
+    is_allowed, found = scope.user_filter(user)[1], _cached(scope, id, user)
+    # Another's is refused even if it is damaged, so this comes before the load.
+    if not (found or (is_allowed and _is_open_to(scope, scope.locate(id), user))):
+        raise not_theirs(id)
+    stream = found or load(scope, id)
+    if stream.state.user != user:
+        owners.claim(stream, user)
+        stream.refresh()
+        return stream
+    if scope.user is None and stream.recent and isinstance(stream.recent[-1].data, Owned):
+        owners.finish_claim(stream, user)  # It may have been cut short.
+    return _confirmed(stream) if confirm or stream.state.was_claimed else stream
 
 
 def load_or_create(scope: Scope, id: str, user: str | None) -> Stream[Session]:
     with suppress(SessionNotFound):
-        return load_for(scope, id, user)
+        return load_for(scope, id, user, confirm=True)
     with suppress(SessionExists):
         return create(scope, id, user, None, None)
-    return load_for(scope, id, user)
+    return load_for(scope, id, user, confirm=True)
 
 
 def _is_open_to(scope: Scope, stream: StreamId, user: str) -> bool:
-    store = scope.log.store
-    owner, sound = owner_of(store, stream)
-    if owner is not None or not sound:
-        return owner == user
-    # A fork that was made before its parent was claimed still holds that user's history.
-    ancestors = scope.log.reader.lineage(stream, LAST)[1:]
-    return all(owner_of(store, each.stream)[0] in (None, user) for each in ancestors)
+    owner, sound = owner_of(scope.log.store, stream)
+    return owner == user or (owner is None and sound)
+
+
+def _confirmed(stream: Stream[Session]) -> Stream[Session]:
+    """Work that is found done may be on a primary alone."""
+    assert stream.head is not None
+    stream.scope.log.store.confirm((stream.id.name, stream.head))
+    return stream
 
 
 def resume(scope: Scope, id: str, unanswered: str) -> Stream[Session]:
