@@ -174,18 +174,19 @@ async def test_with_hooks_alone_an_erased_session_is_not_made_again(ledger):
     assert not ledger.exists("s")
 
 
-@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize(("whole", "approved"), [(True, True), (False, True), (False, False)])
 @awaiting
-async def test_a_paused_state_does_not_bring_erased_text_back(ledger, whole):
+async def test_a_paused_state_does_not_bring_erased_text_back(ledger, whole, approved):
     session, ran = LedgerSession("s", ledger), []
     support = agent(
         [call("refund")], say("Done."), tools=[tool("refund", ran, needs_approval=True)]
     )
     state = await approving(support, await LedgerRunner.run(support, "card-1234", session=session))
+    ledger.session("s").decide("c1", approved=approved)
     card = {"versions": [ledger.session("s").context()[0].version]}
     ledger.erase(session_id="s", **({} if whole else card))
     await asyncio.gather(LedgerRunner.run(support, state, session=session), return_exceptions=True)
-    assert (len(ran), times_stored(ledger, "card-1234")) == (not whole, 0)
+    assert (len(ran), times_stored(ledger, "card-1234")) == (approved and not whole, 0)
 
 
 @pytest.mark.parametrize("approved", [True, False])

@@ -48,7 +48,8 @@ class Recorder:
         self.run, self._is_watched = run, accepts_unrecorded
         live = run.session.context()
         self.sealed = sealed or any(is_sealed(original_of(m)) for m in _last_of_host(live))
-        self.input_is_due = False
+        self.input_is_due = self.is_resumed = False
+        # A `RunState` has its own, older copy of the history. New input shows that this is none.
         self._may_hold_erased_text = any(message.erased for message in live)
         self._response: Response | None = None
         self._postponed: Item = None
@@ -59,9 +60,8 @@ class Recorder:
         self._lock = ForkSafeLock()
 
     def history_was_read(self) -> None:
-        """A run that reads none goes on from a `RunState`, which has its own, older copy."""
-        if self._attempt is None and not (self._has_added or self._taken):
-            self.input_is_due, self._may_hold_erased_text = True, False
+        if self._attempt is None and not (self.is_resumed or self._has_added or self._taken):
+            self.input_is_due = True
 
     def model_starts(self, instructions: str | None, items: list[Item], *, nested: bool) -> None:
         self._is_watched, self._postponed = True, {"instructions": instructions, "input": items}
@@ -163,6 +163,7 @@ class Recorder:
 
         if is_input and self.input_is_due:
             self.run.require_no_open_call(messages)
+            self._may_hold_erased_text = False
         missed = self.run.write(add, results=messages)
         if response or self.sealed:
             self._response = None

@@ -136,6 +136,7 @@ class _Turn:
 
     def begin(self) -> None:
         self.recorder = self._session._new_recorder(self.run, sealed=self._is_encrypted)
+        self.recorder.is_resumed = self._state is not None
         if self._state and (asked := self._state.get_interruptions()):
             _apply_decisions(self.run, self._state, asked)
 

@@ -87,7 +87,7 @@ class LedgerSession(SessionABC):
         self._accepts_unrecorded = accept_unrecorded_calls
         self._hooks = LedgerHooks(lambda run: None if self._claimed() else self._recorder(run))
         self._unclaimed: dict[int, Recorder] = {}
-        self._lock = ForkSafeLock(reentrant=True)
+        self._lock, self._items_lock = ForkSafeLock(), ForkSafeLock()
         self._above, self._keep_turns, self._summarizer = compact_above, keep_turns, summarizer
         self._considered: Message | None = None
 
@@ -113,7 +113,7 @@ class LedgerSession(SessionABC):
             if recorder := self._recorder(wrapper):
                 recorder.history_was_read()
             source = recorder.run if recorder else self._link
-            with source.current(user=self._user) as session, self._lock:
+            with source.current(user=self._user) as session, self._items_lock:
                 return self._items.of(live_context.visible(session) if session else [], limit)
 
         return await in_thread(read)
