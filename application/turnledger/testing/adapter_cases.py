@@ -270,7 +270,7 @@ class AdapterConformance:
 
     def test_a_bare_store_does_not_pass_for_protected(self, stage: "_Stage") -> None:
         self._needs("bare")
-        scene, open_calls = stage.scene(_refund(), "Done."), []
+        scene, open_calls = stage.scene(_refund(), "Done."), list[object]()
         scene.in_tool = lambda: open_calls.extend(
             stage.ledger.session(Scene.id).open_calls if stage.ledger.exists(Scene.id) else ()
         )

@@ -46,7 +46,8 @@ class LedgerHooks(RunHooks[Any]):
         try:
             await self._tell(context, lambda recorder: recorder.tool_starts(context, tool))
         except LedgerError as error:
-            error.__class__ = _passed_on(type(error))
+            kind: Any = type(error)
+            error.__class__ = _passed_on(kind)
             raise
 
     async def on_tool_end(self, *arguments: Any, **named: Any) -> None:
@@ -61,7 +62,7 @@ class LedgerHooks(RunHooks[Any]):
     async def on_handoff(self, *arguments: Any, **named: Any) -> None:
         await self._host.on_handoff(*arguments, **named)
 
-    async def _tell(self, context: Context, tell: Callable[[Recorder], None]) -> None:
+    async def _tell(self, context: Context, tell: Callable[[Recorder], object]) -> None:
         await in_thread(lambda: (recorder := self._recorder_of(context)) and tell(recorder))
 
 

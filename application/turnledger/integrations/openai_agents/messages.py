@@ -46,7 +46,7 @@ def is_sealed(item: Item) -> bool:
 
 def _outputs(result: ToolResult, call: Item) -> list[Item]:
     kind, text = call.get("type", "function_call"), result.text
-    item = {"type": f"{kind}_output", "call_id": result.call_id, "output": text}
+    item: Item = {"type": f"{kind}_output", "call_id": result.call_id, "output": text}
     item |= {"caller": call["caller"]} if call.get("caller") else {}
     match kind:
         case "custom_tool_call" | "local_shell_call":

@@ -80,7 +80,8 @@ def require_current(view: View, history: Sequence[ModelMessage], loaded: Loaded)
     given = _keys(history)
     if any(view.key_of(message) not in given for message in erased):
         raise Erased(f"Part of conversation {id} was erased after it was loaded. Load it again.")
-    head = [v for entry in view.tree.line(saved and saved.head_id, 1) for v in entry.versions]
+    last = view.tree.line(saved.head_id, 1) if saved else []
+    head = [version for entry in last for version in entry.versions]
     is_ahead = head and view.key_of(view.message(head[-1])) in given
     if has_moved and not is_ahead and (head or history):
         raise ConversationConflict(id)

@@ -234,7 +234,7 @@ class LedgerConversationStore(ConversationStore):
 
         gone = await in_thread(lambda: self._conversations.read(id, erased))
         stored = await super().load(id, limit=limit, scope=scope)
-        LAST_LOADED.set(Loaded(id, scope, stored and stored.revision, gone or frozenset()))
+        LAST_LOADED.set(Loaded(id, scope, stored.revision if stored else None, gone or frozenset()))
         if unsaved := await in_thread(lambda: self._conversations.read(id, recovered)):
             stored = stored or Conversation(conversation_id=id)
             stored.messages += unsaved
