@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -26,6 +27,22 @@ class Request(NamedTuple):
     key: str | None
     lease: float
     resolving: bool
+    opening: bool = False
+    answering: Collection[str] = ()
+
+    def start(
+        self, session: Session, messages: Sequence[Message], now: datetime, *, again: bool = False
+    ) -> list[Event]:
+        return turns.start(
+            session,
+            messages,
+            now,
+            self.lease,
+            resolving=self.resolving,
+            again=again,
+            opening=not again and (self.opening or bool(self.messages)),
+            answering=self.answering,
+        )
 
 
 class Entered(NamedTuple):
@@ -38,14 +55,14 @@ class Entered(NamedTuple):
 
 def enter(stream: Stream[Session], request: Request) -> Entered:
     """It makes `stream` the owner, unless the request's key has its answer."""
-    messages, key, lease, resolving = request
+    messages, key, lease, _, opening, _ = request
     if stream.owner:  # Another task is using this same handle.
         raise turns.busy(stream.id.id, stream.state.turn)
     now, content = stream.scope.now, fingerprint(["turn", messages]) if key else None
     stream.heed_erasures()
 
     def begin(session: Session) -> list[Event]:
-        return turns.start(session, messages, now(), lease, resolving=resolving)
+        return request.start(session, messages, now())
 
     receipt = stream.commit(begin, key=key, fingerprint=content)
     earlier = _retry(stream, request, receipt.version) if receipt.duplicate else None
@@ -53,10 +70,17 @@ def enter(stream: Stream[Session], request: Request) -> Entered:
     if earlier and earlier.is_whole:
         return Entered(True, earlier.replies, True)
     replies = earlier.replies if earlier else []
-    replies = replies if messages else turns.latest_replies(stream.state)
+    replies = replies if messages or opening else turns.latest_replies(stream.state)
     stream.owner = turns.Owner(stream.version, lease, key, content, replies=replies)
     answered = bool(replies) and not stream.state.exchange.unreplied
     return Entered(answered, replies, receipt.duplicate)
+
+
+def check(stream: Stream[Session], request: Request) -> None:
+    """Refuse and resolve as `enter` would, but leave out the messages and the claim."""
+    stream.refresh()
+    stream.commit(lambda session: request.start(session, (), stream.scope.now())[:-1])
+    stream.behind_since = None
 
 
 def _retry(stream: Stream[Session], request: Request, claimed_at: int) -> turns.Answer:
@@ -72,9 +96,7 @@ def _retry(stream: Stream[Session], request: Request, claimed_at: int) -> turns.
         if answer.is_whole:
             return []
         again = bool(request.messages)
-        events = turns.start(
-            session, (), now, request.lease, resolving=request.resolving, again=again
-        )
+        events = request.start(session, (), now, again=again)
         if again and not session.exchange.unreplied:
             raise _withdrawn(session.id)
         return events
