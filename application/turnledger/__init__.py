@@ -25,6 +25,7 @@ from turnledger_domain.errors import (
     LogRewound,
     MissingExtra,
     NewerFormat,
+    Preserved,
     ProjectionFailed,
     ReplayMismatch,
     ReplyIncomplete,
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
     from turnledger_domain.model_calls.events import Failure
     from turnledger_domain.model_calls.history import ModelCall
     from turnledger_domain.ports import Embedder, Problem
+    from turnledger_domain.preservation import Preservation
     from turnledger_domain.summaries import Summarizer, Summary, SummaryRequest, plain_summary
     from turnledger_domain.tokens import estimate_tokens
     from turnledger_domain.work.aggregate import Work
@@ -153,6 +155,8 @@ __all__ = [
     "OpenAISummarizer",
     "OpenCall",
     "Page",
+    "Preservation",
+    "Preserved",
     "Problem",
     "ProjectionFailed",
     "Reasoning",
@@ -245,6 +249,7 @@ _HOMES = {
     "turnledger_domain.model_calls.events": ("Failure",),
     "turnledger_domain.model_calls.history": ("ModelCall",),
     "turnledger_domain.ports": ("Embedder", "Problem"),
+    "turnledger_domain.preservation": ("Preservation",),
     "turnledger_domain.summaries": ("Summarizer", "Summary", "SummaryRequest", "plain_summary"),
     "turnledger_domain.tokens": ("estimate_tokens",),
     "turnledger_domain.work.aggregate": ("Work",),

@@ -32,15 +32,17 @@ class ErasureBegun(Event, frozen=True):
     """The targets include all that was made from them, up to position `searched` of the log.
 
     A `quiet` erasure adds no event to the streams, so this one accounts for their missing bodies.
+    A sweep starts with no targets. Each `idle` stream becomes one if it is still at that version.
     """
 
     event_type = "turnledger.erasure_begun"
-    permanent = ("targets", "searched", "quiet")
+    permanent = ("targets", "searched", "quiet", "idle")
 
     targets: tuple[Target, ...]
     searched: int
     reason: str = ""
     quiet: bool = False
+    idle: dict[str, int] = {}
 
 
 class ErasureFinished(Event, frozen=True):

@@ -201,6 +201,16 @@ class SessionErased(SessionNotFound, Erased):
     code = "session_erased"
 
 
+class Preserved(LedgerError):
+    """An erasure would reach what `preservations` cover, so nothing was erased."""
+
+    code = "preserved"
+
+    def __init__(self, text: str, *, preservations: Sequence[str] = ()) -> None:
+        super().__init__(text)
+        self.preservations = list(preservations)
+
+
 class NewerFormat(LedgerError):
     """The data is whole, but was written by newer code than this."""
 

@@ -139,6 +139,9 @@ class AsyncLedger:
     verify = queried(Ledger.verify)
     recover = queried(Ledger.recover)
     erase = queried(Ledger.erase)
+    preserve = awaited(Ledger.preserve)
+    preservations = awaited(Ledger.preservations)
+    release = awaited(Ledger.release)
     rebuild = queried(Ledger.rebuild)
     views = queried(Ledger.views)
     project = queried(Ledger.project)
@@ -191,9 +194,17 @@ class AsyncLedger:
         user: str | None = None,
         work: str | None = None,
         aggregate: tuple[type[Aggregate], str] | None = None,
+        readable: bool = False,
     ) -> AsyncIterator[bytes]:
         lines = await self._run(
-            partial(Ledger.export, session_id=session_id, user=user, work=work, aggregate=aggregate)
+            partial(
+                Ledger.export,
+                session_id=session_id,
+                user=user,
+                work=work,
+                aggregate=aggregate,
+                readable=readable,
+            )
         )
         while some := await in_thread(lambda: list(islice(lines, _LINES_AT_A_TIME))):
             for line in some:

@@ -26,7 +26,7 @@ from turnledger.features.model_calls import replay
 from turnledger.features.model_calls.sizes import ContextPoint, sizes_between
 from turnledger.features.work import feature as shared_work
 from turnledger.operations import copy as copying
-from turnledger.operations import erase, verify
+from turnledger.operations import erase, preserve, verify
 from turnledger.operations import views as health
 from turnledger.operations.copy import Copied
 from turnledger.operations.erase import UNSET, Erasure, Unset
@@ -39,16 +39,20 @@ from turnledger.queries.events import Tail, cursor_from, follow
 from turnledger.queries.page import Page
 from turnledger.queries.search import Hit
 from turnledger.queries.transcript import TranscriptEntry
+from turnledger.text import user_data
 from turnledger.text.describe import describe_event
 from turnledger.text.markdown import to_markdown
 from turnledger_domain.briefing import Briefing
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
+from turnledger_domain.memory.events import HANDOFF_FROM
 from turnledger_domain.memory.knowledge import Knowledge
 from turnledger_domain.messages import Message
 from turnledger_domain.model_calls.history import ModelCall
 from turnledger_domain.ports import Embedder
+from turnledger_domain.preservation import Preservation
+from turnledger_domain.streams import SESSION
 from turnledger_domain.values import Labels, checked_id, checked_labels
 from turnledger_domain.work import values
 from turnledger_domain.work.aggregate import Work
@@ -406,16 +410,22 @@ class Ledger:
         user: str | None = None,
         work: str | None = None,
         aggregate: tuple[type[Aggregate], str] | None = None,
+        readable: bool = False,
     ) -> Iterator[bytes]:
         """The lines of a file that `import_file` restores, hashes and all.
 
         It holds a session with what it inherits from, one work or aggregate, or all that erasing
-        a user would remove.
+        a user would remove. A user's can instead be `readable`: the pieces of one JSON document.
         """
         from turnledger.operations import export
 
         kind, id = aggregates.chosen(None, session_id, (Work, work), aggregate)
-        return export.export(self._scope, id, user, kind)
+        if readable and user is None:
+            raise InvalidArgument("A readable export is of a user. For a session, use markdown.")
+        record = export.export(self._scope, id, user, kind)
+        if readable and user is not None:
+            return user_data.readable(record, self.tenant, user, self._scope.now())
+        return record
 
     def follow(
         self, *, after: str | None = None, all_tenants: bool = False, timeout: float | None = None
@@ -456,13 +466,19 @@ class Ledger:
         versions: Iterable[int] | Unset = UNSET,
         user: str | Unset = UNSET,
         before: datetime | str | Unset = UNSET,
+        idle_for: timedelta | float | Unset = UNSET,
+        tenant: str | Unset = UNSET,
         reason: str = "",
         dry_run: bool = False,
+        progress: Callable[[int, int], None] | None = None,
     ) -> Erasure:
         """Remove content for good, with all that was made from it. The log still verifies.
 
         Selectors narrow one another, and one that is empty or None is refused. `reason` is kept,
-        so put no personal data in it.
+        so put no personal data in it. `tenant` must be this ledger's, and takes all that it has.
+
+        A sweep, by `before` or `idle_for`, passes over what is preserved, where any other erasure
+        raises `Preserved`. It tells `progress` how many idle streams are done, and of how many.
         """
         kind, id = aggregates.chosen(UNSET, session_id, (Work, work), aggregate)
         erased = erase.erase(
@@ -474,9 +490,38 @@ class Ledger:
             before=before,
             reason=reason,
             dry_run=dry_run,
+            idle_for=idle_for,
+            tenant=tenant,
+            ties={values.WORK: Work.kind, HANDOFF_FROM: SESSION},
+            progress=progress,
         )
         self._scope.log.cache.heed(self._scope.log.feed.erasures())
         return erased
+
+    def preserve(
+        self,
+        *,
+        user: str | None = None,
+        session_id: str | None = None,
+        work: str | None = None,
+        everything: bool = False,
+        reason: str,
+    ) -> Preservation:
+        """Keep one scope, and all that is later added to it, from every erasure until `release`."""
+        kind, id = aggregates.chosen(None, session_id, (Work, work))
+        return preserve.preserve(
+            self._scope, user=user, kind=kind, id=id, everything=everything, reason=reason
+        )
+
+    def preservations(
+        self, *, session_id: str | None = None, released: bool = False
+    ) -> list[Preservation]:
+        """Those in force, oldest first: all, with the `released` too, or those on one session."""
+        return preserve.preservations(self._scope, session_id=session_id, released=released)
+
+    def release(self, id: str, *, reason: str) -> Preservation:
+        """End a preservation. That erases nothing, and releasing it again changes nothing."""
+        return preserve.release(self._scope, id, reason)
 
     def copy_to(
         self,

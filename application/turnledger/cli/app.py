@@ -56,8 +56,13 @@ _PANELS = {
         "verify": "audit:verify",
         "recover": "store:recover",
     },
-    "Look after a store": {
+    "Erase and preserve": {
         "erase": "erase:erase",
+        "preserve": "preserve:preserve",
+        "preservations": "preserve:preservations",
+        "release": "preserve:release",
+    },
+    "Look after a store": {
         "copy": "store:copy",
         "health": "store:health",
         "project": "store:project",

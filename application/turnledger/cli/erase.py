@@ -1,8 +1,9 @@
 """The erase command."""
 
+import re
 import shlex
 import sys
-from contextlib import suppress
+from datetime import timedelta
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +13,7 @@ from turnledger import (
     Erasure,
     InvalidArgument,
     Ledger,
+    Preserved,
     ProjectionFailed,
     SessionNotFound,
     SessionQuarantined,
@@ -36,17 +38,28 @@ def erase(
     before: Annotated[
         str | None, typer.Option(metavar="TIME", help="All that was recorded before then.")
     ] = None,
+    idle_for: Annotated[
+        str | None,
+        typer.Option(metavar="SPAN", help="Sessions and works idle that long: 90d, 12h or 30m."),
+    ] = None,
+    whole_tenant: Annotated[
+        bool, typer.Option("--whole-tenant", help="All of the tenant that --tenant names.")
+    ] = False,
     reason: Annotated[str, typer.Option(help="Kept for good, so give no personal data.")] = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Remove messages, a session, a work, a user or all that is older than a date, for good."""
+    """Remove messages, a session, a work, a user, a tenant or what is old, for good."""
     given = {"session_id": id, "versions": versions or None, "user": user, "before": before}
-    given["work"] = work
+    if whole_tenant and context.obj.named_tenant is None:
+        raise typer.BadParameter("name it: turnledger --tenant NAME erase --whole-tenant")
+    given |= {"work": work, "tenant": context.obj.tenant if whole_tenant else None}
     selectors: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if idle_for is not None:
+        selectors["idle_for"] = _span(idle_for)
     if not selectors:
-        raise typer.BadParameter("say what to erase: an ID, --work, --user or --before")
+        raise typer.BadParameter("say what to erase: an ID, --work, --user, --before or --idle-for")
     ledger = options.open_ledger(context, check_tenant=False)
     # A tenant that has lost its heads looks empty, and still has text to erase.
     if (mistake := mistaken_tenant(ledger)) and not _finds_anything(ledger, selectors):
@@ -59,13 +72,14 @@ def erase(
         whole_id(ledger, id)
     if not (dry_run or yes):
         _confirm(ledger.erase(**selectors, dry_run=True))
-    receipt = ledger.erase(**selectors, reason=reason, dry_run=dry_run)
+    with out.progress("Erasing") as report:
+        receipt = ledger.erase(**selectors, reason=reason, dry_run=dry_run, progress=report)
     if as_json:
         out.print_json(receipt)
     else:
         for line in _describe(receipt, "Would erase" if dry_run else "Erased"):
             out.say(line)
-    if not receipt.parts and id is None and work is None:
+    if not (receipt.parts or receipt.preserved or receipt.in_use) and id is None and work is None:
         _note_other_tenants(ledger)
     if id is not None and any(part.whole and part.id == id for part in receipt.parts):
         _note_sub_agents(ledger, id)
@@ -77,11 +91,21 @@ def erase(
         raise typer.Exit(4)
 
 
+def _span(text: str) -> timedelta:
+    """A bare number is refused: 90 meant as days, and read as seconds, would take everything."""
+    if not (found := re.fullmatch("([0-9]{1,5})([dhm])", text)):
+        raise typer.BadParameter("--idle-for takes days, hours or minutes, as in 90d, 12h or 30m")
+    return timedelta(minutes=int(found[1]) * {"d": 1440, "h": 60, "m": 1}[found[2]])
+
+
 def _finds_anything(ledger: Ledger, selectors: dict[str, Any]) -> bool:
-    with suppress(SessionNotFound, AggregateNotFound):
+    try:
         plan = ledger.erase(**selectors, dry_run=True)
-        return bool(plan.parts or plan.unreadable)
-    return False
+    except (SessionNotFound, AggregateNotFound):
+        return False
+    except Preserved:
+        return True
+    return bool(plan.parts or plan.unreadable or plan.preserved or plan.in_use)
 
 
 def _require_here(ledger: Ledger, user: str, selectors: dict[str, Any]) -> None:
@@ -145,4 +169,6 @@ def _note_sub_agents(ledger: Ledger, id: str) -> None:
 
 def _describe(receipt: Erasure, verb: str) -> list[str]:
     lines = [one_line(describe_erased(part)) for part in receipt.parts]
+    lines += (one_line(f"Kept, as it is preserved: {id}") for id in receipt.preserved)
+    lines += (one_line(f"Kept, as it is in use: {id}") for id in receipt.in_use)
     return [*lines, f"{verb} {counted(receipt.events, 'event')}."]

@@ -137,8 +137,12 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a session's history as Markdown or HTML, or a session, work or user as a record."""
-    record = record or id is None or bool(output and output.suffix == ".jsonl")
+    """Write a session's history as Markdown or HTML, or a session, work or user as a record.
+
+    With --user, --json writes their data in a form that they can read.
+    """
+    readable = user is not None and as_json
+    record = record or (id is None and not readable) or bool(output and output.suffix == ".jsonl")
     html = html or bool(output and output.suffix == ".html" and not (record or as_json))
     if [id, user, work].count(None) != 2 or record + html + as_json > 1:
         raise typer.BadParameter(
@@ -149,7 +153,9 @@ def export(
     if user is not None and not ledger.sessions(user=user, limit=1):
         out.note("Warning: That user has no sessions.")
     if record or id is None:
-        chunks: Iterable[bytes] = ledger.export(session_id=id, user=user, work=work)
+        chunks: Iterable[bytes] = ledger.export(
+            session_id=id, user=user, work=work, readable=readable
+        )
     elif html:
         chunks = [ledger.html(id).encode()]
     elif as_json:

@@ -2,13 +2,21 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from eventsourcing.persistence import Notification
 from msgspec.structs import replace
 
+from turnledger.core.preserved import require_unpreserved, sparing
 from turnledger.core.scope import Scope
 from turnledger_domain.erasure import ErasureBegun, ErasureFinished, Target
-from turnledger_domain.errors import LedgerError, SessionQuarantined, StoreError, Unsupported
+from turnledger_domain.errors import (
+    LedgerError,
+    Preserved,
+    SessionQuarantined,
+    StoreError,
+    Unsupported,
+)
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.runs import Runs, includes, merged, overlaps, versions_in
 from turnledger_domain.session.events import ContentErased
@@ -146,11 +154,25 @@ def require_erasable(scope: Scope) -> None:
 def run(
     scope: Scope, targets: Targets, searched: int, reason: str = "", *, quiet: bool = False
 ) -> None:
+    begin(scope, ErasureBegun(targets.listed(), searched, reason, quiet), targets)
+
+
+def begin(scope: Scope, begun: ErasureBegun, reach: Targets) -> None:
+    """Every erasure starts here. A preservation moves the journal's head, so none is missed."""
     require_erasable(scope)
     for _ in range(_MOST_TRIES):
         head = finish(scope)
-        if _record(scope, ERASURES, head, ErasureBegun(targets.listed(), searched, reason, quiet)):
+        require_unpreserved(scope, reach.listed())
+        if _record(scope, ERASURES, head, begun):
             finish(scope)
+            return
+    raise _contended(ERASURES)
+
+
+def fence(scope: Scope) -> None:
+    """Once this returns, every erasure is either over or has yet to look for preservations."""
+    for _ in range(_MOST_TRIES):
+        if _record(scope, ERASURES, finish(scope), ErasureFinished()):
             return
     raise _contended(ERASURES)
 
@@ -163,6 +185,10 @@ def finish(scope: Scope) -> Head | None:
         if event is None or not isinstance(begun := event.data, ErasureBegun):
             return head
         author = Scope(scope.log, scope.tenant, actor=event.actor)
+        if begun.idle:
+            ended = tuple(_end_if_idle(author, begun))
+            _record(author, ERASURES, head, replace(begun, targets=ended, idle={}))
+            continue
         targets = Targets(store, begun.targets)
         for stream, versions, whole in targets:
             if begun.quiet:
@@ -171,9 +197,8 @@ def finish(scope: Scope) -> Head | None:
                 _erase(author, stream, versions, whole, begun.reason)
         searched, grew = targets.spread(begun.searched)
         if grew:
-            _record(
-                author, ERASURES, head, replace(begun, targets=targets.listed(), searched=searched)
-            )
+            grown = sparing(author, begun.targets, targets.listed())
+            _record(author, ERASURES, head, replace(begun, targets=grown, searched=searched))
             continue
         store.scrub([target.stream for target in begun.targets])
         scope.runner.purge(sparing=True)
@@ -201,8 +226,25 @@ def erase_what_came_from(scope: Scope, erased: list[Target], after: int) -> None
     prefix = prefix_of(scope.tenant)
     targets = Targets(scope.log.store, (each for each in erased if each.stream.startswith(prefix)))
     searched, grew = targets.spread(after)
-    if grew:
-        run(scope, targets, searched)
+    while grew:
+        with suppress(Preserved):  # One was placed meanwhile, and is spared the next time.
+            grown = sparing(scope, (), targets.listed())
+            return run(scope, Targets(scope.log.store, grown), searched)
+    return None
+
+
+def _end_if_idle(scope: Scope, begun: ErasureBegun) -> Iterator[Target]:
+    """The ending is a commit against the idle version, so it never takes a newer one with it."""
+    store = scope.log.store
+    for name, version in begun.idle.items():
+        if stream := StreamId.parse(name):
+            head = store.head(name)
+            if scope.log.writer.last_version(stream, head) == version:
+                ending = _erasure_of(scope, stream, head, (), True, begun.reason)
+                if ending and not has_ended(store, stream):
+                    _record(scope, stream, head, ending)
+            if has_ended(store, stream):
+                yield Target(name, (), whole=True)
 
 
 def _erase(scope: Scope, stream: StreamId, versions: Runs, whole: bool, reason: str) -> None:

@@ -10,8 +10,10 @@ import msgspec
 
 from turnledger.core import eraser
 from turnledger.core.eraser import Targets
+from turnledger.core.preserved import require_unpreserved
 from turnledger.core.scope import Scope
 from turnledger_domain.ports import Problem
+from turnledger_domain.preservation import PRESERVATION
 from turnledger_domain.runs import to_runs, versions_in
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
@@ -59,6 +61,7 @@ class Reconciliation:
         loud, quiet = self._split(doomed)
         for stream in ended:
             loud.add(stream, (), whole=True)
+        require_unpreserved(self._scope, (*loud.listed(), *quiet.listed()))  # Or one might go.
         if self._needs_erasing(loud):
             eraser.run(self._scope, loud, loud.spread(loud.first_position() - 1)[0])
         if self._needs_erasing(quiet):
@@ -192,8 +195,14 @@ def copy(
         return erasures
 
     copier, mark = Copier(source, target), settle()
+    # Releases go first and new preservations last, so neither stops what the source has erased.
+    behind = _preservations_behind(source, target)
+    if known := {stream for stream in behind if target.head(stream.name) and takes(stream)}:
+        copier.run(known.__contains__, lambda *_: False, lambda _: None)
     erasures = reconcile()
     copier.run(takes, erasures.keeps_back, report)
+    if any(stream.name in copied for stream in behind):
+        eraser.fence(destination)
     if settle() != mark:  # The source erased something meanwhile.
         erasures = reconcile()
         copier.run(takes, erasures.keeps_back, report)
@@ -212,6 +221,12 @@ def copy(
     ]
     target.confirm()  # What it seemed to have already was not written again.
     return Copied(copier.events, damaged, conflicts)
+
+
+def _preservations_behind(source: Store, target: Store) -> list[StreamId]:
+    names = (name for each in source.tenants() for name in source.streams_of(each, PRESERVATION))
+    behind = (name for name in names if source.head(name) != target.head(name))
+    return list(filter(None, map(StreamId.parse, behind)))
 
 
 def _skip_earlier_generations(scope: Scope, stream: StreamId) -> None:

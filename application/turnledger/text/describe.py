@@ -9,6 +9,7 @@ from turnledger.queries.transcript import TranscriptEntry
 from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
 from turnledger_domain.events import Recorded, UnknownEvent
 from turnledger_domain.messages import Message
+from turnledger_domain.preservation import Preservation
 from turnledger_domain.runs import describe_runs, to_runs
 from turnledger_domain.session import events as ev
 
@@ -94,6 +95,13 @@ def describe_event(event: Recorded) -> str:
 
 def _call(call: tuple[int, int]) -> str:
     return f"call {call[1] + 1} of version {call[0]}"
+
+
+def describe_scope(order: Preservation) -> str:
+    if order.unreadable:
+        return "unreadable" if order.released_at else "everything, as its record is unreadable"
+    named = {"user": order.user, "session": order.session_id, "work": order.work}
+    return next((f"{kind} {id}" for kind, id in named.items() if id is not None), "everything")
 
 
 def describe_erased(part: ErasedPart) -> str:

@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from turnledger import Erased, InvalidArgument, Ledger, LedgerError, SessionQuarantined
-from turnledger.web import session_model, session_pages, tenant_pages
+from turnledger.web import retention_pages, session_model, session_pages, tenant_pages
 from turnledger.web.access import Gate
 from turnledger.web.html import asset, render
 from turnledger.web.request import Anchors, Visit
@@ -23,6 +23,7 @@ PAGES: dict[str, Callable[[Visit], Response]] = {
     "/sessions": tenant_pages.sessions,
     "/search": tenant_pages.search,
     "/knowledge": tenant_pages.knowledge,
+    "/retention": retention_pages.retention,
     "/works": tenant_pages.works,
     "/works/{slug}": tenant_pages.work,
     "/sessions/{slug}": session_pages.transcript,

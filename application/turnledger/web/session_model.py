@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from turnledger import (
+    InvalidArgument,
     Knowledge,
     Ledger,
     LedgerError,
     Message,
     ModelCall,
     OpenCall,
+    Preservation,
     Problem,
     Report,
     SessionInfo,
@@ -141,6 +143,12 @@ class Subject:
     def charts_quickly(self) -> bool:
         """A chart starts by reading a live context, and compactions keep those small."""
         return self.info.messages <= _QUICK / 4 * (self.info.compactions + 1)
+
+    @cached_property
+    def preservations(self) -> list[Preservation]:
+        with suppress(InvalidArgument, SessionNotFound):  # One user's viewer is told of none.
+            return self.ledger.preservations(session_id=self.id)
+        return []
 
     @cached_property
     def open_calls(self) -> list[OpenCall]:

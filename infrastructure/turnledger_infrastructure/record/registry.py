@@ -10,6 +10,7 @@ from turnledger_domain.erasure import ErasureBegun, ErasureFinished
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.folds import Owned
+from turnledger_domain.preservation import PreservationPlaced, PreservationReleased
 from turnledger_domain.session.events import CORE_EVENTS
 from turnledger_infrastructure.record.layout import Body
 
@@ -31,6 +32,7 @@ class Registry:
         for cls in CORE_EVENTS:
             self._add(cls)
         self.register([ErasureBegun, ErasureFinished, Owned])
+        self.register([PreservationPlaced, PreservationReleased])
         self.register(extensions)
 
     def register(self, classes: Iterable[type[Event]]) -> None:
