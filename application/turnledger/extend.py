@@ -15,7 +15,7 @@ from turnledger.core.steps import Outside, Steps, in_thread
 from turnledger.text.escape import page_name
 from turnledger.text.markdown import markdown_line, markdown_quote
 from turnledger_domain.errors import MissingExtra
-from turnledger_domain.events import Event, Recorded, Searchable, Source, UnknownEvent
+from turnledger_domain.events import ERASED, Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.memory.events import HANDOFF_FROM, HANDOFF_TO
 from turnledger_domain.originals import original_of, with_original
@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     from turnledger_infrastructure.stores.postgres.store import PostgresStore
 
 __all__ = [
+    "ERASED",
     "HANDOFF_FROM",
     "HANDOFF_TO",
     "Advance",

@@ -9,13 +9,27 @@ import msgspec
 from turnledger_domain.errors import KeyReused
 from turnledger_domain.events import Recorded
 from turnledger_domain.folds import Receipt
+from turnledger_domain.messages import Message, unquoted
+from turnledger_domain.session.events import ContentErased
+from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record.layout import seal_fingerprint
 
 WINDOW = 1000
 
 
 def fingerprint(content: object) -> bytes:
-    return sha256(msgspec.json.encode(content, order="deterministic")).digest()[:18]
+    return sha256(msgspec.json.encode(_as_stored(content), order="deterministic")).digest()[:18]
+
+
+def _as_stored(content: object) -> object:
+    if isinstance(content, list):
+        return [_as_stored(item) for item in content]
+    return unquoted(content) if isinstance(content, Message) else content
+
+
+def key_digest(stream: StreamId, key: str) -> str:
+    """All that outlives the erasure of a keyed commit. Nothing of its content is in it."""
+    return fingerprint([stream.tenant, key])[:8].hex()
 
 
 def repeat_of(newest_first: Iterable[Recorded], content: bytes | None) -> Receipt:
@@ -36,18 +50,25 @@ def _one_commit(newest_first: Iterator[Recorded]) -> list[Recorded]:
 
 
 class KeyWindow:
-    """The keyed events among at least the last `WINDOW` commits."""
+    """The keyed events among at least the last `WINDOW` commits.
+
+    `erased` has the version of each erased key, by its digest. `lost_in` has the streams that hold
+    erased events of this history, and may say what their keys were only after it has left them.
+    """
 
     def __init__(self) -> None:
         self._keyed: dict[str, Recorded] = {}
+        self.erased: dict[str, int] = {}
+        self.lost_in: dict[StreamId, int] = {}
         self.commits = 0
 
     def __len__(self) -> int:
-        return len(self._keyed)
+        return len(self._keyed) + len(self.erased)
 
     def __copy__(self) -> "KeyWindow":
         twin = KeyWindow()
         twin._keyed, twin.commits = dict(self._keyed), self.commits
+        twin.erased, twin.lost_in = dict(self.erased), dict(self.lost_in)
         return twin
 
     def get(self, key: str) -> Recorded | None:
@@ -57,6 +78,8 @@ class KeyWindow:
         for event in events:
             if event.ends_commit:
                 self.commits += 1
+            if event.erased or type(event.data) is ContentErased:
+                self._note_erasure(event)
             if event.key is not None:
                 self._keyed.pop(event.key, None)
                 self._keyed[event.key] = msgspec.structs.replace(event, data=None)
@@ -68,8 +91,15 @@ class KeyWindow:
         commits = self.commits
         for event in newest_first if commits < WINDOW else ():
             commits += event.ends_commit
+            self._note_erasure(event)
             if event.key is not None and event.key not in self._keyed:
                 older.setdefault(event.key, msgspec.structs.replace(event, data=None))
             if commits >= WINDOW:
                 break
         self._keyed, self.commits = dict(reversed(older.items())) | self._keyed, commits
+
+    def _note_erasure(self, event: Recorded) -> None:
+        if isinstance(event.data, ContentErased):
+            self.erased |= event.data.keys
+        if event.erased:
+            self.lost_in[event.stream] = max(event.version, self.lost_in.get(event.stream, 0))

@@ -87,9 +87,11 @@ def wire(
         close()
         raise
     reader, writer = Reader(store, mapper), Writer(store, mapper)
+    seam = Features([*built_in, *theirs], UsageReported)
+    ties = HANDOFF_FROM, seam.part_of
     return (
-        Log(store, registry, reader, writer, feed, cache, clock or _now, runner, HANDOFF_FROM),
-        Features([*built_in, *theirs], UsageReported),
+        Log(store, registry, reader, writer, feed, cache, clock or _now, runner, *ties),
+        seam,
         close,
     )
 

@@ -5,10 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, Self, TypeAlias
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 from turnledger_domain.events import Recorded, Source
 from turnledger_domain.runs import versions_in
 from turnledger_domain.streams import StreamId
 from turnledger_domain.tokens import TokenCounter, fair_shares, shorten
+from turnledger_domain.values import MAX_DEPTH
 
 Place: TypeAlias = tuple[StreamId, int]
 
@@ -47,7 +51,10 @@ class Quote(NamedTuple):
 
 
 class Briefing(str):
-    """Text for `session.inject`. Erasing what it quotes then erases it too, unless you edit it."""
+    """Text to inject, or to give as a message or a parameter. It is erased with what it quotes.
+
+    So is its sum with other text. Any other edit, such as an f-string, gives plain text.
+    """
 
     sources: tuple[Source, ...]
 
@@ -55,6 +62,29 @@ class Briefing(str):
         briefing = super().__new__(cls, text)
         briefing.sources = tuple(sources)
         return briefing
+
+    def __add__(self, other: str) -> "Briefing":
+        if not isinstance(other, str):
+            return NotImplemented
+        return Briefing(f"{self}{other}", (*self.sources, *sources_in(other)))
+
+    def __radd__(self, other: str) -> "Briefing":
+        if not isinstance(other, str):
+            return NotImplemented
+        return Briefing(f"{other}{self}", (*sources_in(other), *self.sources))
+
+
+def sources_in(value: object, depth: int = 0) -> tuple[Source, ...]:
+    """Those of each briefing in a JSON value or a message's blocks."""
+    if isinstance(value, str) or depth > MAX_DEPTH:
+        return value.sources if isinstance(value, Briefing) else ()
+    if isinstance(value, Struct):
+        value = astuple(value)
+    items = value.values() if isinstance(value, dict) else value
+    if not isinstance(value, dict | list | tuple):
+        return ()
+    assert isinstance(items, Iterable)
+    return tuple(dict.fromkeys(s for item in items for s in sources_in(item, depth + 1)))
 
 
 def quote(text: str, event: Recorded) -> Quote:

@@ -33,16 +33,18 @@ class ErasureBegun(Event, frozen=True):
 
     A `quiet` erasure adds no event to the streams, so this one accounts for their missing bodies.
     A sweep starts with no targets. Each `idle` stream becomes one if it is still at that version.
+    `withheld` bodies were only left out of an export, so no copy takes them from another store.
     """
 
     event_type = "turnledger.erasure_begun"
-    permanent = ("targets", "searched", "quiet", "idle")
+    permanent = ("targets", "searched", "quiet", "idle", "withheld")
 
     targets: tuple[Target, ...]
     searched: int
     reason: str = ""
     quiet: bool = False
     idle: dict[str, int] = {}
+    withheld: bool = False
 
 
 class ErasureFinished(Event, frozen=True):

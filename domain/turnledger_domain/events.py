@@ -1,17 +1,35 @@
 """What every event has in common, before and after it is recorded."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
-from typing import Any, ClassVar, Self, TypeAlias
+from enum import Enum
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import msgspec
 
-from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.errors import Erased, InvalidArgument
 from turnledger_domain.runs import Runs, to_runs
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_list, checked_text
 
 Upcaster: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class _Gone(Enum):
+    ERASED = "[erased]"
+
+    def __repr__(self) -> str:
+        return self.value
+
+    __str__ = __repr__
+
+    def __bool__(self) -> NoReturn:
+        raise Erased("This field was erased, so it is neither true nor false. Check event.erased.")
+
+
+ERASED = _Gone.ERASED
+"""Stands in an erased event for a field that is gone. It equals no value, and has no truth."""
 
 
 class Source(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -67,6 +85,14 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
         """What search is to find of this event, in a session. It depends on the fields alone."""
         return None
 
+    def _retires(self) -> tuple[str, ...]:
+        """The ids of facts that stay replaced if this event is erased. They must hold no text."""
+        return ()
+
+    def _briefed(self) -> tuple[Source, ...]:
+        """The sources of any briefing in it, which may have been made before an erasure."""
+        return ()
+
     def _facts(self) -> dict[str, Any]:
         """Permanent facts worked out from the body, for `_erased` to stand on."""
         return {}
@@ -75,9 +101,32 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     def _erased(cls, facts: dict[str, Any]) -> Self | None:
         """What is left of the event once its body is gone, if anything."""
         try:
-            return msgspec.convert(facts, cls) if cls.permanent else None
+            left = msgspec.convert(facts, cls) if cls.permanent else None
         except msgspec.ValidationError:
             return None
+        if left and not is_built_in(cls.event_type):
+            for name, stored_as in zip(
+                cls.__struct_fields__, cls.__struct_encode_fields__, strict=True
+            ):
+                if stored_as not in cls.permanent:
+                    msgspec.structs.force_setattr(left, name, ERASED)
+        return left
+
+    @classmethod
+    def _permanent(cls, facts: dict[str, Any]) -> dict[str, Any]:
+        """A field at its default is not stored. One that no longer fits its type is left out."""
+        found = {}
+        for field in msgspec.structs.fields(cls):
+            if field.encode_name not in cls.permanent:
+                continue
+            if field.encode_name in facts:
+                with suppress(msgspec.ValidationError):
+                    value = facts[field.encode_name]
+                    found[field.name] = msgspec.convert(value, field.type, str_keys=True)
+            elif not field.required:
+                has_factory = field.default is msgspec.NODEFAULT
+                found[field.name] = field.default_factory() if has_factory else field.default
+        return found
 
     def _carries(self) -> Runs | None:
         """The only earlier events that a load has to read, if this event is a resume point."""
@@ -96,7 +145,8 @@ class UnknownEvent(Event, frozen=True):
 class Recorded(msgspec.Struct, frozen=True, gc=False):
     """A verified event from the log. `position` is its place in the order of all streams.
 
-    If `erased`, `data` has only its permanent fields, or is None when it cannot do without others.
+    If `erased`, `permanent` has the fields that are left. `data` is then None if it cannot do
+    without the others, and otherwise has `ERASED` for each of them (or, if built in, nothing).
     A commit's idempotency `key`, and the `fingerprint` of its content, are on its last event.
     """
 
@@ -114,6 +164,7 @@ class Recorded(msgspec.Struct, frozen=True, gc=False):
     key: str | None = None
     fingerprint: bytes | None = None
     salt: bytes = b""
+    permanent: Mapping[str, Any] | None = None
 
     @property
     def cursor(self) -> str:
@@ -133,3 +184,7 @@ class Recorded(msgspec.Struct, frozen=True, gc=False):
 def is_core(event_type: str) -> bool:
     """Core types have bare names. Everything else is namespaced."""
     return "." not in event_type
+
+
+def is_built_in(event_type: str) -> bool:
+    return is_core(event_type) or event_type.startswith("turnledger.")

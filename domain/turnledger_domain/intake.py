@@ -7,8 +7,9 @@ import msgspec
 from msgspec.structs import astuple
 
 from turnledger_domain.blocks import Block, Reasoning, Text, ToolCall, ToolResult
+from turnledger_domain.briefing import sources_in
 from turnledger_domain.errors import InvalidMessage
-from turnledger_domain.messages import Message
+from turnledger_domain.messages import Message, Quoting
 from turnledger_domain.values import (
     MAX_BYTES,
     checked_time,
@@ -18,7 +19,7 @@ from turnledger_domain.values import (
 )
 
 _JSON_FIELDS = frozenset({"extra", "shape", "value"})
-_SET_BY_THE_LEDGER = frozenset({"misfit", "erased", "clipped", "version", "session_id"})
+_SET_BY_THE_LEDGER = frozenset({"misfit", "erased", "clipped", "version", "session_id", "quotes"})
 _SPEAKERS = frozenset({"system", "user", "context", "assistant"})
 _SHORT = MAX_BYTES // 32  # Three such texts fit, even if JSON spends six bytes on each character.
 
@@ -40,7 +41,8 @@ def admit(message: object) -> Message:
         raise InvalidMessage(f"The message is malformed: {error}.") from None
     _check_blocks(admitted)
     refuse_oversized(admitted, "A message")
-    return admitted
+    quotes = message.quotes if isinstance(message, Quoting) else sources_in(message.content)
+    return Quoting(*astuple(admitted), quotes) if quotes else admitted  # type: ignore[call-arg]
 
 
 def _simple(message: Message) -> Message | None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeAlias
 import msgspec
 
 from turnledger_domain.blocks import Block, Reasoning, Text, ToolCall, ToolResult
+from turnledger_domain.events import Source
 from turnledger_domain.values import checked_time
 
 Role: TypeAlias = Literal["system", "user", "context", "assistant", "tool", "summary"]
@@ -126,6 +127,18 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         """The one block of a `tool` message; None for every other role."""
         first = self.content[0] if self.content else None
         return first if isinstance(first, ToolResult) else None
+
+
+class Quoting(Message, frozen=True, gc=False):
+    """A message that holds a briefing, on its way in. `quotes` end up in the event's header."""
+
+    quotes: tuple[Source, ...] = ()
+
+
+def unquoted(message: Message) -> Message:
+    if not isinstance(message, Quoting):
+        return message
+    return Message(*msgspec.structs.astuple(message)[:-1])
 
 
 def _time(sent_at: datetime | str | None) -> datetime | None:

@@ -79,6 +79,15 @@ class KnowledgeView(Projection):
         for event in of_sessions(events):
             if isinstance(event.data, Owned | ContentErased) and event.data.user:
                 self._give(connection, event.stream, event.data.user)
+            if isinstance(event.data, ContentErased) and event.data.retired:
+                self._retire(connection, event.tenant, set(event.data.retired))
+
+    def _retire(self, connection: Connection, tenant: str, ids: set[str]) -> None:
+        for record in self._read(connection, self._records.c.tenant == tenant):
+            if record.data.id in ids:
+                at = {"stream": record.stream.name, "version": record.version}
+                retired = msgspec.json.encode(record._replace(retired=True))
+                connection.execute(self._records.update().filter_by(**at), {"record": retired})
 
     def _give(self, connection: Connection, stream: StreamId, user: str) -> None:
         """What a session recorded before it was claimed is its user's too."""
@@ -163,6 +172,8 @@ def brought_up_to_date(
                 found.append(Record(event.stream, event.version, event.time, data))
             elif isinstance(data, Owned | ContentErased) and data.user:
                 owners.setdefault(event.stream, data.user)
+            if isinstance(data, ContentErased) and data.retired:
+                found = [r._replace(retired=r.retired or r.data.id in data.retired) for r in found]
     return [
         r._replace(data=msgspec.structs.replace(r.data, user=r.data.user or owners.get(r.stream)))
         for r in found

@@ -139,6 +139,8 @@ class AsyncLedger:
     verify = queried(Ledger.verify)
     recover = queried(Ledger.recover)
     erase = queried(Ledger.erase)
+    export_erasures = queried(Ledger.export_erasures)
+    apply_erasures = queried(Ledger.apply_erasures)
     preserve = awaited(Ledger.preserve)
     preservations = awaited(Ledger.preservations)
     release = awaited(Ledger.release)

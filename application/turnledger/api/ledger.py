@@ -26,7 +26,7 @@ from turnledger.features.model_calls import replay
 from turnledger.features.model_calls.sizes import ContextPoint, sizes_between
 from turnledger.features.work import feature as shared_work
 from turnledger.operations import copy as copying
-from turnledger.operations import erase, preserve, verify
+from turnledger.operations import erase, erasure_list, preserve, verify
 from turnledger.operations import views as health
 from turnledger.operations.copy import Copied
 from turnledger.operations.erase import UNSET, Erasure, Unset
@@ -495,6 +495,23 @@ class Ledger:
             ties={values.WORK: Work.kind, HANDOFF_FROM: SESSION},
             progress=progress,
         )
+        self._scope.log.cache.heed(self._scope.log.feed.erasures())
+        return erased
+
+    def export_erasures(self, *, all_tenants: bool = False) -> bytes:
+        """A file that lists all that has been erased, with no content. Keep it with backups."""
+        return b"".join(erasure_list.export(self._scope, all_tenants))
+
+    def apply_erasures(
+        self,
+        path: str | PathLike[str],
+        *,
+        all_tenants: bool = False,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> Erasure:
+        """Erase again what such a file lists, as after a restore. It can be repeated."""
+        erased = erasure_list.apply(self._scope, Path(path), reason, all_tenants, dry_run)
         self._scope.log.cache.heed(self._scope.log.feed.erasures())
         return erased
 

@@ -1,5 +1,6 @@
 """Gathers what the Markdown tree shows, and writes it."""
 
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def write(scope: Scope, to: str | PathLike[str], user: str | None, force: bool) 
             damaged.append(name)
         except (Erased, AggregateNotFound):
             continue
-    known = knowledge(scope, user=user, superseded=True)
+    # These are one user's notes, whoever writes them.
+    known = knowledge(replace(scope, user=scope.user or user), user=user, superseded=True)
     report = folder.update(pages(sessions, known, works), force=force)
     report.damaged.extend(damaged)
     return report

@@ -58,6 +58,7 @@ _PANELS = {
     },
     "Erase and preserve": {
         "erase": "erase:erase",
+        "erasures": "erasures:erasures",
         "preserve": "preserve:preserve",
         "preservations": "preserve:preservations",
         "release": "preserve:release",

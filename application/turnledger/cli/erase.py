@@ -1,7 +1,6 @@
 """The erase command."""
 
 import re
-import shlex
 import sys
 from datetime import timedelta
 from typing import Annotated, Any
@@ -71,18 +70,16 @@ def erase(
     elif id is not None:
         whole_id(ledger, id)
     if not (dry_run or yes):
-        _confirm(ledger.erase(**selectors, dry_run=True))
+        confirm(ledger.erase(**selectors, dry_run=True))
     with out.progress("Erasing") as report:
         receipt = ledger.erase(**selectors, reason=reason, dry_run=dry_run, progress=report)
     if as_json:
         out.print_json(receipt)
     else:
-        for line in _describe(receipt, "Would erase" if dry_run else "Erased"):
+        for line in describe(receipt, "Would erase" if dry_run else "Erased"):
             out.say(line)
     if not (receipt.parts or receipt.preserved or receipt.in_use) and id is None and work is None:
         _note_other_tenants(ledger)
-    if id is not None and any(part.whole and part.id == id for part in receipt.parts):
-        _note_sub_agents(ledger, id)
     if receipt.unreadable:
         out.note(
             f"Damage hid the user, or a chosen version, of: "
@@ -138,10 +135,10 @@ def _note_other_tenants(ledger: Ledger) -> None:
         )
 
 
-def _confirm(plan: Erasure) -> None:
+def confirm(plan: Erasure) -> None:
     if not plan.parts:
         return
-    for line in _describe(plan, "This will erase"):
+    for line in describe(plan, "This will erase"):
         out.note(line)
     print("It cannot be undone. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
@@ -151,23 +148,7 @@ def _confirm(plan: Erasure) -> None:
         )
 
 
-def _note_sub_agents(ledger: Ledger, id: str) -> None:
-    """Only a label ties them to the session, and erasure follows no label."""
-    family = [id]
-    try:
-        for parent in family:
-            children = ledger.sessions(labels={"parent": parent}, limit=None)
-            family += sorted({child.id for child in children}.difference(family))
-    except (ProjectionFailed, StoreError) as error:  # The erasure itself has not failed.
-        out.note(f"Any sub-agents' sessions are left, and could not be listed: {error}")
-        return
-    if left := family[1:]:
-        out.note(f"This leaves {counted(len(left), 'session')} of its sub-agents. To erase them:")
-    for child in left:
-        out.note(f"  turnledger erase {'-- ' * child.startswith('-')}{shlex.quote(child)}")
-
-
-def _describe(receipt: Erasure, verb: str) -> list[str]:
+def describe(receipt: Erasure, verb: str) -> list[str]:
     lines = [one_line(describe_erased(part)) for part in receipt.parts]
     lines += (one_line(f"Kept, as it is preserved: {id}") for id in receipt.preserved)
     lines += (one_line(f"Kept, as it is in use: {id}") for id in receipt.in_use)

@@ -167,10 +167,10 @@ def export(
             raise InvalidArgument("A record is exact bytes, not for a terminal. Add -o FILE.")
         sys.stdout.buffer.writelines(chunks)
         return
-    _write(chunks, output, force)
+    write_file(chunks, output, force)
 
 
-def _write(chunks: Iterable[bytes], output: Path, force: bool) -> None:
+def write_file(chunks: Iterable[bytes], output: Path, force: bool) -> None:
     """The file appears whole or not at all."""
     if output.exists() and not force:
         raise InvalidArgument(f"{output} exists. Name another file, or add --force.")

@@ -11,10 +11,10 @@ from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from turnledger.core import eraser
+from turnledger.core import eraser, quotes, remains
 from turnledger.core.cache import FEW_ERASURES, Kept
 from turnledger.core.scope import Scope
-from turnledger.idempotency import KeyWindow, repeat_of
+from turnledger.idempotency import KeyWindow, key_digest, repeat_of
 from turnledger_domain.errors import Conflict, LedgerError, SessionHeld
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate, Receipt
@@ -30,7 +30,7 @@ from turnledger_domain.session.events import (
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.logs import log
-from turnledger_infrastructure.record.erasures import has_ended
+from turnledger_infrastructure.record.erasures import erasures_of, has_ended
 from turnledger_infrastructure.record.writer import Commit
 from turnledger_infrastructure.stores.base import Head
 
@@ -142,14 +142,17 @@ class Stream(Generic[A]):
         key = None if key is None else checked_id(key, "idempotency key")
         if key is not None and (first := self._keyed(key)):
             return self._repeat(first, fingerprint)
+        if key is not None and (version := self._erased_key(key)) is not None:
+            return Receipt(version, duplicate=True)
         while True:
             refusal, events = None, None
             try:
                 if exclusive and self.behind_since and not self.owner:
                     raise self._busy([]) or self._conflict()
                 events = self._admitted(decide)
+                quotes.require_unerased(self.scope, events)
             except LedgerError as error:
-                refusal = error
+                refusal, events = error, None
             # Only events that may repeat earlier text make a commit look for erasures.
             if events and any(e.sources() for e in events) and self._missed_an_erasure():
                 continue
@@ -240,6 +243,7 @@ class Stream(Generic[A]):
         self._hashes: dict[int, bytes] = {}
         self._keys = KeyWindow()
         self._keys_unread: Head | None = None
+        self._has_earlier_keys = False
         if end is None:
             return
         started = perf_counter()
@@ -262,6 +266,8 @@ class Stream(Generic[A]):
 
     def _write(self, events: Sequence[Event], key: str | None, fingerprint: bytes | None) -> bool:
         started, actor = perf_counter(), self.scope.actor
+        if isinstance(self.state, Session):
+            events = quotes.concealed(self.scope, self.id, self.state.user, events)
         commit = Commit(
             self.id, self.head, events, self._now(), self._hashes, None, actor, key, fingerprint
         )
@@ -352,6 +358,18 @@ class Stream(Generic[A]):
                 self.keep()
         return self._keys.get(key)
 
+    def _erased_key(self, key: str) -> int | None:
+        """The version that had it, or 0 if that was in an earlier use of this id."""
+        store, keys = self.scope.log.store, self._keys
+        if self.id.generation > 1 and not self._has_earlier_keys:
+            keys.erased = dict.fromkeys(remains.earlier_keys(store, self.id), 0) | keys.erased
+            self._has_earlier_keys = True
+        for holder, last in keys.lost_in.items():
+            for erasure in erasures_of(store, holder) if holder != self.id else ():
+                keys.erased |= {each: v for each, v in erasure.keys.items() if 0 < v <= last}
+        keys.lost_in = {}
+        return keys.erased.get(key_digest(self.id, key)) if keys.erased else None
+
     def _repeat_among(
         self, unseen: list[Recorded], key: str, fingerprint: bytes | None
     ) -> Receipt | None:
@@ -363,6 +381,9 @@ class Stream(Generic[A]):
                 if not any(map(self.state._moved_by, unseen[:start])):
                     self._take(unseen[: index + 1])
                 return receipt
+            erased = event.data.keys if isinstance(event.data, ContentErased) else None
+            if erased and (version := erased.get(key_digest(self.id, key))):
+                return Receipt(version, duplicate=True)
             if event.ends_commit:
                 start = index + 1
         return None

@@ -7,6 +7,7 @@ from contextlib import suppress
 from eventsourcing.persistence import Notification
 from msgspec.structs import replace
 
+from turnledger.core import remains
 from turnledger.core.preserved import require_unpreserved, sparing
 from turnledger.core.scope import Scope
 from turnledger_domain.erasure import ErasureBegun, ErasureFinished, Target
@@ -22,6 +23,7 @@ from turnledger_domain.runs import Runs, includes, merged, overlaps, versions_in
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.record.aliases import Names
 from turnledger_infrastructure.record.erasures import ErasedVersions, has_ended
 from turnledger_infrastructure.record.layout import header_or_none, split
 from turnledger_infrastructure.record.ownership import opens_with_user, owner_of
@@ -52,7 +54,7 @@ def latest(scope: Scope) -> tuple[Head | None, Recorded | None]:
 
 class Targets:
     def __init__(self, store: Store, targets: Iterable[Target] = ()) -> None:
-        self._store = store
+        self._store, self._names = store, Names(store)
         self._versions: dict[StreamId, Runs] = {}
         self._whole: set[StreamId] = set()
         self._openings: dict[StreamId, tuple[int, StreamId | None]] = {}
@@ -131,7 +133,7 @@ class Targets:
         return stream in self._whole or overlaps(self._versions.get(stream, ()), first, last)
 
     def _reaches(self, stream: StreamId, source: Source) -> bool:
-        named = StreamId.parse(source.stream) if source.stream else stream
+        named = self._names.stream(source.stream, stream)
         return named is not None and any(
             self.has(*part) for run in source.versions for part in self.holders(named, *run)
         )
@@ -190,11 +192,12 @@ def finish(scope: Scope) -> Head | None:
             _record(author, ERASURES, head, replace(begun, targets=ended, idle={}))
             continue
         targets = Targets(store, begun.targets)
+        kin = remains.kin_of(store, (stream for stream, _, whole in targets if whole))
         for stream, versions, whole in targets:
             if begun.quiet:
                 store.blank(stream.name, versions)
             else:
-                _erase(author, stream, versions, whole, begun.reason)
+                _erase(author, stream, versions, whole, begun.reason, kin.get(stream))
         searched, grew = targets.spread(begun.searched)
         if grew:
             grown = sparing(author, begun.targets, targets.listed())
@@ -236,18 +239,21 @@ def erase_what_came_from(scope: Scope, erased: list[Target], after: int) -> None
 def _end_if_idle(scope: Scope, begun: ErasureBegun) -> Iterator[Target]:
     """The ending is a commit against the idle version, so it never takes a newer one with it."""
     store = scope.log.store
+    kin = remains.kin_of(store, filter(None, map(StreamId.parse, begun.idle)))
     for name, version in begun.idle.items():
         if stream := StreamId.parse(name):
             head = store.head(name)
             if scope.log.writer.last_version(stream, head) == version:
                 ending = _erasure_of(scope, stream, head, (), True, begun.reason)
                 if ending and not has_ended(store, stream):
-                    _record(scope, stream, head, ending)
+                    _record(scope, stream, head, replace(ending, kin=kin.get(stream)))
             if has_ended(store, stream):
                 yield Target(name, (), whole=True)
 
 
-def _erase(scope: Scope, stream: StreamId, versions: Runs, whole: bool, reason: str) -> None:
+def _erase(
+    scope: Scope, stream: StreamId, versions: Runs, whole: bool, reason: str, kin: str | None
+) -> None:
     """The event goes first, so that no reader ever meets a missing body without it."""
     store = scope.log.store
     for _ in range(_MOST_TRIES):
@@ -260,7 +266,7 @@ def _erase(scope: Scope, stream: StreamId, versions: Runs, whole: bool, reason: 
         if event is None:
             store.blank(stream.name, versions)
             return
-        _record(scope, stream, head, event)
+        _record(scope, stream, head, replace(event, kin=kin))
     raise _contended(stream)
 
 
@@ -272,7 +278,8 @@ def _erasure_of(
     if whole:
         last = scope.log.writer.last_version(stream, head)
         everything, damage = ((opening[0][1] if opening else 1, last),), diagnose_own(store, stream)
-        return ContentErased(everything, True, None, reason, damage.version if damage else None)
+        ending = ContentErased(everything, True, None, reason, damage.version if damage else None)
+        return remains.noted(scope, stream, ending)
     erased = ErasedVersions(store)
 
     def is_accounted_for(version: int) -> bool:
@@ -285,7 +292,7 @@ def _erasure_of(
         return None
     unowned = opening and (not opens_with_user(opening[0]) or includes(versions, opening[0][1]))
     user = owner_of(store, stream)[0] if unowned else None
-    return ContentErased(versions, False, user, reason)
+    return remains.noted(scope, stream, ContentErased(versions, False, user, reason))
 
 
 def _record(scope: Scope, stream: StreamId, head: Head | None, event: Event) -> bool:

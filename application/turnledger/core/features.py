@@ -1,6 +1,6 @@
 """The seam through which the core calls memory, Work and a team's own features alike."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from inspect import iscoroutine
 from typing import Literal, NoReturn, TypeAlias, TypeVar
 
@@ -64,6 +64,13 @@ class Feature:
         self, session: "FeatureSession", extractor: Extractor | None
     ) -> Steps[None] | None:
         """Record what should outlast the messages. To call a model, yield an `Outside`."""
+        return None
+
+    def part_of(self, labels: Mapping[str, str]) -> tuple[str, str] | None:
+        """The kind and id of what a session that began with these labels is a part of.
+
+        Erasing that whole erases the session too. A session's own kind is `session`.
+        """
         return None
 
     def caption(self, event: Recorded) -> str | None:
@@ -155,6 +162,9 @@ class Features:
     @property
     def kept_labels(self) -> list[str]:
         return [name for feature in self._features for name in feature.kept_labels]
+
+    def part_of(self, labels: Mapping[str, str]) -> list[tuple[str, str]]:
+        return list(filter(None, (feature.part_of(labels) for feature in self._features)))
 
     def without(self, kind: type[Feature]) -> "Features":
         return Features((f for f in self._features if not isinstance(f, kind)), self._usage_event)

@@ -1,6 +1,6 @@
 """Who is asking: the tenant, perhaps one user, and the actor that events will name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -37,6 +37,7 @@ class Log:
     """One store and the ways to read and write it. `runner` is made when it is first asked for.
 
     `continues` is the label by which a session names the one that it carries on from.
+    `part_of` gives the kind and id of each stream that a session with these labels goes with.
     `ended` has the last erased use of each reused id, so that the earlier ones are read only once.
     """
 
@@ -49,6 +50,7 @@ class Log:
     clock: Callable[[], datetime]
     runner: Callable[[], Runner]
     continues: str
+    part_of: Callable[[Mapping[str, str]], Iterable[tuple[str, str]]]
     ended: dict[StreamId, StreamId] = field(default_factory=dict, compare=False)
 
 

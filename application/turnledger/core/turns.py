@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from turnledger.core.commit import Stream
 from turnledger.idempotency import fingerprint
+from turnledger_domain.blocks import Text
 from turnledger_domain.errors import Conflict, LedgerError, SessionErased, StoreError
 from turnledger_domain.events import Event
 from turnledger_domain.messages import Message
 from turnledger_domain.session import turns
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.session.events import TurnStarted
+from turnledger_domain.session.events import ERASED_TEXT, TurnStarted
 from turnledger_domain.session.tool_calls import lease_end
 from turnledger_infrastructure.logs import log
 
@@ -65,6 +66,8 @@ def enter(stream: Stream[Session], request: Request) -> Entered:
         return request.start(session, messages, now())
 
     receipt = stream.commit(begin, key=key, fingerprint=content)
+    if receipt.duplicate and not receipt.version:  # It went with an earlier session of this id.
+        return Entered(True, [Message("assistant", (Text(ERASED_TEXT),), erased=True)], True)
     earlier = _retry(stream, request, receipt.version) if receipt.duplicate else None
     stream.behind_since = None
     if earlier and earlier.is_whole:

@@ -72,9 +72,7 @@ class Call:
             self._require_sendable()
             yield from self._fitter.fit()
             self._require_sendable()
-            self.attempt = Attempt(
-                self._budget.session._stream, self._planned(), self.params.credentials
-            )
+            self.attempt = Attempt(self._budget.session._stream, self._planned(), self.params)
             left -= 1
             arguments = self.attempt.context | self.params.to_send()
             try:

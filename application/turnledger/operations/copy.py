@@ -12,9 +12,10 @@ from turnledger.core import eraser
 from turnledger.core.eraser import Targets
 from turnledger.core.preserved import require_unpreserved
 from turnledger.core.scope import Scope
+from turnledger_domain.erasure import ErasureBegun
 from turnledger_domain.ports import Problem
 from turnledger_domain.preservation import PRESERVATION
-from turnledger_domain.runs import to_runs, versions_in
+from turnledger_domain.runs import includes, to_runs, versions_in
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record.copier import Copier
@@ -23,6 +24,7 @@ from turnledger_infrastructure.record.erasures import (
     has_ended,
     is_written_off,
     streams_erased_in,
+    withheld_in,
 )
 from turnledger_infrastructure.record.layout import hash_of
 from turnledger_infrastructure.record.ownership import NAMES_THE_USER
@@ -37,7 +39,7 @@ class Reconciliation:
         self, source: Store, destination: Scope, wanted: Callable[[StreamId], bool]
     ) -> None:
         self._source, self._scope, self._target = source, destination, destination.log.store
-        self._gone = _erased_in(source, wanted)
+        self._gone, self._never_given = _erased_in(source, wanted), withheld_in(source)
         self.withheld = Targets(source)
         if self._target.head(ERASURES.name):
             for stream, versions in _erased_in(self._target, wanted).items():
@@ -66,6 +68,19 @@ class Reconciliation:
             eraser.run(self._scope, loud, loud.spread(loud.first_position() - 1)[0])
         if self._needs_erasing(quiet):
             eraser.run(self._scope, quiet, self._target.max_notification_id() or 0, quiet=True)
+        self._account_for_withheld(copyable)
+
+    def _account_for_withheld(self, copyable: Callable[[StreamId], bool]) -> None:
+        """What an export left out arrives blank, and takes nothing from a store that has it."""
+        coming = Targets(self._target)
+        for name, runs in self._never_given.items():
+            stream = StreamId.parse(name)
+            if stream and copyable(stream) and (first := self._first_to_come(stream)) is not None:
+                coming.add(stream, to_runs(v for v in versions_in(runs) if v >= first))
+        if self._needs_erasing(coming):
+            end = self._target.max_notification_id() or 0
+            begun = ErasureBegun(coming.listed(), end, quiet=True, withheld=True)
+            eraser.begin(self._scope, begun, coming)
 
     def keeps_back(self, stream: StreamId, version: int) -> bool:
         withheld = self.withheld.has(stream, version, version)
@@ -131,8 +146,17 @@ def _opens(store: Store, stream: StreamId, version: int) -> bool:
 def _erased_in(store: Store, wanted: Callable[[StreamId], bool]) -> dict[StreamId, list[int]]:
     """Missing bodies that an erasure accounts for. Any other is damage, and does not spread."""
     erased, found = ErasedVersions(store), {}
+    withheld = withheld_in(store)
     for stream in filter(wanted, streams_erased_in(store)):
-        blanks = (row[1] for row in rows_of(store, stream.name) if row[4] is None)
+        blanks = (
+            version
+            for _, version, _, _, body in rows_of(store, stream.name)
+            if body is None
+            and (
+                not includes(withheld.get(stream.name, ()), version)
+                or erased.include(stream, version, quietly=False)
+            )
+        )
         if versions := [version for version in blanks if erased.include(stream, version)]:
             found[stream] = versions
     return found

@@ -1,6 +1,7 @@
 """Turns a request to erase into targets, and gives the receipt."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
 from enum import Enum
 from itertools import islice
@@ -12,6 +13,7 @@ from turnledger.core import eraser
 from turnledger.core.eraser import Targets
 from turnledger.core.preserved import require_unpreserved
 from turnledger.core.scope import Scope
+from turnledger.operations import reach
 from turnledger.operations.retention import Policy, Survey
 from turnledger_domain import values
 from turnledger_domain.erasure import ErasureBegun, Target
@@ -53,7 +55,8 @@ class Erasure(msgspec.Struct, frozen=True):
 
     `unreadable` names sessions in which damage hid the user, or a version that was asked for.
     A sweep lists what was old enough and has stayed: as `preserved`, or as `in_use` if it has woken
-    or something that lives on rests on it.
+    or something that lives on rests on it. For a user, `in_use` has each of a team's aggregates
+    that still names them as an actor, in an event that has no permanent field.
     """
 
     parts: list[ErasedPart]
@@ -119,6 +122,7 @@ def erase(
 
     targets, unreadable, saw_gaps = _select(scope, session, chosen, owner, kind)
     kept: list[list[str]] = []
+    acts = None
     if policy:
         sweep = _Sweep(scope, policy, targets, reason, dry_run)
         parts = sweep.run(progress)
@@ -126,12 +130,22 @@ def erase(
     else:
         if tenant is not UNSET:
             _add_preservations(scope, targets)
+        reach.add_parts(scope, targets)
+        if owner is not None and session is None and scope.user_filter(owner)[1]:
+            acts = reach.Acts(scope, owner, targets)
+            scope = replace(scope, actor=None) if scope.actor == owner else scope
+            for stream, runs, _ in acts.events:
+                targets.add(stream, runs)
         searched, _ = targets.spread(targets.first_position() - 1) if targets else (0, False)
-        parts = [_part(scope, stream, runs, whole) for stream, runs, whole in targets]
+        parts = [as_part(scope, stream, runs, whole) for stream, runs, whole in targets]
         if dry_run:
             require_unpreserved(scope, targets.listed())
         elif targets:
             eraser.run(scope, targets, searched, reason)
+        if acts and acts.records and not dry_run:
+            eraser.run(scope, acts.records, scope.log.feed.last_position(), quiet=True)
+        if acts and acts.needed and scope.user is None:
+            kept = [[], sorted(stream.id for stream, _, _ in acts.needed)]
     if not dry_run:
         scope.log.store.confirm()  # A retry may have found everything erased already.
     if not dry_run and session is None and (saw_gaps or scope.runner.notices()):
@@ -197,19 +211,19 @@ class _Sweep:
         survey = self._survey
         if not (batch := list(islice(survey.whole, BATCH))):
             return
-        reach = Targets(self._store, (Target(stream.name, (), True) for stream in batch))
+        reached = Targets(self._store, (Target(stream.name, (), True) for stream in batch))
         searched = survey.first_quotation(batch) - 1
-        reach.spread(searched)
+        reached.spread(searched)
         if not self._dry_run:
             idle = {stream.name: survey.outlines[stream].last for stream in batch}
-            eraser.begin(self._scope, ErasureBegun((), searched, self._reason, idle=idle), reach)
+            eraser.begin(self._scope, ErasureBegun((), searched, self._reason, idle=idle), reached)
         for stream in batch:
             del survey.whole[stream]
             if self._dry_run or has_ended(self._store, stream):
                 self._ended[stream] = survey.outlines[stream].bodies
             else:
                 self._woken.add(stream)
-        for stream, runs, _ in reach:
+        for stream, runs, _ in reached:
             gone = (v for v in versions_in(runs) if self._dry_run or self._is_blank(stream, v))
             self._trimmed.add(stream, to_runs(gone))
 
@@ -310,24 +324,27 @@ def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: se
     """Return whether every one of them was found."""
     store, unfound = scope.log.store, set(versions)
     require_version(stream, max(versions), scope.last_version(stream))
-    pending, found = sorted(versions), dict[StreamId, set[int]]()
-    for version in pending:
-        for holder, _, _ in targets.holders(stream, version, version):
+    pending, found = [(stream, v) for v in sorted(versions)], dict[StreamId, set[int]]()
+    for history, version in pending:
+        for holder, _, _ in targets.holders(history, version, version):
             for _, _, _, stored, body in store.read(holder.name, version, version):
-                unfound.discard(version)
+                unfound -= {version} if history == stream else set()
+                if version in found.get(holder, ()):
+                    continue
                 if body is not None:
                     found.setdefault(holder, set()).add(version)
+                pending += reach.originals(scope, targets, holder, body)
                 # A delivered context is a copy of its injection, which no transcript shows.
                 header = header_or_none(stored)
                 delivers = header and facts_of(header).get("delivers")
                 if isinstance(delivers, int) and 0 < delivers < version:
-                    pending.append(delivers)
+                    pending.append((holder, delivers))
     for holder, held in found.items():
         targets.add(holder, to_runs(sorted(held)))
     return not unfound
 
 
-def _part(scope: Scope, stream: StreamId, runs: Runs, whole: bool) -> ErasedPart:
+def as_part(scope: Scope, stream: StreamId, runs: Runs, whole: bool) -> ErasedPart:
     if whole:
         rows = rows_of(scope.log.store, stream.name)
         runs = to_runs(version for _, version, _, _, body in rows if body is not None)

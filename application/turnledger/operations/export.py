@@ -1,24 +1,24 @@
 """Writes sessions as records with their hashes, and restores them."""
 
 from collections.abc import Iterator
-from itertools import takewhile
 from pathlib import Path
 
 import msgspec
 
 from turnledger.core.eraser import Targets
 from turnledger.core.scope import Scope
-from turnledger.operations import copy
+from turnledger.operations import copy, reach
 from turnledger_domain.errors import InvalidArgument, InvalidTranscript
 from turnledger_domain.runs import versions_in
 from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.record import exports
 from turnledger_infrastructure.record.erasures import has_ended
-from turnledger_infrastructure.record.ownership import owner_of, streams_owned_by
+from turnledger_infrastructure.record.layout import hash_of, header_or_none
+from turnledger_infrastructure.record.ownership import opens_with_user, owner_of, streams_owned_by
 from turnledger_infrastructure.record.reader import quarantine
 from turnledger_infrastructure.record.verification import Diagnosis, verify_log
-from turnledger_infrastructure.stores.base import LAST, Head, Row, Store, rows_of
+from turnledger_infrastructure.stores.base import LAST, OWNER_TOPICS, Head, Row, Store, rows_of
 
 
 class Imported(msgspec.Struct, frozen=True):
@@ -43,42 +43,73 @@ def export(
     if session_id is not None:
         chosen = [scope.locate(session_id, kind=kind)]
     else:
-        targets = _everything_of(scope, checked_id(user, "user"))
+        targets, acts = _everything_of(scope, checked_id(user, "user"))
         chosen = [stream for stream, _, whole in targets if whole]
         for stream, runs, whole in targets:
-            for version in () if whole or not scope.sees(stream) else versions_in(runs):
-                scope.log.reader.at(stream, version)
-                excerpts += store.read(stream.name, version, version)
-    # A fork's parent goes whole: the erasures that account for its gaps may lie past the fork.
-    holders = set[StreamId]()
+            is_seen = not whole and scope.sees(stream)
+            for version in () if whole else versions_in(runs):
+                if is_seen or acts.has(stream, version, version):
+                    scope.log.reader.at(stream, version)
+                    excerpts += store.read(stream.name, version, version)
+    holders = dict[StreamId, int]()
     for stream in chosen:
-        lineage = (segment.stream for segment in scope.log.reader.segments(stream, LAST))
-        holders.update(list(takewhile(lambda holder: holder not in holders, lineage)))
+        for holder, _, last in scope.log.reader.segments(stream, LAST):
+            is_known = holder in holders
+            holders[holder] = max(last, holders.get(holder, 0))
+            if is_known:
+                break
     users = {owner_of(store, stream)[0] for stream in holders} - {None}
     if len(users) > 1:
         raise InvalidArgument(
             "A session here was forked from one that another user has since claimed, and an export "
-            "would hold that one whole. Export the fork's transcript as Markdown."
+            "would name that user. Export the fork's transcript as Markdown."
         )
     in_order = sorted(holders, key=lambda stream: store.read(stream.name, 1, LAST, 1)[0][0])
     heads, diagnosis = dict[str, Head](), Diagnosis(store)
     for stream in in_order:
-        head = store.head(stream.name)
+        head = _head_for(store, stream, holders[stream])
         if problem := diagnosis.of(stream):
             raise quarantine(problem)
         heads |= {stream.name: head} if head else {}
-    return exports.lines(store, heads, excerpts)
+    shown = {stream.name: last for stream, last in holders.items() if not has_ended(store, stream)}
+    return exports.lines(store, heads, excerpts, shown)
 
 
-def _everything_of(scope: Scope, user: str) -> Targets:
-    """What erasing the user would take."""
+def _head_for(store: Store, stream: StreamId, last: int) -> Head | None:
+    """A fork's parent stops at the first commit that ends after the fork and says whose it is."""
+    head = store.head(stream.name)
+    if head is None or last >= head.version or has_ended(store, stream):
+        return head
+    opening = store.read(stream.name, 1, LAST, 1)
+    if opening and not opens_with_user(opening[0]):
+        naming = (
+            row[1]
+            for row in rows_of(store, stream.name)
+            if row[2] in OWNER_TOPICS and opens_with_user(row)
+        )
+        last = max(last, next(naming, 0))
+    for _, version, _, stored, _ in rows_of(store, stream.name, last):
+        if (header := header_or_none(stored)) and not header.more:
+            return Head(version, hash_of(stored))
+    return head
+
+
+def _everything_of(scope: Scope, user: str) -> tuple[Targets, Targets]:
+    """What erasing the user would take, and the part of it that they did in others' streams."""
     store = scope.log.store
     targets = Targets(store)
     for stream in streams_owned_by(store, scope.tenant, user) if scope.user_filter(user)[1] else ():
         if not has_ended(store, stream):
             targets.add(stream, (), whole=True)
+    acts = Targets(store)
+    if scope.user_filter(user)[1]:
+        reach.add_parts(scope, targets)
+        found = reach.Acts(scope, user, targets)
+        for stream, runs, _ in (*found.events, *found.needed):
+            acts.add(stream, runs)
+            targets.add(stream, runs)
     targets.spread(targets.first_position() - 1)
-    return targets
+    return targets, acts
 
 
 def restore(scope: Scope, path: Path, user: str | None) -> list[Imported]:

@@ -23,6 +23,7 @@ from turnledger_domain.events import Source
 from turnledger_domain.runs import Runs, to_runs, versions_in
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.streams import SESSION, StreamId
+from turnledger_infrastructure.record.aliases import Names
 from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.layout import Header, facts_of, header_or_none
 from turnledger_infrastructure.stores.base import LAST, in_tenant_order, rows_of
@@ -65,7 +66,7 @@ class Survey:
         chosen: Callable[[StreamId], bool],
     ) -> None:
         self._scope, self._store, self._policy = scope, scope.log.store, policy
-        self._holders = Targets(self._store).holders
+        self._holders, self._names = Targets(self._store).holders, Names(self._store)
         self._needed = defaultdict[StreamId, set[int]](set)
         self._living, self._covered = set[StreamId](), set[StreamId]()
         self._orders = set[StreamId]()
@@ -157,7 +158,7 @@ class Survey:
         self, stream: StreamId, sources: Iterable[Source]
     ) -> Iterator[tuple[StreamId, int, int]]:
         for source in sources:
-            if named := StreamId.parse(source.stream) if source.stream else stream:
+            if named := self._names.stream(source.stream, stream):
                 for run in source.versions:
                     yield from self._holders(named, *run)
 

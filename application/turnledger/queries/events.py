@@ -6,15 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 
+from turnledger.core.remains import last_of_kin
 from turnledger.core.scope import Scope
 from turnledger.queries.page import Page, number_in, one_more_than
 from turnledger_domain.errors import InvalidArgument, LogRewound
 from turnledger_domain.events import Recorded
 from turnledger_domain.folds import Owned
 from turnledger_domain.ports import Cursor
+from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId, require_version
 from turnledger_domain.values import checked_count, checked_list, checked_time
 from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.record.erasures import has_ended
 
 _POLL_SECONDS = 0.1
 _FIRST_BATCH, _LARGEST_BATCH = 64, 512
@@ -32,6 +35,10 @@ class Tail:
         self._scope, self._cursor, self._timeout = scope, after, timeout
         self._tenant = None if all_tenants else scope.tenant
         self._is_visible, self._seen = scope.visible(all_tenants), dict[StreamId, bool]()
+        self._last_seen: StreamId | None = None
+        if after.hash and scope.user is not None:
+            at = scope.log.store.select_notifications(after.position, 1, stop=after.position)
+            self._last_seen = StreamId.parse(str(at[0].originator_id)) if at else None
         self._stops: dict[StreamId, int] = {}
         self._idle_since: float | None = None
         self._batch = _FIRST_BATCH
@@ -69,11 +76,22 @@ class Tail:
                 self._stops[problem.stream] = problem.version or 0
                 log.warning("damage_skipped", tenant=problem.stream.tenant, detail=str(problem))
         stops = self._stops
-        return [
+        events = [
             e
             for e in batch.events
-            if self._sees(e.stream) and e.version < stops.get(e.stream, e.version + 1)
+            if (self._sees(e.stream) or self._ends_ours(e))
+            and e.version < stops.get(e.stream, e.version + 1)
         ]
+        self._last_seen = events[-1].stream if events else self._last_seen
+        return events
+
+    def _ends_ours(self, event: Recorded) -> bool:
+        """An ended stream has no user. It has the same last of kin as one that the user saw."""
+        store, seen = self._scope.log.store, self._last_seen
+        if seen is None or not (isinstance(event.data, ContentErased) and event.data.whole):
+            return False
+        last, ours = last_of_kin(store, event.stream), last_of_kin(store, seen)
+        return self._sees(last) or (last == ours and has_ended(store, last))
 
     def _sees(self, stream: StreamId) -> bool:
         if stream not in self._seen:

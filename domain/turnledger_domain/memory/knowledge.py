@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnledger_domain.events import Event, Searchable, Source
+from turnledger_domain.session.events import ERASED_TEXT
 from turnledger_domain.streams import StreamId
 
 Kind: TypeAlias = Literal["decision", "fact", "lesson", "artifact", "feedback"]
@@ -42,6 +43,9 @@ class Remembered(Event, frozen=True):
     def sources(self) -> tuple[Source, ...]:
         return (Source.of(*self.cites),) if self.cites else ()
 
+    def _retires(self) -> tuple[str, ...]:
+        return self.supersedes
+
     def searchable(self) -> Searchable:
         path = None if self.path and self.path in self.text else self.path
         text = "\n".join(filter(None, [self.text, path, self.why]))
@@ -58,6 +62,8 @@ class Record(NamedTuple):
     version: int
     time: datetime
     data: Remembered
+    retired: bool = False
+    """It was superseded, by a record that has since been erased."""
 
 
 class Knowledge(msgspec.Struct, frozen=True):
@@ -65,6 +71,7 @@ class Knowledge(msgspec.Struct, frozen=True):
 
     `cites` are the messages there that it rests on. `extracted` says that only a model vouches for
     it. `conflicts` has the ids of live entries that give the same `key` other text.
+    `superseded_by` is `[erased]` if the entry that replaced this one has been.
 
     Under `for_user`, another user's has no `user`, `session_id`, `version` or `cites`.
     """
@@ -98,6 +105,10 @@ class Entry:
         self.conflicts: list[Entry] = []
 
     @property
+    def is_live(self) -> bool:
+        return not (self.superseded_by or self.records[0].retired)
+
+    @property
     def id(self) -> str:
         return self.records[0].data.id
 
@@ -127,6 +138,7 @@ class Entry:
 
     def knowledge(self) -> Knowledge:
         first, data = self.records[0], self.data
+        gone = ERASED_TEXT if first.retired else None
         return Knowledge(
             **{name: getattr(data, name) for name in ("id", "text", "kind", "why", "key", "path")},
             area=data.area or GENERAL,
@@ -139,7 +151,7 @@ class Entry:
             extracted=self.extracted,
             count=len(self.records),
             last_time=self.records[-1].time,
-            superseded_by=self.superseded_by.id if self.superseded_by else None,
+            superseded_by=self.superseded_by.id if self.superseded_by else gone,
             conflicts=tuple(other.id for other in self.conflicts),
         )
 
@@ -148,17 +160,19 @@ def consolidate(records: Iterable[Record]) -> list[Entry]:
     """Take records in the order of the log. What is said again after being superseded is new."""
     entries: list[Entry] = []
     live: dict[tuple[object, ...], Entry] = {}
+    retired: dict[tuple[object, ...], Entry] = {}
     by_id: dict[str, Entry] = {}
     for record in records:
         data = record.data
-        if entry := live.get(data.identity):
+        among = retired if record.retired else live
+        if entry := among.get(data.identity):
             entry.records.append(record)
         else:
-            entry = live[data.identity] = Entry(record)
+            entry = among[data.identity] = Entry(record)
             entries.append(entry)
         by_id[data.id] = entry
         for old in filter(None, map(by_id.get, data.supersedes)):
-            if old is not entry and not old.superseded_by:
+            if old is not entry and old.is_live:
                 old.superseded_by = entry
                 del live[old.records[0].data.identity]
     _flag_conflicts(live.values())

@@ -49,7 +49,7 @@ def identified(
     new: Iterable[Remembered], user: str | None, known: list[Entry], new_id: Callable[[], str]
 ) -> list[Remembered]:
     """A repeat takes the id of the live entry that it reinforces."""
-    ids = {entry.data.identity: entry.id for entry in known if not entry.superseded_by}
+    ids = {entry.data.identity: entry.id for entry in known if entry.is_live}
     owned = (replace(record, user=user) for record in new)
     return [replace(r, id=ids.setdefault(r.identity, new_id())) for r in owned]
 
@@ -63,6 +63,6 @@ def to_supersede(known: Sequence[Entry], id: object, new: Remembered) -> Entry:
         )
     if old.data.shared and not new.shared:
         raise InvalidArgument(f"Entry {id} is shared, so what supersedes it must be shared too.")
-    if not old.superseded_by and old.data.identity == replace(new, user=old.data.user).identity:
+    if old.is_live and old.data.identity == replace(new, user=old.data.user).identity:
         raise InvalidArgument(f"Entry {id} already says that, and cannot supersede itself.")
     return old

@@ -28,6 +28,9 @@ class ParameterStored(Event, frozen=True):
     def sources(self) -> tuple[Source, ...]:
         return self.made_from
 
+    def _briefed(self) -> tuple[Source, ...]:
+        return tuple(source for source in self.made_from if source.stream)
+
 
 class Stored(msgspec.Struct, frozen=True, array_like=True):
     version: int

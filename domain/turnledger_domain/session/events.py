@@ -8,7 +8,7 @@ import msgspec
 from turnledger_domain.blocks import Block, Text, ToolCall, ToolResult
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.exchange import CallRef, Exchange, Slot
-from turnledger_domain.messages import Message
+from turnledger_domain.messages import Message, Quoting, unquoted
 from turnledger_domain.runs import Runs
 
 ERASED_TEXT = "[erased]"
@@ -101,7 +101,13 @@ class Appended(Event, frozen=True, gc=False):
     def sources(self) -> tuple[Source, ...]:
         if self.delivers:
             return (Source.of(self.delivers),)
-        return (self.made_from,) if self.made_from else ()
+        return (self.made_from, *self._briefed()) if self.made_from else self._briefed()
+
+    def _briefed(self) -> tuple[Source, ...]:
+        return self.message.quotes if isinstance(self.message, Quoting) else ()
+
+    def _as_stored(self) -> Self:
+        return msgspec.structs.replace(self, message=unquoted(self.message))
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"role": self.message.role}
@@ -385,16 +391,23 @@ class ContentErased(Event, frozen=True):
 
     If `whole`, the stream has ended and its id is free. If the session lives on without the body of
     its first event, `user` says again whose it is. `damaged_at` is damage that was there already.
+
+    The rest keeps the erasure from being undone. `keys` has a digest of each idempotency key that
+    went, with its version. `retired` has the ids of facts that the erased events had replaced.
+    `kin` names another stream of the same user, so that whoever follows that user hears of an end.
     """
 
     event_type = "erased"
-    permanent = ("versions", "whole", "damaged_at")
+    permanent = ("versions", "whole", "damaged_at", "keys", "retired", "kin")
 
     versions: Runs
     whole: bool = False
     user: str | None = None
     reason: str = ""
     damaged_at: int | None = None
+    keys: dict[str, int] = {}
+    retired: tuple[str, ...] = ()
+    kin: str | None = None
 
 
 CORE_EVENTS: tuple[type[Event], ...] = (

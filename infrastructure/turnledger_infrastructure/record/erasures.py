@@ -40,7 +40,7 @@ def rows_backward(store: Store, stream: StreamId, first: int = FIRST) -> Iterato
     return rows_of(store, stream.name, first, desc=True)
 
 
-def _ending_of(store: Store, stream: StreamId) -> ContentErased | None:
+def ending_of(store: Store, stream: StreamId) -> ContentErased | None:
     """The event that erased the stream whole, if one has."""
     head = store.head(stream.name)
     rows = store.read(stream.name, head.version, head.version) if head else ()
@@ -52,12 +52,12 @@ def _ending_of(store: Store, stream: StreamId) -> ContentErased | None:
 
 
 def has_ended(store: Store, stream: StreamId) -> bool:
-    return _ending_of(store, stream) is not None
+    return ending_of(store, stream) is not None
 
 
 def is_written_off(store: Store, problem: Problem) -> bool:
     """Whether the stream was already damaged when it was erased whole."""
-    ending = problem.stream and _ending_of(store, problem.stream)
+    ending = problem.stream and ending_of(store, problem.stream)
     return bool(ending and ending.damaged_at is not None)
 
 
@@ -65,11 +65,25 @@ def streams_erased_in(store: Store) -> list[StreamId]:
     """Every stream that an erasure names. A copy has its streams' own events, but no journal."""
     announced = in_log_order(store, topics=[ContentErased.event_type])
     names = {str(found.originator_id) for found in announced}
-    names.update(target.stream for begun in _journal(store) for target in begun.targets)
+    names.update(target.stream for begun in journal(store) for target in begun.targets)
     return list(filter(None, map(StreamId.parse, sorted(names))))
 
 
-def _journal(store: Store) -> Iterator[ErasureBegun]:
+def erasures_of(store: Store, stream: StreamId) -> Iterator[ContentErased]:
+    rows = (row for row in rows_of(store, stream.name) if row[2] == ContentErased.event_type)
+    return filter(None, (_erasure_in(row[3]) for row in rows))
+
+
+def withheld_in(store: Store) -> dict[str, Runs]:
+    """By stream, the bodies that this store was never given, though nobody has erased them."""
+    found = defaultdict[str, Runs](tuple)
+    for begun in journal(store):
+        for target in begun.targets if begun.withheld else ():
+            found[target.stream] = merged(found[target.stream] + target.versions)
+    return dict(found)
+
+
+def journal(store: Store) -> Iterator[ErasureBegun]:
     rows = rows_of(store, ERASURES.name)
     return filter(None, (_permanent_part(row[3], ErasureBegun) for row in rows))
 
@@ -113,7 +127,7 @@ class ErasedVersions:
         head = self._store.head(ERASURES.name)
         if head != self._quiet[0]:
             quiet = defaultdict[str, list[Runs]](list)
-            for begun in _journal(self._store):
+            for begun in journal(self._store):
                 for target in begun.targets if begun.quiet else ():
                     quiet[target.stream].append(target.versions)
             self._quiet = (head, quiet)

@@ -1,8 +1,9 @@
 """A file of records with their hashes: a line that lists the heads, then one event a line."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
+from functools import cache, partial
 from pathlib import Path
 
 import msgspec
@@ -10,16 +11,24 @@ from eventsourcing.persistence import IntegrityError, StoredEvent
 
 from turnledger_domain.erasure import ErasureBegun, Target
 from turnledger_domain.errors import InvalidTranscript, NewerFormat
-from turnledger_domain.runs import to_runs
+from turnledger_domain.runs import includes, to_runs
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.importers.conversation import BadLine
 from turnledger_infrastructure.importers.encoding import decode
-from turnledger_infrastructure.record.erasures import ErasedVersions
+from turnledger_infrastructure.record.erasures import ErasedVersions, withheld_in
 from turnledger_infrastructure.record.layout import UNREADABLE, decode_header, join
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.registry import Registry
 from turnledger_infrastructure.record.writer import Writer
-from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, rows_of
+from turnledger_infrastructure.stores.base import (
+    LAST,
+    OWNER_TOPICS,
+    Advance,
+    Head,
+    Row,
+    Store,
+    rows_of,
+)
 from turnledger_infrastructure.stores.memory import MemoryStore
 
 _MARK = '"turnledger_export"'
@@ -42,21 +51,35 @@ class _Line(msgspec.Struct, omit_defaults=True):
     body: msgspec.Raw
     erased: bool = False
     excerpt: bool = False
+    withheld: bool = False
 
 
-def lines(store: Store, heads: dict[str, Head], excerpts: Iterable[Row]) -> Iterator[bytes]:
+def lines(
+    store: Store, heads: dict[str, Head], excerpts: Iterable[Row], shown: Mapping[str, int]
+) -> Iterator[bytes]:
+    """Past its version in `shown`, a stream gives only the bodies that say whose it is."""
     yield msgspec.json.encode(_Manifest(1, heads)) + b"\n"
-    accounted = ErasedVersions(store)
+    accounted, withheld = ErasedVersions(store), cache(partial(withheld_in, store))
     for stream in filter(None, map(StreamId.parse, heads)):
         for row in rows_of(store, stream.name):
-            if row[1] <= heads[stream.name].version:
-                yield _line(row, erased=row[4] is None and accounted.include(stream, row[1]))
+            if row[1] > heads[stream.name].version:
+                break
+            is_beyond = row[1] > shown.get(stream.name, LAST) and row[2] not in OWNER_TOPICS
+            is_erased = row[4] is None and accounted.include(stream, row[1])
+            if is_erased and not accounted.include(stream, row[1], quietly=False):
+                is_beyond |= includes(withheld().get(stream.name, ()), row[1])
+            if is_beyond:
+                yield _line((*row[:4], None), withheld=True)
+            else:
+                yield _line(row, erased=is_erased)
     for row in excerpts:
         yield _line(row, excerpt=True)
 
 
-def _line(row: Row, *, erased: bool = False, excerpt: bool = False) -> bytes:
-    line = _Line(msgspec.Raw(row[3]), msgspec.Raw(row[4] or b"null"), erased, excerpt)
+def _line(
+    row: Row, *, erased: bool = False, excerpt: bool = False, withheld: bool = False
+) -> bytes:
+    line = _Line(msgspec.Raw(row[3]), msgspec.Raw(row[4] or b"null"), erased, excerpt, withheld)
     return msgspec.json.encode(line) + b"\n"
 
 
@@ -74,7 +97,7 @@ def is_export(path: Path) -> bool:
 def read(path: Path) -> tuple[Store, int]:
     """The file as a store, not yet verified, and how many excerpts were passed over."""
     store, manifest, excerpts, number = MemoryStore(), None, 0, 1
-    erased = defaultdict[str, list[int]](list)
+    erased, withheld = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
     try:
         for number, text in enumerate(decode(path.read_bytes()).split("\n"), 1):  # noqa: B007
             if not text.strip():
@@ -86,8 +109,9 @@ def read(path: Path) -> tuple[Store, int]:
             else:
                 record = _record(line, store)
                 store.insert_events([record])
-                if line.erased:
-                    erased[str(record.originator_id)].append(record.originator_version)
+                if line.erased or line.withheld:
+                    blank = withheld if line.withheld else erased
+                    blank[str(record.originator_id)].append(record.originator_version)
     except (OSError, BadLine) as error:
         raise InvalidTranscript(f"{path}: {error}") from None
     except IntegrityError:
@@ -99,11 +123,12 @@ def read(path: Path) -> tuple[Store, int]:
         ) from None
     for name, head in manifest.heads.items() if manifest else ():
         store.insert_events([], advance=Advance(name, None, head))
-    if erased:  # The event that erased them may be in a journal, or later than the export.
-        targets = tuple(Target(name, to_runs(versions)) for name, versions in erased.items())
+    # The event that erased them may be in a journal, or later than the export.
+    for blank in filter(None, (erased, withheld)):
+        targets = tuple(Target(name, to_runs(versions)) for name, versions in blank.items())
         writer = Writer(store, RecordMapper(Registry()))
-        begun = ErasureBegun(targets, 0, quiet=True)
-        writer.write_regardless(ERASURES, None, begun, datetime.now(UTC), None)
+        begun = ErasureBegun(targets, 0, quiet=True, withheld=blank is withheld)
+        writer.write_regardless(ERASURES, store.head(ERASURES.name), begun, datetime.now(UTC), None)
     return store, excerpts
 
 

@@ -89,6 +89,20 @@ def facts_of(header: Header) -> dict[str, Any]:
         return {}
 
 
+class Marks(msgspec.Struct):
+    """What a body holds beside its event."""
+
+    actor: str | None = None
+    key: str | None = None
+
+
+def marks_in(body: bytes) -> Marks:
+    try:
+        return msgspec.json.decode(body, type=Marks)
+    except UNREADABLE:
+        return Marks()
+
+
 def seal_fingerprint(content: bytes, salts: Iterable[bytes]) -> bytes:
     """Bound to every salt of its commit, so that erasing any one body makes it useless."""
     return hash_of(content + b"".join(salts))[:18]

@@ -8,7 +8,8 @@ import msgspec
 from eventsourcing.persistence import StoredEvent
 
 from turnledger_domain.errors import InvalidArgument, InvalidMessage
-from turnledger_domain.events import Event, Recorded, UnknownEvent
+from turnledger_domain.events import Event, Recorded, UnknownEvent, is_built_in
+from turnledger_domain.messages import Message
 from turnledger_domain.session.events import Appended
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import clean_json, refuse_oversized
@@ -58,7 +59,8 @@ class RecordMapper:
         event = new.event
         if type(event) is Appended:  # Its message was cleaned and measured on the way in.
             facts = event._facts()
-            body = _encode(Body(new.salt, event, new.actor, new.key, new.fingerprint))
+            kept = event if type(event.message) is Message else event._as_stored()
+            body = _encode(Body(new.salt, kept, new.actor, new.key, new.fingerprint))
         else:
             fields, facts = self._fields(event)
             body = _encode(Body(new.salt, fields, new.actor, new.key, new.fingerprint))
@@ -117,7 +119,14 @@ class RecordMapper:
             opened.key,
             opened.fingerprint,
             opened.salt,
+            self._permanent(header) if body is None else None,
         )
+
+    def _permanent(self, header: Header) -> dict[str, Any]:
+        entry, facts = self.registry.get(header.type), layout.facts_of(header)
+        if entry is None or header.schema > entry.cls.schema_version or is_built_in(header.type):
+            return facts
+        return entry.cls._permanent(facts)
 
     def _fields(self, event: Event) -> tuple[dict[str, Any], dict[str, Any]]:
         """The event's share of the body, and of the header."""

@@ -1,5 +1,7 @@
 """Reads whose a stream is from raw rows, so that a damaged one still has a user if it can."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from turnledger_domain.folds import Owned
@@ -52,6 +54,14 @@ def streams_owned_by(store: Store, tenant: str, user: str) -> list[StreamId]:
             named.add(str(found.originator_id))
     streams = filter(None, map(StreamId.parse, sorted(named)))
     return [s for s in streams if s.tenant == tenant and owner_of(store, s)[0] == user]
+
+
+def streams_and_owners(store: Store, tenant: str) -> Iterator[tuple[StreamId, str]]:
+    """Each event that still names a user, oldest first. It is unverified."""
+    for found in in_tenant_order(store, tenant, topics=OWNER_TOPICS):
+        stream = StreamId.parse(str(found.originator_id))
+        if stream and (user := _owner_in((found.id, 0, found.topic, *split(found.state)))[0]):
+            yield stream, user
 
 
 def named_since(store: Store, stream: StreamId, version: int) -> str | None:

@@ -55,6 +55,7 @@ from turnledger_projections.search.passages import FACT, Coverage, Passage, Unre
 from turnledger_projections.search.query import Pointer, SearchQuery
 
 _NO_FACT = Searchable("")
+_FOR_GOOD = ""  # In place of the stream of a replacement that has been erased.
 _IS_SHARED = text("shared_in IS NOT NULL")
 
 
@@ -234,6 +235,12 @@ class PassageIndex(Projection):
                 {**at, "stream": event.stream.name, "fact": _fact_key(event.tenant, id)}
                 for id in set(fact.replaces)
             ]
+        replaced += [
+            {"position": e.position, "stream": _FOR_GOOD, "fact": _fact_key(e.tenant, id)}
+            for e in events
+            if isinstance(e.data, ContentErased)
+            for id in e.data.retired
+        ]
         insert(connection, self._passages, rows)
         insert(connection, self._replaced, replaced)
         clears = (event for event in events if isinstance(event.data, Cleared))
@@ -313,7 +320,7 @@ class PassageIndex(Projection):
         # Asked at each search: after an erasure, a session's user may come later than its facts.
         p, r, sessions = self._passages.c, self._replaced.c, self._sessions.table
         replacer = sessions.alias("replacer").c
-        return exists().where(
+        return exists().where(r.fact == p.fact, r.stream == _FOR_GOOD) | exists().where(
             r.fact == p.fact,
             r.position > p.position,
             replacer.stream == r.stream,

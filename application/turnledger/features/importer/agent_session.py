@@ -1,5 +1,6 @@
 """Imports one recording: finds its session, adds what is new, and says what happened."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,10 +18,12 @@ from turnledger_domain.importer.events import FileRead
 from turnledger_domain.session import events as ev
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.state import SessionState
-from turnledger_domain.streams import StreamId
+from turnledger_domain.streams import SESSION, StreamId
 from turnledger_domain.values import MAX_ID_LENGTH, clean_text
 from turnledger_infrastructure.importers.agent_content import Recording
+from turnledger_infrastructure.record.layout import facts_of, header_or_none
 from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.stores.base import rows_of
 
 ERASED = "This conversation was erased, so it was not imported again."
 _WITHHELD = "The agent's summary may repeat what was erased here, so excerpts stand in for it."
@@ -113,9 +116,37 @@ def _locate(importer: Importer, recording: Recording) -> Target:
                 return Target(stream, progress)
     if erased := [id for id in streams if id.generation > 1]:
         return Target(Stream(scope, erased[0], Session, None), None)
+    if erased_as := _erased_for_another(importer, recording):
+        return Target(Stream(scope, erased_as, Session, None), None)
     if not free:
         raise InvalidTranscript(f"Session {streams[0].id} and each id made from it are taken.")
     return Target(Stream(scope, free[0], Session, None), Progress(()))
+
+
+def _erased_for_another(importer: Importer, recording: Recording) -> StreamId | None:
+    """Another user's import of it that has lost a message, or a parent that has gone whole."""
+    scope, id = importer.scope, clean_text(recording.id)
+    if recording.parent:
+        parents = list(importer.streams(recording.parent))
+        if any(s.generation > 1 for s in parents) and not any(map(importer.last_read, parents)):
+            return next(importer.streams(id))
+    # Whoever came first has the plain id, so without that there is no other.
+    if len(id) <= MAX_ID_LENGTH and not (
+        id and scope.last_version(StreamId(scope.tenant, SESSION, id))
+    ):
+        return None
+    keys, named = set(_keys(recording)), re.compile(re.escape(id[:200]) + "-[0-9a-f]{8}")
+    for stream in scope.streams(SESSION):
+        if stream.id == id or named.fullmatch(stream.id):
+            rows = list(rows_of(scope.log.store, stream.name))
+            gone = {row[1] for row in rows if row[4] is None}
+            reads = (
+                header_or_none(row[3]) for row in rows if gone and row[2] == FileRead.event_type
+            )
+            stored = (facts_of(read).get("stored", {}) for read in reads if read)
+            if any(v in gone and key in keys for each in stored for key, v in each.items()):
+                return scope.stream(stream.id)
+    return None
 
 
 def _import(importer: Importer, recording: Recording, origin: Origin, target: Target) -> Imported:

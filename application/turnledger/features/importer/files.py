@@ -1,22 +1,19 @@
 """Brings conversations in from files."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import file_digest
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from turnledger.core.scope import Scope
 from turnledger.core.sessions import create
-from turnledger.features.importer.agent_session import Importer, Origin, import_recording
+from turnledger.features.importer.agent_session import ERASED, Importer, Origin, import_recording
+from turnledger.features.importer.recognition import Recognition
 from turnledger.features.importer.sqlite_session import import_database
-from turnledger.idempotency import fingerprint
 from turnledger.operations import export
 from turnledger.operations.export import Imported
-from turnledger_domain.blocks import Block, ToolCall
 from turnledger_domain.errors import InvalidArgument, InvalidTranscript, SessionExists
 from turnledger_domain.exchange import pair
 from turnledger_domain.importer.events import FileRead
@@ -122,36 +119,25 @@ def _report(id: str, read: FileRead) -> Imported:
 
 def _import_conversations(scope: Scope, path: Path, user: str | None) -> list[Imported]:
     """Each conversation becomes one session, in one commit."""
-    imported, seen = [], Counter[str]()
-    owner, _ = scope.user_filter(user)
-    for conversation in read_conversations(path):
-        messages = conversation.messages
-        id = f"import-{fingerprint([owner, list(map(_canonical, messages))]).hex()[:12]}"
-        seen[id] += 1
-        if seen[id] > 1:  # Two runs in one file can go exactly alike.
-            id = f"{id}-{seen[id]}"
-        warnings, new = [*conversation.warnings, *_broken_rules(messages)], False
-        if scope.stream(id).generation > 1:
-            warnings = ["This conversation was erased, so it was not imported again."]
-        else:
+    imported, name = [], clean_text(path.name)
+    known = Recognition(scope, scope.user_filter(user)[0], name)
+    for place, conversation in enumerate(read_conversations(path)):
+        messages, new = conversation.messages, False
+        warnings = [*conversation.warnings, *_broken_rules(messages)]
+        id = None
+        while id is None:
+            # Chosen first, so that if another process is importing the same, one of us is refused.
+            free = known.free_id(messages, place)
+            if id := known.stored_as(messages, place):
+                break
+            if id := known.erased_as(messages, place):
+                warnings = [ERASED]
+                break
             with suppress(SessionExists):
-                create(scope, id, user, None, {"source": clean_text(path.name)}, messages)
-                new = True
+                create(scope, free, user, None, {"source": name}, messages)
+                id, new = known.match(free), True
         imported.append(Imported(id, conversation.format, len(messages), warnings, new))
     return imported
-
-
-def _canonical(message: Message) -> Message:
-    return msgspec.structs.replace(message, content=tuple(map(_sorted_arguments, message.content)))
-
-
-def _sorted_arguments(block: Block) -> Block:
-    """Saving a file with sorted keys reorders a tool's input, which makes no new conversation."""
-    if isinstance(block, ToolCall):
-        with suppress(msgspec.DecodeError, RecursionError):
-            ordered = msgspec.json.encode(msgspec.json.decode(block.arguments), order="sorted")
-            return msgspec.structs.replace(block, arguments=ordered.decode())
-    return block
 
 
 def _broken_rules(messages: list[Message]) -> Iterator[str]:

@@ -104,7 +104,7 @@ class _Sources:
         self._selected = {s.id for s in latest}
         self._sessions = {s.id: s.labels for s in latest if s.user == user}
         entries = knowledge.entries(self._scope, user)
-        self._live = [entry for entry in entries if not entry.superseded_by]
+        self._live = [entry for entry in entries if entry.is_live]
 
     def knowledge(self) -> list[Entry]:
         return [entry for entry in self._live if not self._labels or self._is_selected(entry)]

@@ -154,7 +154,7 @@ def _standing(stream: Stream[Session], known: Recollection) -> list[Entry]:
         while entry.superseded_by:
             entry = entry.superseded_by
         standing[entry] = None
-    return list(standing)
+    return [entry for entry in standing if entry.is_live]
 
 
 def knowledge_lines(entries: Sequence[Entry]) -> tuple[list[Line], list[Line]]:

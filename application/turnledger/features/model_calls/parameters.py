@@ -5,13 +5,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
 from hashlib import sha256
 from inspect import signature
-from typing import Any, get_origin
+from typing import Any, TypeAlias, get_origin
 
 import msgspec
 
 from turnledger.features.model_calls import requests
 from turnledger.features.model_calls.credentials import Credentials
+from turnledger_domain.briefing import sources_in
 from turnledger_domain.errors import InvalidArgument, InvalidMessage
+from turnledger_domain.events import Source
 from turnledger_domain.model_calls.events import ModelCalled, ParameterStored, Stored
 from turnledger_domain.values import MAX_DEPTH, clean_json, clean_text
 from turnledger_infrastructure.formats.fields import is_model
@@ -29,11 +31,18 @@ _SUPPLY_CONTEXT = ("messages", "input", "previous_response_id", "conversation")
 _ALWAYS_APART = ("tools", "system", "instructions")
 _LARGEST_INLINE = 256
 
+Quotes: TypeAlias = Mapping[str, tuple[Source, ...]]
+"""By a parameter's name, the sources of the briefings in it."""
+
 
 def recordable(given: Mapping[str, Any], credentials: Credentials) -> dict[str, Any]:
     """Every digest and fingerprint is made from this, so none can confirm a guess at a secret."""
     plain = {n: _recorded(n, value) for n, value in given.items() if not is_transport(n, value)}
     return credentials.taken_from(plain)
+
+
+def quotes_in(params: Mapping[str, Any]) -> Quotes:
+    return {name: sources for name, value in params.items() if (sources := sources_in(value))}
 
 
 def is_transport(name: str, value: object) -> bool:
@@ -95,6 +104,7 @@ def _schema(cls: Any) -> Any:
 class Parameters:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._transport = {n: v for n, v in given.items() if is_transport(n, v)}
+        self.quotes = quotes_in(given)
         self._asked = {n: _copied(v) for n, v in given.items() if n not in self._transport}
         self._transport.pop("system", None)
         for name in _SUPPLY_CONTEXT:
@@ -182,19 +192,23 @@ def _copied(value: Any, depth: int = 0) -> Any:
 
 
 def split(
-    last: ModelCalled, params: Mapping[str, Any], version: int, apart: Collection[str] = ()
+    last: ModelCalled,
+    params: Mapping[str, Any],
+    version: int,
+    quotes: Quotes,
+    apart: Collection[str] = (),
 ) -> tuple[list[ParameterStored], dict[str, Any], dict[str, Stored]]:
     """The events to write after `version`, the small parameters, and where the others are."""
     events: list[ParameterStored] = []
     inline, stored = {}, {}
     for name, value in params.items():
-        may_be_inline = name not in _ALWAYS_APART and name not in apart
+        may_be_inline = name not in _ALWAYS_APART and name not in apart and name not in quotes
         if may_be_inline and len(requests.canonical(value)) <= _LARGEST_INLINE:
             inline[name] = value
         elif is_unchanged(last, name, value):
             stored[name] = last.stored[name]
         else:
-            events.append(ParameterStored(name, value))
+            events.append(ParameterStored(name, value, quotes.get(name, ())))
             stored[name] = Stored(version + len(events), _fingerprint(value))
     return events, inline, stored
 

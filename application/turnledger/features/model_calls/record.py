@@ -50,9 +50,9 @@ class Attempt:
     number: int
 
     def __init__(
-        self, stream: Stream[Session], planned: ModelCalled, credentials: Credentials
+        self, stream: Stream[Session], planned: ModelCalled, params: parameters.Parameters
     ) -> None:
-        self._stream, self._credentials = stream, credentials
+        self._stream, self._credentials, self._quotes = stream, params.credentials, params.quotes
         self._stream.commit(lambda _: self._begin(planned), exclusive=True)
 
     def _begin(self, planned: ModelCalled) -> list[Event]:
@@ -62,7 +62,7 @@ class Attempt:
         self._stream.require_free()
         request = requests.build(state, planned.format, planned.params, planned.reasoning_from)
         self.context, self.number = request.context, last.number + 1
-        events, inline, stored = parameters.split(last, planned.params, state.version)
+        events, inline, stored = parameters.split(last, planned.params, state.version, self._quotes)
         self._sent = Source.of(*state.live, *(parameter.version for parameter in stored.values()))
         self._sent_from = state
         facts = {"number": self.number, "revision": formats.REVISION, "digest": request.digest}
@@ -161,7 +161,11 @@ def begin(
     unsalted = to_runs(version for version in session.live if not session.salts[version])
     digest = requests.digest(session, params | {key: _taken(pool, sent)}, unsalted)
     apart = _in_blocks(pool[size:])
-    stored, inline, references = parameters.split(last, params | apart, session.version, apart)
+    quotes = dict(parameters.quotes_in(request))
+    quotes |= dict.fromkeys(apart, quotes.pop(key, ()) or quotes.pop("messages", ()))
+    stored, inline, references = parameters.split(
+        last, params | apart, session.version, quotes, apart
+    )
     # What else was sent is often the context, trimmed or reworded.
     made_from = (Source(((min(session.live), max(session.live)),)),) if session.live else ()
     events = [_traced(event, made_from) for event in stored]
@@ -233,4 +237,4 @@ def _places(items: Sequence[Any], pool: list[Any]) -> Iterator[int]:
 
 
 def _traced(event: ParameterStored, made_from: tuple[Source, ...]) -> ParameterStored:
-    return replace(event, made_from=made_from) if _is_block(event.name) else event
+    return replace(event, made_from=made_from + event.made_from) if _is_block(event.name) else event

@@ -1,5 +1,7 @@
 """Work, as the core meets it: a session that is tied to a work carries its brief."""
 
+from collections.abc import Mapping
+
 from turnledger.core.aggregates import state_for
 from turnledger.core.features import Feature, FeatureSession
 from turnledger.core.scope import Scope
@@ -19,6 +21,10 @@ class SharedWork(Feature):
     kept_labels = (WORK, TASK)
     heading = "Shared work"
     _names_every_source = True  # Erasing an event that its brief does not quote leaves the brief.
+
+    def part_of(self, labels: Mapping[str, str]) -> tuple[str, str] | None:
+        """A delegate exists for its task. A session that is only tied to the work does not."""
+        return (Work.kind, labels[WORK]) if WORK in labels and TASK in labels else None
 
     def carry(self, session: FeatureSession, budget: int) -> Briefing | None:
         if not (name := session.labels.get(WORK)):

@@ -1,0 +1,88 @@
+"""The little that an erasure keeps, so that nothing undoes it. None of it is made from text."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from turnledger.core.scope import Scope
+from turnledger.idempotency import WINDOW, key_digest
+from turnledger_domain.events import Event
+from turnledger_domain.runs import Runs
+from turnledger_domain.session.events import ContentErased
+from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.record.erasures import ending_of, erasures_of, has_ended
+from turnledger_infrastructure.record.layout import UNREADABLE, marks_in
+from turnledger_infrastructure.record.ownership import owner_of, streams_and_owners
+from turnledger_infrastructure.stores.base import Row, Store, rows_of
+
+
+def noted(scope: Scope, stream: StreamId, erasure: ContentErased) -> ContentErased:
+    """The event, with the keys and the replacements of the bodies that are about to go."""
+    store, keys, retired = scope.log.store, dict[str, int](), set[str]()
+    if erasure.whole:  # The next use of the id reads only this event.
+        keys = dict.fromkeys(earlier_keys(store, stream), 0)
+        for earlier in erasures_of(store, stream):
+            keys |= earlier.keys
+    for _, version, topic, _, body in _rows(store, stream, erasure.versions):
+        if body is not None:
+            if (key := marks_in(body).key) is not None:
+                keys[key_digest(stream, key)] = version
+            retired.update(_retired_by(scope, topic, body))
+    latest = sorted(keys.items(), key=lambda item: item[1])[-WINDOW:]
+    return replace(erasure, keys=dict(latest), retired=tuple(sorted(retired)))
+
+
+def earlier_keys(store: Store, stream: StreamId) -> list[str]:
+    """The digests of the keys that were erased with earlier uses of this id."""
+    earlier = replace(stream, generation=stream.generation - 1)
+    ending = ending_of(store, earlier) if earlier.generation else None
+    return list(ending.keys) if ending else []
+
+
+def _rows(store: Store, stream: StreamId, versions: Runs) -> Iterator[Row]:
+    for first, last in versions:
+        rows = rows_of(store, stream.name, first)
+        yield from takewhile(lambda row, last=last: row[1] <= last, rows)  # type: ignore[misc]
+
+
+def _retired_by(scope: Scope, topic: str, body: bytes) -> tuple[str, ...]:
+    entry = scope.log.registry.get(topic)
+    if entry and entry.cls._retires is not Event._retires:
+        with suppress(*UNREADABLE):
+            event: Event = entry.decode_body(body).data
+            return event._retires()
+    return ()
+
+
+def kin_of(store: Store, ending: Iterable[StreamId]) -> dict[StreamId, str]:
+    """For each stream that is about to end, one of the same user's that ends later or not at all.
+
+    So a user's ended streams lead to a living one, or all to the same last one, with no name kept.
+    """
+    owners = {s: owner_of(store, s)[0] for s in ending if not has_ended(store, s)}
+    later = {(s.tenant, user): s for s, user in owners.items() if user is not None}
+    unmatched = set(later)
+    for tenant in {tenant for tenant, _ in later}:
+        for stream, user in streams_and_owners(store, tenant):
+            if (
+                (tenant, user) in unmatched
+                and stream not in owners
+                and not has_ended(store, stream)
+            ):
+                later[tenant, user] = stream
+                unmatched.remove((tenant, user))
+                if not unmatched:
+                    break
+    found = ((s, later[s.tenant, user]) for s, user in owners.items() if user is not None)
+    return {stream: kin.name for stream, kin in found if kin != stream}
+
+
+def last_of_kin(store: Store, stream: StreamId) -> StreamId:
+    passed = {stream}
+    while (ending := ending_of(store, stream)) and (kin := StreamId.parse(ending.kin or "")):
+        if kin in passed:
+            break
+        passed.add(stream := kin)
+    return stream

@@ -1,0 +1,156 @@
+"""The list of what has been erased, to be applied again to a store that was restored.
+
+It names events by their hashes, which are salted. A restored store may have given the same ids and
+versions to other events since, and those are left alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from turnledger.core import eraser
+from turnledger.core.eraser import Targets
+from turnledger.core.preserved import require_unpreserved
+from turnledger.core.scope import Scope
+from turnledger.operations import reach
+from turnledger.operations.erase import Erasure, as_part
+from turnledger_domain.errors import InvalidArgument, NewerFormat
+from turnledger_domain.runs import includes, to_runs
+from turnledger_domain.session.events import ContentErased
+from turnledger_domain.streams import StreamId
+from turnledger_domain.values import checked_text
+from turnledger_infrastructure.record.erasures import (
+    ErasedVersions,
+    ending_of,
+    has_ended,
+    streams_erased_in,
+    withheld_in,
+)
+from turnledger_infrastructure.record.layout import UNREADABLE, hash_of
+from turnledger_infrastructure.stores.base import FIRST, LAST, Store, rows_of
+
+_HASH_BYTES = 12
+
+
+class _Format(msgspec.Struct):
+    turnledger_erasures: int
+
+
+class _Manifest(_Format):
+    streams: int
+
+
+class _Line(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """`events` has the start of each erased event's hash. A `whole` one needs only a few."""
+
+    stream: str
+    events: dict[int, bytes]
+    whole: bool = False
+    keys: tuple[str, ...] = ()
+
+
+def export(scope: Scope, all_tenants: bool) -> Iterator[bytes]:
+    _require_no_user(scope)
+    eraser.settle(scope)
+    store = scope.log.store
+    erased, withheld, lines = ErasedVersions(store), withheld_in(store), list[_Line]()
+    for stream in filter(scope.visible(all_tenants), streams_erased_in(store)):
+        if ending := ending_of(store, stream):
+            first = {row[1]: _mark(row[3]) for row in store.read(stream.name, FIRST, LAST, 8)}
+            lines.append(_Line(stream.name, first, True, tuple(ending.keys)))
+        elif events := {
+            version: _mark(stored)
+            for _, version, _, stored, body in rows_of(store, stream.name)
+            if body is None
+            and erased.include(stream, version)
+            and not includes(withheld.get(stream.name, ()), version)
+        }:
+            lines.append(_Line(stream.name, events))
+    return (msgspec.json.encode(line) + b"\n" for line in (_Manifest(1, len(lines)), *lines))
+
+
+def apply(scope: Scope, path: Path, reason: str, all_tenants: bool, dry_run: bool) -> Erasure:
+    _require_no_user(scope)
+    reason, store = checked_text(reason, "reason"), scope.log.store
+    listed = _read(path)
+    if not all_tenants and (others := {stream.tenant for stream in listed} - {scope.tenant}):
+        raise InvalidArgument(
+            f"{path} lists erasures of tenant {min(others)}, so nothing was erased. "
+            "Apply it as that tenant, or to all tenants."
+        )
+    eraser.require_erasable(scope)
+    if not dry_run:
+        eraser.finish(scope)
+    by_tenant = defaultdict[str, Targets](lambda: Targets(store))
+    for stream, line in listed.items():
+        _add(store, by_tenant[stream.tenant], stream, line)
+    plans = []
+    for tenant, targets in by_tenant.items():
+        if targets:
+            theirs = Scope(scope.log, tenant, actor=scope.actor)
+            reach.add_parts(theirs, targets)
+            plans.append((theirs, targets, targets.spread(targets.first_position() - 1)[0]))
+            require_unpreserved(theirs, targets.listed())
+    parts = [as_part(scope, *target) for _, targets, _ in plans for target in targets]
+    if not dry_run:
+        for theirs, targets, searched in plans:
+            eraser.run(theirs, targets, searched, reason)
+        for stream, line in listed.items():
+            if line.whole and not scope.last_version(stream):
+                _mark_as_erased(scope, stream, line)
+        store.confirm()
+    count = sum(last - first + 1 for part in parts for first, last in part.versions)
+    return Erasure(parts, count, [], scope.now(), dry_run)
+
+
+def _add(store: Store, targets: Targets, stream: StreamId, line: _Line) -> None:
+    rows = (
+        row for version in sorted(line.events) for row in store.read(stream.name, version, version)
+    )
+    same = [row for row in rows if _mark(row[3]) == line.events[row[1]]]
+    if line.whole:
+        targets.add(stream, (), whole=bool(same) and not has_ended(store, stream))
+    else:
+        targets.add(stream, to_runs(row[1] for row in same if row[4] is not None))
+
+
+def _mark_as_erased(scope: Scope, stream: StreamId, line: _Line) -> None:
+    """It began after the backup was made. A retry or an import must still find that it went."""
+    ending = ContentErased((), whole=True, keys=dict.fromkeys(line.keys, 0))
+    scope.log.writer.write_regardless(stream, None, ending, scope.now(), scope.actor)
+
+
+def _mark(stored_header: bytes) -> bytes:
+    return hash_of(stored_header)[:_HASH_BYTES]
+
+
+def _read(path: Path) -> dict[StreamId, _Line]:
+    try:
+        first, *rest = path.read_bytes().splitlines() or [b""]
+        if msgspec.json.decode(first, type=_Format).turnledger_erasures != 1:
+            raise NewerFormat(f"{path} was written by a later release. Upgrade Turnledger.")
+        due = msgspec.json.decode(first, type=_Manifest).streams
+        lines = [msgspec.json.decode(line, type=_Line) for line in rest if line.strip()]
+    except OSError as error:
+        raise InvalidArgument(f"{path} cannot be read: {error.strerror}.") from None
+    except UNREADABLE:
+        raise InvalidArgument(
+            f"{path} is not a list of erasures. Write one with `turnledger erasures -o FILE`."
+        ) from None
+    streams = ((StreamId.parse(line.stream), line) for line in lines)
+    listed = {stream: line for stream, line in streams if stream and stream.tenant}
+    if len(listed) != due:
+        raise InvalidArgument(
+            f"{path} should list {due} streams and has {len(listed)}, so nothing was erased. "
+            "Use a whole copy of it."
+        )
+    return listed
+
+
+def _require_no_user(scope: Scope) -> None:
+    if scope.user is not None:
+        raise InvalidArgument(
+            "This ledger is for one user, and the list of erasures is the tenant's."
+        )

@@ -1,0 +1,160 @@
+"""What goes with the targets of an erasure, apart from what was made from them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from turnledger.core.eraser import Targets
+from turnledger.core.scope import Scope
+from turnledger_domain.erasure import ErasureBegun
+from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.events import is_built_in
+from turnledger_domain.preservation import PRESERVATION
+from turnledger_domain.runs import to_runs
+from turnledger_domain.session.events import Appended, ContentErased, Created
+from turnledger_domain.streams import ERASURES, SESSION, StreamId
+from turnledger_infrastructure.record.erasures import has_ended
+from turnledger_infrastructure.record.layout import (
+    UNREADABLE,
+    Body,
+    facts_of,
+    header_or_none,
+    marks_in,
+    split,
+)
+from turnledger_infrastructure.record.ownership import owner_of
+from turnledger_infrastructure.stores.base import LAST, Store, in_tenant_order, prefix_of, rows_of
+
+_STANDING = ("system", "context")
+
+_read_created = msgspec.json.Decoder(Body[Created]).decode
+_read_appended = msgspec.json.Decoder(Body[Appended]).decode
+
+
+def add_parts(scope: Scope, targets: Targets) -> None:
+    """A session that began as a part of a stream goes with it, unless it is another user's."""
+    if not (pending := [stream for stream, _, whole in targets if whole]):
+        return
+    store, parts, taken = scope.log.store, _parts(scope), set(pending)
+    while pending:
+        whole = pending.pop()
+        for part in sorted(parts[whole] - taken, key=lambda stream: stream.name):
+            users = {owner_of(store, each)[0] for each in (whole, part)} - {None}
+            if len(users) < 2 and scope.sees(part) and not has_ended(store, part):
+                targets.add(part, (), whole=True)
+                taken.add(part)
+                pending.append(part)
+
+
+def _parts(scope: Scope) -> dict[StreamId, set[StreamId]]:
+    """Sessions that one conversation has moved through are parts of one another."""
+    store, parts = scope.log.store, defaultdict[StreamId, set[StreamId]](set)
+    for found in in_tenant_order(store, scope.tenant, topics=[Created.event_type]):
+        stream, body = StreamId.parse(str(found.originator_id)), split(found.state)[1]
+        labels = None
+        with suppress(*UNREADABLE):
+            labels = _read_created(body).data.labels if body else None
+        if stream is None or (labels is None and has_ended(store, stream)):
+            continue
+        for kind, id in scope.log.part_of(labels) if labels else ():
+            with suppress(InvalidArgument):  # Anyone can set a label, to any text.
+                if not _is_older(store, found.id, whole := scope.stream(id, kind)):
+                    parts[whole].add(stream)
+        if labels is None or scope.log.continues in labels:
+            for earlier in _moved_from(store, stream, says_so=labels is not None):
+                parts[earlier].add(stream)
+                parts[stream].add(earlier)
+    return parts
+
+
+def _is_older(store: Store, position: int, stream: StreamId) -> bool:
+    """Whether the position falls within an earlier use of the stream's id."""
+    earlier = replace(stream, generation=stream.generation - 1)
+    rows = store.read(earlier.name, 1, LAST, 1, desc=True) if earlier.generation else ()
+    return bool(rows) and position < rows[0][0]
+
+
+def _moved_from(store: Store, stream: StreamId, *, says_so: bool) -> Iterator[StreamId]:
+    """The session whose turns its first commit took over. Instructions are only ever copied."""
+    for _, _, topic, stored, body in rows_of(store, stream.name):
+        if (header := header_or_none(stored)) is None:
+            return
+        is_turn = topic == Appended.event_type and facts_of(header).get("role") not in _STANDING
+        if is_turn and (says_so or ((copy := _appended(body)) and copy.made_from)):
+            yield from filter(None, (StreamId.parse(each.stream) for each in header.sources[:1]))
+        if not header.more:
+            return
+
+
+def originals(
+    scope: Scope, targets: Targets, stream: StreamId, body: bytes | None
+) -> Iterator[tuple[StreamId, int]]:
+    """The same user's message that this one is a copy of. An edit leaves what it was made from."""
+    store, copy = scope.log.store, _appended(body)
+    if copy is None or copy.made_from is None or copy.corrects:
+        return
+    named = StreamId.parse(copy.made_from.stream) or stream
+    for run in copy.made_from.versions:
+        for holder, first, last in targets.holders(named, *run):
+            if len({owner_of(store, each)[0] for each in (holder, stream)} - {None}) > 1:
+                continue
+            for _, version, _, _, held in store.read(holder.name, first, last):
+                original = _appended(held)
+                if original and (
+                    not copy.staged or original.message.content == copy.message.content
+                ):
+                    yield holder, version
+
+
+def _appended(body: bytes | None) -> Appended | None:
+    with suppress(*UNREADABLE):
+        return _read_appended(body).data if body else None
+    return None
+
+
+class Acts:
+    """The events that name a person as their actor, in streams that are not going whole.
+
+    `events` can go like any other. `records` are what erasures wrote where no event can be added.
+    `needed` have no permanent fields, so a team's aggregate would lose its state with them.
+    """
+
+    def __init__(self, scope: Scope, user: str, going: Targets) -> None:
+        self._store, self._tenant, self._user = scope.log.store, scope.tenant, user
+        self.events, self.needed = Targets(self._store), Targets(self._store)
+        self.records, self._has_erased = Targets(self._store), False
+        spelled = msgspec.json.encode(user)
+        for found in in_tenant_order(self._store, scope.tenant):
+            stored, body = split(found.state)
+            if body and spelled in body and marks_in(body).actor == user:
+                stream, version = StreamId.parse(str(found.originator_id)), found.originator_version
+                self._has_erased |= found.topic == ContentErased.event_type
+                if (
+                    stream
+                    and stream.kind != PRESERVATION
+                    and not going.has(stream, version, version)
+                ):
+                    self._kind_of(stream, found.topic, stored).add(stream, ((version, version),))
+        if self._has_erased:
+            self.records.add(ERASURES, to_runs(self._in_journal()))
+
+    def _kind_of(self, stream: StreamId, topic: str, stored: bytes) -> Targets:
+        if has_ended(self._store, stream):
+            return self.records
+        header = header_or_none(stored)
+        stands = stream.kind == SESSION or is_built_in(topic) or (header and header.facts)
+        return self.events if stands else self.needed
+
+    def _in_journal(self) -> Iterator[int]:
+        """It is every tenant's, so it is read only for a person who has erased something."""
+        prefix, is_ours = prefix_of(self._tenant), False
+        for _, version, topic, stored, body in rows_of(self._store, ERASURES.name):
+            if topic == ErasureBegun.event_type and (header := header_or_none(stored)):
+                facts = facts_of(header)
+                names = [*(each["stream"] for each in facts["targets"]), *facts.get("idle", ())]
+                is_ours = any(name.startswith(prefix) for name in names)
+            if is_ours and body and marks_in(body).actor == self._user:
+                yield version
