@@ -1,6 +1,7 @@
 """Turns a request to erase into targets, and gives the receipt."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from enum import Enum
 from itertools import islice
@@ -185,13 +186,11 @@ class _Sweep:
 
     def _until_done(self, step: Callable[[], None]) -> None:
         """A preservation that lands just before an erasure begins is seen at the next look."""
-        for tries_left in reversed(range(_MOST_TRIES)):
+        for _ in range(_MOST_TRIES):
             self._survey.catch_up()
-            try:
+            with suppress(Preserved):
                 return step()
-            except Preserved:
-                if not tries_left:
-                    raise
+        return step()
 
     def _end_some(self) -> None:
         survey = self._survey

@@ -136,10 +136,10 @@ class Survey:
                 may_stand.append(version)
             self._note_sources(stream, outline, position, version, header)
         outline.bodies, outline.old, outline.may_stand = map(to_runs, (bodies, old, may_stand))
-        if head := self._store.head(stream.name):
-            # A head past the rows is damage, unless it is a commit that has only now landed.
-            if not self._store.read(stream.name, outline.last + 1, LAST, 1):
-                outline.last = max(outline.last, head.version)
+        # A head past the rows is damage, unless it is a commit that has only now landed.
+        head = self._store.head(stream.name)
+        if head and not self._store.read(stream.name, outline.last + 1, LAST, 1):
+            outline.last = max(outline.last, head.version)
         if is_leased and not outline.is_active and (session := self._session(stream)):
             outline.is_active = rules.is_at_work(session, now)
         return outline

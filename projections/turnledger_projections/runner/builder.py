@@ -142,7 +142,7 @@ class Builder:
             return False
         try:
             with connection.begin_nested():
-                if erase(connection, erased) is not True:
+                if erased and erase(connection, erased) is not True:
                     return False
         except Exception as error:  # Starting over erases just as well, and cannot be refused.
             if isinstance(error, Overtaken) or self._views.is_passing(error):

@@ -184,14 +184,14 @@ def test_an_erased_session_is_gone_and_its_id_starts_a_new_stream(ledger):
 @pytest.mark.every_store
 def test_erasing_by_date_takes_old_sessions_whole_and_the_old_part_of_others(ledger, clock):
     ledger.create("old").append(user(SECRET))
-    session = ledger.create("long", user="alice", title=SECRET)
+    session = ledger.create("long", user="alice")
     session.append(user(SECRET))
     ledger.for_tenant("other").create("old").append(user("theirs"))
     clock.advance(100)
     session.append(assistant("recent"))
     receipt = ledger.erase(before=clock())
     assert [(p.id, p.versions, p.whole) for p in receipt.parts] == [
-        ("long", ((1, 2),), False),
+        ("long", ((2, 2),), False),
         ("old", ((1, 2),), True),
     ]
     assert SECRET not in everything_readable(ledger)

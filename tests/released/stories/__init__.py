@@ -1,6 +1,16 @@
 """What is written into a released store. Add a story for each new event type, and change none."""
 
-from released.stories import adapters, erasures, imports, memory, model_calls, sessions, turns, work
+from released.stories import (
+    adapters,
+    erasures,
+    imports,
+    memory,
+    model_calls,
+    retention,
+    sessions,
+    turns,
+    work,
+)
 
 STORIES = (
     sessions.support,
@@ -23,4 +33,5 @@ STORIES = (
     imports.every_format,
     erasures.by_each_selector,
     erasures.through_a_copy,
+    retention.preserved_and_swept,
 )

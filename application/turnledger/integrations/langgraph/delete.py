@@ -15,6 +15,7 @@ _REASON = "The thread was deleted."
 def delete(ledger: Ledger, id: str) -> None:
     if not ledger.exists(id):
         return
+    ledger.erase(session_id=id, dry_run=True)  # A preserved thread is refused while still whole.
     if _forked_at(ledger, id):
         ledger.session(id).commit(_start_afresh)
         _sweep(ledger, ledger.session(id))

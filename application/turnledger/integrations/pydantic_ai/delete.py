@@ -138,6 +138,8 @@ class _Doomed(NamedTuple):
 
 
 def delete(links: Links, id: str, check: Callable[[View], None]) -> None:
+    if links.ledger.exists(id):  # A preserved conversation is refused while still whole.
+        links.ledger.erase(session_id=id, dry_run=True)
     doomed = _begin(links, id, check)
     # Only this session leads to them, so it goes last, and a delete that is cut short can go on.
     for lender in _lenders(links, id) if doomed.archived else ():

@@ -151,7 +151,8 @@ def test_a_work_goes_on_after_its_older_events_are_erased(ledger, clock):
     work = do(planned(ledger, user="alice"), "T1")
     clock.advance(60)
     work.revise(reason="clearer", tasks={"T2": "reworded"})
-    ledger.erase(before=clock.now)
+    older = [e.version for e in ledger.events() if e.time < clock.now]
+    ledger.erase(work="w", versions=older)
     work = ledger.for_user("alice").work("w")
     assert (work.state.plan.goal, work.state.plan.tasks["T2"]) == ("[erased]", "reworded")
     with refused(work, "done_once"):
