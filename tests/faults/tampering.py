@@ -9,8 +9,6 @@ from psycopg.sql import SQL, Identifier
 
 from turnledger_infrastructure.stores.urls import path_in
 
-TABLES = ("turnledger_events", "turnledger_heads")
-
 
 def tamperer(kind, url):
     return closing({"jsonl": Lines, "sqlite": SqliteRows, "postgres": PostgresRows}[kind](url))
@@ -55,7 +53,7 @@ class Lines:
 class Rows:
     def __init__(self, connection):
         self.connection, self.rows = connection, []
-        for table in TABLES:
+        for table in self.tables:
             connection.execute(f"CREATE TEMPORARY TABLE original_{table} AS SELECT * FROM {table}")
             cursor = connection.execute(f"SELECT * FROM {table} ORDER BY 1")
             columns = [column[0] for column in cursor.description]
@@ -97,6 +95,7 @@ class Rows:
 
 
 class SqliteRows(Rows):
+    tables = ("turnledger_events", "turnledger_heads")
     parameter, as_text, refusals = "?", "CAST(? AS TEXT)", sqlite3.IntegrityError
 
     def __init__(self, url):
@@ -104,6 +103,7 @@ class SqliteRows(Rows):
 
 
 class PostgresRows(Rows):
+    tables = ("turnledger_events", "turnledger_stream_heads")
     parameter, as_text = "%s", "convert_from(%s, 'UTF8')"
     refusals = (psycopg.IntegrityError, psycopg.DataError)
 

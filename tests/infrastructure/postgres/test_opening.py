@@ -72,7 +72,7 @@ def test_a_renamed_store_is_its_own_and_no_open_ledger_writes_to_its_successor(u
 
 def test_a_store_from_a_later_release_is_not_opened(url, admin):
     Ledger(url).close()
-    admin.execute("UPDATE turnledger_log SET schema_version = 2")
+    admin.execute("UPDATE turnledger_log SET schema_version = schema_version + 1")
     with pytest.raises(NewerFormat):
         Ledger(url)
 

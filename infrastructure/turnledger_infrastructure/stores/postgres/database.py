@@ -48,6 +48,7 @@ _POOL_OPTIONS = {"pool_size", "max_overflow", "pool_timeout", "pool_recycle", "c
 
 class Options(TypedDict, total=False):
     schema: str
+    migrate: bool
     lock_timeout: float
     idle_timeout: float
     reconnect_timeout: float
@@ -62,6 +63,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """docs/postgresql.md says what each one means."""
 
     schema: str = "turnledger"
+    migrate: bool = True
     lock_timeout: _Seconds = 30
     idle_timeout: _Seconds = 10
     reconnect_timeout: Annotated[float, msgspec.Meta(ge=0, le=86_400)] = 10

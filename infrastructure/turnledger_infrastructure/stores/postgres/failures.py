@@ -14,6 +14,7 @@ DRIVER_ERRORS = (psycopg.Error, exc.DBAPIError, exc.TimeoutError)
 
 LOCK_TIMEOUT = "55P03"
 NO_PRIVILEGE = "42501"
+READ_ONLY = "25006"
 
 _MISSING = ("3F000", "42P01", "42883")
 # Connection lost, transaction rolled back, resources short, and operator intervention.

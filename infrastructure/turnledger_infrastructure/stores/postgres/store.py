@@ -1,15 +1,12 @@
-"""The store: finds or makes its tables, and reads and erases in statements safe to repeat."""
+"""The store: it reads and erases in statements that are safe to repeat."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Unpack
-from uuid import uuid4
+from typing import Any, Unpack
 
 from eventsourcing.persistence import Notification, StoredEvent
-from sqlalchemy import Engine, inspect
+from sqlalchemy import Engine
 
-from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound
 from turnledger_domain.runs import Runs
-from turnledger_infrastructure.stores import tables
 from turnledger_infrastructure.stores.base import (
     LAST,
     LAST_POSITION,
@@ -17,26 +14,34 @@ from turnledger_infrastructure.stores.base import (
     Head,
     Row,
     Store,
+    TenantPage,
     as_notification,
+    prefix_of,
+    tenant_in,
 )
-from turnledger_infrastructure.stores.postgres import commits, failures
-from turnledger_infrastructure.stores.postgres.commits import Appender
+from turnledger_infrastructure.stores.postgres import commits, schema
+from turnledger_infrastructure.stores.postgres.commits import Appender, Caller
 from turnledger_infrastructure.stores.postgres.database import Database, Options, execute
-from turnledger_infrastructure.stores.postgres.transactions import (
-    guarded_engine,
-    milliseconds,
-    run_verbatim,
-)
+from turnledger_infrastructure.stores.postgres.order import Order
+from turnledger_infrastructure.stores.postgres.schema import TENANT
+from turnledger_infrastructure.stores.postgres.transactions import milliseconds
 from turnledger_infrastructure.stores.postgres.views import PostgresViews
 
-_SURVEY = """
-    SELECT current_setting('server_encoding'),
-           EXISTS (SELECT FROM pg_class WHERE relnamespace = home.oid AND relname = %s),
-           EXISTS (SELECT FROM pg_proc WHERE pronamespace = home.oid AND proname = %s)
-    FROM (SELECT (SELECT oid FROM pg_namespace WHERE nspname = %s) AS oid) AS home
+_HEAD = "SELECT version, hash FROM {}.turnledger_stream_heads WHERE stream = %s"
+_STREAMS = "SELECT stream FROM {}.turnledger_stream_heads"
+_STREAMS_BETWEEN = f"{_STREAMS} WHERE stream >= %s AND stream < %s"
+# It reads one name of each tenant, and leaps over the rest. "0" is the character after "/".
+_TENANTS = """
+    WITH RECURSIVE found (stream) AS (
+        SELECT min(stream) FROM {}.turnledger_stream_heads
+        UNION ALL
+        SELECT (
+            SELECT min(stream) FROM {}.turnledger_stream_heads
+            WHERE stream >= CASE WHEN strpos(found.stream, '/') = 0 THEN found.stream || chr(1)
+                                 ELSE split_part(found.stream, '/', 1) || '0' END
+        ) FROM found WHERE stream IS NOT NULL
+    ) SELECT stream FROM found WHERE stream IS NOT NULL
 """
-
-_HEAD = "SELECT version, hash FROM {}.turnledger_heads WHERE stream = %s"
 _READ = """
     SELECT position, version, topic, header, body FROM {}.turnledger_events
     WHERE stream = %s AND version BETWEEN %s AND %s ORDER BY version
@@ -46,6 +51,23 @@ _SCAN = """
     SELECT position, stream, version, topic, header, body FROM {}.turnledger_events
     WHERE position BETWEEN %s AND %s AND (%s OR topic = ANY(%s::text[]))
     ORDER BY position LIMIT %s
+"""
+_LAST = "SELECT max(position) AS position FROM {}.turnledger_events"
+# Given `tenant = …`, the planner may walk the whole order in the hope of meeting that tenant soon.
+_SCAN_TENANT = f"""
+    SELECT position, stream, version, topic, header, body, position <> 1 AND (
+        SELECT true FROM {{}}.turnledger_events WHERE position = event.position - 1
+    ) IS NULL
+    FROM {{}}.turnledger_events AS event
+    WHERE ({TENANT}, position) > (%s, %s) AND {TENANT} <= %s AND position IS NOT NULL
+      AND (%s OR topic = ANY(%s::text[]))
+    ORDER BY {TENANT}, position LIMIT %s
+"""
+_LAST_OF_TENANT = f"""
+    SELECT position FROM (
+        SELECT position, {TENANT} AS tenant FROM {{}}.turnledger_events
+        WHERE {TENANT} <= %s AND position IS NOT NULL ORDER BY {TENANT} DESC, position DESC LIMIT 1
+    ) AS last WHERE tenant = %s
 """
 _BLANK = """
     WITH settings AS MATERIALIZED (
@@ -60,76 +82,6 @@ _BLANK = """
 _VACUUM = "VACUUM (SKIP_LOCKED, TRUNCATE false) {}.turnledger_events"
 
 
-class _Survey(NamedTuple):
-    encoding: str
-    has_log: bool
-    has_function: bool
-
-
-def open_log(database: Database, *, create: bool) -> str:
-    """Return the log's id. A server that cannot be reached is reported at once."""
-    try:
-        return _open(database, create)
-    except failures.DRIVER_ERRORS as error:
-        failure = failures.failure(f"The store at {database} could not be opened", error)
-        if failures.is_missing_database(error):
-            failure = StoreNotFound(
-                f"There is no database at {database}. Check the URL, or create the database."
-            )
-    raise failure
-
-
-def _open(database: Database, create: bool) -> str:
-    with database.connection() as driver:
-        names = (tables.log.name, commits.FUNCTION, database.settings.schema)
-        found = _Survey(*execute(driver, _SURVEY, names)[0])
-    if not (found.has_log or create):
-        raise StoreNotFound(
-            f"There is no store at {database}. Check the URL, or make one with "
-            "`turnledger migrate`."
-        )
-    if found.encoding != "UTF8":
-        raise StoreError(f"The database at {database} must be created with ENCODING 'UTF8'.")
-    if not found.has_log:
-        _create(database)
-    log_id = _log_id(database)
-    if create and found.has_log and not found.has_function:
-        _create(database)
-    return log_id
-
-
-def _create(database: Database) -> None:
-    engine = guarded_engine(database)
-    try:
-        with engine.begin() as connection:
-            if not inspect(connection).has_table(tables.log.name):
-                # A table that is there without its log id is an error, and is never adopted.
-                tables.metadata.create_all(connection, checkfirst=False)
-                row = {"log_id": uuid4().hex, "schema_version": tables.SCHEMA_VERSION}
-                connection.execute(tables.log.insert(), row)
-                # The planner's statistics would keep samples of bodies after their erasure.
-                run_verbatim(
-                    connection, f"ALTER TABLE {tables.events.name} ALTER body SET STATISTICS 0"
-                )
-            run_verbatim(connection, commits.DEFINITION)
-    finally:
-        engine.dispose()
-
-
-def _log_id(database: Database) -> str:
-    with database.connection() as driver:
-        rows = execute(driver, database.sql("SELECT log_id, schema_version FROM {}.turnledger_log"))
-    if not rows:
-        raise StoreError(f"The store at {database} has lost its log id. Restore a backup.")
-    log_id, version = rows[0]
-    if version > tables.SCHEMA_VERSION:
-        raise NewerFormat(
-            f"The store at {database} has schema {version}, and this release reads "
-            f"schema {tables.SCHEMA_VERSION}. Upgrade Turnledger."
-        )
-    return str(log_id)
-
-
 def open_url(url: str, *, create: bool) -> "PostgresStore":
     return PostgresStore(url, create=create)
 
@@ -140,18 +92,20 @@ class PostgresStore(Store):
     `options` are those that a URL can hold, and outrank it.
     """
 
-    schema_version = tables.SCHEMA_VERSION
+    schema_version = schema.VERSION
 
     def __init__(
         self, target: str | Engine, *, create: bool = True, **options: Unpack[Options]
     ) -> None:
         self._database = Database.at(target, options)
         try:
-            self._log_id = open_log(self._database, create=create)
+            self._log_id = schema.open_log(self._database, create=create)
         except BaseException:
             self._database.close()
             raise
-        self._appender = Appender(self._database, self._log_id)
+        caller = Caller(self._database, self._log_id)
+        self._appender = Appender(self._database, caller)
+        self._order = Order(self._database, caller)
 
     def __repr__(self) -> str:
         return f"<PostgresStore at {self._database}>"
@@ -163,7 +117,9 @@ class PostgresStore(Store):
     def insert_events(
         self, stored_events: Sequence[StoredEvent], *, advance: Advance | None = None, **kwargs: Any
     ) -> Sequence[int]:
-        return self._appender.append(stored_events, advance)
+        positions = self._appender.append(stored_events, advance)
+        self._order.note_commit(positions)
+        return positions
 
     def confirm(self, seen: tuple[str, Head] | None = None) -> None:
         commits.confirm(self._database, seen)
@@ -173,12 +129,20 @@ class PostgresStore(Store):
         return Head(min(rows[0][0], LAST - 1), rows[0][1]) if rows else None
 
     def streams(self) -> Sequence[str]:
-        return [row[0] for row in self._execute("SELECT stream FROM {}.turnledger_heads")]
+        return [row[0] for row in self._execute(_STREAMS)]
+
+    def tenants(self) -> Sequence[str]:
+        return [tenant for (name,) in self._execute(_TENANTS) if (tenant := tenant_in(name))]
+
+    def streams_of(self, tenant: str, kind: str | None = None) -> Sequence[str]:
+        prefix = prefix_of(tenant, kind)
+        return [row[0] for row in self._execute(_STREAMS_BETWEEN, prefix, f"{prefix[:-1]}0")]
 
     def read(
         self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
     ) -> Sequence[Row]:
-        return self._execute(_READ_DOWN if desc else _READ_UP, stream, first, last, limit)
+        rows = self._execute(_READ_DOWN if desc else _READ_UP, stream, first, last, limit)
+        return self._order.numbered(stream, rows)
 
     def select_notifications(
         self,
@@ -193,12 +157,25 @@ class PostgresStore(Store):
             (start or 0) + (not inclusive_of_start),
             LAST_POSITION if stop is None else stop,
         )
-        rows = self._execute(_SCAN, first, last, not topics, list(topics), limit)
+        rows = self._order.read(_SCAN, first, last, not topics, list(topics), limit, enough=limit)
         return [as_notification(*row) for row in rows]
 
     def max_notification_id(self) -> int | None:
-        position: int | None = self._execute("SELECT max(position) FROM {}.turnledger_events")[0][0]
-        return position
+        return next((row[0] for row in self._order.read(_LAST)), None)
+
+    def last_position_of(self, tenant: str) -> int:
+        name = prefix_of(tenant)[:-1]
+        rows = self._order.read(_LAST_OF_TENANT, name, name, tenant=name)
+        return next((row[0] for row in rows), 0)
+
+    def events_of(
+        self, tenant: str, after: int, limit: int, *, topics: Sequence[str] = ()
+    ) -> TenantPage:
+        """The index loses an event along with the table, so only a gap next to another shows."""
+        name = prefix_of(tenant)[:-1]
+        values = (name, after, name, not topics, list(topics), limit)
+        rows = self._order.read(_SCAN_TENANT, *values, enough=limit, tenant=name)
+        return TenantPage([as_notification(*row[:-1]) for row in rows], any(r[-1] for r in rows))
 
     def blank(self, stream: str, versions: Runs) -> None:
         lows, highs = [low for low, _ in versions], [high for _, high in versions]
@@ -213,6 +190,7 @@ class PostgresStore(Store):
         return PostgresViews(self._database)
 
     def close(self) -> None:
+        self._order.close()
         self._database.close()
 
     def _execute(self, template: str, *parameters: object, doing: str = "read") -> list[Any]:
