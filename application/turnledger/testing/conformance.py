@@ -10,15 +10,20 @@ except ImportError:
     raise MissingExtra(need, extra="testing") from None
 
 # This must precede the import, or a failed case would not show the values that it compared.
-pytest.register_assert_rewrite("turnledger.testing.store_cases", "turnledger.testing.process_cases")
+pytest.register_assert_rewrite(
+    "turnledger.testing.store_cases",
+    "turnledger.testing.process_cases",
+    "turnledger.testing.tenant_cases",
+)
 
-from turnledger.testing import process_cases, store_cases  # noqa: E402
+from turnledger.testing import process_cases, store_cases, tenant_cases  # noqa: E402
 
 
 class StoreConformance(
     store_cases.RecorderCases,
     store_cases.CommitCases,
     store_cases.ReadCases,
+    tenant_cases.TenantCases,
     process_cases.ProcessCases,
     store_cases.ErasureCases,
     store_cases.LedgerCases,
