@@ -6,9 +6,6 @@ is cut short, by a restart or a cancellation, everyone can read a commit that a 
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
-from itertools import chain
-from typing import Any
 
 import psycopg
 from eventsourcing.persistence import IntegrityError, StoredEvent
@@ -18,15 +15,19 @@ from turnledger_domain.errors import StoreError
 from turnledger_infrastructure.record.layout import split
 from turnledger_infrastructure.stores.base import Advance, Head
 from turnledger_infrastructure.stores.postgres import failures, functions
+from turnledger_infrastructure.stores.postgres.calls import (
+    BIGINT,
+    BYTEA,
+    TEXT,
+    Function,
+    array,
+    bigint,
+)
 from turnledger_infrastructure.stores.postgres.database import Database, Driver, execute
-from turnledger_infrastructure.stores.postgres.transactions import milliseconds
 
 _Row = tuple[str, int, str, bytes, bytes | None]
 
 _TAKEN = "23505"
-_TYPES = ("text", "bigint", "text", "bytea", "bytea")
-_ARRAYS = ", ".join(f"%b::{name}[]" for name in _TYPES)
-_FEW = 8
 
 # It belongs in the statement that reads, as a failover may come between two.
 WAIT = f"SELECT {{}}.{functions.AWAIT}(%s)"
@@ -36,7 +37,8 @@ _CONFIRM = f"""
 # A body may have been erased since.
 _FIND = f"""
     SELECT stored.position, ({WAIT})
-    FROM unnest({_ARRAYS}) AS given (stream, version, topic, header, body)
+    FROM unnest(%b::text[], %b::bigint[], %b::text[], %b::bytea[], %b::bytea[])
+        AS given (stream, version, topic, header, body)
     JOIN {{}}.turnledger_events AS stored USING (stream, version, topic, header)
     WHERE stored.body IS NULL OR stored.body = given.body
     ORDER BY stored.position
@@ -79,39 +81,10 @@ def heeding_cancellation(driver: Driver) -> Iterator[None]:
         )
 
 
-class Caller:
-    """Calls the functions that write, which all start with the same arguments."""
-
+class Appender:
     def __init__(self, database: Database, log_id: str) -> None:
         self._database = database
-        timeouts = (database.settings.lock_timeout, database.settings.idle_timeout)
-        self._context = (database.quoted_schema, log_id, *map(milliseconds, timeouts))
-        self._must_set_isolation = False
-
-    def call(self, driver: Driver, name: str, places: str = "", *values: object) -> Any:
-        statement = self._database.sql(f"SELECT {{}}.{name}(%b, %b, %b, %b{places})")
-        values = (*self._context, *values)
-        if not self._must_set_isolation:
-            try:
-                return execute(driver, statement, values)[0][0]
-            except psycopg.Error as error:
-                if error.sqlstate != functions.WRONG_ISOLATION:
-                    raise
-            self._must_set_isolation = True
-        execute(driver, "BEGIN ISOLATION LEVEL READ COMMITTED")
-        try:
-            result = execute(driver, statement, values)[0][0]
-        except psycopg.Error:
-            if not driver.closed:
-                execute(driver, "ROLLBACK")
-            raise
-        execute(driver, "COMMIT")
-        return result
-
-
-class Appender:
-    def __init__(self, database: Database, caller: Caller) -> None:
-        self._database, self._caller = database, caller
+        self._append = Function(database, log_id, functions.APPEND, 10)
 
     def append(self, events: Sequence[StoredEvent], advance: Advance | None) -> Sequence[int]:
         """Return the positions, or none if they come later. If the reply is lost, send it again.
@@ -123,7 +96,7 @@ class Appender:
         rows = [
             (str(e.originator_id), e.originator_version, e.topic, *split(e.state)) for e in events
         ]
-        size, in_doubt = sum(len(event.state) for event in events), False
+        in_doubt = False
 
         def attempt(driver: Driver) -> Sequence[int] | None:
             with heeding_cancellation(driver):
@@ -132,7 +105,7 @@ class Appender:
         def send_or_find(driver: Driver) -> Sequence[int] | None:
             nonlocal in_doubt
             try:
-                last = self._send(driver, rows, size, advance)
+                last = self._send(driver, rows, advance)
             except psycopg.Error as error:
                 in_doubt |= driver.closed or failures.is_disconnection(error)
                 raise
@@ -153,38 +126,33 @@ class Appender:
             raise IntegrityError("The version is taken, or the head has moved.")
         return positions
 
-    def _send(
-        self, driver: Driver, rows: Sequence[_Row], size: int, advance: Advance | None
-    ) -> int | None:
-        stream, old, new = advance or (None, None, None)
-        heads = (stream, *(old or (None, None)), *(new or (None, None)))
-        # The driver takes longer to send a short list than the server takes to store it.
-        is_few = len(rows) <= _FEW
-        arrays = _spelled_out(len(rows)) if is_few else _ARRAYS
-        columns = chain(*zip(*rows, strict=True)) if is_few else _columns(rows)
-        places = f", %b, %b, %b, %b, %b, {arrays}, %b"
+    def _send(self, driver: Driver, rows: Sequence[_Row], advance: Advance | None) -> int | None:
+        encoding = driver.info.encoding
         try:
-            last: int | None = self._caller.call(
-                driver, functions.APPEND, places, *heads, *columns, size
+            return self._append(
+                driver,
+                advance and advance.stream.encode(encoding),
+                *_head(advance and advance.expected),
+                *_head(advance and advance.head),
+                array(TEXT, [row[0].encode(encoding) for row in rows]),
+                array(BIGINT, [bigint(row[1]) for row in rows]),
+                array(TEXT, [row[2].encode(encoding) for row in rows]),
+                array(BYTEA, [row[3] for row in rows]),
+                array(BYTEA, [row[4] for row in rows]),
             )
         except psycopg.Error as error:
             if error.sqlstate != _TAKEN:
                 raise
             return None
-        return last
 
     def _find(self, driver: Driver, rows: Sequence[_Row]) -> Sequence[int] | None:
-        values = (self._database.quoted_schema, *_columns(rows))
+        columns = ([row[index] for row in rows] for index in range(5))
+        values = (self._database.quoted_schema, *columns)
         found = [position for position, _ in execute(driver, self._database.sql(_FIND), values)]
         if len(found) < len(rows):
             return None
         return [] if None in found else found
 
 
-@lru_cache(_FEW + 1)
-def _spelled_out(count: int) -> str:
-    return ", ".join(f"ARRAY[{', '.join(['%b'] * count)}]::{name}[]" for name in _TYPES)
-
-
-def _columns(rows: Sequence[_Row]) -> list[list[object]]:
-    return [[row[index] for row in rows] for index in range(len(_TYPES))]
+def _head(head: Head | None) -> tuple[bytes | None, bytes | None]:
+    return (bigint(head.version), head.hash) if head else (None, None)

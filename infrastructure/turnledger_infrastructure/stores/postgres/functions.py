@@ -40,7 +40,11 @@ _ENTER = f"""
         || set_config('lock_timeout', _lock_timeout, true)
         || set_config('idle_in_transaction_session_timeout', _idle_timeout, true)
         || {HEAR} || {_DURABLY};
-    IF NOT EXISTS (SELECT FROM turnledger_log WHERE log_id = _log_id) THEN
+"""
+_IS_OURS = "EXISTS (SELECT FROM turnledger_log WHERE log_id = _log_id)"
+_NONE_QUEUED = "(SELECT max(ticket) FROM turnledger_queue) IS NULL"
+_REQUIRE_OURS = f"""
+    IF NOT {_IS_OURS} THEN
         RAISE 'another log has taken the place of the one that this ledger opened';
     END IF;
 """
@@ -74,13 +78,12 @@ _APPEND = f"""
 CREATE OR REPLACE FUNCTION {APPEND}(
     {_CONTEXT},
     _stream text, _old_version bigint, _old_hash bytea, _version bigint, _hash bytea,
-    _streams text[], _versions bigint[], _topics text[], _headers bytea[], _bodies bytea[],
-    _bytes bigint
+    _streams text[], _versions bigint[], _topics text[], _headers bytea[], _bodies bytea[]
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     _settings text;
     _last bigint;
-    _ticket bigint;
+    _has_lock boolean := true;
 BEGIN
     {_ENTER}
     IF _old_version IS NOT NULL THEN
@@ -91,26 +94,42 @@ BEGIN
         ON CONFLICT DO NOTHING;
     END IF;
     IF _stream IS NOT NULL AND NOT FOUND THEN
+        {_REQUIRE_OURS}
         RETURN NULL;
     END IF;
 
     IF cardinality(_streams) > {_MANY_EVENTS} THEN
         PERFORM pg_advisory_xact_lock({_LOCK});
-        _last := turnledger_number_v2();
-    ELSIF _bytes <= {_MANY_BYTES} AND pg_try_advisory_xact_lock({_LOCK}) THEN
-        SELECT coalesce(max(position), 0), (SELECT max(ticket) FROM turnledger_queue)
-        INTO _last, _ticket FROM turnledger_events;
-        IF _ticket IS NOT NULL THEN
-            _last := turnledger_number_v2();
-        END IF;
     ELSE
-        INSERT INTO turnledger_queue (streams, versions) VALUES (_streams, _versions);
+        _has_lock := pg_column_size(_bodies) <= {_MANY_BYTES}
+            AND pg_try_advisory_xact_lock({_LOCK});
     END IF;
-    FOR _at IN 1 .. cardinality(_streams) LOOP
-        INSERT INTO turnledger_events (position, stream, version, topic, header, body) VALUES (
-            _last + _at, _streams[_at], _versions[_at], _topics[_at], _headers[_at], _bodies[_at]
-        );
-    END LOOP;
+    -- A lone writer's usual commit takes this one statement, as each costs more than its work.
+    IF _has_lock AND cardinality(_streams) = 1 THEN
+        INSERT INTO turnledger_events (position, stream, version, topic, header, body)
+        SELECT (SELECT coalesce(max(position), 0) + 1 FROM turnledger_events),
+               _streams[1], _versions[1], _topics[1], _headers[1], _bodies[1]
+        WHERE {_IS_OURS} AND {_NONE_QUEUED}
+        RETURNING position - 1 INTO _last;
+        IF FOUND THEN
+            RETURN _last;
+        END IF;
+    ELSIF _has_lock THEN
+        SELECT (SELECT coalesce(max(position), 0) FROM turnledger_events) INTO _last
+        WHERE {_IS_OURS} AND {_NONE_QUEUED};
+    END IF;
+    IF _last IS NULL THEN
+        {_REQUIRE_OURS}
+        IF _has_lock THEN
+            _last := turnledger_number_v2();
+        ELSE
+            INSERT INTO turnledger_queue (streams, versions) VALUES (_streams, _versions);
+        END IF;
+    END IF;
+    INSERT INTO turnledger_events (position, stream, version, topic, header, body)
+    SELECT _last + number, stream, version, topic, header, body
+    FROM unnest(_streams, _versions, _topics, _headers, _bodies)
+        WITH ORDINALITY AS given (stream, version, topic, header, body, number);
     RETURN coalesce(_last, {QUEUED});
 END
 $$"""
@@ -124,6 +143,7 @@ DECLARE
     _ticket bigint;
 BEGIN
     {_ENTER}
+    {_REQUIRE_OURS}
     _ticket := (SELECT max(ticket) FROM turnledger_queue);
     IF _ticket IS NOT NULL THEN
         PERFORM pg_advisory_xact_lock({_LOCK});

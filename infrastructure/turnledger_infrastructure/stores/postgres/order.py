@@ -11,7 +11,8 @@ import psycopg
 from turnledger_domain.errors import StoreError
 from turnledger_infrastructure.stores.base import LAST, Row
 from turnledger_infrastructure.stores.postgres import failures, functions
-from turnledger_infrastructure.stores.postgres.commits import WAIT, Caller, heeding_cancellation
+from turnledger_infrastructure.stores.postgres.calls import Function
+from turnledger_infrastructure.stores.postgres.commits import WAIT, heeding_cancellation
 from turnledger_infrastructure.stores.postgres.database import Database, Driver, execute
 
 _LINGER_SECONDS, _POLL_SECONDS, _CLOSING_SECONDS = 0.2, 0.02, 2
@@ -30,8 +31,9 @@ _POSITIONS = """
 class Order:
     """`_durable` is a position up to which no crash or failover can take anything away."""
 
-    def __init__(self, database: Database, caller: Caller) -> None:
-        self._database, self._caller = database, caller
+    def __init__(self, database: Database, log_id: str) -> None:
+        self._database = database
+        self._number_queue = Function(database, log_id, functions.CATCH_UP)
         self._durable = 0
         self._has_queued = False
         self._sweeper: tuple[threading.Thread, threading.Event] | None = None
@@ -126,7 +128,7 @@ class Order:
         """False if this connection may only read."""
         try:
             with heeding_cancellation(driver):
-                self._caller.call(driver, functions.CATCH_UP)
+                self._number_queue(driver)
         except psycopg.Error as error:
             if error.sqlstate not in (failures.READ_ONLY, failures.NO_PRIVILEGE):
                 raise

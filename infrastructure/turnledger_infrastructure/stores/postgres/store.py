@@ -20,7 +20,7 @@ from turnledger_infrastructure.stores.base import (
     tenant_in,
 )
 from turnledger_infrastructure.stores.postgres import commits, schema
-from turnledger_infrastructure.stores.postgres.commits import Appender, Caller
+from turnledger_infrastructure.stores.postgres.commits import Appender
 from turnledger_infrastructure.stores.postgres.database import Database, Options, execute
 from turnledger_infrastructure.stores.postgres.order import Order
 from turnledger_infrastructure.stores.postgres.schema import TENANT
@@ -103,9 +103,8 @@ class PostgresStore(Store):
         except BaseException:
             self._database.close()
             raise
-        caller = Caller(self._database, self._log_id)
-        self._appender = Appender(self._database, caller)
-        self._order = Order(self._database, caller)
+        self._appender = Appender(self._database, self._log_id)
+        self._order = Order(self._database, self._log_id)
 
     def __repr__(self) -> str:
         return f"<PostgresStore at {self._database}>"
