@@ -3,10 +3,17 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from support.conversation import texts, user
-from support.postgres import PostgresServer, skip_unless_installed, with_options
+from support.postgres import (
+    PostgresServer,
+    order_locked,
+    replicated,
+    skip_unless_installed,
+    with_options,
+)
 from turnledger import Ledger, StoreError
 
 WAITING = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
@@ -22,10 +29,7 @@ def primary():
 
 @pytest.fixture
 def standby(primary):
-    with PostgresServer(standby_of=primary, wal_retrieve_retry_interval="20ms") as server:
-        primary.ask("ALTER SYSTEM SET synchronous_standby_names = '*'")
-        primary.ask("SELECT pg_reload_conf()")
-        until(lambda: primary.ask("SELECT sync_state FROM pg_stat_replication") == [("sync",)])
+    with replicated(primary) as server:
         yield server
 
 
@@ -148,3 +152,46 @@ def test_a_session_that_is_found_made_or_claimed_waits_for_the_standby(primary, 
         assert waits_for_the_standby(primary, *retries)
         standby.start()
         assert [retry.result(30).user for retry in retries] == ["alice", None, "bob"]
+
+
+def test_commits_wait_for_the_standby_side_by_side(primary, standby, pool):
+    with Ledger(primary.url) as ledger:
+        sessions = [ledger.create() for _ in range(4)]
+        standby.stop()
+        appends = [pool.submit(session.append, user("hello")) for session in sessions]
+        assert waits_for_the_standby(primary, *appends)
+        standby.start()
+        assert [append.result(30).version for append in appends] == [2] * 4
+        assert [event.position for event in ledger.events()] == list(range(1, 9))
+
+
+@pytest.mark.parametrize("is_read_only", ["off", "on"])
+def test_no_follower_is_given_an_event_that_the_standby_lacks(primary, standby, pool, is_read_only):
+    options = f"-csynchronous_commit=off -cdefault_transaction_read_only={is_read_only}"
+    with Ledger(primary.url) as ledger, Ledger(with_options(primary.url, options=options)) as other:
+        session = ledger.create("s")
+        assert len(other.events()) == 1
+        standby.stop()
+        append = pool.submit(session.append, user("doubtful"))
+        assert waits_for_the_standby(primary, append)
+        assert len(pool.submit(other.events).result(30)) == 1
+        primary.ask(f"SELECT pg_cancel_backend(pid) {WAITING}")
+        assert isinstance(append.exception(30), StoreError)
+        first = pool.submit(other.events)
+        assert waits_for_the_standby(primary, first)
+        primary.ask(f"SELECT pg_cancel_backend(pid) {WAITING}")
+        assert isinstance(first.exception(30), StoreError)
+        second = pool.submit(other.events)
+        assert waits_for_the_standby(primary, second)
+        standby.start()
+        assert len(second.result(30)) == 2
+
+
+def test_a_replica_is_given_the_last_commits_of_a_burst(primary, standby):
+    url = with_options(primary.url, options="-csynchronous_commit=remote_apply")
+    options = "-csearch_path=turnledger"
+    with Ledger(url) as ledger, psycopg.connect(primary.url, options=options) as admin:
+        with order_locked(admin):
+            ledger.create("s")
+        with Ledger(standby.url, views="memory://") as replica:
+            assert [event.position for event in replica.events()] == [1]

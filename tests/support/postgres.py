@@ -212,6 +212,28 @@ def _free_port():
 
 
 @contextmanager
+def replicated(primary):
+    """A standby that every commit waits for. Once promoted, it waits for none of its own."""
+    with PostgresServer(standby_of=primary, wal_retrieve_retry_interval="20ms") as standby:
+        primary.ask("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        primary.ask("SELECT pg_reload_conf()")
+        deadline = time.monotonic() + 60
+        while primary.ask("SELECT sync_state FROM pg_stat_replication") != [("sync",)]:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        yield standby
+
+
+@contextmanager
+def order_locked(connection):
+    """As by a commit that is slow to flush, so that other commits get no positions."""
+    with connection.transaction():
+        lock = "SELECT pg_advisory_xact_lock(hashtextextended(log_id, 0)) FROM turnledger_log"
+        connection.execute(lock)
+        yield
+
+
+@contextmanager
 def skip_unless_installed():
     try:
         yield

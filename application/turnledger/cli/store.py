@@ -4,6 +4,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Annotated
 
 import msgspec
@@ -14,6 +15,7 @@ from turnledger import (
     Recovery,
     StoreError,
     StoreNotFound,
+    Unsupported,
     ViewStatus,
     rebuild_order,
 )
@@ -215,12 +217,15 @@ def migrate(
 
 def _migrate(target: Target, projections: list[Projection], check: bool) -> list[str]:
     def opened(create: bool) -> Ledger:
-        return target.open(create=create, projections=projections)
+        url = target.store
+        if url.startswith("postgres"):  # Opening migrates it, unless told not to.
+            url += f"{'&' if '?' in url else '?'}migrate={str(create).lower()}"
+        return replace(target, named_store=url).open(create=create, projections=projections)
 
     try:
         opened(create=False).close()
         missing = []
-    except StoreNotFound:
+    except (StoreNotFound, Unsupported):
         missing = [_LOG]
     if check and missing:
         return missing

@@ -283,7 +283,9 @@ class Stream(Generic[A]):
         # one of us sees the other.
         if any(map(_sources, recorded)) and self.scope.log.feed.erasures() != self.erasures:
             erased = self.scope.log.feed.targets_since(self.erasures) or []
-            eraser.erase_what_came_from(self.scope, erased, recorded[0].position - 1)
+            first = recorded[0]  # It has no position if it was numbered after its commit.
+            rows = self.scope.log.store.read(first.stream.name, first.version, first.version)
+            eraser.erase_what_came_from(self.scope, erased, rows[0][0] - 1 if rows else 0)
 
     def _repeat(self, first: Recorded, fingerprint: bytes | None) -> Receipt:
         end = Head(first.version, first.hash)

@@ -87,7 +87,8 @@ class Store(ApplicationRecorder):
     ) -> Sequence[int]:
         """Durably store all the records, at the next positions, and move the head; or do neither.
 
-        Raise eventsourcing's `IntegrityError` if a version is taken or the head has moved.
+        Raise eventsourcing's `IntegrityError` if a version is taken or the head has moved. Return
+        no positions if they are given after the commit. Any later read must then have them.
         """
 
     @abstractmethod

@@ -1,13 +1,17 @@
+import re
 import secrets
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psycopg
 import pytest
 
 from support.postgres import with_options
+
+MANUAL = Path(__file__).parents[3] / "docs" / "postgresql.md"
 
 
 @pytest.fixture
@@ -27,6 +31,19 @@ def admin(postgres_server, schema):
     options = f"-c search_path={schema}"
     with psycopg.connect(postgres_server.url, autocommit=True, options=options) as connection:
         yield connection
+
+
+@pytest.fixture
+def restrict(url, schema, admin):
+    """Makes a role with the grants that the manual gives, and returns its URL."""
+
+    def make_role():
+        admin.execute(f"CREATE ROLE {schema} LOGIN PASSWORD 'secret'")
+        [grants] = re.findall(r"```sql\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
+        admin.execute(re.sub(r"\b(turnledger|agents_app)\b", schema, grants))
+        return with_options(url, user=schema, password="secret")
+
+    return make_role
 
 
 @pytest.fixture

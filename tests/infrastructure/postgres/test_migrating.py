@@ -1,21 +1,21 @@
 import json
-import re
 import subprocess
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import psycopg
 import pytest
 import typer
 from sqlalchemy import Column, Integer, func, select
 from typer.testing import CliRunner
 
+from released.stores import HOME, open_later, restore_dump
 from support.conversation import user
-from support.postgres import program, with_options
+from support.postgres import order_locked, program, with_options
 from turnledger import InvalidArgument, Ledger, StoreError
 from turnledger.cli.options import Target
 from turnledger.cli.store import migrate
 from turnledger.extend import Projection
-
-MANUAL = Path(__file__).parents[3] / "docs" / "postgresql.md"
 
 
 class Seen(Projection):
@@ -32,22 +32,18 @@ class Seen(Projection):
         return connection.scalar(select(func.count()).select_from(self.rows))
 
 
+@pytest.fixture
+def restricted_url(url, restrict):
+    run_migrate(url)
+    return restrict()
+
+
 def run_migrate(url, *arguments, views=None):
     app = typer.Typer()
     app.command()(migrate)
     target = Target(url, "default", views, None)
     ran = CliRunner().invoke(app, ["--json", *arguments], obj=target, catch_exceptions=False)
     return ran.exit_code, json.loads(ran.stdout)
-
-
-@pytest.fixture
-def restricted_url(url, schema, admin):
-    """A role with the grants that the manual gives, on a migrated store."""
-    run_migrate(url)
-    admin.execute(f"CREATE ROLE {schema} LOGIN PASSWORD 'secret'")
-    [grants] = re.findall(r"```sql\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
-    admin.execute(re.sub(r"\b(turnledger|agents_app)\b", schema, grants))
-    return with_options(url, user=schema, password="secret")
 
 
 def test_a_check_makes_nothing_and_fails_until_all_is_migrated(url, schema, admin):
@@ -109,3 +105,86 @@ def test_a_dump_holds_no_trace_of_what_was_erased(url, restricted_url, postgres_
         assert traces() == []
         ledger.rebuild()
         assert traces() == []
+
+
+@pytest.fixture
+def old(postgres_server):
+    """A database as the first release left it, with a role that has that release's grants."""
+    url = restore_dump(HOME / "format-1", postgres_server)
+    role = url.rpartition("/")[2]
+    with psycopg.connect(url, autocommit=True, options="-c search_path=turnledger") as admin:
+        admin.execute(f"""
+            CREATE ROLE {role} LOGIN PASSWORD 'secret';
+            ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC;
+            GRANT USAGE ON SCHEMA turnledger TO {role};
+            GRANT SELECT ON turnledger_log TO {role};
+            GRANT SELECT, INSERT, UPDATE ON turnledger_heads TO {role};
+            GRANT SELECT, INSERT, UPDATE (body) ON turnledger_events TO {role}
+        """)
+        yield SimpleNamespace(
+            url=url, admin=admin, restricted_url=with_options(url, user=role, password="secret")
+        )
+
+
+def cursors_in(admin):
+    return admin.execute("""
+        SELECT position || '.' || encode(sha256(header), 'hex') FROM turnledger_events
+        WHERE stream <> '/erasure/journal' ORDER BY position
+    """).fetchall()
+
+
+def test_an_old_log_keeps_its_hashes_and_cursors_even_under_a_publication(old):
+    saved = [cursor for (cursor,) in cursors_in(old.admin)]
+    old.admin.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    for _ in range(2):
+        assert run_migrate(old.url, "--check") == (1, {"missing": ["the log"]})
+    assert run_migrate(old.url)[1]["created"][0] == "the log"
+    with open_later(old.url) as ledger:
+        followed = ledger.follow(after=saved[9], all_tenants=True, timeout=0)
+        assert [event.cursor for event in followed] == saved[10:]
+        assert ledger.verify(all_tenants=True).ok
+
+
+def test_a_role_that_may_not_migrate_is_told_so_and_needs_no_new_grant(old):
+    with pytest.raises(StoreError, match="turnledger migrate"):
+        Ledger(old.restricted_url)
+    Ledger(old.url).close()
+    with Ledger(old.restricted_url, views="memory://", tenant="new") as ledger:
+        with order_locked(old.admin):
+            ledger.create("s").append(user("zebra"))
+        assert [hit.text for hit in ledger.search("zebra")] == ["zebra"]
+
+
+def test_a_migration_that_is_killed_changes_nothing(old, python, wait_until):
+    before = cursors_in(old.admin)
+    old.admin.execute("""
+        CREATE FUNCTION stall() RETURNS event_trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM pg_advisory_xact_lock(7); END $$;
+        CREATE EVENT TRIGGER stall ON ddl_command_end WHEN TAG IN ('CREATE VIEW')
+            EXECUTE FUNCTION stall();
+        SELECT pg_advisory_lock(7)
+    """)
+    migration = python("Ledger(sys.argv[1])", old.url)
+    waiting = "SELECT true FROM pg_locks WHERE locktype = 'advisory' AND objid = 7 AND NOT granted"
+    wait_until(lambda: old.admin.execute(waiting).fetchone())
+    migration.kill(), migration.wait()
+    old.admin.execute("SELECT pg_advisory_unlock(7)")
+    assert old.admin.execute("SELECT schema_version FROM turnledger_log").fetchall() == [(1,)]
+    assert old.admin.execute("SELECT FROM turnledger_heads").rowcount
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda url: Ledger(url).close(), [old.url] * 4))
+    assert cursors_in(old.admin) == before
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "SELECT version, hash FROM turnledger_heads WHERE stream = 's'",
+        f"SELECT turnledger_append_v1({', '.join(['NULL'] * 14)})",
+    ],
+    ids=["read", "append"],
+)
+def test_a_process_of_the_first_release_is_told_to_upgrade(old, statement):
+    Ledger(old.url).close()
+    with pytest.raises(psycopg.Error, match="Upgrade Turnledger, and restart"):
+        old.admin.execute(statement)
