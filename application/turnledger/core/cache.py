@@ -9,6 +9,9 @@ from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.record.feed import LogFeed
 from turnledger_infrastructure.stores.base import Head
 
+FEW_ERASURES = 16
+"""Any tenant's erasures add to the journal, so past a few it is cheaper to load again."""
+
 _MOST_BYTES = 64 * 2**20
 _LARGEST = _MOST_BYTES // 4
 
@@ -51,7 +54,8 @@ class Cache:
     def heed(self, erasures: int) -> None:
         """Forget each tenant that has erased anything, up to this version of the journal."""
         while erasures > (seen := self._erasures):
-            targets = self._feed.targets_since(seen) if self._kept else None
+            worth_reading = self._kept and erasures - seen <= FEW_ERASURES
+            targets = self._feed.targets_since(seen) if worth_reading else None
             streams = (StreamId.parse(target.stream) for target in targets or ())
             tenants = {stream.tenant for stream in streams if stream}
             with self._lock:

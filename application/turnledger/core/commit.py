@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 import msgspec
 
 from turnledger.core import eraser
-from turnledger.core.cache import Kept
+from turnledger.core.cache import FEW_ERASURES, Kept
 from turnledger.core.scope import Scope
 from turnledger.idempotency import KeyWindow, repeat_of
 from turnledger_domain.errors import Conflict, LedgerError, SessionHeld
@@ -38,7 +38,6 @@ A = TypeVar("A", bound=Aggregate)
 
 _sources = attrgetter("sources")
 
-_FEW_ERASURES = 16
 _RECENT = 32
 _BYTES_AN_EVENT = 600  # About what Python takes to hold one, apart from its text.
 _GAP_WORTH_READING = 16  # Each run costs several queries to find a hash to trust.
@@ -113,10 +112,8 @@ class Stream(Generic[A]):
         if mark < self.erasures:
             self.scope.log.cache.clear()
         self.scope.log.cache.heed(mark)
-        # Any tenant's erasures move the mark, so past a few it is cheaper to load again.
-        targets = (
-            feed.targets_since(self.erasures) if mark - self.erasures <= _FEW_ERASURES else None
-        )
+        few = mark - self.erasures <= FEW_ERASURES
+        targets = feed.targets_since(self.erasures) if few else None
         if has_ended(self.scope.log.store, self.id):
             self.state, self._keys = self._aggregate(), KeyWindow()
             raise self.scope.not_found(self.id, erased=True)
