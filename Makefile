@@ -29,6 +29,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.peers
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.postgres
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.million
 	$(BIN)/python -m benchmarks.tenants

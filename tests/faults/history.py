@@ -110,16 +110,16 @@ class History:
             stored = zip(op["texts"], op["answer"]["versions"], self._events_of(op), strict=True)
             for text, version, event in stored:
                 # An erasure leaves the event, and takes only its text.
-                is_blank = version is None or (event and event.data is None)
-                if not (event and text_of(event) == text):
-                    if not (is_blank and self._may_be_erased(op)):
-                        yield "lost", op
+                is_blank = version is None or (event and event.type == "appended" and not text_of(event))
+                is_kept = event and text_of(event) == text
+                if not (is_kept or (is_blank and self._may_be_erased(op))):
+                    yield "lost", op
         positions = {text: event.position for text, event in said}
         for op in self._operations:
             found = [positions[text] for text in op["texts"] if text in positions]
-            if op["kind"] == "append" and found:
-                if found != list(range(found[0], found[0] + len(op["texts"]))):
-                    yield "commit in pieces", op
+            whole = found and list(range(found[0], found[0] + len(op["texts"])))
+            if op["kind"] == "append" and found != whole:
+                yield "commit in pieces", op
 
     def order(self):
         streams = defaultdict(list)
@@ -190,9 +190,9 @@ class History:
         reached = rest[: len(given)][-1].position if given and rest else after
         for write in self._written:
             last = self._events_of(write)[-1]
-            if last and write["end"] < op["start"] and tenant in ("", write["tenant"]):
-                if last.position > reached:
-                    yield "stale", (op["id"], write)
+            is_due = write["end"] < op["start"] and tenant in ("", write["tenant"])
+            if is_due and last and last.position > reached:
+                yield "stale", (op["id"], write)
 
     def remains(self, store):
         """What is in the rows themselves, past any reader that might hide it."""

@@ -1,4 +1,4 @@
-"""Everything at once, while workers are killed and frozen and the server restarts and fails over."""
+"""All at once, while workers are killed and frozen, and the server restarts and fails over."""
 
 import time
 from collections import Counter
