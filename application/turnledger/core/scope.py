@@ -26,6 +26,7 @@ from turnledger_infrastructure.record.reader import Reader
 from turnledger_infrastructure.record.registry import Registry
 from turnledger_infrastructure.record.writer import Writer
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Store
+from turnledger_projections.runner.access import waiting_at_most
 from turnledger_projections.runner.runner import Runner
 
 _MOST_ENDED = 10_000
@@ -60,7 +61,7 @@ class Scope:
 
     @property
     def runner(self) -> Runner:
-        return self.log.runner()
+        return self.log.runner().for_tenant(self.tenant)
 
     def now(self) -> datetime:
         return checked_time(self.log.clock(), "What the clock returns")
@@ -161,4 +162,5 @@ class Scope:
         """Let the views show damage that lies behind their positions."""
         log.warning("quarantined", tenant=self.tenant, session=stream.id, version=error.version)
         self.log.cache.clear()
-        self.runner.mark_damaged([Problem(stream, error.version, error.reason)])
+        with waiting_at_most(1):
+            self.runner.mark_damaged([Problem(stream, error.version, error.reason)])
