@@ -110,7 +110,7 @@ class History:
             stored = zip(op["texts"], op["answer"]["versions"], self._events_of(op), strict=True)
             for text, version, event in stored:
                 # An erasure leaves the event, and takes only its text.
-                is_blank = version is None or (event and event.type == "appended" and not text_of(event))
+                is_blank = version is None or (event and event.erased)
                 is_kept = event and text_of(event) == text
                 if not (is_kept or (is_blank and self._may_be_erased(op))):
                     yield "lost", op

@@ -15,12 +15,11 @@ from turnledger.testing.workers import PATIENCE_SECONDS, Worker
 TENANTS = ("amber", "birch", "cedar")
 SESSIONS = ("s0", "s1", "s2", "s3")
 MIX = {"append": 8, "turn": 4, "list": 2, "search": 2, "follow": 3, "erase": 1}
-ERASED = "[erased]"
 
 
 def text_of(event):
     message = getattr(event.data, "message", None)
-    return message.text if message and message.text != ERASED else None
+    return message.text if message and not event.erased else None
 
 
 class Client:

@@ -88,12 +88,20 @@ def keeps_erased_text(patch):
     patch.setattr(SqliteStore, "blank", lambda *_: None)
 
 
-def shows_commits_late(patch):
-    def without_the_last(right, *arguments, **options):
-        page = right(*arguments, **options)
-        return page._replace(events=page.events[:-4])
+def passes_over_slow_commits(patch):
+    """As a bare sequence does, when 8 is visible before 7."""
+    right = SqliteStore.select_notifications
 
-    now_and_then(patch, SqliteStore, "events_of", without_the_last)
+    def with_holes(*arguments, **options):
+        page = right(*arguments, **options)
+        return [found for found in page[:-1] if found.id % 7] + list(page[-1:])
+
+    patch.setattr(SqliteStore, "select_notifications", with_holes)
+
+
+def lists_late(patch):
+    right = Ledger.sessions
+    patch.setattr(Ledger, "sessions", lambda ledger: right(ledger)[1:])
 
 
 def forgets_keys(patch):
@@ -112,7 +120,8 @@ def numbers_its_queue_backwards(patch):
 BREAKAGES = {
     forgets_commits: "lost",
     keeps_erased_text: "back after its erasure",
-    shows_commits_late: "stale",
+    passes_over_slow_commits: "followed wrongly",
+    lists_late: "stale",
     forgets_keys: "doubled",
     mixes_tenants: "crossed",
     numbers_its_queue_backwards: "reordered",

@@ -55,7 +55,7 @@ def requests_by_work(server, schema):
 
     with relayed(server) as (url, requests), Ledger(with_options(url, schema=schema)) as ledger:
         ledger.create("s", user="alice")
-        for _ in range(3):
+        for _ in range(6):
             turn(ledger), ledger.sessions()
         note("guarded turn", lambda: turn(ledger))
         note("resume", lambda: ledger.resume("s"))

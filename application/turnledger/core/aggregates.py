@@ -103,8 +103,12 @@ class SessionFold(Generic[F]):
         """Those of the events that the state was folded from."""
 
     def state(self) -> F:
+        self._stream.heed_erasures()
+        return self.as_read()
+
+    def as_read(self) -> F:
+        """The state, without asking the store whether anything has been erased since."""
         stream = self._stream
-        stream.heed_erasures()
         if self._session is not stream.state:  # An erasure made the handle load again.
             self._session, self._state, self._at = stream.state, type(self._state)(), Head(0, b"")
             self.versions = []

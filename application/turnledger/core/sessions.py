@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from typing import TypeVar
 
@@ -110,7 +110,15 @@ def create(
 
 
 def load(scope: Scope, id: str) -> Stream[Session]:
-    return _cached(scope, id, None) or _load_afresh(scope, id)
+    with _reading_ahead(scope, id):
+        return _cached(scope, id, None) or _load_afresh(scope, id)
+
+
+def _reading_ahead(scope: Scope, id: str) -> AbstractContextManager[None]:
+    stream = StreamId(scope.tenant, SESSION, checked_id(id, "session id"))
+    if kept := scope.log.cache.get(stream):
+        return scope.log.store._reading_ahead(kept.stream.name, kept.head.version + 1)
+    return scope.log.store._reading_ahead(stream.name)
 
 
 def _load_afresh(scope: Scope, id: str) -> Stream[Session]:
@@ -153,11 +161,12 @@ def load_for(scope: Scope, id: str, user: str | None, *, confirm: bool = False) 
     if user is None:
         stream = load(scope, id)
         return _confirmed(stream) if confirm else stream
-    is_allowed, found = scope.user_filter(user)[1], _cached(scope, id, user)
-    # Another's is refused even if it is damaged, so this comes before the load.
-    if not (found or (is_allowed and _is_open_to(scope, scope.locate(id), user))):
-        raise not_theirs(id)
-    stream = found or load(scope, id)
+    with _reading_ahead(scope, id):
+        is_allowed, found = scope.user_filter(user)[1], _cached(scope, id, user)
+        # Another's is refused even if it is damaged, so this comes before the load.
+        if not (found or (is_allowed and _is_open_to(scope, scope.locate(id), user))):
+            raise not_theirs(id)
+        stream = found or load(scope, id)
     if stream.state.user != user:
         owners.claim(stream, user)
         stream.refresh()

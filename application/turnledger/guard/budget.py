@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import msgspec
 
 from turnledger.api.session import SessionHandle
+from turnledger.core.aggregates import following
 from turnledger.features.model_calls.parameters import Parameters, is_unchanged
 from turnledger.features.model_calls.sizes import Meter, Size
 from turnledger_domain.blocks import ToolCall
@@ -159,8 +160,13 @@ class Budget:
         return last.reasoning_from
 
     def recalibrate(self) -> None:
-        reported = self.session.state(LastCall).calibration(self.format, self._model)
+        reported = self.last_call.calibration(self.format, self._model)
         self.calibration = reported.within(self.window // 3)
+
+    @property
+    def last_call(self) -> LastCall:
+        """For its figures. An attempt looks for erasures again before it sends any text."""
+        return following(self.session._stream, LastCall).as_read()
 
     @property
     def state(self) -> Session:

@@ -15,7 +15,7 @@ from turnledger_domain.errors import (
     InvalidMessage,
     ReplyIncomplete,
 )
-from turnledger_domain.model_calls.events import Failure, LastCall, ModelCalled
+from turnledger_domain.model_calls.events import Failure, ModelCalled
 from turnledger_domain.values import clean_text
 from turnledger_infrastructure.llm.faults import Fault, classify
 from turnledger_infrastructure.llm.replies import Reply, read_reply
@@ -142,7 +142,7 @@ class Call:
 
     def _heed_last_ending(self) -> Steps[None]:
         """A stream that overflowed midway could not be retried, so this call takes the step."""
-        last, budget = self._budget.session.state(LastCall), self._budget
+        last, budget = self._budget.last_call, self._budget
         if last.ending and last.ending.outcome == "cut_off" and (failure := last.ending.failure):
             same_model = last.attempt.params.get("model") == self.params.recorded.get("model")
             if same_model and budget.estimate() >= last.attempt.estimate:

@@ -51,7 +51,7 @@ class Fitter:
         return fault.kind == "reasoning" and self._drop_reasoning()
 
     def compacted_for(self) -> int:
-        last = self._budget.session.state(LastCall).attempt
+        last = self._budget.last_call.attempt
         return last.number + 1 if self._compactor.tried else last.compacted_for
 
     def _after_overflow(self, fault: Fault) -> Steps[bool]:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import chain
 from operator import itemgetter
@@ -184,6 +185,13 @@ class Store(ApplicationRecorder):
         It comes before any answer that a write is there already, and `seen` is the stream and
         event that showed it. Only a store that shows commits before they are durable needs it.
         """
+
+    def _reading_ahead(self, stream: str, first: int = FIRST) -> AbstractContextManager[None]:
+        """Within this, a store may answer the first few reads from one look at the log.
+
+        They will be of the stream's head, of its last rows from `first`, and the journal's head.
+        """
+        return nullcontext()
 
     def _file(self) -> Path | None:
         """The file whose permissions say who may read the log."""

@@ -1,4 +1,4 @@
-"""The tables of a log in a SQL database."""
+"""The tables of a log in SQLite."""
 
 from sqlalchemy import (
     BigInteger,
@@ -15,9 +15,6 @@ SCHEMA_VERSION = 1
 
 metadata = MetaData()
 
-# Under any other collation, an upgrade of the server's C library can corrupt an index.
-_Name = Text().with_variant(Text(collation="C"), "postgresql")
-
 log = Table(
     "turnledger_log",
     metadata,
@@ -28,13 +25,8 @@ log = Table(
 events = Table(
     "turnledger_events",
     metadata,
-    Column(
-        "position",
-        BigInteger().with_variant(Integer, "sqlite"),
-        primary_key=True,
-        autoincrement=False,
-    ),
-    Column("stream", _Name, nullable=False),
+    Column("position", Integer, primary_key=True, autoincrement=False),
+    Column("stream", Text, nullable=False),
     Column("version", BigInteger, nullable=False),
     Column("topic", Text, nullable=False),
     Column("header", LargeBinary, nullable=False),
@@ -45,7 +37,7 @@ events = Table(
 heads = Table(
     "turnledger_heads",
     metadata,
-    Column("stream", _Name, primary_key=True),
+    Column("stream", Text, primary_key=True),
     Column("version", BigInteger, nullable=False),
     Column("hash", LargeBinary, nullable=False),
     sqlite_with_rowid=False,

@@ -1,6 +1,8 @@
 """The store: it reads and erases in statements that are safe to repeat."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Unpack
 
 from eventsourcing.persistence import Notification, StoredEvent
@@ -8,6 +10,7 @@ from sqlalchemy import Engine
 
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure.stores.base import (
+    FIRST,
     LAST,
     LAST_POSITION,
     Advance,
@@ -22,6 +25,7 @@ from turnledger_infrastructure.stores.base import (
 from turnledger_infrastructure.stores.postgres import commits, schema
 from turnledger_infrastructure.stores.postgres.commits import Appender
 from turnledger_infrastructure.stores.postgres.database import Database, Options, execute
+from turnledger_infrastructure.stores.postgres.lookahead import Lookahead
 from turnledger_infrastructure.stores.postgres.order import Order
 from turnledger_infrastructure.stores.postgres.schema import TENANT
 from turnledger_infrastructure.stores.postgres.transactions import milliseconds
@@ -82,6 +86,10 @@ _BLANK = """
 _VACUUM = "VACUUM (SKIP_LOCKED, TRUNCATE false) {}.turnledger_events"
 
 
+class _PerThread(threading.local):
+    ahead: Lookahead | None = None
+
+
 def open_url(url: str, *, create: bool) -> "PostgresStore":
     return PostgresStore(url, create=create)
 
@@ -103,6 +111,7 @@ class PostgresStore(Store):
         except BaseException:
             self._database.close()
             raise
+        self._thread = _PerThread()
         self._appender = Appender(self._database, self._log_id)
         self._order = Order(self._database, self._log_id)
 
@@ -116,6 +125,7 @@ class PostgresStore(Store):
     def insert_events(
         self, stored_events: Sequence[StoredEvent], *, advance: Advance | None = None, **kwargs: Any
     ) -> Sequence[int]:
+        self._thread.ahead = None
         positions = self._appender.append(stored_events, advance)
         self._order.note_commit(positions)
         return positions
@@ -123,8 +133,19 @@ class PostgresStore(Store):
     def confirm(self, seen: tuple[str, Head] | None = None) -> None:
         commits.confirm(self._database, seen)
 
+    @contextmanager
+    def _reading_ahead(self, stream: str, first: int = FIRST) -> Iterator[None]:
+        if not (self._thread.ahead and self._thread.ahead.stream == stream):
+            self._thread.ahead = Lookahead(stream, first, self._execute)
+        try:
+            yield
+        finally:
+            self._thread.ahead = None
+
     def head(self, stream: str) -> Head | None:
-        rows = self._execute(_HEAD, stream)
+        ahead = self._thread.ahead
+        rows = ahead.heads.get(stream) if ahead else None
+        rows = self._execute(_HEAD, stream) if rows is None else rows
         return Head(min(rows[0][0], LAST - 1), rows[0][1]) if rows else None
 
     def streams(self) -> Sequence[str]:
@@ -140,6 +161,9 @@ class PostgresStore(Store):
     def read(
         self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
     ) -> Sequence[Row]:
+        ahead = self._thread.ahead
+        if ahead and (known := ahead.read(stream, first, last, limit, desc)) is not None:
+            return known
         rows = self._execute(_READ_DOWN if desc else _READ_UP, stream, first, last, limit)
         return self._order.numbered(stream, rows)
 
@@ -156,15 +180,15 @@ class PostgresStore(Store):
             (start or 0) + (not inclusive_of_start),
             LAST_POSITION if stop is None else stop,
         )
-        rows = self._order.read(_SCAN, first, last, not topics, list(topics), limit, enough=limit)
+        rows = self._in_order(_SCAN, first, last, not topics, list(topics), limit, enough=limit)
         return [as_notification(*row) for row in rows]
 
     def max_notification_id(self) -> int | None:
-        return next((row[0] for row in self._order.read(_LAST)), None)
+        return next((row[0] for row in self._in_order(_LAST)), None)
 
     def last_position_of(self, tenant: str) -> int:
         name = prefix_of(tenant)[:-1]
-        rows = self._order.read(_LAST_OF_TENANT, name, name, tenant=name)
+        rows = self._in_order(_LAST_OF_TENANT, name, name, tenant=name)
         return next((row[0] for row in rows), 0)
 
     def events_of(
@@ -173,7 +197,7 @@ class PostgresStore(Store):
         """The index loses an event along with the table, so only a gap next to another shows."""
         name = prefix_of(tenant)[:-1]
         values = (name, after, name, not topics, list(topics), limit)
-        rows = self._order.read(_SCAN_TENANT, *values, enough=limit, tenant=name)
+        rows = self._in_order(_SCAN_TENANT, *values, enough=limit, tenant=name)
         return TenantPage([as_notification(*row[:-1]) for row in rows], any(r[-1] for r in rows))
 
     def blank(self, stream: str, versions: Runs) -> None:
@@ -192,6 +216,11 @@ class PostgresStore(Store):
         self._order.close()
         self._database.close()
 
+    def _in_order(self, query: str, *values: object, **options: Any) -> list[Any]:
+        self._thread.ahead = None
+        return self._order.read(query, *values, **options)
+
     def _execute(self, template: str, *parameters: object, doing: str = "read") -> list[Any]:
+        self._thread.ahead = None
         statement = self._database.sql(template)
         return self._database.run(lambda driver: execute(driver, statement, parameters), doing)
