@@ -5,6 +5,7 @@ It starts its own server:  PYTHONPATH=tests python -m benchmarks.postgres [SECON
 
 import sys
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -16,16 +17,18 @@ from support.postgres import NotInstalled, PostgresServer, with_options
 from support.round_trips import TARGETS, requests_by_work
 from turnledger import Ledger, Message
 
+Act = Callable[[], object]
+
 WRITERS, ROUNDS = 32, 3
 TEXT = "Where is my order? " * 10
 # Each flush waits 10 ms first, as if for a distant standby.
 SLOW_COMMITS = {"fsync": "on", "commit_delay": 10_000, "commit_siblings": 0}
 
 
-def rate(writes, seconds, finish):
+def rate(writes: Sequence[Act], seconds: float, finish: Act) -> float:
     """Commits a second, with a thread for each writer. The time includes `finish`."""
 
-    def repeat(write):
+    def repeat(write: Act) -> int:
         count = 0
         while time.perf_counter() < started + seconds:
             write()
@@ -39,7 +42,7 @@ def rate(writes, seconds, finish):
     return commits / (time.perf_counter() - started)
 
 
-def writer_rates(server, seconds):
+def writer_rates(server: PostgresServer, seconds: float) -> dict[str, float]:
     """The contenders take turns, so that a slow moment falls on them all."""
     server.ask("CREATE TABLE plain (id bigserial PRIMARY KEY, body text)")
     with ExitStack() as stack:
@@ -55,7 +58,7 @@ def writer_rates(server, seconds):
         ]
         # A commit is not counted as done until it has its position.
         numbered = ledger._scope.log.store.max_notification_id
-        samples = {
+        samples: dict[str, tuple[Sequence[Act], Act]] = {
             "one": (ours[:1], numbered),
             "many": (ours, numbered),
             "one plain": (plain[:1], tuple),
@@ -69,11 +72,11 @@ def writer_rates(server, seconds):
     return {name: median(each[name] for each in rounds) for name in samples}
 
 
-def report(work, figure, target, is_met):
+def report(work: str, figure: object, target: str, is_met: bool) -> None:
     print(f"| {work} | {figure} | {target} | {'met' if is_met else 'MISSED'} |")
 
 
-def main(seconds=2.0):
+def main(seconds: float = 2) -> None:
     with PostgresServer(shared_buffers="128MB", **SLOW_COMMITS) as server:
         rates = writer_rates(server, seconds)
         requests = requests_by_work(server, "round_trips")

@@ -34,9 +34,9 @@ def test_reading_ahead_changes_no_answer(url):
 
 
 def test_after_one_fresh_answer_no_older_one_is_given(url):
-    with closing(PostgresStore(url)) as store, closing(PostgresStore(url)) as other:
-        with store._reading_ahead("s"):
-            commit(other, "s", 0, [b"{}"])
-            assert store.head("s") is None
-            assert store.max_notification_id() == 1
-            assert store.head("s").version == 1
+    store, other = PostgresStore(url), PostgresStore(url)
+    with closing(store), closing(other), store._reading_ahead("s"):
+        commit(other, "s", 0, [b"{}"])
+        assert store.head("s") is None
+        assert store.max_notification_id() == 1
+        assert store.head("s").version == 1
