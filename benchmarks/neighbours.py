@@ -20,7 +20,7 @@ from turnledger import AsyncLedger, Ledger, Message
 TARGET = 3
 SEARCHES = 50
 _WORDS = [f"w{number}" for number in range(5000)]
-_SESSION, _LONGEST_SECONDS = 200, 40
+_SESSION, _LONGEST_SECONDS = 200, 35
 
 
 def conversation(chance: random.Random, length: int) -> list[Message]:
@@ -38,7 +38,10 @@ def flood(url: str, events: int) -> None:
 def p95(ledger: Ledger, going_on: Callable[[int], bool]) -> dict[str, float]:
     """Each query follows an append of the tenant's own, so it has to catch its view up."""
     session = ledger.create()
-    queries = {"list": lambda: ledger.sessions(limit=50), "search": lambda: ledger.search("w1 w2")}
+    queries: dict[str, Callable[[], object]] = {
+        "list": lambda: ledger.sessions(limit=50),
+        "search": lambda: ledger.search("w1 w2"),
+    }
     times: dict[str, list[float]] = {name: [] for name in queries}
     while len(times["list"]) < 20 or going_on(len(times["list"])):
         session.retitle(f"Round {len(times['list'])}")
@@ -55,7 +58,7 @@ def beside_a_backlog(store: str, url: str, events: int) -> None:
         for _ in range(50):
             ledger.create(history=conversation(chance, 10))
         ledger.project()
-        quiet = p95(ledger, lambda rounds: rounds < min(200, events // 100))
+        quiet = p95(ledger, lambda rounds: rounds < min(100, events // 100))
         before, deadline = ledger.health().head, time.monotonic() + _LONGEST_SECONDS
         writer = multiprocessing.get_context("spawn").Process(target=flood, args=(url, events))
         writer.start()

@@ -11,12 +11,15 @@ except ImportError:
 
 # This must precede the import, or a failed case would not show the values that it compared.
 pytest.register_assert_rewrite(
-    "turnledger.testing.store_cases",
-    "turnledger.testing.process_cases",
-    "turnledger.testing.tenant_cases",
+    *(f"turnledger.testing.{kind}_cases" for kind in ("store", "process", "tenant", "adapter"))
 )
 
-from turnledger.testing import process_cases, store_cases, tenant_cases  # noqa: E402
+from turnledger.testing import (  # noqa: E402
+    adapter_cases,  # noqa: F401
+    process_cases,
+    store_cases,
+    tenant_cases,
+)
 
 
 class StoreConformance(
