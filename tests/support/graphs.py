@@ -1,8 +1,10 @@
 """LangGraph graphs with a scripted model. As a program, it is killed in a tool."""
 
 import os
+import re
 import signal
 import sys
+from base64 import b64decode
 
 from langchain_core.messages import AIMessage
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -78,7 +80,7 @@ def consulting(graph, text=None):
     return consult
 
 
-def say(graph, text, config=CONFIG, durability="sync"):
+def say(graph, text, config=CONFIG, durability=None):
     return graph.invoke({"messages": [("user", text)]}, config, durability=durability)["messages"]
 
 
@@ -88,6 +90,13 @@ def texts(messages):
 
 def live(ledger):
     return texts(ledger.session("t").context())
+
+
+def holds(ledger, text):
+    """Whether any event has the text, even inside a serialized value."""
+    log = repr([event.data for event in ledger.events()])
+    blobs = map(b64decode, re.findall(r"'msgpack', '([^']*)'", log))
+    return text in log or any(text.encode() in blob for blob in blobs)
 
 
 def calls(ledger):

@@ -22,7 +22,6 @@ from support.graphs import (
     say,
     texts,
 )
-from turnledger import Ledger
 from turnledger.integrations.langgraph import LedgerSaver
 
 
@@ -58,6 +57,12 @@ SHAPES = {
 
 
 @pytest.fixture
+def saver(ledger):
+    """Some of these run with durability="exit"."""
+    return LedgerSaver(ledger, accept_unrecorded_calls=True)
+
+
+@pytest.fixture
 def seen(ledger, monkeypatch):
     """The open calls at the moment that each tool acts, which is what a kill would leave."""
     seen = []
@@ -84,7 +89,7 @@ def test_a_resume_by_id_ends_the_wait_before_the_tool_runs(ledger, saver, seen, 
     [asked] = graph.get_state(CONFIG, subgraphs=True).interrupts
     assert calls(ledger) == {"cancel": "waiting"}
     said = graph.invoke(Command(resume={asked.id: "yes"}), CONFIG)["messages"]
-    assert seen == [{"cancel": "requested"}]
+    assert seen == [{"cancel": "started"}]
     assert (live(ledger), calls(ledger)) == (texts(said), {})
 
 
@@ -140,8 +145,8 @@ def test_one_subgraphs_interrupt_does_not_hide_the_call_of_another(
     graph = side_by_side(saver, consulting(agent(), "cancel 17"), second)
     with pytest.raises(ZeroDivisionError):
         say(graph, "refund 17")
-    assert calls(ledger)["refund"] == "requested"
-    monkeypatch.setattr(graphs, "acting", lambda: None)
+    assert calls(ledger)["refund"] == "started"
+    ledger.session("t").resolve("refund", result="It was paid.")
     graph.invoke(None, CONFIG)
     assert calls(ledger) == {"cancel": "waiting"}
 
@@ -172,30 +177,30 @@ PAUSING = {
 @pytest.mark.parametrize("durability", ["sync", "exit"])
 @pytest.mark.parametrize("shape", PAUSING)
 def test_a_paused_call_waits_until_any_run_goes_on(ledger, saver, seen, shape, durability):
-    graph = PAUSING[shape](saver).with_config(callbacks=[saver.callback])
+    graph = PAUSING[shape](saver)
     say(graph, "refund 17", durability=durability)
     assert (ledger.info("t").status, calls(ledger)) == ("waiting", {"refund": "waiting"})
     PAUSING[shape](LedgerSaver(ledger)).invoke(None, CONFIG)
-    assert (seen, calls(ledger)) == ([{"refund": "requested"}], {})
+    assert (seen, calls(ledger)) == ([{"refund": "started"}], {})
 
 
 def test_a_call_that_is_edited_during_a_pause_still_waits(ledger, saver, seen):
-    graph = PAUSING["before"](saver).with_config(callbacks=[saver.callback])
+    graph = PAUSING["before"](saver)
     reply = asyncio.run(graph.ainvoke({"messages": ["refund 17"]}, CONFIG))["messages"][-1]
     reply.tool_calls[0]["args"] = {"order": "18"}
     graph.update_state(CONFIG, {"messages": [reply]})
     [call] = ledger.session("t").open_calls
     assert (call.arguments, call.state) == ('{"order":"18"}', "waiting")
     asyncio.run(graph.ainvoke(None, CONFIG))
-    assert seen == [{"refund": "requested"}]
+    assert seen == [{"refund": "started"}]
 
 
-def test_the_callback_passes_over_a_graph_with_another_saver(ledger, saver):
-    say(PAUSING["before"](saver), "refund 17")
-    with Ledger("memory://") as other:
-        graph = PAUSING["before"](LedgerSaver(other)).with_config(callbacks=[saver.callback])
-        say(graph, "refund 17")
-    assert calls(ledger) == {"refund": "requested"}
+def test_the_callback_that_a_graph_once_needed_changes_nothing(ledger, saver, seen):
+    graph = PAUSING["before"](saver).with_config(callbacks=[saver.callback])
+    say(graph, "refund 17")
+    assert calls(ledger) == {"refund": "waiting"}
+    graph.invoke(None, CONFIG)
+    assert seen == [{"refund": "started"}]
 
 
 def test_a_rejection_written_into_the_state_ends_the_wait_and_answers_the_call(ledger, saver):

@@ -1,6 +1,7 @@
 """LangGraph gets back what it stored, as it does from its own savers."""
 
 import asyncio
+import importlib
 import math
 import random
 import sqlite3
@@ -9,16 +10,17 @@ from base64 import b64decode
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
+from enum import Enum
+from typing import NamedTuple
 
 import pytest
 from langchain_core import messages as lc
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
-from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command, Overwrite, Send
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from support.graphs import CONFIG
 from support.validators import problems
@@ -89,7 +91,7 @@ def values_in(saver):
     return saver.get(CONFIG)["channel_values"]
 
 
-def test_the_conformance_kit_passes_all_of_its_58_base_tests():
+def test_the_conformance_kit_passes_all_of_its_81_tests():
     @checkpointer_test(name="LedgerSaver")
     async def fresh():
         with Ledger("memory://") as ledger:
@@ -97,7 +99,7 @@ def test_the_conformance_kit_passes_all_of_its_58_base_tests():
 
     results = asyncio.run(validate(fresh)).results.values()
     assert [failure for result in results for failure in result.failures] == []
-    assert sum(result.tests_passed for result in results) == 58
+    assert sum(result.tests_passed for result in results) == 81
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -202,13 +204,15 @@ def test_a_lone_surrogate_in_a_key_does_not_repeat_its_message(ledger, saver, ma
     assert len(list(ledger.events(session_id="t", type="appended"))) == 1
 
 
-def test_types_that_the_serializer_allows_come_back_and_others_come_back_as_data(ledger, saver):
+def test_the_hosts_types_come_back_but_in_strict_mode_only_if_allowed(ledger, saver, monkeypatch):
     note = Note("Call me back today", id="n", urgency=3)
     ticket = Ticket(opened=datetime(2026, 3, 1, tzinfo=UTC), about=MESSAGES[:2])
     values = {"messages": [note], "ticket": ticket, "quote": Quote(note.content)}
     serde = JsonPlusSerializer(allowed_msgpack_modules=[Note, Ticket, Quote])
-    put(LedgerSaver(ledger, serde=serde), **values)
-    assert values_in(LedgerSaver(ledger, serde=serde)) == values
+    put(saver, **values)
+    assert values_in(LedgerSaver(ledger)) == values_in(LedgerSaver(ledger, serde=serde)) == values
+    monkeypatch.setenv("LANGGRAPH_STRICT_MSGPACK", "true")
+    saver = LedgerSaver(ledger)
     assert values_in(saver.with_allowlist([Note, Ticket, Quote])) == values
     assert values_in(saver) == {
         "messages": [lc.HumanMessage(note.content, id="n", urgency=3)],
@@ -228,11 +232,43 @@ def test_loading_never_imports_what_stored_data_names(ledger, saver, tmp_path, m
     thing = dataclass(type("Thing", (), {}))
     thing.__module__ = foreign["__module__"]
     put(saver, thing=thing(), messages=[type("Odd", (lc.HumanMessage,), foreign)("Hi", id="h")])
+    with pytest.raises(InvalidArgument, match="Import named_in_the_log"):
+        values_in(LedgerSaver(ledger))
+    (tmp_path / "named_in_the_log.py").unlink()
+    importlib.invalidate_caches()
     assert values_in(LedgerSaver(ledger)) == {
         "thing": {},
         "messages": [lc.HumanMessage("Hi", id="h")],
     }
     assert "named_in_the_log" not in sys.modules
+
+
+class Size(Enum):
+    LARGE = 3
+
+
+class Point(NamedTuple):
+    x: int
+
+
+@pytest.mark.parametrize(
+    "value",
+    [Size.LARGE, Point(1), {Size.LARGE}, {(1, 2): Quote("a")}, Quote([Point(1)]), SecretStr("key")],
+    ids=repr,
+)
+def test_every_kind_of_class_comes_back_as_from_the_stock_saver(ledger, saver, value):
+    put(saver, x=value)
+    stock = JsonPlusSerializer()
+    expected = stock.loads_typed(stock.dumps_typed(value))
+    assert repr(values_in(LedgerSaver(ledger))["x"]) == repr(expected) == repr(value)
+
+
+def test_loading_calls_nothing_but_a_data_class(saver, tmp_path):
+    forged = dataclass(type("FileIO", (), {"__annotations__": {"file": str, "mode": str}}))
+    forged.__module__, target = "io", str(tmp_path / "made")
+    put(saver, x=forged(target, "w"))
+    assert values_in(saver) == {"x": {"file": target, "mode": "w"}}
+    assert not list(tmp_path.iterdir())
 
 
 def test_one_user_cannot_read_write_or_delete_the_thread_of_another(ledger):
@@ -245,8 +281,6 @@ def test_one_user_cannot_read_write_or_delete_the_thread_of_another(ledger):
     assert (values_in(alice), ledger.info("t").user) == ({"x": 1}, "alice")
 
 
-def test_a_saver_refuses_what_would_not_work_as_it_seems(ledger):
-    with pytest.raises(InvalidArgument, match="would not encrypt"):
-        LedgerSaver(ledger, serde=EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16))
+def test_a_saver_refuses_an_async_ledger():
     with pytest.raises(InvalidArgument, match="takes a Ledger"):
         LedgerSaver(AsyncLedger("memory://"))

@@ -1,6 +1,5 @@
 import operator
-import re
-from base64 import b64decode
+from collections import deque
 from functools import partial
 from typing import Annotated, TypedDict
 
@@ -11,8 +10,8 @@ from langgraph.graph import add_messages
 from langgraph.types import Command
 
 from support.adapters import bytes_on_disk, damage_last_event, erasure_failing
-from support.graphs import CONFIG, a_task_for_each_call, agent, chain, model, say, texts
-from turnledger import Ledger
+from support.graphs import CONFIG, a_task_for_each_call, agent, chain, holds, model, say, texts
+from turnledger import Erased, Ledger
 from turnledger.integrations.langgraph import LedgerSaver
 
 SECRET = "My card is under the doormat"
@@ -31,13 +30,6 @@ class Wrapped(TypedDict):
 
 class Plain(TypedDict):
     messages: Annotated[list, operator.add]
-
-
-def holds(ledger, text):
-    """Whether any event has the text, even inside a serialized value."""
-    log = repr([event.data for event in ledger.events()])
-    blobs = map(b64decode, re.findall(r"'msgpack', '([^']*)'", log))
-    return text in log or any(text.encode() in blob for blob in blobs)
 
 
 def erase(ledger, index):
@@ -87,8 +79,12 @@ def test_a_message_is_erased_whatever_form_it_came_in(ledger, saver, state, secr
     assert holds(ledger, "swordfish")
     erase(ledger, 0)
     assert not holds(ledger, "swordfish")
-    assert len(graph.invoke({"messages": [("user", "Go on")]}, CONFIG)["messages"]) == 2
-    assert texts(ledger.session("t").context()) == ["[erased]", "Go on"]
+    for call in ledger.session("t").open_calls:
+        ledger.session("t").resolve(call)
+    said = graph.invoke({"messages": [("user", "Go on")]}, CONFIG)["messages"]
+    context = ledger.session("t").context()
+    assert len(said) == len(context)
+    assert texts(message for message in context if not message.result) == ["[erased]", "Go on"]
 
 
 def test_an_erased_call_leaves_its_arguments_in_no_task_or_interrupt(ledger, saver):
@@ -144,10 +140,37 @@ def test_copies_of_calls_that_share_an_id_read_back_and_are_erased(ledger, saver
     assert not holds(ledger, "doormat")
 
 
+@pytest.mark.parametrize(
+    ("text", "copy"),
+    [
+        ("123-45-6789", lambda text: text),
+        (SECRET, lambda text: f"Question: {text}\nAgain: {text}"),
+        (SECRET, lambda text: {text, "other"}),
+        (SECRET, lambda text: frozenset([text])),
+        (SECRET, lambda text: deque([f"{text}?", 1])),
+        (SECRET, lambda text: {text: 1, "other": [text]}),
+    ],
+)
+def test_a_copy_anywhere_in_the_state_reads_back_and_is_erased(ledger, saver, text, copy):
+    graph = chain(saver, lambda s: {"question": copy(s["messages"][0].text)}, state=Copying)
+    say(graph, text)
+    assert graph.get_state(CONFIG).values["question"] == copy(text)
+    erase(ledger, 0)
+    assert graph.get_state(CONFIG).values["question"] == copy("[erased]")
+    assert not holds(ledger, text)
+
+
+def test_a_route_that_is_also_a_message_outlives_its_erasure(ledger, saver):
+    say(graph := copying(saver), "FINISH")
+    erase(ledger, 0)
+    assert graph.get_state(CONFIG).values["question"] == "FINISH"
+
+
 def test_a_run_that_is_under_way_does_not_bring_an_erased_message_back(ledger, saver):
-    say(chain(saver, lambda state: erase(ledger, 0), model), SECRET)
+    with pytest.raises(Erased):
+        say(chain(saver, lambda state: erase(ledger, 0), model), SECRET)
     assert not holds(ledger, "doormat")
-    assert texts(ledger.session("t").context()) == ["[erased]", "Reply 1"]
+    assert texts(ledger.session("t").context()) == ["[erased]"]
 
 
 def test_erasing_a_message_erases_its_edits(ledger, saver):

@@ -73,7 +73,7 @@ def test_a_run_gives_what_it_does_on_the_stock_saver_with_each_message_once(
 ):
     stock = build(InMemorySaver())
     for text in ("Hello", "lookup and refund 17", "Hello"):
-        graph = build(LedgerSaver(ledger))
+        graph = build(LedgerSaver(ledger, accept_unrecorded_calls=durability == "exit"))
         said = say(graph, text, durability=durability)
         assert texts(said) == texts(say(stock, text, durability=durability))
         assert live(ledger) == texts(said)
@@ -130,7 +130,7 @@ def test_a_call_is_stored_before_its_tool_runs_even_if_the_tool_is_an_agent(ledg
     scripted = Scripted(responses=[AIMessage("", tool_calls=[call]), AIMessage("Done")])
     graph = create_react_agent(scripted, [delegate], checkpointer=None if nested else saver)
     said = say(chain(saver, graph) if nested else graph, "Hello")
-    assert seen == [{"delegate": "requested"}]
+    assert seen == [{"delegate": "started"}]
     assert live(ledger) == texts(said) == ["Hello", "", "Reply 3", "Done"]
 
 
@@ -166,7 +166,10 @@ def test_a_run_killed_in_a_tool_is_held_and_goes_on_after_a_restart(request, sto
             ("t", "held")
         ]
         graph = agent(LedgerSaver(ledger))
-        assert texts(graph.invoke(None, CONFIG)["messages"])[-2:] == ["refunded", "Reply 7"]
+        with pytest.raises(SessionHeld):
+            graph.invoke(None, CONFIG)
+        cli("resolve", "t", "refund", "--result", "It was paid.", store=url)
+        assert texts(graph.invoke(None, CONFIG)["messages"])[-2:] == ["It was paid.", "Reply 7"]
         assert texts(say(graph, "Thanks")) == texts(ledger.resume("t").history())
         assert "Reply 7" in cli("show", "t", store=url).out
         assert ledger.search("thanks")[0].session_id == "t"
@@ -183,7 +186,7 @@ def test_a_subgraph_that_is_resumed_by_id_and_killed_in_its_tool_is_held(url):
 def test_a_result_given_to_the_graph_ends_a_hold_without_running_the_tool(ledger, saver):
     graph = agent(saver, interrupt_before=["tools"])
     say(graph, "refund 17")
-    ledger.resume("t", unanswered="unknown")
+    ledger.session("t").resolve("refund")
     result = ToolMessage("refunded by hand", tool_call_id="refund")
     graph.update_state(CONFIG, {"messages": [result]}, as_node="tools")
     messages = graph.invoke(None, CONFIG)["messages"]

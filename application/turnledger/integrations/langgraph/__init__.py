@@ -4,6 +4,6 @@ from turnledger.integrations._shared import require_extra
 
 require_extra("langgraph.checkpoint.base", "langgraph")
 
-from turnledger.integrations.langgraph.saver import LedgerSaver  # noqa: E402
+from turnledger.integrations.langgraph.saver import LedgerSaver, with_ledger  # noqa: E402
 
-__all__ = ["LedgerSaver"]
+__all__ = ["LedgerSaver", "with_ledger"]

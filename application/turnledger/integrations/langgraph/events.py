@@ -101,6 +101,15 @@ class SetAside(Event, frozen=True):
     versions: tuple[int, ...] = ()
 
 
+class Dropped(Event, frozen=True):
+    """These checkpoints, each a namespace and an id, are no longer the thread's."""
+
+    event_type = "turnledger.langgraph.dropped"
+    permanent = ("steps",)
+
+    steps: tuple[tuple[str, str], ...] = ()
+
+
 class Deleted(Event, frozen=True):
     """The thread starts afresh. Its session lives on, because a fork inherits from it."""
 

@@ -11,13 +11,16 @@ from langgraph.types import Overwrite
 
 from turnledger import Message, OpenCall, SessionHandle
 from turnledger.extend import Batch
-from turnledger.integrations._shared import end_waits, first_of_each_id
+from turnledger.integrations._run import Run
+from turnledger.integrations._shared import Link, end_waits, first_of_each_id
 from turnledger.integrations.langgraph.events import Checkpointed, SetAside, Span, Wrote
 from turnledger.integrations.langgraph.messages import ORIGIN, is_message
 from turnledger.integrations.langgraph.references import Intake
 from turnledger.integrations.langgraph.thread import PAUSE, ROOT, Step, Thread, parents_of
 
 IdOf: TypeAlias = Callable[[int], str | None]
+
+INTERRUPTED = "The graph is interrupted."
 
 _REASON = "The graph's state changed."
 
@@ -106,9 +109,30 @@ def _is_current(thread: Thread, checkpoint: Checkpointed, within: Iterable[str])
 
 def own_context(batch: Batch) -> list[int]:
     """Leaves out what the graph has not seen, such as a result that an operator recorded."""
-    aside = batch.state(Thread).aside
-    own = (m.version for m in batch.context() if m.origin == ORIGIN or m.erased)
-    return [version for version in own if version not in aside]
+    thread = batch.state(Thread)
+    aside = {*thread.aside}
+    if aside:
+        aside |= {version for version, call in outside_results(batch).items() if call in aside}
+    own = (m for m in batch.context() if m.origin == ORIGIN or m.erased or thread.id_of(m.version))
+    return [message.version for message in own if message.version not in aside]
+
+
+def outside_results(batch: Batch) -> dict[int, int]:
+    """The live results that no task saved, such as denials, each with the version of its call."""
+    live = batch.context()
+    if all(message.origin == ORIGIN or not message.result for message in live):
+        return {}
+    callers, found = dict[str, int](), {}
+    for message in live:
+        callers |= {call.id: message.version for call in message.tool_calls}
+        if (result := message.result) and message.origin != ORIGIN and result.call_id in callers:
+            found[message.version] = callers[result.call_id]
+    return found
+
+
+def conversation(thread: Thread, step: Step) -> list[int]:
+    said = thread.versions(step.checkpoint.conversation) if step.checkpoint else []
+    return with_writes(said, step.updates, thread, thread.id_of)
 
 
 def store(session: SessionHandle, batch: Batch, intake: Intake, wanted: list[int] | None) -> None:
@@ -136,6 +160,13 @@ def place(
     # A response that follows a result would leave the calls before it behind.
     at = len(wanted) - len(open_exchange(wanted, message)[1:])
     live = [*wanted[:at], *calls, *wanted[at:], *results]
+    # A result that the graph has yet to be given stays, or its call would be open again.
+    answered = {result.call_id for v in (*wanted[at:], *results) if (result := message(v).result)}
+    still_open = {*open_exchange(wanted, message)[:1], *calls}
+    for version, call in outside_results(batch).items():
+        result = message(version).result
+        if call in still_open and result and result.call_id not in answered:
+            live.append(version)
     batch.place(dict.fromkeys(live).keys(), reason=_REASON)
     if aside != batch.state(Thread).aside:
         batch.record(SetAside(aside))
@@ -166,12 +197,15 @@ def _adopts_as_given(session: SessionHandle, messages: Collection[Message]) -> b
     return answered.isdisjoint(call.id for call in (*session.unknown_calls, *waiting))
 
 
-def may_be_behind(session: SessionHandle) -> bool:
-    thread = session.state(Thread)
-    return bool(session.open_calls or thread.aside or thread.under_way()[1:])
+def keep_up(writer: Link | Run) -> None:
+    """Bring the open calls in line with what has been saved."""
+    with writer.current() as session:
+        thread = session.state(Thread) if session else Thread()
+        if session and (session.open_calls or thread.aside or thread.under_way()[1:]):
+            writer.write(lambda _, batch: _follow(batch))
 
 
-def follow(batch: Batch) -> None:
+def _follow(batch: Batch) -> None:
     thread = batch.state(Thread)
     graphs = [(step, _histories(thread, step)) for step in thread.under_way()]
     _set_aside(batch, thread, [history for _, histories in graphs[1:] for history in histories])
@@ -182,8 +216,24 @@ def _set_aside(batch: Batch, thread: Thread, histories: list[list[int]]) -> None
     live, message = own_context(batch), thread.messages.__getitem__
     exchanges = [open_exchange(history, message) for history in histories]
     aside = sorted({v for each in exchanges if each and each[0] not in live for v in each})
-    if tuple(aside) != thread.aside:
-        place(batch, live, aside, message)
+    if tuple(aside) == thread.aside:
+        return
+    # A started call that left without its result would be reported as unknown for good.
+    leaving = set(thread.aside) - set(aside)
+    ended = [v for history in histories for v in _exchanges(history, leaving, message)]
+    if not leaving.issuperset(ended):
+        place(batch, live, sorted({*thread.aside, *ended}), message)
+    place(batch, live, aside, message)
+
+
+def _exchanges(
+    history: list[int], responses: Collection[int], message: Callable[[int], Message]
+) -> Iterator[int]:
+    """Each of those responses, with its results."""
+    is_within = False
+    for version in history:
+        if is_within := version in responses or (is_within and bool(message(version).result)):
+            yield version
 
 
 def _mark_waiting(batch: Batch, thread: Thread, graphs: list[tuple[Step, list[list[int]]]]) -> None:
@@ -200,7 +250,7 @@ def _mark_waiting(batch: Batch, thread: Thread, graphs: list[tuple[Step, list[li
     for call in calls:
         waits = is_paused or call.id in asked
         if waits and call.state == "requested":
-            batch.request_approval(call.id, reason="The graph is interrupted.")
+            batch.request_approval(call.id, reason=INTERRUPTED)
         elif not waits and call.state == "waiting":
             batch.end_wait(call.id)
 
@@ -210,7 +260,7 @@ def _histories(thread: Thread, step: Step) -> list[list[int]]:
     if not (checkpoint := step.checkpoint):
         return []
     said = thread.versions(checkpoint.conversation)
-    histories = [with_writes(said, step.updates, thread, thread.id_of)]
+    histories = [conversation(thread, step)]
     for packed, _ in thread.values_of(step).values():
         match packed:
             case {"$messages": span} | {"$dicts": span}:
@@ -222,7 +272,7 @@ def _histories(thread: Thread, step: Step) -> list[list[int]]:
 def _asked(checkpoint: Checkpointed, waiting: Mapping[str, str], calls: list[OpenCall]) -> set[str]:
     """`waiting` has the path of each of the checkpoint's tasks that is interrupted."""
     ids = {call.id for call in calls}
-    named = (ids.intersection(_strings(_sent(checkpoint, path))) for path in waiting.values())
+    named = (ids.intersection(strings(_sent(checkpoint, path))) for path in waiting.values())
     return {id for some in named for id in some or ids}
 
 
@@ -235,9 +285,9 @@ def _sent(checkpoint: Checkpointed, path: str) -> Any:
     return None
 
 
-def _strings(packed: Any) -> Iterator[str]:
+def strings(packed: Any) -> Iterator[str]:
     if isinstance(packed, str):
         yield packed
     elif isinstance(packed, list | dict):
         for item in packed.values() if isinstance(packed, dict) else packed:
-            yield from _strings(item)
+            yield from strings(item)

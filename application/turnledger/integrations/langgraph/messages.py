@@ -10,6 +10,7 @@ import dataclasses
 import json
 import math
 from base64 import b64decode, b64encode
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -24,6 +25,7 @@ from pydantic import BaseModel
 
 from turnledger import Media, Message, NewerFormat, Reasoning, Text, ToolCall, ToolResult, Usage
 from turnledger.extend import checked_text, original_of, with_original
+from turnledger.integrations._shared import told
 
 _DEEPEST = 40  # With its tags, this stays within the ledger's limit on nesting.
 
@@ -45,6 +47,10 @@ _CLASSES: dict[str, type[BaseMessage]] = {
 _KINDS = {cls: kind for kind, cls in _CLASSES.items()}
 
 ORIGIN = "langchain"
+
+_SEALED_TEXT = "[encrypted]"
+
+COLLECTIONS: dict[str, Any] = {"$set": set, "$frozenset": frozenset, "$deque": deque}
 
 _MEDIA: dict[str, Literal["image", "document", "audio"]] = {
     "image": "image",
@@ -131,9 +137,30 @@ class Unpacker:
                 return {key: self.unpack(item) for key, item in body}
             case "$serialized":
                 return self.serde.loads_typed((body[0], b64decode(body[1])))
+            case "$sealed":
+                return self.unpack(unsealed({tag: body}, self.serde))
+            case "$set" | "$frozenset" | "$deque":
+                return COLLECTIONS[tag](self.unpack(body))
+            case "$keyed":
+                return {self.unpack(key): self.unpack(item) for key, item in body}
+            case "$parts":
+                return "".join(self.unpack(body))
             case "$object":
                 return _with_fields(self.unpack(body[0]), self.unpack(body[1]))
         raise NewerFormat(f"A checkpoint holds a value tagged {tag!r}. Upgrade Turnledger.")
+
+
+def sealed(packed: Any, serde: SerializerProtocol, call_ids: Iterable[str] = ()) -> Any:
+    """A packed value, as the serializer hides it. The ids of the calls that it names stay plain."""
+    kind, data = serde.dumps_typed(packed)
+    return {"$sealed": [kind, b64encode(data).decode(), *call_ids]}
+
+
+def unsealed(packed: Any, serde: SerializerProtocol) -> Any:
+    match packed:
+        case {"$sealed": [kind, data, *_]}:
+            return serde.loads_typed((kind, b64decode(data)))
+    return packed
 
 
 def equal(one: object, other: object) -> bool:
@@ -208,7 +235,9 @@ def describe(message: BaseMessage, serde: SerializerProtocol) -> list[Any]:
 def restore(stored: Message, id: str | None, serde: SerializerProtocol) -> BaseMessage:
     if stored.erased:
         return _stand_in(stored, id)
-    kind, fields, *subclass = Unpacker(serde).unpack(original_of(stored))
+    if (original := original_of(stored)) is None and stored.result:
+        return _from_the_ledger(stored, stored.result, id)
+    kind, fields, *subclass = Unpacker(serde).unpack(original)
     cls: Any = next((type(blank) for blank in subclass if is_message(blank)), _CLASSES[kind])
     defaults = {
         name: value.copy() if isinstance(value, dict | list) else value
@@ -217,6 +246,13 @@ def restore(stored: Message, id: str | None, serde: SerializerProtocol) -> BaseM
     # Validators would bring back calls that a node had removed.
     message: BaseMessage = cls.model_construct(**defaults | fields | {"id": id})
     return message
+
+
+def _from_the_ledger(stored: Message, result: ToolResult, id: str | None) -> BaseMessage:
+    if result.outcome == "late":  # Its call has a result already.
+        return lc.HumanMessage(told(stored), id=id)
+    status = "error" if result.is_error else "success"
+    return lc.ToolMessage(stored.text, id=id, tool_call_id=result.call_id, status=status)
 
 
 def dict_for_erased(erased: Message, id: str | None) -> dict[str, Any]:
@@ -272,12 +308,22 @@ def ledger_message(message: BaseMessage, described: list[Any], *, is_edit: bool)
         ]
         model = _text(message.response_metadata.get("model_name"))
         # An edit repeats the usage of the reply that it was made from.
-        usage = None if is_edit else _usage(message)
+        usage = None if is_edit else usage_of(message)
         made = Message("assistant", (*blocks, *calls), name, None, model, usage, ORIGIN)
     else:
         role = _ROLES.get(message.role if isinstance(message, lc.ChatMessage) else kind, "user")
         made = Message(role, shown, name, origin=ORIGIN)
     return with_original(made, described)
+
+
+def sealed_message(made: Message, described: list[Any], serde: SerializerProtocol) -> Message:
+    """Only its role, its usage and its calls' ids and names stay plain, so that it can hold."""
+    hidden = (Text(_SEALED_TEXT),)
+    calls = (ToolCall(call.id, call.name, "{}") for call in made.tool_calls)
+    result = made.result and ToolResult(made.result.call_id, hidden, made.result.is_error)
+    content = (result,) if result else (*hidden, *calls)
+    shell = Message(made.role, content, model=made.model, usage=made.usage, origin=ORIGIN)
+    return with_original(shell, sealed(described, serde))
 
 
 def joined_text(message: Message) -> str:
@@ -317,7 +363,7 @@ def _arguments(args: object) -> str:
     return checked_text(text, "arguments")
 
 
-def _usage(message: lc.AIMessage) -> Usage | None:
+def usage_of(message: lc.AIMessage) -> Usage | None:
     if not (used := message.usage_metadata):
         return None
     details = used.get("input_token_details") or {}

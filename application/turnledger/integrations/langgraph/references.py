@@ -1,9 +1,11 @@
 """Packs values with references in place of messages and their text, and follows them again."""
 
 import json
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from enum import Enum
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ from turnledger import Message
 from turnledger.extend import checked_text, original_of
 from turnledger.integrations.langgraph.events import Listed, Span, Spelled
 from turnledger.integrations.langgraph.messages import (
+    COLLECTIONS,
     Packer,
     Unpacker,
     describe,
@@ -27,6 +30,8 @@ from turnledger.integrations.langgraph.messages import (
     meant_by,
     restore,
     same,
+    sealed_message,
+    unsealed,
 )
 from turnledger.integrations.langgraph.thread import Quotable, Step, Thread
 
@@ -34,6 +39,8 @@ _MOST_RANGES = 8
 
 # Shorter text may match by chance, and a route such as "FINISH" must outlive an erasure.
 _SHORTEST_QUOTE = 12
+_SHORTEST_PHRASE = 4
+_WORD = re.compile(r"[^\W\d]+(-[^\W\d]+)*")
 
 
 class Intake:
@@ -42,10 +49,12 @@ class Intake:
     `meant` has the version and content for each string, pair or dict, by the object's identity.
     """
 
-    def __init__(self, thread: Thread, after: int, serde: SerializerProtocol) -> None:
-        self.thread, self.serde, self._after = thread, serde, after
+    def __init__(
+        self, thread: Thread, after: int, serde: SerializerProtocol, *, sealed: bool = False
+    ) -> None:
+        self.thread, self.serde, self._after, self._is_sealed = thread, serde, after, sealed
         self.new: dict[int, Message] = {}
-        self.edits: dict[int, int] = {}
+        self.edits: dict[int, int | Message] = {}
         self.ids: dict[int, str] = {}
         self.lists: list[Listed] = []
         self.spellings: dict[int, Spelled] = {}
@@ -74,6 +83,12 @@ class Intake:
 
     def saying(self, text: str) -> list[int]:
         return self.thread.quotable.by_text.get(text, []) + self._quotable.by_text.get(text, [])
+
+    def longest_within(self, text: str) -> str | None:
+        """The longest whole text of a message that it contains."""
+        said = chain(self.thread.quotable.by_text, self._quotable.by_text)
+        found = (each for each in said if _SHORTEST_QUOTE <= len(each) < len(text) and each in text)
+        return max(found, key=len, default=None)
 
     def calls(self, id: str) -> list[tuple[int, int]]:
         return self.thread.quotable.by_call.get(id, []) + self._quotable.by_call.get(id, [])
@@ -122,6 +137,8 @@ class Intake:
         if erased := [version for version in namesakes if self.message(version).erased]:
             return erased[-1]
         made = ledger_message(message, described, is_edit=bool(namesakes))
+        if self._is_sealed:
+            made = sealed_message(made, described, self.serde)
         alike = [
             version
             for version in self.saying(made.text)
@@ -137,7 +154,8 @@ class Intake:
         return version
 
     def _same(self, described: list[Any], versions: Iterable[int]) -> int | None:
-        return next((v for v in versions if original_of(self.message(v)) == described), None)
+        originals = ((v, unsealed(original_of(self.message(v)), self.serde)) for v in versions)
+        return next((version for version, value in originals if value == described), None)
 
     def _add(self, message: Message, namesakes: list[int]) -> int:
         version = self._after + len(self.new) + 1
@@ -165,6 +183,13 @@ class Referrer(Packer):
         return packed
 
     def other(self, value: Any, depth: int) -> Any:
+        tag = f"${type(value).__name__}"
+        if COLLECTIONS.get(tag) is type(value):
+            before = self.references
+            items = [self.pack(item, depth + 1) for item in value]
+            # A tuple comes back as a list, which a set cannot hold.
+            if self.references > before and not any(isinstance(item, list) for item in items):
+                return {tag: items}
         return self.opened(value, depth)
 
     def _reference(self, value: Any) -> Any:
@@ -182,15 +207,28 @@ class Referrer(Packer):
                 return {"$dict": meant[0]}
             return _ContentReferrer(self.serde, *meant).pack(value)
         is_text = isinstance(value, str) and not isinstance(value, Enum)
-        if is_text and len(value) >= _SHORTEST_QUOTE:
+        if is_text:
             return self._quote(checked_text(value, "text"))
+        if type(value) is dict and all(type(key) is str for key in value):
+            # A short key is more likely a field's name than a copy.
+            keys = [len(key) >= _SHORTEST_QUOTE and self._reference(key) for key in value]
+            if any(keys):
+                items = zip(keys, value.items(), strict=True)
+                return {"$keyed": [[quote or self.pack(k), self.pack(v)] for quote, (k, v) in items]}
         return None
 
-    def _quote(self, text: str) -> dict[str, int] | None:
-        if not (versions := self._intake.saying(text)):
+    def _quote(self, text: str) -> dict[str, Any] | None:
+        is_short = len(text) < _SHORTEST_QUOTE
+        if is_short and (len(text) < _SHORTEST_PHRASE or _WORD.fullmatch(text)):
             return None
-        tag = "$text" if self._intake.message(versions[-1]).text == text else "$joined"
-        return {tag: versions[-1]}
+        if versions := self._intake.saying(text):
+            tag = "$text" if self._intake.message(versions[-1]).text == text else "$joined"
+            return {tag: versions[-1]}
+        if is_short or not (inner := self._intake.longest_within(text)):
+            return None
+        quote, rest = self._quote(inner), (self._quote(part) or part for part in text.split(inner))
+        parts = [each for part in rest for each in (quote, *_parts_of(part))]
+        return {"$parts": [part for part in parts[1:] if part]}
 
     def _spell(self, value: Any) -> bool:
         """Make this dict the one that its message stands for. A commit has one for each message."""
@@ -203,7 +241,7 @@ class Referrer(Packer):
         packed = _ContentReferrer(self.serde, version, content).pack(value)
         if self._spellings.setdefault(version, repr(packed)) != repr(packed):
             return False
-        if repr(packed) != repr(intake.thread.spelling(message, version)):
+        if repr(packed) != repr(unsealed(intake.thread.spelling(message, version), self.serde)):
             intake.spellings[version] = Spelled(version, packed)
         return True
 
@@ -219,6 +257,10 @@ class Referrer(Packer):
             if repr(pack(json.loads(arguments))) == sent:
                 return [version, index]
         return None
+
+
+def _parts_of(packed: Any) -> list[Any]:
+    return packed.get("$parts", [packed]) if isinstance(packed, dict) else [packed]
 
 
 class _ContentReferrer(Packer):

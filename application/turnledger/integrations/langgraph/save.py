@@ -1,11 +1,12 @@
 """A checkpoint, or a task's writes, as one commit with the messages that it brings."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import START
+from langgraph.types import Send
 from msgspec.structs import replace
 
 from turnledger import SessionHandle
@@ -13,21 +14,38 @@ from turnledger.extend import Batch
 from turnledger.integrations.langgraph import live_context
 from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.live_context import Update, read_update, updated, with_writes
-from turnledger.integrations.langgraph.messages import Packer
+from turnledger.integrations.langgraph.messages import Packer, sealed
 from turnledger.integrations.langgraph.references import Intake, Referrer
 from turnledger.integrations.langgraph.thread import ROOT, Step, Thread
 
 
+LABEL = "langgraph"
+
+_PLAIN_METADATA = ("source", "step", "parents")
+
+
+class Form(NamedTuple):
+    """`channel` holds the conversation. If `sealed`, all text goes through the serializer."""
+
+    channel: str
+    serde: SerializerProtocol
+    sealed: bool
+
+    def intake(self, batch: Batch) -> Intake:
+        return Intake(batch.state(Thread), batch.version, self.serde, sealed=self.sealed)
+
+
 class Recording:
-    """`channel` is the one that holds the conversation."""
+    """A new message that is `copied_from` another thread is erased with its original."""
 
     def __init__(
-        self, session: SessionHandle, batch: Batch, channel: str, serde: SerializerProtocol
+        self, session: SessionHandle, batch: Batch, form: Form, *, copied_from: Thread | None = None
     ) -> None:
-        self._session, self._batch, self._channel = session, batch, channel
-        self._thread = batch.state(Thread)
-        self._intake = Intake(self._thread, batch.version, serde)
-        self._referrer, self._plain = Referrer(self._intake), Packer(serde)
+        self._session, self._batch, self._form, self._source = session, batch, form, copied_from
+        self._thread, self._channel = batch.state(Thread), form.channel
+        if LABEL not in session.labels:
+            batch.label([LABEL])
+        self._start()
 
     def checkpoint(
         self,
@@ -39,6 +57,9 @@ class Recording:
     ) -> None:
         thread, intake, values = self._thread, self._intake, checkpoint["channel_values"]
         parent, step = thread.step(namespace, parent_id), thread.step(namespace, checkpoint["id"])
+        # A reducer of the host's own may empty the conversation with no removal that we know.
+        if values.get(self._channel) == [] and namespace == ROOT and thread.is_latest(parent):
+            intake = self._clear()
         held = self._held(checkpoint, parent)
         said = held
         if START in values:
@@ -48,15 +69,15 @@ class Recording:
         event = Checkpointed(
             checkpoint["id"],
             self._plain.pack(frame),
-            self._plain.pack(dict(metadata)),
+            self._metadata(metadata),
             namespace,
             parent_id,
-            {name: self._referrer.pack(v) for name, v in values.items() if name not in kept},
+            {name: self._pack(v) for name, v in values.items() if name not in kept},
             kept,
             intake.span(said),
             intake.ids,
         )
-        if step.checkpoint and replace(step.checkpoint, ids={}) == event:
+        if step.checkpoint and not step.is_dropped and replace(step.checkpoint, ids={}) == event:
             return
         wanted = self._with_writes(said, step.updates)
         if namespace == ROOT:
@@ -74,12 +95,13 @@ class Recording:
         if not fresh:
             return
         before = self._before(step, namespace)
-        updates = [read_update(v, intake, before) for _, name, v in fresh if name == self._channel]
-        update = Update(
-            tuple(id for each in updates for id in each.removed),
-            [version for each in updates for version in each.said],
-        )
-        packed = [(index, name, self._referrer.pack(value)) for index, name, value in fresh]
+        update = self._update(fresh, before)
+        if update.removed and namespace == ROOT and thread.is_latest(step):
+            live = live_context.own_context(batch)
+            if set(live).isdisjoint(updated(live, update, intake.id_of)):
+                intake = self._clear()
+                update = self._update(fresh, before)
+        packed = [(index, name, self._pack(value)) for index, name, value in fresh]
         wrote = Wrote(id, task, [write for write in packed if write[0] >= 0], namespace, path)
         wrote = replace(wrote, removed=update.removed, said=intake.span(update.said))
         events = [replace(wrote, ids=intake.ids)] if wrote.writes or intake.ids else []
@@ -96,9 +118,57 @@ class Recording:
         leads = live_context.leads(thread, checkpoint, known, live)
         self._store(updated(live, update, intake.id_of) if leads else None, *events)
 
+    def _start(self) -> None:
+        self._intake = self._form.intake(self._batch)
+        self._referrer, self._plain = Referrer(self._intake), Packer(self._form.serde)
+
+    def _clear(self) -> Intake:
+        """It goes before any new message, whose version it moves."""
+        if live_context.own_context(self._batch):
+            self._batch.clear(reason="The graph removed every message.")
+        self._start()
+        return self._intake
+
+    def _update(self, writes: Sequence[tuple[int, str, Any]], before: list[int]) -> Update:
+        values = (value for _, name, value in writes if name == self._channel)
+        updates = [read_update(value, self._intake, before) for value in values]
+        return Update(
+            tuple(id for each in updates for id in each.removed),
+            [version for each in updates for version in each.said],
+        )
+
+    def _pack(self, value: Any) -> Any:
+        packed = self._referrer.pack(value)
+        match packed:
+            case {"$messages": _} | {"$dicts": _}:
+                return packed
+            case [*items] if all(isinstance(item, Send) for item in value):
+                return [self._seal(item) for item in items]
+        return self._seal(packed)
+
+    def _seal(self, packed: Any) -> Any:
+        if not self._form.sealed:
+            return packed
+        calls = filter(self._intake.calls, dict.fromkeys(live_context.strings(packed)))
+        return sealed(packed, self._form.serde, calls)
+
+    def _metadata(self, metadata: Mapping[str, Any]) -> Any:
+        packed = self._plain.pack(dict(metadata))
+        if "$pairs" in packed:
+            return self._seal(packed)
+        return {k: v if k in _PLAIN_METADATA else self._seal(v) for k, v in packed.items()}
+
     def _store(self, wanted: list[int] | None, *events: Checkpointed | Wrote) -> None:
-        live_context.store(self._session, self._batch, self._intake, wanted)
-        self._batch.record(*self._intake.lists, *self._intake.spellings.values(), *events)
+        intake = self._intake
+        for version in intake.new if self._source else ():
+            assert self._source
+            originals = self._source.by_id.get(intake.id_of(version) or "")
+            originals = originals or self._source.quotable.by_text.get(intake.new[version].text)
+            if originals and not self._source.messages[originals[-1]].erased:
+                intake.edits[version] = self._source.messages[originals[-1]]
+        live_context.store(self._session, self._batch, intake, wanted)
+        spellings = (replace(s, value=self._seal(s.value)) for s in intake.spellings.values())
+        self._batch.record(*intake.lists, *spellings, *events)
 
     def _with_writes(self, versions: list[int], writes: Sequence[Wrote]) -> list[int]:
         return with_writes(versions, writes, self._thread, self._intake.id_of)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from turnledger.extend import Appended, Fold, Recorded, message_of
 from turnledger.integrations.langgraph.events import (
     Checkpointed,
     Deleted,
+    Dropped,
     Listed,
     Paused,
     Resumed,
@@ -27,7 +29,7 @@ ROOT = ""
 PAUSE = "pause"
 """Stands among the interrupted tasks for a stop that is none of theirs."""
 
-_THE_CALLER = "00000000-0000-0000-0000-000000000000"
+THE_CALLER = "00000000-0000-0000-0000-000000000000"
 
 
 class Quotable:
@@ -59,6 +61,7 @@ class Step:
     version: int = 0
     writes: dict[tuple[str, int], Write] = field(default_factory=dict)
     updates: list[Wrote] = field(default_factory=list)
+    is_dropped: bool = False
 
 
 class Thread(Fold):
@@ -68,7 +71,10 @@ class Thread(Fold):
     `examples` is a cache, which an erasure drops with the rest.
     """
 
-    events = (Appended, Checkpointed, Wrote, Listed, Spelled, Paused, Resumed, SetAside, Deleted)
+    events = (
+        *(Appended, Checkpointed, Wrote, Listed, Spelled),
+        *(Paused, Resumed, SetAside, Dropped, Deleted),
+    )
 
     def __init__(self) -> None:
         self.lists: list[Span] = []
@@ -110,6 +116,8 @@ class Thread(Fold):
             self._wrote(data, event.version)
         elif isinstance(data, SetAside):
             self.aside = data.versions
+        elif isinstance(data, Dropped):
+            self._drop(data.steps)
         elif event.type == Paused.event_type:
             self.waiting[ROOT, self.latest.get(ROOT, "")] = {PAUSE: ""}
         elif event.type == Resumed.event_type:
@@ -121,6 +129,12 @@ class Thread(Fold):
 
     def last_step(self, namespace: str) -> Step:
         return self.step(namespace, self.latest.get(namespace))
+
+    def kept_steps(self) -> list[tuple[tuple[str, str], Step]]:
+        return [(key, s) for key, s in self.steps.items() if s.checkpoint and not s.is_dropped]
+
+    def is_latest(self, step: Step) -> bool:
+        return step.checkpoint is not None and step is self.last_step(step.checkpoint.namespace)
 
     def under_way(self) -> list[Step]:
         """The last step of the root, and of each subgraph running within it, outermost first."""
@@ -170,7 +184,7 @@ class Thread(Fold):
     def _checkpointed(self, data: Checkpointed, version: int) -> None:
         self._name(data.ids, version)
         step = self.steps.setdefault((data.namespace, data.id), Step())
-        step.checkpoint, step.version = data, version
+        step.checkpoint, step.version, step.is_dropped = data, version, False
         self.checkpoints[version] = data
         self.latest[data.namespace] = max(data.id, self.latest.get(data.namespace, ""))
         if data.namespace != ROOT and (root := parents_of(data).get(ROOT)):
@@ -191,10 +205,17 @@ class Thread(Fold):
         if INTERRUPT in channels:
             self.waiting.setdefault(key, {})[data.task] = data.path
         # This write is saved in the background, and may come after the next interrupt.
-        elif RESUME in channels and data.task == _THE_CALLER and not self._hears_of_runs:
+        elif RESUME in channels and data.task == THE_CALLER and not self._hears_of_runs:
             self.waiting = {}
         else:
             self.waiting.get(key, {}).pop(data.task, None)
+
+    def _drop(self, steps: Iterable[tuple[str, str]]) -> None:
+        """They are still needed by their children, for unchanged values and a delta's writes."""
+        for key in steps:
+            self.steps.get(key, Step()).is_dropped = True
+            self.waiting.pop(key, None)
+        self.latest = dict(sorted(key for key, _ in self.kept_steps()))
 
     def _add(self, message: Message) -> None:
         self.messages[message.version] = message
