@@ -6,6 +6,7 @@ from datetime import datetime
 
 import msgspec
 
+from turnledger.core.cache import Cache
 from turnledger_domain.errors import (
     AggregateNotFound,
     InvalidArgument,
@@ -30,15 +31,20 @@ from turnledger_projections.runner.runner import Runner
 
 @dataclass(frozen=True)
 class Log:
-    """One store and the ways to read and write it. `runner` is made when it is first asked for."""
+    """One store and the ways to read and write it. `runner` is made when it is first asked for.
+
+    `continues` is the label by which a session names the one that it carries on from.
+    """
 
     store: Store
     registry: Registry
     reader: Reader
     writer: Writer
     feed: LogFeed
+    cache: Cache
     clock: Callable[[], datetime]
     runner: Callable[[], Runner]
+    continues: str
 
 
 @dataclass(frozen=True)
@@ -140,4 +146,5 @@ class Scope:
     def report(self, stream: StreamId, error: SessionQuarantined) -> None:
         """Let the views show damage that lies behind their positions."""
         log.warning("quarantined", tenant=self.tenant, session=stream.id, version=error.version)
+        self.log.cache.clear()
         self.runner.mark_damaged([Problem(stream, error.version, error.reason)])
