@@ -5,9 +5,11 @@ import re
 import signal
 import sys
 from base64 import b64decode
+from typing import Annotated, TypedDict
 
 from langchain_core.messages import AIMessage
-from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.channels.delta import DeltaChannel
+from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Send, interrupt
 
@@ -15,6 +17,16 @@ from turnledger import Ledger
 from turnledger.integrations.langgraph import LedgerSaver
 
 CONFIG = {"configurable": {"thread_id": "t"}}
+
+
+def add_all(messages, updates):
+    for update in updates:
+        messages = add_messages(messages, update)
+    return messages
+
+
+class Delta(TypedDict):
+    messages: Annotated[list, DeltaChannel(add_all, snapshot_frequency=4)]
 
 
 def acting():

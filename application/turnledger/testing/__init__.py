@@ -16,4 +16,6 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from turnledger.testing import conformance  # They alone need pytest.
 
-        return getattr(conformance if name == "StoreConformance" else conformance.adapter_cases, name)
+        return getattr(
+            conformance if name == "StoreConformance" else conformance.adapter_cases, name
+        )

@@ -100,7 +100,7 @@ class SqliteSaverStore(GraphStore):
 
 class LedgerSaverStore(GraphStore):
     title = "Turnledger `LedgerSaver`"
-    promises = frozenset(Fault) - {Fault.KILL, Fault.TWO_WRITERS}
+    promises = frozenset(Fault)
 
     def connect(self) -> BaseCheckpointSaver[Any]:
         self.ledger = self.cleanup.enter_context(Ledger(f"sqlite:///{self.path}"))

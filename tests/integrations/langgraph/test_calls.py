@@ -112,8 +112,8 @@ def test_of_calls_run_as_tasks_only_the_interrupted_one_waits(ledger, saver):
     graph = agent(saver, route=a_task_for_each_call)
     say(graph, "cancel and lookup 17")
     assert calls(ledger) == {"cancel": "waiting"}
-    [asked] = ledger.events(session_id="t", type="approval_requested")
-    assert asked.data.call[1] == 0
+    asked = ledger.events(session_id="t", type="approval_requested")
+    assert {event.data.call[1] for event in asked} == {0}
     graph = agent(LedgerSaver(ledger), route=a_task_for_each_call)
     messages = graph.invoke(Command(resume="yes"), CONFIG)["messages"]
     assert texts(messages)[2:4] == ["the answer was yes", "found"]

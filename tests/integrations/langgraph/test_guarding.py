@@ -10,7 +10,6 @@ import pytest
 from langchain_core.callbacks import CallbackManager
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
-from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
@@ -21,6 +20,7 @@ from langgraph.types import Command, Overwrite
 from support import graphs
 from support.graphs import (
     CONFIG,
+    Delta,
     a_task_for_each_call,
     agent,
     calls,
@@ -33,22 +33,18 @@ from support.graphs import (
     texts,
 )
 from turnledger import (
+    CallConflict,
     CallUnrecorded,
-    InvalidArgument,
     SessionBusy,
     SessionErased,
     SessionHeld,
     SessionNotFound,
 )
-from turnledger.integrations.langgraph import LedgerSaver, with_ledger
+from turnledger.integrations.langgraph import LedgerSaver, callbacks, with_ledger
 
 
 class Plain(TypedDict):
     messages: Annotated[list, operator.add]
-
-
-class Delta(TypedDict):
-    messages: Annotated[list, DeltaChannel(lambda old, new: add_messages(old, sum(new, [])))]
 
 
 class Counting(MessagesState):
@@ -132,14 +128,16 @@ def test_a_call_that_is_denied_while_the_run_goes_on_is_not_run(ledger, adopt, a
     assert ("Fraud" in said[-1].text, acts, live(ledger)) == (True, [], texts(said))
 
 
-@pytest.mark.parametrize("tools", [own_tool_node, ToolNode([graphs.refund], handle_tool_errors=False)])
+@pytest.mark.parametrize(
+    "tools", [own_tool_node, ToolNode([graphs.refund], handle_tool_errors=False)]
+)
 def test_any_tool_node_is_passed_over_once_its_calls_have_results(ledger, acts, tools):
     say(graph := with_ledger(with_tools(tools, **PAUSE), ledger), "refund")
     ledger.session("t").decide("refund", approved=False)
     assert (graph.invoke(None, CONFIG)["messages"][-1].text, acts) == ("Reply 3", [])
 
 
-@pytest.mark.parametrize("run", ["invoke", "ainvoke"])
+@pytest.mark.parametrize("run", ["invoke", "ainvoke", "invoke in a coroutine"])
 def test_a_node_waits_for_the_save_of_the_calls_that_it_may_run(ledger, acts, run):
     has_acted = threading.Event()
 
@@ -153,9 +151,12 @@ def test_a_node_waits_for_the_save_of_the_calls_that_it_may_run(ledger, acts, ru
         has_acted.set()
         return result
 
-    ran = getattr(with_tools(tools, checkpointer=Slow(ledger)), run)({"messages": "refund"}, CONFIG)
-    if run == "ainvoke":
-        asyncio.run(ran)
+    graph, given = chain(Slow(ledger), with_tools(tools)), ({"messages": "refund"}, CONFIG)
+
+    async def main():
+        return await graph.ainvoke(*given) if run == "ainvoke" else graph.invoke(*given)
+
+    graph.invoke(*given) if run == "invoke" else asyncio.run(main())
     assert acts == [{"refund": "requested"}]
 
 
@@ -234,11 +235,19 @@ def test_a_call_that_is_never_saved_runs_only_if_the_host_accepts_it(
     assert len(acts) == 1
 
 
-def test_a_callback_manager_cannot_hide_a_runs_tools(ledger, saver, acts):
-    with pytest.raises(InvalidArgument, match="with_ledger"):
-        say(agent(saver), "refund", CONFIG | {"callbacks": CallbackManager([])})
-    say(with_ledger(agent(), ledger), "refund", CONFIG | {"callbacks": CallbackManager([])})
+def test_a_callback_manager_cannot_hide_a_runs_tools(adopt, acts):
+    say(adopt(agent()), "refund", CONFIG | {"callbacks": CallbackManager([])})
     assert acts == [{"refund": "started"}]
+
+
+def test_a_node_of_the_hosts_own_is_not_given_a_response_that_is_partly_denied(ledger, acts):
+    say(graph := with_ledger(with_tools(own_tool_node, **PAUSE), ledger), "lookup refund")
+    ledger.session("t").decide("refund", approved=False)
+    with pytest.raises(CallConflict, match="no ToolNode"):
+        graph.invoke(None, CONFIG)
+    assert calls(ledger) == {"lookup": "waiting"}
+    ledger.session("t").decide("lookup", approved=False)
+    assert (graph.invoke(None, CONFIG)["messages"][-1].text, acts) == ("Reply 4", [])
 
 
 @pytest.mark.parametrize("update", [{"messages": [("user", "B")]}, {"count": 2}])
@@ -318,19 +327,19 @@ def test_an_empty_list_clears_a_conversation_that_has_no_reducer(ledger, saver):
     assert (live(ledger), list(ledger.search("doormat"))) == ([], [])
 
 
-class Reversing(JsonPlusSerializer):
+class Flipping(JsonPlusSerializer):
     """A host's own cipher, which is no `EncryptedSerializer`."""
 
     def dumps_typed(self, obj):
         kind, data = super().dumps_typed(obj)
-        return kind, data[::-1]
+        return kind, bytes(byte ^ 255 for byte in data)
 
     def loads_typed(self, data):
-        return super().loads_typed((data[0], data[1][::-1]))
+        return super().loads_typed((data[0], bytes(byte ^ 255 for byte in data[1])))
 
 
 @pytest.mark.parametrize(
-    "serde", [EncryptedSerializer.from_pycryptodome_aes(key=bytes(16)), Reversing()]
+    "serde", [EncryptedSerializer.from_pycryptodome_aes(key=bytes(16)), Flipping()]
 )
 def test_an_encrypted_thread_works_as_a_plain_one_with_no_text_stored(ledger, acts, serde):
     def graph():
@@ -353,17 +362,20 @@ def test_a_subgraphs_model_call_is_recorded_and_erased_with_its_message(ledger):
 
     def ask(state):
         reply = AIMessage("Noted", usage_metadata=usage)
-        return {"messages": [GenericFakeChatModel(messages=iter([reply])).invoke(state["messages"])]}
+        return {
+            "messages": [GenericFakeChatModel(messages=iter([reply])).invoke(state["messages"])]
+        }
 
     say(with_ledger(chain(None, consulting(chain(None, ask), "doormat")), ledger), "Hello")
-    assert ([call.outcome for call in ledger.calls("t")], ledger.info("t").tokens) == (["replied"], 7)
+    assert ([call.outcome for call in ledger.calls("t")], ledger.info("t").tokens) == (
+        ["replied"],
+        7,
+    )
     ledger.erase(session_id="t", versions=[ledger.session("t").history()[1].version])
     assert not holds(ledger, "doormat")
 
 
 def test_a_run_leaves_nothing_behind_in_the_process(ledger, adopt, monkeypatch):
-    from turnledger.integrations.langgraph import callbacks
-
     before = len(callbacks._parts), len(callbacks._work)
     say(graph := adopt(chain(None, agent())), "lookup cancel")
     monkeypatch.setattr(graphs, "acting", lambda: 1 / 0)

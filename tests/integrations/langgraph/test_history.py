@@ -1,21 +1,13 @@
 """Copying, pruning and rolling back real threads, beyond what the conformance kit asks."""
 
-from typing import Annotated, TypedDict
-
 import pytest
-from langgraph.channels.delta import DeltaChannel
-from langgraph.graph import add_messages
 from langgraph.types import Command
 
-from support.graphs import CONFIG, agent, chain, holds, live, say, texts
+from support.graphs import CONFIG, Delta, agent, chain, holds, live, say, texts
 from turnledger import SessionExists
 from turnledger.integrations.langgraph import LedgerSaver
 
 COPY = {"configurable": {"thread_id": "copy"}}
-
-
-class Delta(TypedDict):
-    messages: Annotated[list, DeltaChannel(lambda old, new: add_messages(old, sum(new, [])))]
 
 
 def history(saver, config):

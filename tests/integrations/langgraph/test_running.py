@@ -13,7 +13,6 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.language_models.fake_chat_models import FakeMessagesListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
-from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
@@ -24,6 +23,7 @@ from langgraph.types import Command
 from support import graphs
 from support.graphs import (
     CONFIG,
+    Delta,
     a_task_for_each_call,
     agent,
     calls,
@@ -36,16 +36,6 @@ from support.graphs import (
 from support.validators import problems
 from turnledger import Ledger, SessionHeld
 from turnledger.integrations.langgraph import LedgerSaver
-
-
-def add_all(messages, updates):
-    for update in updates:
-        messages = add_messages(messages, update)
-    return messages
-
-
-class Delta(TypedDict):
-    messages: Annotated[list, DeltaChannel(add_all, snapshot_frequency=4)]
 
 
 class Wrapped(TypedDict):

@@ -1,6 +1,16 @@
 """What is written into a released store. Add a story for each new event type, and change none."""
 
-from released.stories import adapters, erasures, imports, memory, model_calls, sessions, turns, work
+from released.stories import (
+    adapters,
+    erasures,
+    graphs,
+    imports,
+    memory,
+    model_calls,
+    sessions,
+    turns,
+    work,
+)
 
 STORIES = (
     sessions.support,
@@ -20,6 +30,8 @@ STORIES = (
     adapters.langgraph,
     adapters.langgraph_subgraph,
     adapters.langgraph_paused,
+    graphs.denied_and_pruned,
+    graphs.encrypted,
     imports.every_format,
     erasures.by_each_selector,
     erasures.through_a_copy,

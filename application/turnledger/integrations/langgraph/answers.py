@@ -109,5 +109,11 @@ def tool_steps(
             yield state.config, node
 
 
+def has_a_tool_node(graph: Pregel[Any, Any, Any, Any]) -> bool:
+    graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
+    nodes = (node for each in graphs if isinstance(each, Pregel) for node in each.nodes.values())
+    return any(isinstance(node.bound, ToolNode) for node in nodes)
+
+
 def _only(names: Sequence[str]) -> str | None:
     return names[0] if len(names) == 1 else None

@@ -4,12 +4,14 @@ A saver cannot add a callback to the run that uses it, so these two handlers are
 whole process. They do nothing for a run that has no `LedgerSaver`.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
+from weakref import WeakValueDictionary
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, ToolMessage
@@ -22,7 +24,8 @@ from turnledger.integrations.langgraph.run import GraphRun, Loop
 _STEP_TAG = "graph:step:"
 
 
-class Start(NamedTuple):
+@dataclass
+class Start:
     """A chain that has just started. If it is a graph, its next act is to load a checkpoint."""
 
     id: UUID
@@ -50,19 +53,21 @@ class Answered(ToolInvocationError):
 
     def __init__(self, call_id: str) -> None:
         self.message = (
-            f"Call {call_id} already has a result in the ledger, so its tool was not run. To go "
-            "on, set the graph up with with_ledger(), and answer the response's other calls."
+            f"Call {call_id} already has a result in the ledger, so its tool was not run. If that "
+            "stops the graph, use with_ledger(), and answer the response's other calls too."
         )
         Exception.__init__(self, self.message)
 
 
 _started = ContextVar[Start | None]("turnledger_started", default=None)
+_running = WeakValueDictionary[UUID, Start]()
 _parts: dict[UUID | None, Part] = {}
 _work: dict[UUID, Callable[[], object]] = {}
 
 
 def starting() -> Start | None:
-    return _started.get()
+    start = _started.get()
+    return start if start and start.id in _running else None
 
 
 def part_of(start: Start) -> Part | None:
@@ -74,7 +79,7 @@ def watch(start: Start, part: Part) -> None:
 
 
 class _Listener(BaseCallbackHandler):
-    """It runs inline, so that a saver sees what it sets, and leaves what blocks to the `_Worker`."""
+    """It runs inline, so that a saver sees what it sets, and leaves an event loop unblocked."""
 
     run_inline = True
     raise_error = True
@@ -89,18 +94,22 @@ class _Listener(BaseCallbackHandler):
         tags: list[str] | None = None,
         **_: Any,
     ) -> None:
-        _started.set(Start(run_id, inputs))
+        _running[run_id] = start = Start(run_id, inputs)
+        _started.set(start)
         if not (part := _enter(run_id, parent_run_id)):
             return
         loop = _parts[parent_run_id].loop
         steps = [tag.removeprefix(_STEP_TAG) for tag in tags or () if tag.startswith(_STEP_TAG)]
         if loop and steps:
             part.is_node, part.answers = True, {}
-            _work[run_id] = partial(part.run.before_node, loop, int(steps[-1]), inputs)
+            _blocking(run_id, partial(part.run.before_node, loop, int(steps[-1]), inputs))
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
         if (part := _parts.get(run_id)) and part.answers:
-            _put_answers(outputs, part.answers)
+            _put_answers(outputs, part.answers, part.run.earlier_ids)
+        # A `ToolNode` reports a call to a tool that it lacks, such as an erased one, by itself.
+        if part and part.is_node and part.run.given:
+            _put_answers(outputs, dict.fromkeys(part.run.given), part.run.earlier_ids)
         _leave(run_id, None)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
@@ -110,15 +119,15 @@ class _Listener(BaseCallbackHandler):
         self, *_: Any, run_id: UUID, parent_run_id: UUID | None = None, **named: Any
     ) -> None:
         if (part := _enter(run_id, parent_run_id)) and named.get("tool_call_id") is not None:
-            _work[run_id] = partial(_start_tool, run_id, part, str(named["tool_call_id"]))
+            _blocking(run_id, partial(_start_tool, run_id, part, str(named["tool_call_id"])))
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
         if (part := _parts.pop(run_id, None)) and part.call is not None:
-            _work[run_id] = partial(part.run.after_tool, part.call, output)
+            _blocking(run_id, partial(part.run.after_tool, part.call, output))
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         if (part := _parts.pop(run_id, None)) and part.call is not None:
-            _work[run_id] = partial(part.run.tool_failed, part.call, error)
+            _blocking(run_id, partial(part.run.tool_failed, part.call, error))
 
     def on_chat_model_start(
         self,
@@ -129,17 +138,17 @@ class _Listener(BaseCallbackHandler):
         parent_run_id: UUID | None = None,
         **named: Any,
     ) -> None:
-        if (parent := _parts.get(parent_run_id)) and parent.run.records_model_calls:
+        if (parent := _parts.get(parent_run_id)) and parent.run.run.is_claimed:
             params = named.get("invocation_params") or {}
-            _work[run_id] = partial(_call_model, run_id, Part(parent.run), messages[0], params)
+            _blocking(run_id, partial(_call_model, run_id, Part(parent.run), messages[0], params))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if (part := _parts.pop(run_id, None)) and part.attempt:
-            _work[run_id] = partial(part.run.model_replied, part.attempt, response)
+            _blocking(run_id, partial(part.run.model_replied, part.attempt, response))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         if (part := _parts.pop(run_id, None)) and part.attempt:
-            _work[run_id] = partial(part.run.model_failed, part.attempt, error)
+            _blocking(run_id, partial(part.run.model_failed, part.attempt, error))
 
     def on_retriever_start(
         self, *_: Any, run_id: UUID, parent_run_id: UUID | None = None, **__: Any
@@ -153,7 +162,7 @@ class _Listener(BaseCallbackHandler):
 
 
 class _Worker(BaseCallbackHandler):
-    """An async run gives it a thread for each event that it does not ignore."""
+    """Does what would block an event loop. It is given a thread for each event that it heeds."""
 
     raise_error = True
     ignore_retriever = ignore_retry = ignore_custom_event = True
@@ -174,13 +183,24 @@ class _Worker(BaseCallbackHandler):
 
 
 @cache
-def handlers() -> tuple[BaseCallbackHandler, ...]:
-    """The first use registers them."""
-    made = _Listener(), _Worker()
-    for handler in made:
-        variable = ContextVar[BaseCallbackHandler | None]("turnledger", default=handler)  # noqa: B039
+def register() -> None:
+    for handler in (_Listener(), _Worker()):
+        variable = ContextVar[BaseCallbackHandler | None]("turnledger", default=handler)
         register_configure_hook(variable, inheritable=True)
-    return made
+
+
+def _blocking(id: UUID, work: Callable[[], object]) -> None:
+    """LangChain awaits the `_Worker` after the `_Listener`, but calls sync handlers in any order.
+
+    A running event loop does not show which it is doing, as a coroutine may call `invoke`.
+    """
+    caller = inspect.currentframe()
+    while caller and caller.f_globals is globals():
+        caller = caller.f_back
+    if caller and caller.f_code.co_flags & inspect.CO_COROUTINE:
+        _work[id] = work
+    else:
+        work()
 
 
 def _enter(id: UUID, parent_id: UUID | None) -> Part | None:
@@ -191,10 +211,10 @@ def _enter(id: UUID, parent_id: UUID | None) -> Part | None:
 
 def _leave(id: UUID, error: BaseException | None) -> None:
     _work.pop(id, None)
-    if (start := _started.get()) and start.id == id:
-        _started.set(None)
+    if start := _running.pop(id, None):
+        start.input = None
     if (part := _parts.get(id)) and part.loop is part.run.root:
-        _work[id] = partial(_end_run, part.run, error)
+        _blocking(id, partial(_end_run, part.run, error))
     else:
         _parts.pop(id, None)
 
@@ -225,18 +245,19 @@ def _call_model(id: UUID, part: Part, messages: list[BaseMessage], params: dict[
     _parts[id] = part
 
 
-def _put_answers(output: Any, answers: dict[str, ToolMessage | None]) -> None:
+def _put_answers(output: Any, answers: dict[str, ToolMessage | None], kept: Container[str]) -> None:
     """Swap each report of `Answered` for the real result, unless the state has that already.
 
-    The node's writes are these same lists, and are not yet saved or streamed.
+    The node's writes are these same lists, and are not yet saved or streamed. A node may also
+    return messages that the state has, whose ids are in `kept`.
     """
     if isinstance(output, list):
         for item in list(output):
             if not isinstance(item, ToolMessage):
-                _put_answers(item, answers)
-            elif item.tool_call_id in answers:
+                _put_answers(item, answers, kept)
+            elif item.tool_call_id in answers and item.status == "error" and item.id not in kept:
                 at, answer = output.index(item), answers.pop(item.tool_call_id)
                 output[at : at + 1] = [answer] if answer else []
     elif isinstance(output, dict):
         for value in output.values():
-            _put_answers(value, answers)
+            _put_answers(value, answers, kept)

@@ -3,17 +3,13 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
-from typing import Any
-
-from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from turnledger import InvalidMessage, SessionExists, SessionHandle
 from turnledger.extend import Batch
 from turnledger.integrations._shared import Link
 from turnledger.integrations.langgraph import live_context
 from turnledger.integrations.langgraph.events import Dropped, Paused
-from turnledger.integrations.langgraph.references import load
+from turnledger.integrations.langgraph.references import Follower, load
 from turnledger.integrations.langgraph.save import Form, Recording
 from turnledger.integrations.langgraph.thread import PAUSE, ROOT, Step, Thread
 
@@ -46,9 +42,15 @@ def copy(source: SessionHandle, target: Link, form: Form) -> None:
     forked_at = 0 if existing else _fork(source, target.id)
     if forked_at == source.version:
         return
-    for step in sorted(thread.steps.values(), key=lambda step: step.version):
-        if any(v > forked_at for v in (step.version, *(w.version for w in step.writes.values()))):
-            _save_again(source, step, target, form)
+    saves = {
+        version: step
+        for step in thread.steps.values()
+        for version in (step.version, *(write.version for write in step.writes.values()))
+    }
+    for version in sorted(version for version in saves if version > forked_at):
+        again = partial(_save_again, thread, saves[version], version, form)
+        target.write(again, user=source.user)
+        live_context.keep_up(target)
     drop(target, [key for key, step in thread.steps.items() if step.is_dropped])
     if PAUSE in thread.waiting_at(thread.last_step(ROOT)):
         target.write(lambda _, batch: batch.record(Paused()))
@@ -68,26 +70,24 @@ def _fork_points(source: SessionHandle) -> Iterator[int]:
     yield from sorted(source.state(Thread).checkpoints, reverse=True)
 
 
-def _save_again(source: SessionHandle, step: Step, target: Link, form: Form) -> None:
-    thread = source.state(Thread)
-    if not (stored := step.checkpoint) or not (saved := load(source.id, thread, step, form.serde)):
-        return
-    place = stored.namespace, stored.parent
-
-    def checkpoint(session: SessionHandle, batch: Batch) -> None:
-        into = Recording(session, batch, form, copied_from=thread)
-        into.checkpoint(*place, saved.checkpoint, saved.metadata, stored.values)
-
-    target.write(checkpoint, user=source.user)
-    paths = {task: write.path for (task, _), write in step.writes.items()}
-    for task, own in groupby(saved.pending_writes or (), key=lambda write: write[0]):
-        # Each write's index is its place in the list, and those with none of their own sort first.
-        writes = sorted((write[1:] for write in own), key=lambda write: write[0] in WRITES_IDX_MAP)
-        given = stored.namespace, stored.id, task, paths[task], writes
-        target.write(partial(_save_writes, form, thread, given))
-
-
-def _save_writes(
-    form: Form, source: Thread, given: tuple[Any, ...], session: SessionHandle, batch: Batch
+def _save_again(
+    source: Thread, step: Step, version: int, form: Form, session: SessionHandle, batch: Batch
 ) -> None:
-    Recording(session, batch, form, copied_from=source).writes(*given)
+    """Repeat the save that wrote that version."""
+    if not (stored := step.checkpoint) or not (saved := load(session.id, source, step, form.serde)):
+        return
+    into = Recording(session, batch, form, copied_from=source)
+    if version == step.version:
+        into.checkpoint(
+            stored.namespace, stored.parent, saved.checkpoint, saved.metadata, stored.values
+        )
+        return
+    (task, _), last = next(item for item in step.writes.items() if item[1].version == version)
+    own = {
+        index: w for (by, index), w in step.writes.items() if by == task and w.version <= version
+    }
+    # A write's index is its place in the list, unless it is negative.
+    chosen = [own[n] for n in sorted(own) if n >= 0]
+    chosen += [write for n, write in own.items() if n < 0 and write.version == version]
+    writes = [(w.channel, Follower(source, w.version, form.serde).unpack(w.value)) for w in chosen]
+    into.writes(stored.namespace, stored.id, task, last.path, writes)

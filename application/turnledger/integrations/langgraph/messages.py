@@ -23,7 +23,17 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Send
 from pydantic import BaseModel
 
-from turnledger import Media, Message, NewerFormat, Reasoning, Text, ToolCall, ToolResult, Usage
+from turnledger import (
+    Block,
+    Media,
+    Message,
+    NewerFormat,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 from turnledger.extend import checked_text, original_of, with_original
 from turnledger.integrations._shared import told
 
@@ -321,7 +331,7 @@ def sealed_message(made: Message, described: list[Any], serde: SerializerProtoco
     hidden = (Text(_SEALED_TEXT),)
     calls = (ToolCall(call.id, call.name, "{}") for call in made.tool_calls)
     result = made.result and ToolResult(made.result.call_id, hidden, made.result.is_error)
-    content = (result,) if result else (*hidden, *calls)
+    content: tuple[Block, ...] = (result,) if result else (*hidden, *calls)
     shell = Message(made.role, content, model=made.model, usage=made.usage, origin=ORIGIN)
     return with_original(shell, sealed(described, serde))
 

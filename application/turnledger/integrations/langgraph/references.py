@@ -206,15 +206,16 @@ class Referrer(Packer):
             if self._spell(value):
                 return {"$dict": meant[0]}
             return _ContentReferrer(self.serde, *meant).pack(value)
-        is_text = isinstance(value, str) and not isinstance(value, Enum)
-        if is_text:
+        if _is_text(value):
             return self._quote(checked_text(value, "text"))
-        if type(value) is dict and all(type(key) is str for key in value):
+        if isinstance(value, dict) and all(map(_is_text, value)):
             # A short key is more likely a field's name than a copy.
             keys = [len(key) >= _SHORTEST_QUOTE and self._reference(key) for key in value]
             if any(keys):
                 items = zip(keys, value.items(), strict=True)
-                return {"$keyed": [[quote or self.pack(k), self.pack(v)] for quote, (k, v) in items]}
+                return {
+                    "$keyed": [[quote or self.pack(k), self.pack(v)] for quote, (k, v) in items]
+                }
         return None
 
     def _quote(self, text: str) -> dict[str, Any] | None:
@@ -257,6 +258,10 @@ class Referrer(Packer):
             if repr(pack(json.loads(arguments))) == sent:
                 return [version, index]
         return None
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and not isinstance(value, Enum)
 
 
 def _parts_of(packed: Any) -> list[Any]:

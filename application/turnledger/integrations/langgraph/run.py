@@ -6,13 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import LLMResult
-from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.errors import GraphInterrupt
-from langgraph.types import Command
 from msgspec.structs import replace
 
 from turnledger import (
@@ -60,37 +58,34 @@ class Loop:
     saved: int | None = None
 
 
-def is_opening(input: Any, channel: str) -> bool:
-    """Whether it starts a new turn. Results that the host brings go on with the last."""
-    if input is None or isinstance(input, Command):
-        return False
-    return not any(isinstance(message, ToolMessage) for message in _messages(input, channel))
+def results_in(input: Any, channel: str) -> list[str]:
+    """The ids of the calls that the host has run itself."""
+    return [m.tool_call_id for m in _messages(input, channel) if isinstance(m, ToolMessage)]
 
 
 class GraphRun:
     """Its methods block.
 
-    `loops` has the run's graphs, by the identity of their `Runtime`, which is kept with each.
+    `given` has the calls whose results it took from the ledger, and `earlier_ids` the messages
+    that the thread then had. `loops` has its graphs, by the identity of each one's `Runtime`.
     """
 
     root: Loop
 
-    def __init__(
-        self, run: Run, form: Form, *, opening: bool, is_claimed: bool, accepts_unrecorded: bool
-    ) -> None:
-        self.run, self.records_model_calls, self.has_ended = run, is_claimed, False
+    def __init__(self, run: Run, form: Form, *, opening: bool, accepts_unrecorded: bool) -> None:
+        self.run, self.has_ended = run, False
         self.loops: dict[int, tuple[object, Loop]] = {}
         self.on_end: Callable[[], object] = lambda: None
         self.is_interrupted = False
         # Nodes wait for saves in an event loop's threads, and may take them all.
         self.executor = ThreadPoolExecutor(1, "turnledger-save")
-        self._form, self._is_claimed = form, is_claimed
-        self._opening, self._accepts_unrecorded = opening, accepts_unrecorded
-        self._replays = False
+        self._form = form
+        self.is_opening, self._accepts_unrecorded = opening, accepts_unrecorded
+        self._replays, self.earlier_ids = False, frozenset[str]()
         self._progress = threading.Condition()
         self._failure: BaseException | None = None
         self._tip: str | None = None
-        self._given, self._started, self._exposed = set[str](), set[str](), set[str]()
+        self.given, self._started, self._exposed = set[str](), set[str](), set[str]()
         self._results: dict[str, ToolMessage] = {}
 
     def begin(self, checkpoint: str | None) -> dict[str, list[BaseMessage]]:
@@ -102,18 +97,20 @@ class GraphRun:
             given = answers.Given(set(), {})
             if not self._replays:
                 intake = self._form.intake(batch)
-                given = answers.give(batch, intake, self._form.channel, opening=self._opening)
+                given = answers.give(batch, intake, self._form.channel, opening=self.is_opening)
             if batch.state(Thread).waiting:
                 batch.record(Resumed())
             # With no claim to show that a run has had an approval, a crash would leave it unspent.
-            for call in () if self._is_claimed else first_of_each_id(batch.open_calls):
+            for call in () if self.run.is_claimed else first_of_each_id(batch.open_calls):
                 if call.approved:
                     _reopen(batch, call.id)
             return given
 
-        self._given, settled = self.run.write(begin)
+        self.given, settled = self.run.write(begin)
+        if self.given:
+            self.earlier_ids = self.read(lambda thread: frozenset(thread.by_id))
         live_context.keep_up(self.run)
-        return {} if checkpoint or self._opening else settled
+        return {} if checkpoint or self.is_opening else settled
 
     def read(self, read: Callable[[Thread], T]) -> T:
         with self.run.current() as session:
@@ -161,6 +158,7 @@ class GraphRun:
             self.run.require_unerased()
             self._exposed.update(call.key for call in session.open_calls)
             recorded = {call.id for call in session.open_calls}
+            self.given = self.given - recorded  # A later response may use an id again.
         # The node may run the calls itself, where no callback sees them.
         for last in () if loop.saves_steps else _messages(input, self._form.channel)[-1:]:
             calls = last.tool_calls if isinstance(last, AIMessage) else []
@@ -182,21 +180,24 @@ class GraphRun:
         try:
             answer = self.run.before_tool(id, replay)
         except CallNotFound:
-            if id in self._given:
+            if id in self.given:
                 return []
-            return None if in_tool else self._refuse_unrecorded(id)
+            if not in_tool:
+                self._refuse_unrecorded(id)
+            return None
         except LedgerError as error:  # A `ToolNode` may turn it into a result, and go on.
             self._fail(error)
             raise
         if answer is None:
             self._started.add(id)
-            self._given.discard(id)
             self._results.pop(id, None)
             return None
-        if id in self._given:
+        if id in self.given:
             return []
         if id in self._started and answer.origin == ORIGIN:  # A later call, which reuses the id.
-            return None if in_tool else self._refuse_unrecorded(id)
+            if not in_tool:
+                self._refuse_unrecorded(id)
+            return None
         result = restore(answer, None, self._form.serde)
         return [result] if isinstance(result, ToolMessage) else []
 
@@ -218,7 +219,7 @@ class GraphRun:
             if any(call.id == call_id and call.state == "started" for call in batch.open_calls):
                 if isinstance(error, GraphInterrupt):
                     batch.pause_call(call_id, reason=live_context.INTERRUPTED)
-                elif not self._is_claimed:
+                elif not self.run.is_claimed:
                     batch.renew_lease(call_id, lease=0)
 
         with suppress(LedgerError):  # The call then stays as started, which holds the session.
@@ -277,10 +278,8 @@ class GraphRun:
             if ready and is_pause and batch.state(Thread).latest.get(ROOT) == self._tip:
                 batch.record(Paused())
 
-        with self.run.current() as session:
-            if not session.open_calls:
-                return
-            self.run.write(self._keep_results, results=self._unsaved(session))
+        if self.run.session.open_calls:
+            self.run.write(self._keep_results, results=self._unsaved(self.run.session))
             self.run.write(pause)
             live_context.keep_up(self.run)
 

@@ -18,7 +18,6 @@ from turnledger.integrations.langgraph.messages import Packer, sealed
 from turnledger.integrations.langgraph.references import Intake, Referrer
 from turnledger.integrations.langgraph.thread import ROOT, Step, Thread
 
-
 LABEL = "langgraph"
 
 _PLAIN_METADATA = ("source", "step", "parents")

@@ -11,7 +11,6 @@ from typing import Any, Literal, TypeVar
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableConfig
-from langchain_core.runnables.config import merge_configs
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
     ChannelVersions,
@@ -26,8 +25,16 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.pregel import Pregel
 from langgraph.runtime import Runtime
+from langgraph.types import Command
 
-from turnledger import InvalidArgument, Ledger, SessionBusy, SessionErased, SessionHandle
+from turnledger import (
+    CallConflict,
+    InvalidArgument,
+    Ledger,
+    SessionBusy,
+    SessionErased,
+    SessionHandle,
+)
 from turnledger.extend import Batch, checked_id, in_thread
 from turnledger.integrations._run import Run, Terms
 from turnledger.integrations._shared import Links
@@ -35,7 +42,7 @@ from turnledger.integrations.langgraph import answers, callbacks, delete, histor
 from turnledger.integrations.langgraph.callbacks import Part, Start
 from turnledger.integrations.langgraph.messages import Unpacker
 from turnledger.integrations.langgraph.references import address, load
-from turnledger.integrations.langgraph.run import GraphRun, Loop, is_opening
+from turnledger.integrations.langgraph.run import GraphRun, Loop, results_in
 from turnledger.integrations.langgraph.save import LABEL, Form, Recording
 from turnledger.integrations.langgraph.serializers import conceals, default_serializer
 from turnledger.integrations.langgraph.thread import ROOT, Step, Thread
@@ -76,7 +83,6 @@ def with_ledger(
     )
     made = copy.copy(graph)
     made.checkpointer = saver
-    made.config = merge_configs(graph.config, {"callbacks": [*callbacks.handlers()]})
     saver._graph, saver._terms = made, Terms(wait, lease, unanswered)
     return made
 
@@ -106,7 +112,9 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         self._terms = Terms(unanswered=unanswered)
         self._graph: Pregel[Any, Any, Any, Any] | None = None
         self._runs: dict[GraphRun, str] = {}
-        self.callback: BaseCallbackHandler = callbacks.handlers()[0]
+        callbacks.register()
+        self.callback = BaseCallbackHandler()
+        """It does nothing. Programs that were written for 0.1.0 give it to their graphs."""
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if self._begins_a_run(config):
@@ -295,17 +303,18 @@ class LedgerSaver(BaseCheckpointSaver[int]):
     def _new_run(self, config: RunnableConfig) -> tuple[Start, GraphRun]:
         if not (start := callbacks.starting()):
             raise InvalidArgument(
-                "This run's callback manager hides its tools from the saver. Set the graph up "
-                "with with_ledger(), or make the manager with CallbackManager.configure()."
+                "LangChain's callbacks did not report this run, so the saver could not see its "
+                "tools start. Run the graph with invoke(), stream() or their async twins."
             )
-        is_addressed = bool(get_checkpoint_id(config))
-        opening = is_opening(start.input, self._channel)
+        opening = start.input is not None and not isinstance(start.input, Command)
+        # New input at an earlier checkpoint leaves behind whatever waits at the latest.
+        is_new = opening and not get_checkpoint_id(config)
+        answered = results_in(start.input, self._channel) if opening else []
         link, user = self._links.to(_thread_id(config)), self._user(config)
         run = GraphRun(
-            Run(link, self._terms, user=user, opening=opening and not is_addressed),
+            Run(link, self._terms, user=user, opening=is_new, answering=lambda _: answered),
             self._form,
             opening=opening,
-            is_claimed=self._graph is not None,
             accepts_unrecorded=self._accepts_unrecorded,
         )
         return start, run
@@ -320,15 +329,22 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         callbacks.watch(start, Part(run, loop=run.root))
         self._runs[run], run.on_end = id, partial(self._runs.pop, run)
         settled = run.begin(get_checkpoint_id(config))
-        if not (self._graph and settled):
+        if not (self._graph and run.given) or run.is_opening:
             return []
         own = {"thread_id": id, _RUN: run}
         state = self._graph.get_state({"configurable": own}, subgraphs=True)
-        return [
+        skips: builtins.list[tuple[RunnableConfig, dict[str, Any], str]] = [
             ({"configurable": place | own}, {self._channel: settled[place["checkpoint_id"]]}, node)
             for target, node in answers.tool_steps(self._graph, state, settled)
             if (place := target["configurable"])
         ]
+        if not (skips or answers.has_a_tool_node(self._graph)):
+            raise CallConflict(
+                f"Call {min(run.given)} of thread {id} has a result in the ledger, and this graph "
+                "has no ToolNode, so its own node could run it again. Resolve or deny the "
+                "response's other calls too, or give the graph their results with update_state()."
+            )
+        return skips
 
     def _loaded(
         self, config: RunnableConfig, found: CheckpointTuple | None

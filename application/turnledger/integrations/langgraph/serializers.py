@@ -51,7 +51,7 @@ def conceals(serde: SerializerProtocol) -> bool:
 
 
 def _named_in(data: bytes) -> set[tuple[str, str]]:
-    named = set()
+    named = set[tuple[str, str]]()
 
     def visit(_: int, inner: memoryview) -> None:
         match decode(inner):
