@@ -77,7 +77,9 @@ class LedgerSession(SessionABC):
                 raise InvalidArgument(f"{name} must be a whole number from 0 up, not {count!r}.")
         self.session_id = session_id
         self.session_settings: SessionSettings | None = (
-            None if session_settings is None else coerce_session_settings(session_settings)
+            SessionSettings()
+            if session_settings is None
+            else coerce_session_settings(session_settings)
         )
         self._link, self._items = Link(ledger, session_id), live_context.Items()
         self._user = None if user is None else checked_id(user, "user")
@@ -85,7 +87,7 @@ class LedgerSession(SessionABC):
         self._accepts_unrecorded = accept_unrecorded_calls
         self._hooks = LedgerHooks(lambda run: None if self._claimed() else self._recorder(run))
         self._unclaimed: dict[int, Recorder] = {}
-        self._lock = ForkSafeLock(reentrant=True)
+        self._lock, self._items_lock = ForkSafeLock(), ForkSafeLock()
         self._above, self._keep_turns, self._summarizer = compact_above, keep_turns, summarizer
         self._considered: Message | None = None
 
@@ -98,11 +100,12 @@ class LedgerSession(SessionABC):
     async def get_items(
         self, limit: int | None = None, *, wrapper: RunContextWrapper[Any] | None = None
     ) -> list[TResponseInputItem]:
-        """The newest `limit` items, oldest first."""
+        """The newest `limit` items, oldest first. Below 0 it gives all, as `SQLiteSession` does."""
         window = self._take_history_window()
         if (wrapper is not None or window) and limit is None:  # A turn may have ended on a tool.
             await self._compact_if_large()
         limit = resolve_session_limit(limit, self.session_settings)
+        limit = None if limit is not None and limit < 0 else limit
         if window:  # Through this the runner learns of a cut, and drops results that it stranded.
             window.limit = limit
 
@@ -110,7 +113,7 @@ class LedgerSession(SessionABC):
             if recorder := self._recorder(wrapper):
                 recorder.history_was_read()
             source = recorder.run if recorder else self._link
-            with source.current(user=self._user) as session, self._lock:
+            with source.current(user=self._user) as session, self._items_lock:
                 return self._items.of(live_context.visible(session) if session else [], limit)
 
         return await in_thread(read)
