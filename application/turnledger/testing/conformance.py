@@ -11,16 +11,22 @@ except ImportError:
 
 # This must precede the import, or a failed case would not show the values that it compared.
 pytest.register_assert_rewrite(
-    *(f"turnledger.testing.{kind}_cases" for kind in ("store", "process", "adapter"))
+    *(f"turnledger.testing.{kind}_cases" for kind in ("store", "process", "tenant", "adapter"))
 )
 
-from turnledger.testing import adapter_cases, process_cases, store_cases  # noqa: E402, F401
+from turnledger.testing import (  # noqa: E402
+    adapter_cases,  # noqa: F401
+    process_cases,
+    store_cases,
+    tenant_cases,
+)
 
 
 class StoreConformance(
     store_cases.RecorderCases,
     store_cases.CommitCases,
     store_cases.ReadCases,
+    tenant_cases.TenantCases,
     process_cases.ProcessCases,
     store_cases.ErasureCases,
     store_cases.LedgerCases,

@@ -73,10 +73,9 @@ def start(
         return [slot for slot in slots if slot.id not in answering]
 
     if resolving:
-        lost = unanswered(_may_have_run(session))
-        draft.events += (
-            unknown_result(slot) for slot in lost if not session.describe(slot.ref).is_leased(now)
-        )
+        slots = unanswered(_may_have_run(session))
+        calls = zip(slots, session.describe_all(slots), strict=True)
+        draft.events += (unknown_result(slot) for slot, call in calls if not call.is_leased(now))
     then = draft.state() if draft.events else session
     left, is_new = unanswered(then.exchange.open), opening or bool(messages)
     is_waiting = any(slot.waiting for slot in left)
