@@ -40,11 +40,15 @@ class Cursor(msgspec.Struct, frozen=True):
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """Verified events, and the streams found damaged, whose bad events are left out."""
+    """Verified events, and the streams found damaged, whose bad events are left out.
+
+    `left_out` has the tenant and the place of each of those.
+    """
 
     events: Sequence[Recorded]
     damage: Sequence[Problem]
     cursor: Cursor
+    left_out: Sequence[tuple[str, Cursor]] = ()
 
 
 class Feed(Protocol):

@@ -27,6 +27,7 @@ from turnledger_infrastructure.stores.base import (
     in_tenant_order,
     prefix_of,
 )
+from turnledger_projections.runner.access import waiting_at_most
 
 _MOST_TRIES = 1000
 
@@ -189,7 +190,8 @@ def settle(scope: Scope) -> int:
 def finish_on_open(scope: Scope) -> None:
     """A reader that may not write must still be able to open the store."""
     try:
-        finish(scope)
+        with waiting_at_most(1):
+            finish(scope)
     except LedgerError as error:
         log.warning("erasure_unfinished", detail=f"An erasure is still unfinished. {error}")
 

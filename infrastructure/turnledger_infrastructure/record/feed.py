@@ -84,6 +84,11 @@ class LogFeed:
         found = self._store.select_notifications(position, 1, stop=position)
         return Cursor(found[0].id, hash_of(layout.split(found[0].state)[0])) if found else None
 
+    def ends_at(self, cursor: Cursor, tenant: str) -> bool:
+        found = self._store.events_of(tenant, max(cursor.position - 1, 0), 2).events
+        ends = [Cursor(each.id, hash_of(layout.split(each.state)[0])) for each in found]
+        return ends == ([cursor] if cursor.position else [])
+
     def read(self, after: int, limit: int, tenant: str | None = None) -> Batch | None:
         by_stream: dict[str, list[_Record]] = defaultdict(list)
         cursor, size, gap = None, 0, False
@@ -100,12 +105,17 @@ class LogFeed:
 
         events: list[Recorded] = []
         damage: list[Problem] = []
+        left_out: list[tuple[str, Cursor]] = []
         for name, records in by_stream.items():
             stream = StreamId.parse(name)
             if stream is None or not self._is_whole(
                 stream, records, LAST if tenant is None else after
             ):
+                unsound = {row[0]: hash for row, _, hash in records}
                 records, problems = self._sound_part(stream, records)
+                for row, _, _ in records:
+                    unsound.pop(row[0], None)
+                left_out += [(stream.tenant, Cursor(*at)) for at in unsound.items() if stream]
                 if tenant is not None and stream and not problems:
                     self._require_none_skipped(stream, records, after)
                 damage += problems
@@ -118,7 +128,7 @@ class LogFeed:
         if tenant is not None:
             damage = [each for each in damage if each.stream and each.stream.tenant == tenant]
         events.sort(key=attrgetter("position"))
-        return Batch(events, damage, cursor)
+        return Batch(events, damage, cursor, left_out)
 
     def events_of(self, stream: StreamId, first: int, last: int) -> Iterator[Recorded]:
         return self._reader.forward(stream, first, self._reader.tip(stream, last))
