@@ -86,6 +86,25 @@ _WITHOUT_IDENTITY = text("""
       AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = pg_class.oid AND indisprimary)
 """)
 
+# Giving a column the type that it has drops its samples, and rewrites nothing. The columns that are
+# left out hold only what headers do, and plans for a large tenant depend on them.
+_UNSAMPLE = text("""
+    SELECT format('ALTER TABLE %I ALTER %I SET STATISTICS 0', relname, attname) || CASE
+        WHEN EXISTS (
+            SELECT FROM pg_stats AS s
+            WHERE (s.schemaname, s.tablename, s.attname) = (current_schema(), relname, a.attname)
+        )
+        THEN format(', ALTER %I TYPE %s', attname, format_type(atttypid, atttypmod))
+            || coalesce(' COLLATE ' || nullif(attcollation, 0)::regcollation, '')
+        ELSE '' END
+    FROM pg_class JOIN pg_attribute AS a ON attrelid = pg_class.oid
+    WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
+      AND relname = ANY(:names) AND relkind = 'r' AND pg_has_role(relowner, 'USAGE')
+      AND attnum > 0 AND NOT attisdropped AND attstattarget IS DISTINCT FROM 0
+      AND atttypid::regtype::text NOT IN ('bigint', 'integer', 'smallint', 'boolean')
+      AND attname NOT IN ('tenant', 'shared_in', 'stream', 'role', 'status')
+""")
+
 
 class Position(NamedTuple):
     """How far a view has read the whole log, or one tenant's part of it.
@@ -328,6 +347,18 @@ def recreate(connection: Connection, projection: Projection) -> None:
     projection.create(connection)
     if is_postgres(connection):
         _identify_rows(connection, _tables_of(connection, projection))
+        _stop_sampling(connection, _tables_of(connection, projection))
+
+
+def stop_every_sampling(connection: Connection) -> None:
+    if is_postgres(connection):
+        _stop_sampling(connection, [n for n in _view_tables(connection) if n not in TABLES])
+
+
+def _stop_sampling(connection: Connection, names: Sequence[str]) -> None:
+    """The planner's samples would outlive an erasure, and only a table's owner can renew them."""
+    for statement in connection.scalars(_UNSAMPLE, {"names": names}).all():
+        connection.exec_driver_sql(statement.replace("%", "%%"))
 
 
 def identify_every_row(connection: Connection) -> None:

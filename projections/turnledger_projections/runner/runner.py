@@ -220,6 +220,7 @@ class Runner:
         for projection in asked.values() if sparing else ():
             self._views.mending(partial(erase, projection), projection)
         self._views.write(empty)
+        self._views.write(positions.stop_every_sampling)
         self._views.scrub()
 
     def _known(self, connection: Connection) -> list[Projection]:

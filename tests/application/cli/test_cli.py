@@ -14,7 +14,7 @@ from support.conversation import (
     turns,
     user,
 )
-from turnledger import StoreError, ToolCall
+from turnledger import ToolCall
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e[bold red]x[/nope]\r"
 
@@ -194,29 +194,3 @@ def test_the_demo_repeats_and_every_command_that_it_suggests_works(cli):
     suggested = [shlex.split(line)[1:] for line in ran.out.partition("Try:\n")[2].splitlines()]
     assert [cli(*command, store=None).status for command in suggested] == [0] * 7
     assert Path(".turnledger/ledger.db").exists()
-
-
-def test_erasing_a_session_says_how_to_erase_the_sub_agents_that_it_leaves(cli, ledger):
-    family = {"agent-a": "chat-42", "-it's": "agent-a", "stranger": "chat-4"}
-    for child, parent in family.items():
-        ledger.create(child, labels={"parent": parent})
-    ledger.session("chat-42").label({"parent": "-it's"})  # A loop must not hang it.
-    assert cli("erase", "chat-42", "--version", "2", "--yes").err == ""
-
-    planned, ran = cli("erase", "chat-42", "--dry-run"), cli("erase", "chat-42", "--yes", "--json")
-    heading, *advice = ran.err.splitlines()
-    assert (ran.status, ran.err, len(ran.json["parts"])) == (0, planned.err, 1)
-    assert heading == "This leaves 2 sessions of its sub-agents. To erase them:"
-    for command in advice:
-        assert cli(*shlex.split(command)[1:], stdin=b"y\n").status == 0
-    assert [session.id for session in ledger.sessions()] == ["stranger"]
-
-
-def test_an_erasure_succeeds_though_its_sub_agents_cannot_be_listed(cli, ledger, monkeypatch):
-    def busy(*_, **__):
-        raise StoreError("The views are busy.")
-
-    monkeypatch.setattr(type(ledger), "sessions", busy)
-    ran = cli("erase", "chat-42", "--yes")
-    assert (ran.status, ledger.exists("chat-42")) == (0, False)
-    assert "could not be listed: The views are busy." in ran.err

@@ -4,8 +4,10 @@ Ids are permanent, so no short text goes into one: anyone could test guesses aga
 conversation that has only short texts goes by its file's name and its place there instead.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from hashlib import sha256
 from itertools import count, takewhile
 
@@ -23,6 +25,8 @@ from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.stores.base import rows_of
 
 _LONG = 100
+_OUTLINE_END = len("import-") + 3
+_MOST_COMPARED = 16
 
 _encode = msgspec.json.Encoder(order="deterministic").encode
 
@@ -37,14 +41,26 @@ class Recognition:
     def stored_as(self, messages: Sequence[Message], place: int) -> str | None:
         """The id under which this user has it, or had it from the first release."""
         *_, exact = _first_release_ids(self._owner, messages)
-        ids = [*self._taken(exact)]
-        ids += (
-            id
-            for id in self._taken(self._ids(messages, place)[-1])
-            if id not in self._matched and self._holds(id, messages)
-        )
-        found = (id for id in ids if id not in self._matched and not self._has_ended(id))
-        return self.match(next(found, None))
+        own = self._ids(messages, place)[-1]
+        for ids, is_sure in ((self._taken(exact), True), (self._alike(own, messages), False)):
+            for id in ids:
+                is_free = id not in self._matched and not self._has_ended(id)
+                if is_free and (is_sure or self._holds(id, messages, at_home=id.startswith(own))):
+                    return self.match(id)
+        return None
+
+    def _alike(self, own: str, messages: Sequence[Message]) -> Iterator[str]:
+        """A short one may be here already from another file, under an id that starts alike."""
+        yield from self._taken(own)
+        if not any(map(_is_distinct, messages)):
+            yield from self._by_outline.get(own[:_OUTLINE_END], ())[:_MOST_COMPARED]
+
+    @cached_property
+    def _by_outline(self) -> dict[str, list[str]]:
+        found = defaultdict[str, list[str]](list)
+        for stream in self._scope.streams(SESSION):
+            found[stream.id[:_OUTLINE_END]].append(stream.id)
+        return found
 
     def erased_as(self, messages: Sequence[Message], place: int) -> str | None:
         """A session, of any user, that had its start and has lost a message of it."""
@@ -56,22 +72,20 @@ class Recognition:
         start = self._ids(messages, place)[-1]
         return next(id for id in _numbered(start) if not self._is_taken(id))
 
-    def match(self, id: str | None) -> str | None:
-        self._matched.update(filter(None, [id]))
+    def match(self, id: str) -> str:
+        self._matched.add(id)
         return id
 
     def _ids(self, messages: Sequence[Message], place: int) -> list[str]:
         """The id that it would have had at each length."""
         outline, ids, is_distinct = sha256(), ["import-empty"][: not messages], False
         for message in messages:
-            said = [message.text, *(_sorted(call).arguments for call in message.tool_calls)]
-            long = [text for text in said if len(text) >= _LONG]
             calls = [call.id for call in message.tool_calls]
-            outline.update(_encode([message.role, message.sent_at, calls, long]))
-            is_distinct |= bool(message.sent_at or (long and message.role != "system"))
-            so_far = outline.copy()
-            so_far.update(b"" if is_distinct else _encode([self._file_name, place]))
-            ids.append(f"import-{so_far.hexdigest()[:12]}")
+            outline.update(_encode([message.role, message.sent_at, calls, _long(message)]))
+            is_distinct |= _is_distinct(message)
+            id = f"import-{outline.hexdigest()[:12]}"
+            home = sha256(_encode([id, self._file_name, place])).hexdigest()
+            ids.append(id if is_distinct else id[:_OUTLINE_END] + home[: len(id) - _OUTLINE_END])
         return ids
 
     def _taken(self, start: str) -> Iterator[str]:
@@ -90,8 +104,8 @@ class Recognition:
         rows = rows_of(self._scope.log.store, self._first(id).name)
         return self._has_ended(id) or any(r[2] == Appended.event_type and not r[4] for r in rows)
 
-    def _holds(self, id: str, messages: Sequence[Message]) -> bool:
-        """Whether its first commit had these messages, as far as it still shows."""
+    def _holds(self, id: str, messages: Sequence[Message], *, at_home: bool) -> bool:
+        """Whether its first commit had these messages. Only `at_home` is what is gone believed."""
         scope, stream = self._scope, self._first(id)
         with suppress(SessionQuarantined):
             events = scope.log.reader.forward(stream, 1, scope.head(stream))
@@ -104,8 +118,18 @@ class Recognition:
                 if event.ends_commit:
                     break
             is_ours = user == self._owner and len(stored) == len(messages)
+            is_ours &= at_home or not any(message.erased for message in stored)
             return is_ours and all(map(_is_same, stored, messages))
-        return owner_of(scope.log.store, stream)[0] == self._owner
+        return at_home and owner_of(scope.log.store, stream)[0] == self._owner
+
+
+def _long(message: Message) -> list[str]:
+    said = [message.text, *(_sorted(call).arguments for call in message.tool_calls)]
+    return [text for text in said if len(text) >= _LONG]
+
+
+def _is_distinct(message: Message) -> bool:
+    return bool(message.sent_at or (message.role != "system" and _long(message)))
 
 
 def _is_same(stored: Message, read: Message) -> bool:

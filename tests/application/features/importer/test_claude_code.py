@@ -184,13 +184,12 @@ def test_sub_agents_become_children_wherever_they_are_written(store, claude):
     assert {s.id for s in store.sessions(labels={"parent": "s1"})} == {c.id for c in children}
 
 
-def test_the_sub_agents_of_an_erased_session_can_still_be_listed_and_erased(cli, claude):
+def test_the_command_lists_and_erases_a_sessions_sub_agents(cli, claude):
     claude.turn(1)
     claude.user("task", after=None, isSidechain=True, agentId="x")
     cli("import", claude.write(), "--user", "alice")
-    cli("erase", "s1", "--yes")
-    assert [s["id"] for s in cli("list", "--label", "parent=s1", "--json").json] == ["agent-x-s1"]
-    cli("erase", "--user", "alice", "--yes")
+    assert "agent-x-s1" in cli("erase", "s1", "--dry-run").out
+    assert "agent-x-s1" in cli("erase", "s1", "--yes").out
     assert cli("list", "--json").json == []
 
 

@@ -70,15 +70,21 @@ def test_rivals_for_a_key_are_flagged_until_one_supersedes_and_nothing_is_delete
 
 
 @pytest.mark.every_store
-def test_erasing_what_superseded_an_entry_or_what_it_cites_is_as_if_never_recorded(ledger):
+def test_erasing_a_correction_does_not_revive_what_it_replaced(ledger):
     session = ledger.create("s", user="alice", history=turns(1))
     old = session.remember("Lives in Oslo")
     session.remember("Lives in Rome", supersedes=old, cites=session.context()[0])
     assert texts(ledger.knowledge()) == ["Lives in Rome"]
     ledger.erase(session_id="s", versions=[2])
-    assert ledger.knowledge(superseded=True) == [old]
-    ledger.rebuild()
-    assert ledger.knowledge(superseded=True) == [old]
+    for _ in ("as it was left", "rebuilt"):
+        [left] = ledger.knowledge(superseded=True)
+        assert (left.id, left.superseded_by) == (old.id, "[erased]")
+        assert not (ledger.knowledge() or ledger.search("lives") or ledger.briefing(user="alice"))
+        ledger.rebuild()
+    session = session.handoff()
+    assert "Oslo" not in session.injected[0]
+    again = session.remember("Lives in Oslo")
+    assert again.id != old.id and ledger.knowledge() == [again]
     assert texts(ledger.search("lives")) == ["Lives in Oslo"]
     ledger.erase(user="alice")
     assert ledger.knowledge(superseded=True) == []
