@@ -125,7 +125,8 @@ class Replay(SessionFacts):
         `last` takes only that many, or a few more so as not to split a tool exchange. Standing
         system messages stay, and those from before the window do not count.
         """
-        messages = list(self._state.live.values())
+        self._restore()
+        messages = list(self._stream.state.live.values())
         if last is None:
             return messages
         return window(messages, checked_count(last, "last"))
@@ -170,6 +171,10 @@ class Replay(SessionFacts):
     def snapshots(self) -> list[Snapshot]:
         """What each run of the bridge found, oldest first. It reads the whole log."""
         return list(self.state(Snapshots).taken)
+
+    def _restore(self) -> None:
+        """The past stays as erasure left it."""
+        self._stream.heed_erasures()
 
     def _held(self) -> SessionHeld:
         error = turns.held(self.id, self.open_calls)

@@ -20,7 +20,7 @@ from turnledger.idempotency import fingerprint
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.briefing import Briefing
 from turnledger_domain.calls import OpenCall
-from turnledger_domain.errors import CallNotFound, SessionHeld
+from turnledger_domain.errors import CallNotFound, SessionHeld, StoreError, TurnLost
 from turnledger_domain.events import Event
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Fold, Receipt
@@ -40,6 +40,7 @@ from turnledger_domain.values import (
     checked_text,
     clean_json,
 )
+from turnledger_infrastructure.logs import log
 
 F = TypeVar("F", bound=Fold)
 
@@ -56,7 +57,7 @@ class SessionHandle(Replay):
     conversation.
     """
 
-    _compacting = False
+    _compacting = _building = False
 
     def __init__(self, stream: Stream[Session], features: Features) -> None:
         self._stream, self._features = stream, features
@@ -296,13 +297,27 @@ class SessionHandle(Replay):
 
         def decide(session: Session) -> list[Event]:
             session.require_unarchived()
-            build(batch := Batch(self._stream))
+            self._building = True
+            try:
+                build(batch := Batch(self._stream))
+            finally:
+                self._building = False
             session.require_one_user(batch._draft.events)
             # Reading a fold takes in any erasure, and the steps before that rest on erased text.
             fresh = self._stream.state
             return batch._draft.events if fresh is session else decide(fresh)
 
         return self._commit(decide, exclusive=True, key=key, content=asked)
+
+    def _restore(self) -> None:
+        if self._building:  # A commit now would take the versions that the batch has counted on.
+            return super()._restore()
+        try:
+            compaction.restore(self._stream, self._features)
+        except (StoreError, TurnLost) as error:  # One who may not write must still be able to read.
+            detail = f"An erased summary could not be written again. {error}"
+            log.warning("summary_not_restored", session=self.id, detail=detail)
+            super()._restore()
 
     def _add(
         self,

@@ -5,18 +5,29 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from turnledger.core import eraser
 from turnledger.core.commit import Stream
 from turnledger.core.features import Features
+from turnledger.core.originals import from_the_log
 from turnledger.core.steps import Outside, Steps
 from turnledger_domain.briefing import compose
-from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.errors import EmptySummary, InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Receipt
+from turnledger_domain.messages import Message
 from turnledger_domain.session import compaction
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.session.compaction import Carried, Plan, require_text
-from turnledger_domain.summaries import Summarizer, SummaryRequest, pieces, plain_summary
+from turnledger_domain.session.compaction import Carried, Plan, is_blank, require_text
+from turnledger_domain.session.events import Appended
+from turnledger_domain.summaries import (
+    FALLBACK_HEADING,
+    Summarizer,
+    Summary,
+    SummaryRequest,
+    pieces,
+    plain_summary,
+)
 from turnledger_domain.tokens import TokenCounter, estimate_tokens, shorten
 from turnledger_domain.values import checked_count, clean_text
 from turnledger_infrastructure.llm.summarizers import PROMPT_TOKENS
@@ -25,6 +36,8 @@ LEAST_CARRIED = 400
 """The least budget for what features carry, however short the summary is to be."""
 
 _SMALLEST_PIECE = 100
+_MOST_CUT_OFFS = 3
+_RESTORED_TOKENS = 1000
 _OPENING = "[The following comes from the session's record, word for word.]"
 
 
@@ -49,21 +62,14 @@ def summarise(
 ) -> Steps[str]:
     """Each piece's summary feeds the next. A piece that overflows is halved and tried again.
 
+    So that no half summary is kept, one that was cut off is asked for again.
     A summarizer's own `window` attribute overrides the one given here.
     """
     window = _declared(summarizer, "window") or window
-    request = replace(request, window=window)
-    if window:
-        window -= min(_declared(summarizer, "thinking_tokens"), window // 4)
-    left, summary = [request.messages], request.previous_summary
-    if window and count(request.text) + request.budget + PROMPT_TOKENS > window:
-        # Beside a piece there must be room for the prompt, the summary so far and the new one.
-        request = replace(request, budget=max(min(request.budget, window // 6), 20))
-        room = window - PROMPT_TOKENS - 3 * request.budget
-        left = pieces(request, max(room, window // 4, _SMALLEST_PIECE), count)
-        summary = summary and shorten(summary, 2 * request.budget, count)
+    request, left = _split(replace(request, window=window), summarizer, count)
+    summary, cut_offs = request.previous_summary, 0
     while left:
-        piece = replace(request, messages=left[0], previous_summary=summary)
+        piece = replace(request, messages=left[0], previous_summary=summary, cut_offs=cut_offs)
         try:
             answer = yield Outside("The summarizer", partial(summarizer, piece))
         except Exception as error:
@@ -80,12 +86,42 @@ def summarise(
             left = pieces(replace(request, messages=rest), room, count)
             continue
         features.report_usage(stream, "summary", answer)
-        summary = _text(answer)
+        if isinstance(answer, Summary) and answer.cut_off:
+            if (cut_offs := cut_offs + 1) == _MOST_CUT_OFFS:
+                raise _cut_off(request.session_id)
+            # The summarizer may just have learned that its model thinks, which takes room.
+            again, parts = _split(piece, summarizer, count)
+            request, summary = replace(request, budget=again.budget), again.previous_summary
+            left[:1] = parts
+            continue
+        summary, cut_offs = _text(answer), 0
         require_text(request.session_id, summary)
         del left[0]
         if left:
             summary = shorten(summary, 2 * request.budget, count)
     return summary or ""
+
+
+def _split(
+    request: SummaryRequest, summarizer: Summarizer, count: TokenCounter
+) -> tuple[SummaryRequest, list[tuple[Message, ...]]]:
+    window = request.window or 0
+    window -= min(_declared(summarizer, "thinking_tokens"), window // 4)
+    if not window or count(request.text) + request.budget + PROMPT_TOKENS <= window:
+        return request, [request.messages]
+    # Beside a piece there must be room for the prompt, the summary so far and the new one.
+    budget = max(min(request.budget, window // 6), 20)
+    previous = request.previous_summary and shorten(request.previous_summary, 2 * budget, count)
+    request = replace(request, budget=budget, previous_summary=previous)
+    room = window - PROMPT_TOKENS - 3 * budget
+    return request, pieces(request, max(room, window // 4, _SMALLEST_PIECE), count)
+
+
+def _cut_off(session_id: str) -> EmptySummary:
+    return EmptySummary(
+        f"The summary was cut off at its output limit {_MOST_CUT_OFFS} times, so session "
+        f"{session_id} was not compacted. Raise the budget or the summarizer's max_tokens."
+    )
 
 
 def _declared(summarizer: object, name: str) -> int:
@@ -115,6 +151,7 @@ def compact(
     require_summarizer(summarizer)
     require_extractor(extractor)
     stream.require_current()
+    restore(stream, features, budget)
     plan = stream.state.plan_compaction(keep_turns, budget)
     if plan is None:
         return None
@@ -122,8 +159,65 @@ def compact(
     carry = partial(carried, stream, features, max(budget, LEAST_CARRIED))
     if summarizer is None or summarizer is plain_summary:
         return commit(stream, plan, plain_summary(plan.request), "plain", carry)
+    plan = from_the_log(stream, features, plan)
     summary = yield from summarise(stream, features, summarizer, plan.request)
     return commit(stream, plan, summary, "summarizer", carry)
+
+
+def restore(
+    stream: Stream[Session],
+    features: Features,
+    budget: int = _RESTORED_TOKENS,
+    beside: int = _RESTORED_TOKENS,
+    count: TokenCounter = estimate_tokens,
+) -> None:
+    """Put a plain summary of what survives in place of each erased summary or handoff briefing.
+
+    It is left to whoever next needs the context, so an eraser that is killed leaves none undone.
+    """
+
+    def decide(session: Session, version: int) -> list[Event]:
+        if session.is_archived or version not in session.live:
+            return []
+        seen = stream.erasures
+        plan = from_the_log(stream, features, compaction.plan_again(session, version, budget))
+        kept = carried(stream, features, beside, count)
+        if stream.erasures != seen:  # Reading a fold takes in any erasure.
+            return decide(stream.state, version)
+        if not plan.made_from and not kept.text:
+            return []
+        summary = stand_in(plan.request, count)
+        return compaction.commit_again(session, plan, summary, "restored", kept)
+
+    stream.heed_erasures()
+    blank = [version for version, message in stream.state.live.items() if is_blank(message)]
+    if not blank or stream.is_past or stream.state.is_archived:
+        return
+    if stream.folds.get(_Hopeless) == (stream.erasures, blank):
+        return
+    for version in blank:
+        if _can_be_retold(stream, features, version):
+            eraser.finish(stream.scope)  # Or text that is about to go would be quoted.
+            stream.heed_erasures()
+            stream.commit(partial(decide, version=version))
+    stream.folds[_Hopeless] = stream.erasures, [v for v in blank if v in stream.state.live]
+
+
+class _Hopeless:
+    """The key under which a stream notes what cannot be restored, so that it looks only once."""
+
+
+def _can_be_retold(stream: Stream[Session], features: Features, version: int) -> bool:
+    data = stream.scope.log.reader.at(stream.id, version).data
+    if not isinstance(data, Appended):
+        return True
+    return data.delivers is not None and features.wrote(stream, data.delivers)
+
+
+def stand_in(request: SummaryRequest, count: TokenCounter) -> str:
+    """The plain summary, under a heading that says what it is."""
+    left = max(request.budget - count(FALLBACK_HEADING), 20)
+    return f"{FALLBACK_HEADING}\n{plain_summary(replace(request, budget=left))}"
 
 
 def carried(

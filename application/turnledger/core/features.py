@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from turnledger.core.aggregates import Command, following, state_for
 from turnledger.core.commit import Stream
 from turnledger.core.steps import Steps
-from turnledger_domain.briefing import Briefing, Line, fitted
+from turnledger_domain.briefing import Briefing, Line, Place, fitted
 from turnledger_domain.errors import (
     AggregateNotFound,
     InvalidArgument,
@@ -64,6 +64,12 @@ class Feature:
         self, session: "FeatureSession", extractor: Extractor | None
     ) -> Steps[None] | None:
         """Record what should outlast the messages. To call a model, yield an `Outside`."""
+        return None
+
+    def _behind(
+        self, session: "FeatureSession", injection: int
+    ) -> list[tuple[Message, Place]] | None:
+        """What survives of all that an erased injection told, if this feature wrote it."""
         return None
 
     def caption(self, event: Recorded) -> str | None:
@@ -201,6 +207,18 @@ class Features:
                 text = Briefing(shorten(text, share, count), text.sources)
             lines += fitted(feature.heading or type(feature).__name__, text)
         return lines + [line for _, more in answers if isinstance(more, list) for line in more]
+
+    def behind(self, stream: Stream[Session], injection: int) -> list[tuple[Message, Place]]:
+        return next(filter(None, self._behind(stream, injection)), [])
+
+    def wrote(self, stream: Stream[Session], injection: int) -> bool:
+        return any(found is not None for found in self._behind(stream, injection))
+
+    def _behind(
+        self, stream: Stream[Session], injection: int
+    ) -> Iterable[list[tuple[Message, Place]] | None]:
+        session = FeatureSession(stream, self, writable=False)
+        return (feature._behind(session, injection) for feature in self._features)
 
     def report_usage(self, stream: Stream[Session], purpose: Purpose, answer: object) -> None:
         """It is committed at once, since it was paid for whatever becomes of the answer."""

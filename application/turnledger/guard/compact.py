@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnledger.core.compaction import LEAST_CARRIED, carried, commit, summarise
+from turnledger.core.compaction import LEAST_CARRIED, carried, commit, restore, stand_in, summarise
+from turnledger.core.originals import from_the_log
 from turnledger.core.steps import Outside, Steps
 from turnledger.features.memory import handoff
 from turnledger.features.memory.carry import pins_taken_over
@@ -14,9 +15,11 @@ from turnledger.features.memory.handoff import Terms
 from turnledger.features.model_calls.sizes import PER_MESSAGE
 from turnledger.guard.budget import Budget, Compaction
 from turnledger_domain.errors import Conflict, InvalidArgument
+from turnledger_domain.events import Event
 from turnledger_domain.session import compaction, live_context
+from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.compaction import Plan
-from turnledger_domain.summaries import FALLBACK_HEADING, Summarizer, SummaryRequest, plain_summary
+from turnledger_domain.summaries import Summarizer, SummaryRequest, plain_summary
 from turnledger_domain.tokens import shorten
 from turnledger_infrastructure.formats import arrangement
 from turnledger_infrastructure.logs import log
@@ -56,12 +59,17 @@ def best_option(budget: Budget, under: int, needed: bool, to_the_request: bool) 
     return options[0] if options[0].tokens <= now * (1 - _LEAST_GAIN) else None
 
 
+def _allowances(budget: Budget, under: int) -> tuple[int, int]:
+    """The budgets for a summary, and for what code writes beside it."""
+    usual = min(budget.window // 10, under // 4, _LARGEST_SUMMARY)
+    wanted = budget.settings.summary_tokens or budget.as_estimate(usual)
+    return wanted, max(wanted, min(LEAST_CARRIED, budget.window // 5))
+
+
 def _options(budget: Budget, under: int, to_the_request: bool) -> Iterator[Option]:
     settings, state, count = budget.settings, budget.state, budget.meter.count
     sizes, estimate = budget.sizes(), budget.estimate()
-    usual = min(budget.window // 10, under // 4, _LARGEST_SUMMARY)
-    wanted = settings.summary_tokens or budget.as_estimate(usual)
-    beside = max(wanted, min(LEAST_CARRIED, budget.window // 5))
+    wanted, beside = _allowances(budget, under)
     stream = budget.session._stream
     kept = count(carried(stream, budget.session._features, beside, count).text)
     pins = pins_taken_over(stream, count)
@@ -88,11 +96,51 @@ class Compactor:
         self._budget, self._settings, self._caller = budget, budget.settings, caller
         self.tried = self._summarizer_failed = False
 
+    def restore(self) -> None:
+        session, budget = self._budget.session, self._budget
+        wanted, beside = _allowances(budget, budget.trigger)
+        restore(session._stream, session._features, max(wanted, 20), beside, budget.meter.count)
+
+    def replace_stand_in(self) -> Steps[None]:
+        """Have the summarizer read, from the log, the stretch that a plain summary stands in for."""
+        budget, session, summarizer = self._budget, self._budget.session, self._settings.summarizer
+        stream, features, count = session._stream, session._features, budget.meter.count
+        version = min(stream.state.stand_ins & stream.state.live.keys(), default=None)
+        if version is None or summarizer is None or summarizer is plain_summary:
+            return
+        if self._settings.compaction == "off" or session._compacting:
+            return
+        stream.require_current()
+        if version not in stream.state.stand_ins & stream.state.live.keys():
+            return
+        wanted, beside = _allowances(budget, budget.trigger)
+        plan = compaction.plan_again(stream.state, version, max(wanted, 20))
+        plan, awaited_reply = from_the_log(stream, features, plan), stream.state.exchange.unreplied
+        if not plan.made_from:
+            return
+        self.tried = session._compacting = True
+        try:
+            summary = yield from self._ask(summarizer, plan.request)
+        finally:
+            session._compacting = False
+
+        def decide(state: Session) -> list[Event]:
+            state.require_unarchived()
+            text = shorten(summary or "", 2 * plan.request.budget, count)
+            kept = carried(stream, features, beside, count)
+            return compaction.commit_again(stream.state, plan, text, "summarizer", kept)
+
+        if summary:
+            stream.commit(decide)
+        self._take_in_others(awaited_reply)
+        self.restore()
+
     def compact(self, under: int, *, needed: bool, to_the_request: bool = False) -> Steps[bool]:
         """Try to bring the request `under` so many tokens. True if it shrank at all."""
         session, settings = self._budget.session, self._settings
         if settings.compaction == "off" or session._compacting:
             return False
+        self.restore()
         choose = partial(best_option, self._budget, under, needed, to_the_request)
         if (option := choose()) is None:
             return False
@@ -108,7 +156,12 @@ class Compactor:
             if settings.before_compaction or settings.extractor:
                 option = choose()
             awaited_reply = self._budget.state.exchange.unreplied
-            if option is None or not (written := (yield from self._summary(option, needed))):
+            if option is None:
+                return False
+            if settings.summarizer not in (None, plain_summary):
+                plan = from_the_log(session._stream, session._features, option.plan)
+                option = option._replace(plan=plan)
+            if not (written := (yield from self._summary(option, needed))):
                 return False
             self._commit(option, *written, awaited_reply)
             if settings.after_compaction:
@@ -129,9 +182,7 @@ class Compactor:
             return shorten(summary, option.longest, count), "summarizer"
         if not needed:
             return None
-        left = max(request.budget - count(FALLBACK_HEADING), 20)
-        excerpts = plain_summary(replace(request, budget=left))
-        return shorten(f"{FALLBACK_HEADING}\n{excerpts}", option.longest, count), "fallback"
+        return shorten(stand_in(request, count), option.longest, count), "fallback"
 
     def _ask(self, summarizer: Summarizer, request: SummaryRequest) -> Steps[str | None]:
         """One that has failed is not waited for again during the same call."""
@@ -154,7 +205,8 @@ class Compactor:
         budget, plan = self._budget, option.plan
         stream, count = budget.session._stream, budget.meter.count
         features = budget.session._features
-        if self._settings.compaction == "handoff":
+        # A stand-in stays in the session that has its messages, until they can be summarised.
+        if self._settings.compaction == "handoff" and origin != "fallback":
             self._take_in_others(awaited_reply)
             compaction.require_unedited(stream.state, plan)
             moved = frozenset(stream.state.live) - plan.older | option.spared

@@ -24,6 +24,7 @@ class Fitter:
 
     def fit(self) -> Steps[None]:
         budget, clipper, compactor = self._budget, self._clipper, self._compactor
+        compactor.restore()
         clipper.enforce_limits()
         if budget.tokens() > self._room():
             self._doubt_the_correction()
@@ -33,6 +34,8 @@ class Fitter:
         needed = budget.tokens() > self._room()
         if needed or (budget.tokens() > budget.trigger and self._has_waited()):
             yield from compactor.compact(min(budget.trigger, self._room()), needed=needed)
+        if budget.state.stand_ins and self._has_waited():
+            yield from compactor.replace_stand_in()
         for _ in range(_MOST_ROUNDS):
             if budget.tokens() <= self._room() or not (yield from self._shrink(self._room())):
                 break

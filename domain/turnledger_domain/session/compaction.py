@@ -1,6 +1,6 @@
 """Compaction in two steps, with the summarizer's call between them: plan, then commit."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 import msgspec
@@ -10,7 +10,7 @@ from turnledger_domain.errors import Conflict, EmptySummary
 from turnledger_domain.events import Event, Source
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs
-from turnledger_domain.session.events import Compacted
+from turnledger_domain.session.events import ERASED_TEXT, Compacted
 from turnledger_domain.session.live_context import Cut, is_standing, made_stale, protected
 from turnledger_domain.session.state import SessionState
 from turnledger_domain.summaries import SummaryRequest
@@ -19,12 +19,16 @@ _CARRIED = {"carried": True}
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """`older` is everything before the cut, and `covered` the part that is to be replaced."""
+    """`older` is everything before the cut, and `covered` the part that is to be replaced.
+
+    `made_from` is what the request quotes besides, having read it back from the log.
+    """
 
     older: frozenset[int]
     covered: frozenset[int]
     erased: frozenset[int]
     request: SummaryRequest
+    made_from: tuple[Source, ...] = ()
 
 
 class Carried(msgspec.Struct, frozen=True):
@@ -39,16 +43,35 @@ def plan(session: SessionState, cut: Cut, budget: int) -> Plan | None:
     older = list(session.live.values())[: cut.at]
     staying = protected(session) | cut.spared
     covered = [message for message in older if message.version not in staying]
-    news = tuple(message for message in covered if message.role not in ("system", "summary"))
-    if all(message.role == "context" for message in news):
+    request = request_for(session.id, covered, budget)
+    if all(message.role == "context" for message in request.messages):
         return None
-    previous = "\n\n".join(written(message) for message in covered if message.role == "summary")
     return Plan(
         frozenset(message.version for message in older),
         frozenset(message.version for message in covered),
         frozenset(message.version for message in covered if message.erased),
-        SummaryRequest(session.id, news, previous or None, budget),
+        request,
     )
+
+
+def plan_again(session: SessionState, version: int, budget: int) -> Plan:
+    """A plan to replace one summary or briefing where it stands."""
+    message, only = session.live[version], frozenset([version])
+    erased = only if message.erased else frozenset()
+    return Plan(only, only, erased, request_for(session.id, [message], budget))
+
+
+def request_for(session_id: str, covered: Sequence[Message], budget: int) -> SummaryRequest:
+    news = tuple(message for message in covered if message.role not in ("system", "summary"))
+    previous = "\n\n".join(written(message) for message in covered if message.role == "summary")
+    return SummaryRequest(session_id, news, previous or None, budget)
+
+
+def is_blank(message: Message) -> bool:
+    """A summary or a context that was erased, perhaps while it was still being held."""
+    if message.role == "context":
+        return message.text == ERASED_TEXT
+    return message.erased and message.role == "summary"
 
 
 def written(summary: Message) -> str:
@@ -64,12 +87,31 @@ def commit(
     require_text(session.id, summary)
     require_unedited(session, plan)
     replaced = plan.covered - protected(session)
-    made_from = carried.sources
+    made_from = plan.made_from + carried.sources
     if replaced != plan.covered:
         made_from += (Source.of(*plan.covered - replaced),)
-    content = [Text(summary), Text(carried.text, shape=_CARRIED)]
-    message = Message("summary", tuple(block for block in content if block.text))
+    message = _message(summary, carried)
     return [_compacted(session, plan.older, replaced, message, origin, made_from)]
+
+
+def commit_again(
+    session: SessionState, plan: Plan, summary: str, origin: str, carried: Carried
+) -> list[Event]:
+    """Nothing, if what was to be replaced has been erased or has left since the plan was made."""
+    (version,), minted = plan.covered, session.version + 1
+    if version not in session.live or session.live[version].erased != bool(plan.erased):
+        return []
+    live = [minted if each == version else each for each in session.live]
+    point = session.resume_point(live, session.exchange, made_stale(session, live), minted=minted)
+    if version in session.pinned:
+        point = msgspec.structs.replace(point, pinned=(*point.pinned, (minted, minted)))
+    made_from = plan.made_from + carried.sources
+    return [Compacted(to_runs([version]), point, _message(summary, carried), origin, made_from)]
+
+
+def _message(summary: str, carried: Carried) -> Message:
+    content = [Text(summary), Text(carried.text, shape=_CARRIED)]
+    return Message("summary", tuple(block for block in content if block.text))
 
 
 def require_text(session_id: str, summary: str) -> None:

@@ -13,6 +13,9 @@ from turnledger_domain.runs import Runs
 
 ERASED_TEXT = "[erased]"
 
+STAND_INS = ("fallback", "restored")
+"""The origins of plain summaries that stand in until a summarizer has read the same messages."""
+
 
 class Tally(msgspec.Struct, omit_defaults=True):
     """Counts over the whole history, a fork's inherited part included."""
@@ -155,7 +158,8 @@ class Compacted(Event, frozen=True):
     """A summary, which has this event's version, took the place of the `replaced` messages.
 
     `origin` says who wrote it: `summarizer`, `plain`, `fallback` (the plain one, standing in for a
-    summarizer that failed), or where a foreign summary came from. It may also quote `made_from`.
+    summarizer that failed), `restored` (the plain one, in place of one that was erased), or where
+    a foreign summary came from. It may also quote `made_from`.
     """
 
     event_type = "compacted"
@@ -422,6 +426,11 @@ CORE_EVENTS: tuple[type[Event], ...] = (
     TurnEnded,
     ContentErased,
 )
+
+
+def is_restoration(event: Event | None) -> bool:
+    """It only makes up for an erasure, and like one it is in no other writer's way."""
+    return isinstance(event, Compacted) and event.origin == "restored"
 
 
 def message_of(event: Recorded) -> Message | None:

@@ -55,6 +55,7 @@ class SessionState(Aggregate):
         self.parent: tuple[str, int] | None = None
         self.known: dict[int, Message] = {}
         self.salts: dict[int, bytes] = {}
+        self.stand_ins: set[int] = set()
         self.progress: dict[CallRef, Progress] = {}
         self.turn: ev.Claim | None = None
         self._clipped_by: dict[int, int] = {}
@@ -111,7 +112,7 @@ class SessionState(Aggregate):
 
     def _moved_by(self, event: Recorded) -> bool:
         edit = ev.Compacted | ev.Clipped | ev.Rewritten | ev.Retracted | ev.Placed
-        return isinstance(event.data, ev.Appended | edit)
+        return isinstance(event.data, ev.Appended | edit) and not ev.is_restoration(event.data)
 
     def _remember_message(self, message: Message, event: Recorded) -> None:
         self.known[event.version] = message
@@ -124,6 +125,8 @@ class SessionState(Aggregate):
         match data := event.data:
             case ev.Appended() | ev.Compacted() if message := ev.message_of(event):
                 self._remember_message(message, event)
+                if isinstance(data, ev.Compacted) and data.origin in ev.STAND_INS:
+                    self.stand_ins.add(event.version)
             case ev.Clipped(version=version, content=tuple(content)):
                 whole = self.known[version]
                 self.known[version] = replace(whole, content=content, clipped=True)
@@ -248,6 +251,7 @@ class SessionState(Aggregate):
         self.unknown = list(point.unknown)
         kept = {*versions_in(point.carries), self.version}
         self.known = {v: message for v, message in self.known.items() if v in kept}
+        self.stand_ins &= kept
         self.salts = {v: salt for v, salt in self.salts.items() if v in kept}
         self._clipped_by = {v: by for v, by in self._clipped_by.items() if by in kept}
         self._call_hashes = {v: value for v, value in self._call_hashes.items() if v in kept}

@@ -128,6 +128,7 @@ def changes_conversation(events: Iterable[Event]) -> bool:
     return any(
         isinstance(event, _EDITS) or (isinstance(event, ev.Appended) and not event.message.result)
         for event in events
+        if not ev.is_restoration(event)
     )
 
 

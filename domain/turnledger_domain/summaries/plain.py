@@ -20,6 +20,22 @@ _GAP = re.compile(r"\((\d{1,12}) more left out\)")
 _TALLY = re.compile(r"(?<= )(\S+) x(\d{1,12})(?:,|$)")
 _SHORTEST_QUOTE = 30  # tokens; with fewer, it is better to quote fewer requests
 
+# Chinese and Japanese leave no spaces, and two characters make about a word.
+_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\W\d_\u3040-\u9fff]+")
+_FILLER = re.compile(
+    r"a|again|ahead|all|along|alright|an|and|any|are|awesome|by|can|carry|continue|cool|could|do"
+    r"|doing|done|else|excellent|far|fine|finish|for|from|go|going|good|got|great|hello|hey|hi|i"
+    r"|is|it|job|just|keep|left|let|ll|looks|m|me|more|move|much|next|nice|now|of|off|ok|okay|on"
+    r"|one|part|perfect|please|proceed|re|rest|resume|right|s|so|sounds|step|still|sure|thank"
+    r"|thanks|that|the|then|there|this|to|up|us|very|we|well|what|where|with|work|working|yeah"
+    r"|yep|yes|you"
+)
+_RULE = re.compile(
+    r"\b(?:never|always|must|do not|don['\u2019]t(?! (?:know|have|remember|think))|avoid"
+    r"|remember that|make sure|from now on|at most|no more than)\b",
+    re.IGNORECASE,
+)
+
 
 class _Excerpts(msgspec.Struct):
     """Lines with their labels. Each is one line, so that no text can start a line of its own."""
@@ -43,6 +59,7 @@ def plain_summary(request: SummaryRequest) -> str:
     """Quote the user's own words, then as room allows an earlier summary, tools and last reply."""
     excerpts = _read(request.previous_summary or "")
     excerpts.add(request.messages)
+    excerpts.said = _distinct(excerpts.said)
     budget = request.budget
 
     lines = _quotes(excerpts, budget)
@@ -87,7 +104,7 @@ def _read(previous: str) -> _Excerpts:
 
 
 def _quotes(excerpts: _Excerpts, room: int) -> list[str]:
-    """The first request and as many of the latest as there is room for."""
+    """The first and the latest request, and as many others as there is room for."""
     said, left_out = excerpts.said, excerpts.left_out
     costs = [_cost(line) for line in said]
     if sum(costs) + _cost(_gap(left_out)) <= room:
@@ -96,20 +113,50 @@ def _quotes(excerpts: _Excerpts, room: int) -> list[str]:
         return []
     # The quotes are being cut anyway, and a model's summary may be all that still has the goal.
     room -= min(_cost(excerpts.earlier), room // 4)
+    tasks, repeats, nudges = _by_substance(said)
+    ends = {(tasks or [0])[0], max(tasks + repeats, default=len(said) - 1)}
     if room < 2 * _SHORTEST_QUOTE and len(said) > 1:
-        return list(map(_clip, [said[0], said[-1]], fair_shares([costs[0], costs[-1]], room)))
+        shares = fair_shares([costs[at] for at in sorted(ends)], room)
+        return [_clip(said[at], share) for at, share in zip(sorted(ends), shares, strict=True)]
     if left_out or len(said) > 2:
         room -= _cost(_gap(left_out + len(said)))
 
-    start = max(len(said) - 1, 1)
-    spare = room - sum(min(cost, room // 4) for cost in [costs[0], *costs[start:]])
-    while start > 1 and (spare := spare - min(costs[start - 1], _SHORTEST_QUOTE)) >= 0:
-        start -= 1
-    kept, needs = [said[0], *said[start:]], [costs[0], *costs[start:]]
-    weights = [2] * len(kept)
-    weights[0] = weights[-1] = max(len(kept) - 2, 2)  # A quarter of the room each, at the least.
-    first, *latest = map(_clip, kept, fair_shares(needs, room, weights))
-    return [first, _gap(left_out + start - 1), *latest]
+    spare = room - sum(min(costs[at], room // 4) for at in ends)
+    # Rules hold long after they are said, but they leave half of the room to what is recent.
+    rules = [at for at in tasks + repeats if _RULE.search(said[at])]
+    rules = sorted(rules, reverse=True)[: max(spare, 0) // (2 * _SHORTEST_QUOTE)]
+    chosen = set(ends)
+    for at in [*tasks[-1:], *rules, *tasks[::-1], *repeats[::-1], *nudges[::-1]]:
+        if at not in chosen:
+            if (spare := spare - min(costs[at], _SHORTEST_QUOTE)) < 0:
+                break
+            chosen.add(at)
+    kept = sorted(chosen)
+    # The two ends get a quarter of the room each, at the least.
+    weights = [max(len(kept) - 2, 2) if at in ends else 2 for at in kept]
+    shares = fair_shares([costs[at] for at in kept], room, weights)
+    first, *later = (_clip(said[at], share) for at, share in zip(kept, shares, strict=True))
+    return [first, _gap(left_out + len(said) - len(kept)), *later]
+
+
+def _distinct(said: list[str]) -> list[str]:
+    """What is said again is quoted where it was said last. The opening request stays too."""
+    keys = [line.casefold().rstrip(".! ") for line in said]
+    latest = sorted({key: at for at, key in enumerate(keys) if at}.values())
+    if latest and keys[latest[0]] == keys[0]:
+        del latest[0]
+    return [*said[:1], *(said[at] for at in latest)]
+
+
+def _by_substance(said: list[str]) -> tuple[list[int], list[int], list[int]]:
+    """Those that ask for something, those that differ from one only in numbers, and nudges."""
+    tasks, repeats, nudges, seen = list[int](), list[int](), list[int](), set[frozenset[str]]()
+    for at, line in enumerate(said):
+        found = set(_WORD.findall(line.removeprefix(_SAID).casefold()))
+        words = frozenset(word for word in found if not _FILLER.fullmatch(word))
+        (nudges if len(words) < 2 else repeats if words in seen else tasks).append(at)
+        seen.add(words)
+    return tasks, repeats, nudges
 
 
 def _clip(line: str, tokens: int) -> str:

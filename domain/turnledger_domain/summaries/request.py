@@ -17,6 +17,7 @@ class SummaryRequest(msgspec.Struct, frozen=True):
 
     The new summary replaces `previous_summary` too, so carry forward what still matters in it.
     `window` is the most that the summarizer's model is taken to hold, if that is known.
+    `cut_offs` counts the answers to this request that ran into their output limit.
     """
 
     session_id: str
@@ -24,6 +25,7 @@ class SummaryRequest(msgspec.Struct, frozen=True):
     previous_summary: str | None
     budget: int
     window: int | None = None
+    cut_offs: int = 0
 
     @property
     def text(self) -> str:
@@ -35,15 +37,27 @@ class SummaryRequest(msgspec.Struct, frozen=True):
 
 
 class Summary(str):
-    """Text that also says which `model` wrote it and at what `usage`, for the session's record."""
+    """Text that also says which `model` wrote it and at what `usage`, for the session's record.
+
+    One that was `cut_off` at its output limit is never committed, and is asked for again.
+    """
 
     usage: Usage | None
     model: str | None
+    cut_off: bool
 
-    def __new__(cls, text: str, *, usage: Usage | None = None, model: str | None = None) -> Self:
+    def __new__(
+        cls,
+        text: str,
+        *,
+        usage: Usage | None = None,
+        model: str | None = None,
+        cut_off: bool = False,
+    ) -> Self:
         summary = super().__new__(cls, text)
         summary.usage = usage
         summary.model = model
+        summary.cut_off = cut_off
         return summary
 
 

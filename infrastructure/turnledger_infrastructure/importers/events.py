@@ -16,6 +16,7 @@ from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message, Role
 from turnledger_domain.values import checked_time
+from turnledger_infrastructure.importers import omissions
 from turnledger_infrastructure.importers.containers import Body, checked_json, spelling
 from turnledger_infrastructure.importers.conversation import BadLine, Conversation, at_line
 from turnledger_infrastructure.importers.records import Record
@@ -70,6 +71,7 @@ def read_event_line(entry: Record) -> EventLine | None:
     if not kind:
         raise BadLine(entry.line, 'Expected an event like the others: an object with a "type".')
     if kind not in _ROLES:
+        omissions.require_bookkeeping(entry.line, kind, checked_json(entry))
         return None
     event = EventLine(entry.line, kind, checked_json(entry))
     del event.extra["type"]
@@ -90,8 +92,14 @@ def _read_speech(event: EventLine) -> None:
             event.line, f'An event of type {event.type!r} needs "content": text, or text blocks.'
         )
     event.content = content
-    if event.extra.get("tool_calls"):
-        event.warning = 'Kept "tool_calls" as data only. Write each call as a tool_use event.'
+    if key := omissions.unread_calls(event.extra):
+        raise _unread(event, key, "Write each call as a tool_use event.")
+    if not content and (key := omissions.unread_key(event.extra)):
+        raise _unread(event, key, 'Put the words in "content".')
+
+
+def _unread(event: EventLine, key: str, advice: str) -> BadLine:
+    return BadLine(event.line, f"{reprlib.repr(key)} is not read, and would be lost. {advice}")
 
 
 def _read_call(event: EventLine) -> None:
@@ -101,6 +109,8 @@ def _read_call(event: EventLine) -> None:
     arguments = _take(event, "input", "arguments", "args", "parameters", "tool_input")
     if arguments is not None:
         event.arguments = arguments if isinstance(arguments, str) else _as_json(arguments)
+    elif key := omissions.unread_key(event.extra):
+        raise _unread(event, key, 'Put the arguments in "input".')
     elif any(isinstance(value, dict) for value in event.extra.values()):
         event.warning = 'Found no "input", so the call has no arguments.'
 
@@ -117,6 +127,8 @@ def _read_result(event: EventLine) -> None:
     output = _take(event, "content", "output", "result", "text", "tool_output")
     if output is None and error and error is not True:
         output = event.extra.pop("error")
+    if output is None and (key := omissions.unread_key(event.extra)):
+        raise _unread(event, key, 'Put the result in "content".')
     if output is None and event.extra.keys() - {"name", "id", "error"}:
         event.warning = 'Found no "content" or "output", so the result is empty.'
     event.content = _texts(output) or (Text("" if output in (None, "") else _as_json(output)),)

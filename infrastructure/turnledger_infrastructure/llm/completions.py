@@ -16,11 +16,23 @@ from turnledger_infrastructure.formats import anthropic as anthropic_reader
 from turnledger_infrastructure.formats.fields import Fields, read_usage
 
 THINKING_TOKENS = 8192
+_MOST_THINKING_TOKENS = 24_576
 
 _NOT_PARAMS = ("messages", "system", "stream", "tools", "tool_choice")
 _OPENAI_LIMITS = ("max_tokens", "max_completion_tokens")
+# Compatible servers have their own names for a reply that they could not finish.
+_OPENAI_CUT_OFFS = (
+    "length",
+    "max_tokens",
+    "model_length",
+    "abort",
+    "error",
+    "insufficient_system_resource",
+)
+_ANTHROPIC_CUT_OFFS = ("max_tokens", "model_context_window_exceeded", "pause_turn")
 _OPENAI_HOST = re.compile(r"(^|\.)(api\.openai\.com|openai\.azure\.com)$")
 _OPENAI_REASONER = re.compile(r"(^|/)(o\d|gpt-[5-9])")
+_CLAUDE_THINKER = re.compile(r"claude-[a-z]+-[5-9](?!\d)")
 _INLINE_THINKING = re.compile(r"\s*<think>.*?(</think>|\Z)", re.DOTALL)
 _ALWAYS_ALLOWED_UNSTREAMED = 8192
 
@@ -45,7 +57,13 @@ class Completion(ABC):
         self.thinking_tokens = self._expected_thinking()
 
     def __call__(
-        self, instructions: str, text: str, max_tokens: int, *, window: int | None = None
+        self,
+        instructions: str,
+        text: str,
+        max_tokens: int,
+        *,
+        window: int | None = None,
+        then: Callable[[Summary], Summary] = lambda answer: answer,
     ) -> Summary | Awaitable[Summary]:
         """Awaitable if the client is async. A refusal is empty. Thinking stays within `window`."""
         thinking = self.thinking_tokens
@@ -55,15 +73,20 @@ class Completion(ABC):
         send = self._prepare(instructions, text, max_tokens + thinking)
         # Not started here, so that a caller who cannot await it can close it without a warning.
         if iscoroutinefunction(unwrap(send.func)):
-            return self._read_later(send)
+            return self._read_later(send, then)
         reply = send()
-        return self._read_later(lambda: reply) if isawaitable(reply) else self._read(reply)
+        return (
+            self._read_later(lambda: reply, then) if isawaitable(reply) else then(self._read(reply))
+        )
 
-    async def _read_later(self, send: Callable[[], Awaitable[object]]) -> Summary:
-        return self._read(await send())
+    async def _read_later(
+        self, send: Callable[[], Awaitable[object]], then: Callable[[Summary], Summary]
+    ) -> Summary:
+        return then(self._read(await send()))
 
     def _ran_out_thinking(self) -> None:
-        self.thinking_tokens = max(self.thinking_tokens, THINKING_TOKENS)
+        more = min(2 * self.thinking_tokens, _MOST_THINKING_TOKENS)
+        self.thinking_tokens = max(self.thinking_tokens, more, THINKING_TOKENS)
 
     @abstractmethod
     def _expected_thinking(self) -> int: ...
@@ -112,7 +135,8 @@ class OpenAICompletion(Completion):
         if ending == "length" and (thought or not text.strip() or _reasoning_tokens(fields)):
             self._ran_out_thinking()
         refused = message.peek("refusal") or ending == "content_filter"
-        return Summary("" if refused else text.strip(), usage=usage, model=model)
+        cut_off = ending in _OPENAI_CUT_OFFS
+        return Summary("" if refused else text.strip(), usage=usage, model=model, cut_off=cut_off)
 
 
 class AnthropicCompletion(Completion):
@@ -120,7 +144,9 @@ class AnthropicCompletion(Completion):
 
     def _expected_thinking(self) -> int:
         thinking = self.params.get("thinking")
-        if not thinking or thinking.get("type") == "disabled":
+        if not thinking:
+            return THINKING_TOKENS if _CLAUDE_THINKER.search(self.model) else 0
+        if thinking.get("type") == "disabled":
             return 0
         return int(thinking.get("budget_tokens", THINKING_TOKENS))
 
@@ -139,7 +165,8 @@ class AnthropicCompletion(Completion):
         if ending == "max_tokens" and any(isinstance(b, Reasoning) for b in message.content):
             self._ran_out_thinking()
         text = "" if ending == "refusal" else message.text.strip()
-        return Summary(text, usage=message.usage, model=message.model or self.model)
+        model, cut_off = message.model or self.model, ending in _ANTHROPIC_CUT_OFFS
+        return Summary(text, usage=message.usage, model=model, cut_off=cut_off)
 
 
 def _content(message: Fields) -> str:

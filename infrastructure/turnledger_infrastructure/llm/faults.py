@@ -2,7 +2,8 @@
 
 In a phrase, `{N}` is an exact count of input tokens, `{K}` the output asked for, `{M}` a limit,
 and `{_}` a number that is not kept. "Too long", "too large", "too many tokens" and "reduce" never
-stand alone, because rate limits and output caps use them too.
+stand alone, because rate limits and output caps use them too. The phrases are kept for their
+numbers. What none of them matches is judged by its kind, in `complaints`.
 """
 
 import re
@@ -13,6 +14,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from turnledger_domain.values import MAX_ID_LENGTH
+from turnledger_infrastructure.llm import complaints
 from turnledger_infrastructure.llm.replies import at, is_object
 
 _MAX_CAUSES = 8
@@ -20,6 +22,8 @@ _MAX_DEPTH = 5
 _MAX_ITEMS = 4
 # A server may quote the whole request after its complaint.
 _MAX_TEXT = 4000
+# These refuse the caller or the address, or report a delay, whatever else they say.
+_NEVER_OVERFLOW = frozenset({401, 403, 404, 408, 504})
 
 # Only these are opened: beside them lie the prompt and the output, which may say anything.
 _WRAPPERS = ("body", "response", "error", "Error", "details", "metadata", "ResponseMetadata")
@@ -73,6 +77,12 @@ class Evidence:
     def text(self) -> str:
         # A gateway written in Go quotes the provider's JSON with `>` escaped.
         return "\n".join(self._texts).replace("\\u003e", ">")
+
+    @property
+    def statements(self) -> list[str]:
+        """Each message, and each code, which may say as much: `prompt_too_long`."""
+        texts = (text.replace("\\u003e", ">") for text in self._texts)
+        return [*texts, *(code for _, code in self._codes)]
 
     def _read_link(self, error: object) -> None:
         known = len(self._texts)
@@ -144,7 +154,10 @@ class Wording:
 
     def found_in(self, evidence: Evidence) -> bool:
         text = evidence.text
-        return bool(self._names & evidence.names) or any(p.search(text) for p in self._phrases)
+        return self.is_named_in(evidence) or any(p.search(text) for p in self._phrases)
+
+    def is_named_in(self, evidence: Evidence) -> bool:
+        return bool(self._names & evidence.names)
 
     def numbers(self, evidence: Evidence) -> dict[str, int]:
         """Each number by its meaning, from the first phrase that gives it."""
@@ -253,7 +266,16 @@ OVERFLOW = Wording(
     r"context window exceeds limit",
     r"greater than the context length",
     r"current length is {N} while limit is {M}",
+    # DashScope, and Text Generation Inference
+    r"range of input length should be \[1, ?{M}\]",
+    r"`max_new_tokens` must be <= {M}\. given: {N} `inputs` tokens and {K} `max_new_tokens`",
     names=("context_length_exceeded", "exceed_context_size_error", "contextwindowexceedederror"),
+)
+
+# It is read only from an error that is already known to be an overflow.
+STATED_WINDOW = Wording(
+    r"(?:context|max(?:imum)?(?: allowed)? (?:input|prompt|sequence)) (?:length|window|size|limit)"
+    r"(?: of| is|:)? \(?{M}\)? tokens"
 )
 
 FaultKind: TypeAlias = Literal[
@@ -290,7 +312,7 @@ def classify(error: object, patterns: Iterable[str] = ()) -> Fault:
     """Classify an exception with its causes, or a stream's error object or event. Never raises.
 
     `patterns` are further regular expressions that mean overflow, matched without regard to case.
-    They decide only what would otherwise be `other`. One that does not compile is plain text.
+    They never override a rate limit or billing. One that does not compile is plain text.
     """
     evidence = Evidence(error)
     kind, numbers = _judged(evidence, [patterns] if isinstance(patterns, str) else patterns)
@@ -308,7 +330,17 @@ def _judged(evidence: Evidence, patterns: Iterable[str]) -> tuple[FaultKind, dic
         return "rate_limit", RATE_LIMIT.numbers(evidence)
     if OUTPUT_CAP.found_in(evidence):
         return "output_cap", OUTPUT_CAP.numbers(evidence)
-    if 413 in evidence.statuses or BYTES.found_in(evidence):
+    said = evidence.statements
+    is_unlisted = complaints.is_too_much_input(said) and not _NEVER_OVERFLOW & {*evidence.statuses}
+    is_listed = OVERFLOW.found_in(evidence)
+    # An overflow that states its window is one, whatever advice about plans comes with it.
+    if not (is_listed and (OVERFLOW.numbers(evidence) or OVERFLOW.is_named_in(evidence))):
+        if complaints.is_about_a_period(said):
+            return "rate_limit", {}
+        if complaints.is_about_money(said):
+            return "billing", {}
+    is_in_tokens = (is_listed or is_unlisted) and re.search("token|context", evidence.text, re.I)
+    if BYTES.found_in(evidence) or (413 in evidence.statuses and not is_in_tokens):
         return "bytes", {}
     if FIELD_LENGTH.found_in(evidence):
         numbers = FIELD_LENGTH.numbers(evidence)
@@ -317,12 +349,12 @@ def _judged(evidence: Evidence, patterns: Iterable[str]) -> tuple[FaultKind, dic
         return "other", {}
     if REASONING.found_in(evidence):
         return "reasoning", {}
-    if OVERFLOW.found_in(evidence) or any(_matches(p, evidence) for p in patterns):
-        numbers = OVERFLOW.numbers(evidence) | evidence.counts
+    if is_listed or is_unlisted or any(_matches(p, evidence) for p in patterns):
+        numbers = STATED_WINDOW.numbers(evidence) | OVERFLOW.numbers(evidence) | evidence.counts
         output, limit = numbers.get("output_tokens"), numbers.get("limit")
         # No history is short enough when the output alone fills the window.
         return "output_cap" if output and limit and output >= limit else "overflow", numbers
-    return "other", {}
+    return "output_cap" if complaints.is_too_much_output(said) else "other", {}
 
 
 def _is_about_content(evidence: Evidence, limit: int | None) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from typing import Any, ClassVar
 
 from turnledger_domain.summaries import Summary, SummaryRequest
+from turnledger_domain.tokens import estimate_tokens
 from turnledger_domain.values import checked_count
 from turnledger_infrastructure.llm.completions import (
     AnthropicCompletion,
@@ -62,11 +63,21 @@ class _ModelSummarizer:
 
     def __call__(self, request: SummaryRequest) -> Summary | Awaitable[Summary]:
         # Paths and identifiers take several tokens each, and models overshoot a word count.
-        words = max(request.budget // 2, 1)
+        tokens = max(request.budget // max(request.cut_offs, 1), 1)
         transcript = _CLOSING_TAG.sub("[", request.text)
-        task = _TASK.format(transcript=transcript, words=words, tokens=request.budget)
-        window = self.window or request.window
-        return self._complete(_INSTRUCTIONS, task, request.budget, window=window)
+        task = _TASK.format(transcript=transcript, words=max(tokens // 2, 1), tokens=tokens)
+        window, limit = self.window or request.window, request.budget
+        if request.cut_offs:  # A summary of up to twice its budget is kept whole.
+            spare = window - PROMPT_TOKENS - estimate_tokens(transcript) if window else 2 * limit
+            limit = max(min(2 * limit, spare), limit)
+        return self._complete(_INSTRUCTIONS, task, limit, window=window, then=_whole)
+
+
+def _whole(answer: Summary) -> Summary:
+    """Half a summary has no text, so that not even a host's wrapper can pass it on."""
+    if answer.cut_off:
+        return Summary("", usage=answer.usage, model=answer.model, cut_off=True)
+    return answer
 
 
 class OpenAISummarizer(_ModelSummarizer):

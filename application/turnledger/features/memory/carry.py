@@ -7,6 +7,7 @@ from turnledger.core.aggregates import following
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
 from turnledger.features.memory import knowledge
+from turnledger_domain.blocks import Text
 from turnledger_domain.briefing import (
     Briefing,
     Line,
@@ -128,6 +129,24 @@ def for_compaction(stream: Stream[Session]) -> list[Line]:
     known = recollect(stream)
     decisions, others = standing_lines(stream, known)
     return [*pinned(known.pins), *decisions[:1], *state_lines(known), *decisions[1:], *others]
+
+
+def behind_briefing(stream: Stream[Session], injection: int) -> list[tuple[Message, Place]] | None:
+    """What a handoff's briefing told, apart from what is carried beside every summary."""
+    if following(stream, Notebook).state().continued.briefing != injection:
+        return None
+    known = recollect(stream)
+    earlier: _Inheritance = stream.folds[_Inheritance]
+    told = [
+        *(("", said) for said in known.taken_over("summary")),
+        *(("This call may have run: ", said) for said in known.taken_over("call")),
+    ]
+    found = [
+        *((Message("summary", (Text(lead + said.text),)), said) for lead, said in told),
+        *((Message.user(said.text), said) for said in earlier.requests),
+        *((Message.assistant(said.text), said) for said in known.taken_over("reply")),
+    ]
+    return [(message, said.places[0]) for message, said in found]
 
 
 def pins_taken_over(stream: Stream[Session], count: TokenCounter) -> int:
