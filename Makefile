@@ -1,8 +1,9 @@
 PYTHON ?= python3
+SAMPLES ?= ../shared/samples
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-live faults compare lint bench recall clean
+.PHONY: demo test test-live faults compare lint bench recall survival clean
 
 demo: $(VENV)/.core
 	@$(BIN)/turnledger demo
@@ -36,6 +37,9 @@ bench: $(VENV)/.bench
 recall: $(VENV)/.dev
 	$(BIN)/python benchmarks/recall.py
 	$(BIN)/python benchmarks/recall.py --hybrid
+
+survival: $(VENV)/.dev
+	$(BIN)/python benchmarks/survival.py $(SAMPLES)
 
 clean:
 	rm -rf $(VENV) dist

@@ -198,3 +198,43 @@ def test_cutting_reads_the_history_a_fixed_number_of_times(messages):
 def test_a_room_that_holds_nothing_is_refused(message):
     with pytest.raises(InvalidArgument, match="larger window"):
         pieces(request(message), 3, len)
+
+
+def after_rounds(prompts, budget=200):
+    summary = None
+    for start in range(0, len(prompts), 15):
+        said = tuple(map(Message.user, prompts[start : start + 15]))
+        summary = plain_summary(SummaryRequest("s", said, summary, budget))
+    return summary
+
+
+@pytest.mark.parametrize(
+    "nudge",
+    [
+        lambda n: "continue",
+        lambda n: "mach bitte weiter",
+        lambda n: "请继续",
+        lambda n: f"Convert batch {n} of the recipes",
+        lambda n: " ".join(["ok", "great", "thanks", "yes"][n // 4**k % 4] for k in range(4)),
+    ],
+)
+def test_nudges_never_crowd_out_the_task(nudge):
+    task = "Convert every recipe in the archive to metric units"
+    prompts = ["Hello?", "What is the capital of Peru?", *map(nudge, range(40)), task]
+    summary = after_rounds([*prompts, *map(nudge, range(40, 160))])
+    assert task in summary
+    assert len(set(summary.splitlines())) == len(summary.splitlines())
+
+
+def test_a_rule_outlasts_later_requests():
+    things = [f"Describe item {a}{b}x in the shop" for a in "abcdefgh" for b in "abcdefgh"]
+    summary = after_rounds([*things[:5], "Never email the supplier", *things[5:]], budget=400)
+    assert "Never email the supplier" in summary and things[-2] in summary
+    assert things[6] not in summary
+
+
+def test_a_request_made_again_is_quoted_where_it_was_last_made():
+    summary = after_rounds(
+        ["Use metric", "Use imperial", "Use metric", "Use imperial", "Use metric"]
+    )
+    assert [line.split()[-1] for line in summary.splitlines()] == ["metric", "imperial", "metric"]

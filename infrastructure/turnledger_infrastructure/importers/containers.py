@@ -13,6 +13,8 @@ from turnledger_infrastructure.importers.records import Record
 
 # A request body, a SWE-agent trajectory and a tau-bench run.
 _LIST_KEYS = ("messages", "history", "traj")
+# Where a log of requests keeps the answer.
+_REPLY_KEYS = ("choices", "response", "completion", "reply")
 
 _CHAT_ROLES = ("tool", "function", "developer")
 _CHAT_KEYS = ("tool_calls", "tool_call_id", "function_call")
@@ -87,6 +89,10 @@ def _body(record: Record) -> Body:
     entries = record.field(key)
     if not isinstance(entries.value, list):
         raise BadLine(entries.line, f'"{key}" must be an array of messages.')
+    last = entries.value[-1] if entries.value else None
+    is_unanswered = isinstance(last, dict) and spelling(last.get("role")) in ("user", "tool")
+    if is_unanswered and (reply := next(filter(value.get, _REPLY_KEYS), None)):
+        raise BadLine(record.line, f'The reply in "{reply}" would be lost. Add it to "{key}".')
     system = None if value.get("system") is None else record.field("system")
     return Body(record.line, entries.items(), system)
 

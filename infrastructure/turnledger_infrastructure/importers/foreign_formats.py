@@ -38,6 +38,7 @@ def _lacking_content(test: Callable[[_Json], bool]) -> Callable[[_Json], bool]:
 
 
 _GEMINI_TURN = _holds("parts", _untyped("text", "functionCall", "functionResponse", "inlineData"))
+_is_request = _holds("messages", _has("role", "content"))
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool")
 
 # The first that matches is named, so the more exact marks come first.
@@ -92,7 +93,8 @@ def refuse_foreign_format(record: Record) -> None:
             "This is a Turnledger export that has been reformatted. Import the file as "
             "`turnledger export --record` wrote it, with one record on each line.",
         )
-    if isinstance(record.value, dict):
+    # A data set may give each conversation twice, once in a form that is read.
+    if isinstance(record.value, dict) and not _is_request(record.value):
         for name, marks in _FORMATS.items():
             if any(mark(record.value) for mark in marks):
                 raise BadLine(record.line, f"This is {name}, which cannot be imported. {_CONVERT}")

@@ -15,8 +15,10 @@ _WORDS = re.compile(
     r"|answer|reply|response|completion|utterance|blocks|segments|inputs?|arg(?:ument)?s|params"
     r"|outputs?|results?|stdout|stderr|observation|command|delta)"
 )
-_CALLS = re.compile(
-    r"(?:tool|function)(?:calls?|uses?|invocations|requests|results|responses)|tools?"
+_CALLS = re.compile(r"(?:tool|function)(?:calls?|uses?|invocations|requests|results|responses)")
+_ACTORS = re.compile(
+    r"human|ai|bot|model|agent|llm|(?:user|assistant|agent)(?:message|msg|turn)"
+    r"|(?:tool|function)(?:call|use|result|response|output)?"
 )
 _WRAPPERS = ("data", "payload", "item", "event")
 _BOOKKEEPING = re.compile(
@@ -43,25 +45,34 @@ def unread_key(fields: dict[str, Any]) -> str | None:
     for key, value in fields.items():
         if value and isinstance(value, str | list | dict):
             is_wrapper = key in _WRAPPERS and (not isinstance(value, dict) or unread_key(value))
-            if is_wrapper or _WORDS.fullmatch(_bare(key)) or _CALLS.fullmatch(_bare(key)):
+            if is_wrapper or _WORDS.fullmatch(_bare(key)):
                 return key
-    return None
+    return unread_calls(fields)
 
 
 def unread_calls(fields: dict[str, Any]) -> str | None:
     calls = (key for key, value in fields.items() if value and isinstance(value, list | dict))
-    return next((k for k in calls if _CALLS.fullmatch(_bare(k)) and k != "tools"), None)
+    return next((key for key in calls if _CALLS.fullmatch(_bare(key))), None)
 
 
 def require_bookkeeping(line: int, kind: str, fields: dict[str, Any]) -> None:
     """An event of an unknown type may be skipped only if nobody speaks or acts in it."""
-    is_named_so = _BOOKKEEPING.fullmatch(_bare(kind)) and "role" not in fields
-    if not is_named_so and (key := unread_key(fields)):
+    if _BOOKKEEPING.fullmatch(_bare(kind)) and "role" not in fields:
+        return
+    texts = (key for key, value in fields.items() if key != "type" and _has_prose(value))
+    acts = _ACTORS.fullmatch(_bare(kind)) and next((key for key in fields if key != "type"), None)
+    if key := unread_key(fields) or next(texts, None) or acts:
         raise BadLine(
             line,
             f"An event of unknown type {reprlib.repr(kind)} has {reprlib.repr(key)}, which would "
             "be lost. Make its type system, user, assistant, tool_use or tool_result, or remove it.",
         )
+
+
+def _has_prose(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_prose, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and sum(word.isalpha() for word in value[:500].split()) >= 4
 
 
 def respelt(content: object) -> object:

@@ -16,11 +16,12 @@ def _any(*phrases: str) -> re.Pattern[str]:
 
 
 _INPUT = _any(
-    r"\b(?:inputs?|prompts?|context|ctx|messages|conversation|history|chat|sequence|seq)\b",
-    r"\b(?:requested|total|request|many|combined) (?:\w+ ){0,2}tokens?\b",
+    r"\b(?:inputs?|prompts?|context|ctx|messages|conversation|history|sequence|seq)\b",
+    r"\b(?:requested|total|request|combined) (?:\w+ ){0,2}(?:tokens?|length)\b",
     r"\btokens? (?:count|in (?:the )?request)\b|\bnumber of tokens\b",
     r"\b(?:request|message|text|query)\b.*\b(?:tokens|model)\b",
     r"\bmodel(?:'s)? (?:\w+ ){0,2}(?:token limit|len(?:gth)?)\b",
+    r"\btoo many tokens\b.*\d",
     r"输入|上下文|提示词|对话|消息|请求.{0,6}tokens?|入力|コンテキスト|プロンプト",
 )
 _TOO_MUCH = _any(
@@ -29,6 +30,7 @@ _TOO_MUCH = _any(
     r"\b(?:must|should) (?:be|have) (?:<|\[|less|fewer|shorter|smaller|at most|under|within|in )",
     r"(?:not|n't|unable to) fit\b|\b(?:is|was) full\b|\b(?:limit|length|window) (?:\w+ ){0,2}reached",
     r"\breached (?:\w+ ){0,3}(?:limit|length|window)\b|\d\)? ?(?:tokens )?>=? ?\(?\d|\bcan only handle\b",
+    r"\d.*\b(?:but|while|however)\b.*\b(?:max|limit|context|only|window).*\d|\bvalid range\b",
     r"超过|超出|超长|过长|太长|超限|超え|長すぎ",
 )
 _LENGTH = _any(
@@ -45,11 +47,13 @@ _PERIOD = _any(
 )
 _MONEY = _any(
     r"\b(?:credits?|balance|billing|payment|afford|funds|spend(?:ing)?|arrearage)\b",
+    r"\binsufficient quota\b",
     r"\bbudget has been\b|\b(?:exceeded|max) budget\b|余额|欠费|额度",
 )
 _OUTPUT = _any(
     r"\bmax(?:imum)? (?:new|output|completion|gen) (?:tokens?|len(?:gth)?)\b|\boutput limit\b",
     r"\b(?:output|completion|generation|response) (?:tokens?|length)\b|\bn predict\b|\bmax-tokens\b",
+    r"\bmax(?:imum)? tokens (?:value|param|must|should|cannot|is too|exceeds|\(\d)|\brequested max",
     r"\bbudget tokens\b|输出",
 )
 # With the output named, only the input's own size makes it a matter of the two together.
@@ -58,9 +62,19 @@ _SOMETHING_ELSE = _any(
     r"\bdeadline\b|\bcancell?ed\b|\btime ?out\b|\btimed out\b|\bmemory\b|\bretries\b|\brecursion\b",
     r"\b(?:access|auth|api|bearer|refresh|session) (?:token|key)\b|\bheaders?\b|\bur[li]\b",
     r"\b(?:name|id|description|schema|stop|metadata|key|array|batch|enum|grammar|pattern|nesting)\b",
-    r"\b(?:images?|audio|video|files?|pdf|pages|pixels|bytes|[kmg]i?b|cache control|temperature)\b",
+    r"\b(?:pages|pixels|bytes|[kmg]i?b|cache control|temperature)\b",
+    r"^(?!.*\btokens\b).*\b(?:images?|audio|video|files?|pdf)\b",
 )
-_SENTENCE_END = re.compile(r"(?<=[a-z)\]\d])\.\s|[\n。{}]|\", ?\"|', ?'")
+# A sentence that only states the limit belongs to the one before it.
+_SENTENCE_END = re.compile(
+    r"(?<=[a-z)\]\d])\.\s(?!(?:the )?(?:max(?:imum)? |limit))|[\n。{}]|\", ?\"|', ?'"
+)
+
+# Validators call any value the "input", and JSON calls any complaint the "message".
+_BOILERPLATE = _any(
+    r"`|\brequest ?id\b|\binput (?=should be (?:less|greater|a )|validation)",
+    r"\b(?:invalid|malformed) (?:input|request)\b|[\"'](?:message|input)[\"']:",
+)
 
 
 def is_about_a_period(texts: Iterable[str]) -> bool:
@@ -98,4 +112,4 @@ def _plain(text: str) -> str:
     """Codes and the names of fields become words. `max_tokens` is kept apart from "max tokens"."""
     text = re.sub(r"\bmax(?:_t|T)okens\b", "max-tokens", text[:_OPENING])
     text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_", " ", text).lower()
-    return re.sub(r"`|\((?:request|trace) ?id[^)]*\)", "", text)
+    return _BOILERPLATE.sub("", text)

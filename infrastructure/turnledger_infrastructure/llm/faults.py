@@ -186,7 +186,7 @@ RATE_LIMIT = Wording(
     r"tokens per (?:min|day)\w*(?: \(\w+\))?: limit {M}",
     r"token_count, limit: {M}",
     r"exceed the rate limit|rate limit (?:reached|exceeded)",
-    r"tokens per (?:min|day)",
+    r"(?:tokens|\d) per (?:sec|min|hour|day|week|month)",
     r"too many tokens, please wait",
     r"exceeded your current quota",
     names=(
@@ -266,7 +266,8 @@ OVERFLOW = Wording(
     r"context window exceeds limit",
     r"greater than the context length",
     r"current length is {N} while limit is {M}",
-    # DashScope, and Text Generation Inference
+    # Snowflake Cortex, DashScope, and Text Generation Inference
+    r"max tokens of {M} exceeded",
     r"range of input length should be \[1, ?{M}\]",
     r"`max_new_tokens` must be <= {M}\. given: {N} `inputs` tokens and {K} `max_new_tokens`",
     names=("context_length_exceeded", "exceed_context_size_error", "contextwindowexceedederror"),
@@ -333,12 +334,13 @@ def _judged(evidence: Evidence, patterns: Iterable[str]) -> tuple[FaultKind, dic
     said = evidence.statements
     is_unlisted = complaints.is_too_much_input(said) and not _NEVER_OVERFLOW & {*evidence.statuses}
     is_listed = OVERFLOW.found_in(evidence)
-    # An overflow that states its window is one, whatever advice about plans comes with it.
-    if not (is_listed and (OVERFLOW.numbers(evidence) or OVERFLOW.is_named_in(evidence))):
-        if complaints.is_about_a_period(said):
-            return "rate_limit", {}
+    # An overflow that gives its figures or its code is one, whatever advice comes with it.
+    is_certain = is_listed and (OVERFLOW.numbers(evidence) or OVERFLOW.is_named_in(evidence))
+    if (is_listed or is_unlisted or 413 in evidence.statuses) and not is_certain:
         if complaints.is_about_money(said):
             return "billing", {}
+        if complaints.is_about_a_period(said):
+            return "rate_limit", {}
     is_in_tokens = (is_listed or is_unlisted) and re.search("token|context", evidence.text, re.I)
     if BYTES.found_in(evidence) or (413 in evidence.statuses and not is_in_tokens):
         return "bytes", {}

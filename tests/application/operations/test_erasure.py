@@ -113,7 +113,8 @@ def test_erasing_a_message_follows_it_into_summaries_forks_and_edits(ledger):
         "edited": ((5, 5),),
     }
     assert SECRET not in everything_readable(ledger)
-    assert texts(ledger.resume("f").context()) == ["[erased]", "q1", "a1", "mine"]
+    restored, *recent = texts(ledger.resume("f").context())
+    assert "q0" in restored and SECRET not in restored and recent == ["q1", "a1", "mine"]
     assert ledger.verify().ok
     ledger.resume("s").append(user("goes on"))
 

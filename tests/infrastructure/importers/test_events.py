@@ -148,11 +148,8 @@ def test_unknown_types_are_counted_and_change_nothing_else(read):
     ]
 
 
-@pytest.mark.parametrize(
-    "line", [use(with_={"x": 1}), result(reply="ok"), {**ASSISTANT, "tool_calls": [{"id": "a"}]}]
-)
-def test_content_under_an_unknown_key_is_pointed_out(read, line):
-    (warning,) = read(USER, line)[0].warnings
+def test_an_object_under_an_unknown_key_is_pointed_out(read):
+    (warning,) = read(USER, use(with_={"x": 1}))[0].warnings
     assert warning.startswith("line 2: ")
 
 

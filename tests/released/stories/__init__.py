@@ -1,6 +1,16 @@
 """What is written into a released store. Add a story for each new event type, and change none."""
 
-from released.stories import adapters, erasures, imports, memory, model_calls, sessions, turns, work
+from released.stories import (
+    adapters,
+    erasures,
+    imports,
+    memory,
+    model_calls,
+    sessions,
+    summaries,
+    turns,
+    work,
+)
 
 STORIES = (
     sessions.support,
@@ -21,6 +31,7 @@ STORIES = (
     adapters.langgraph_subgraph,
     adapters.langgraph_paused,
     imports.every_format,
+    summaries.restored,
     erasures.by_each_selector,
     erasures.through_a_copy,
 )
