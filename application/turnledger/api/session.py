@@ -310,14 +310,14 @@ class SessionHandle(Replay):
         return self._commit(decide, exclusive=True, key=key, content=asked)
 
     def _restore(self) -> None:
+        super()._restore()
         if self._building:  # A commit now would take the versions that the batch has counted on.
-            return super()._restore()
+            return
         try:
             compaction.restore(self._stream, self._features)
         except (StoreError, TurnLost) as error:  # One who may not write must still be able to read.
             detail = f"An erased summary could not be written again. {error}"
             log.warning("summary_not_restored", session=self.id, detail=detail)
-            super()._restore()
 
     def _add(
         self,

@@ -189,7 +189,6 @@ def restore(
         summary = stand_in(plan.request, count)
         return compaction.commit_again(session, plan, summary, "restored", kept)
 
-    stream.heed_erasures()
     blank = [version for version, message in stream.state.live.items() if is_blank(message)]
     if not blank or stream.is_past or stream.state.is_archived:
         return

@@ -14,7 +14,7 @@ from turnledger.features.memory.carry import pins_taken_over
 from turnledger.features.memory.handoff import Terms
 from turnledger.features.model_calls.sizes import PER_MESSAGE
 from turnledger.guard.budget import Budget, Compaction
-from turnledger_domain.errors import Conflict, InvalidArgument
+from turnledger_domain.errors import Conflict, EmptySummary, InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.session import compaction, live_context
 from turnledger_domain.session.aggregate import Session
@@ -22,6 +22,7 @@ from turnledger_domain.session.compaction import Plan
 from turnledger_domain.summaries import Summarizer, SummaryRequest, plain_summary
 from turnledger_domain.tokens import shorten
 from turnledger_infrastructure.formats import arrangement
+from turnledger_infrastructure.llm.faults import classify
 from turnledger_infrastructure.logs import log
 
 # A compaction that ends just under the threshold would be followed at once by another.
@@ -94,7 +95,7 @@ def _options(budget: Budget, under: int, to_the_request: bool) -> Iterator[Optio
 class Compactor:
     def __init__(self, budget: Budget, caller: object) -> None:
         self._budget, self._settings, self._caller = budget, budget.settings, caller
-        self.tried = self._summarizer_failed = False
+        self.tried = self._summarizer_failed = self._was_declined = False
 
     def restore(self) -> None:
         session, budget = self._budget.session, self._budget
@@ -102,7 +103,7 @@ class Compactor:
         restore(session._stream, session._features, max(wanted, 20), beside, budget.meter.count)
 
     def replace_stand_in(self) -> Steps[None]:
-        """Have the summarizer read, from the log, the stretch that a plain summary stands in for."""
+        """Have the summarizer read the stretch that a plain summary stands in for."""
         budget, session, summarizer = self._budget, self._budget.session, self._settings.summarizer
         stream, features, count = session._stream, session._features, budget.meter.count
         version = min(stream.state.stand_ins & stream.state.live.keys(), default=None)
@@ -158,10 +159,11 @@ class Compactor:
             awaited_reply = self._budget.state.exchange.unreplied
             if option is None:
                 return False
+            request = option.plan.request
             if settings.summarizer not in (None, plain_summary):
                 plan = from_the_log(session._stream, session._features, option.plan)
                 option = option._replace(plan=plan)
-            if not (written := (yield from self._summary(option, needed))):
+            if not (written := (yield from self._summary(option, needed, request))):
                 return False
             self._commit(option, *written, awaited_reply)
             if settings.after_compaction:
@@ -172,13 +174,23 @@ class Compactor:
             session._compacting = False
         return True
 
-    def _summary(self, option: Option, needed: bool) -> Steps[tuple[str, str] | None]:
-        """The text and its origin. None if the summarizer failed and the request fits anyway."""
+    def _summary(
+        self, option: Option, needed: bool, as_shown: SummaryRequest
+    ) -> Steps[tuple[str, str] | None]:
+        """The text and its origin. None if the summarizer failed and the request fits anyway.
+
+        `as_shown` is the request with its stand-ins, and not the messages that they stand for.
+        """
         budget, settings, request = self._budget, self._settings, option.plan.request
         count, summarizer = budget.meter.count, settings.summarizer
         if summarizer is None or summarizer is plain_summary:
             return shorten(plain_summary(request), option.longest, count), "plain"
-        if summary := (yield from self._ask(summarizer, request)):
+        summary = yield from self._ask(summarizer, request)
+        if not summary and self._was_declined and request != as_shown:
+            # One old stretch that the model will not take must not stop every later summary.
+            self._summarizer_failed = False
+            summary = yield from self._ask(summarizer, as_shown)
+        if summary:
             return shorten(summary, option.longest, count), "summarizer"
         if not needed:
             return None
@@ -197,6 +209,7 @@ class Compactor:
             raise
         except Exception as error:
             self._summarizer_failed = True
+            self._was_declined = isinstance(error, EmptySummary) or classify(error).status == 400
             detail = f"The summarizer failed with {type(error).__name__}."
             log.warning("summarizer_failed", session=request.session_id, detail=detail)
             return None

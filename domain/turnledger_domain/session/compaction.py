@@ -10,7 +10,7 @@ from turnledger_domain.errors import Conflict, EmptySummary
 from turnledger_domain.events import Event, Source
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import to_runs
-from turnledger_domain.session.events import ERASED_TEXT, Compacted
+from turnledger_domain.session.events import ERASED_TEXT, STAND_INS, Compacted
 from turnledger_domain.session.live_context import Cut, is_standing, made_stale, protected
 from turnledger_domain.session.state import SessionState
 from turnledger_domain.summaries import SummaryRequest
@@ -136,6 +136,7 @@ def adopt_summary(session: SessionState, summary: Message) -> list[Event]:
     """A foreign summary stands for everything before it."""
     older = set(session.live)
     origin = summary.origin or summary.name or "foreign"
+    origin = "foreign" if origin in STAND_INS else origin
     return [_compacted(session, older, older - protected(session), summary, origin)]
 
 

@@ -65,7 +65,7 @@ _FORMATS: dict[str, list[Callable[[_Json], bool]]] = {
         _has("session_id", type=("system",), subtype=("init",)),
     ],
     "a Cursor agent transcript": [
-        lambda value: value.keys() == {"role", "message"} and _holds("message", _has("content"))(value)
+        lambda value: value.keys() == {"role", "message"} and isinstance(value["message"], dict)
     ],
     "a LangChain message list": [
         _has("lc", "kwargs"),

@@ -65,7 +65,7 @@ def require_bookkeeping(line: int, kind: str, fields: dict[str, Any]) -> None:
         raise BadLine(
             line,
             f"An event of unknown type {reprlib.repr(kind)} has {reprlib.repr(key)}, which would "
-            "be lost. Make its type system, user, assistant, tool_use or tool_result, or remove it.",
+            "be lost. Use the type system, user, assistant, tool_use or tool_result.",
         )
 
 
@@ -117,7 +117,7 @@ def require_readable_blocks(line: int, content: object) -> None:
             advice = f"Was {meant[0]!r} meant?" if meant else "Give it a known type, or remove it."
             raise BadLine(
                 line,
-                f"A block has the unknown type {reprlib.repr(kind)}, so it cannot be read. {advice}",
+                f"A block has the unknown type {reprlib.repr(kind)} and is not read. {advice}",
             )
 
 

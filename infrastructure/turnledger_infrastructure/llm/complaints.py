@@ -1,7 +1,7 @@
 """Tells what kind of complaint an error makes, in words that no list has met.
 
 An overflow says three things in one sentence: that the *input* is *too much*, by a measure of
-*length*. Its look-alikes say two of them, or add a period, money, or some other part of the request.
+*length*. Its look-alikes say two of them, or add a period, money, or another part of the request.
 """
 
 import re
@@ -25,11 +25,15 @@ _INPUT = _any(
     r"输入|上下文|提示词|对话|消息|请求.{0,6}tokens?|入力|コンテキスト|プロンプト",
 )
 _TOO_MUCH = _any(
-    r"exceed|overflow|surpass|\btoo (?:long|large|big|many)\b|\bbeyond\b|\bout of (?:range|context)",
-    r"\b(?:longer|larger|greater|bigger|more|higher) than\b|\b(?:over|above) (?:the |its )?(?:\w+ )?(?:limit|max)",
+    r"exceed|overflow|surpass|\btoo (?:long|large|big|many)\b",
+    r"\bbeyond\b|\bout of (?:range|context)",
+    r"\b(?:longer|larger|greater|bigger|more|higher) than\b",
+    r"\b(?:over|above) (?:the |its )?(?:\w+ )?(?:limit|max)",
     r"\b(?:must|should) (?:be|have) (?:<|\[|less|fewer|shorter|smaller|at most|under|within|in )",
-    r"(?:not|n't|unable to) fit\b|\b(?:is|was) full\b|\b(?:limit|length|window) (?:\w+ ){0,2}reached",
-    r"\breached (?:\w+ ){0,3}(?:limit|length|window)\b|\d\)? ?(?:tokens )?>=? ?\(?\d|\bcan only handle\b",
+    r"(?:not|n't|unable to) fit\b|\b(?:is|was) full\b",
+    r"\b(?:limit|length|window) (?:\w+ ){0,2}reached",
+    r"\breached (?:\w+ ){0,3}(?:limit|length|window)\b",
+    r"\d\)? ?(?:tokens )?>=? ?\(?\d|\bcan only handle\b",
     r"\d.*\b(?:but|while|however)\b.*\b(?:max|limit|context|only|window).*\d|\bvalid range\b",
     r"超过|超出|超长|过长|太长|超限|超え|長すぎ",
 )
@@ -40,7 +44,8 @@ _LENGTH = _any(
 )
 
 _PERIOD = _any(
-    r"(?:\bper[ -]|/ ?|\b(?:each|every|a|this|last) )(?:\d+ ?)?(?:sec|second|min|minute|hour|day|week|month)s?\b",
+    r"(?:\bper[ -]|/ ?|\b(?:each|every|a|this|last) )(?:\d+ ?)?"
+    r"(?:sec|second|min|minute|hour|day|week|month)s?\b",
     r"\b(?:[io]?tpm|tpd|tph|rpm|rpd|qps|qpm|hourly|daily|weekly|monthly|quotas?)\b",
     r"\brate[ -]?limit|throttl|too many requests|concurren|\bretry (?:after|in)\b|\btry again in\b",
     r"\busage (?:limit|cap)|\bresets? (?:at|in|on)\b|限流|频率|每分钟|每[天日]|并发|配额",
@@ -52,8 +57,10 @@ _MONEY = _any(
 )
 _OUTPUT = _any(
     r"\bmax(?:imum)? (?:new|output|completion|gen) (?:tokens?|len(?:gth)?)\b|\boutput limit\b",
-    r"\b(?:output|completion|generation|response) (?:tokens?|length)\b|\bn predict\b|\bmax-tokens\b",
-    r"\bmax(?:imum)? tokens (?:value|param|must|should|cannot|is too|exceeds|\(\d)|\brequested max",
+    r"\b(?:output|completion|generation|response) (?:tokens?|length)\b",
+    r"\bn predict\b|\bmax-tokens\b",
+    r"\bmax(?:imum)? tokens (?:value|param|must|should|cannot|is too|exceeds|\(\d)",
+    r"\brequested max",
     r"\bbudget tokens\b|输出",
 )
 # With the output named, only the input's own size makes it a matter of the two together.

@@ -213,3 +213,15 @@ def test_after_an_outage_the_stretch_is_summarised_again(ledger, compaction, fai
     kept = [set(map(int, re.findall(r"REF-(\d+)", str(request)))) for request in model.requests]
     assert kept[17] != set(range(17))
     assert kept[21] == set(range(21))
+
+
+def test_a_stretch_that_the_model_declines_does_not_stop_later_summaries(ledger):
+    def summarizer(request):
+        return "" if any("taboo" in message.text for message in request.messages) else "Fine."
+
+    session, model = ledger.create("s", history=[user("taboo"), assistant("No.")]), Scripted()
+    guard = ContextGuard(window=2000, summarizer=summarizer)
+    for n in range(16):
+        session.append(user(prose(200, n)))
+        ask(guard, session, model)
+    assert (origins(ledger)[0], origins(ledger)[-1]) == ("fallback", "summarizer")

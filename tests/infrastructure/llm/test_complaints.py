@@ -1,4 +1,4 @@
-"""Wordings that no phrase lists. Most are servers' own, with other numbers; all are model-labelled."""
+"""Wordings that no phrase lists, model-labelled. Most are servers' own, with other numbers."""
 
 import pytest
 
