@@ -40,11 +40,15 @@ class Cursor(msgspec.Struct, frozen=True):
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """Verified events, and the streams found damaged, whose bad events are left out."""
+    """Verified events, and the streams found damaged, whose bad events are left out.
+
+    `left_out` has the tenant and the place of each of those.
+    """
 
     events: Sequence[Recorded]
     damage: Sequence[Problem]
     cursor: Cursor
+    left_out: Sequence[tuple[str, Cursor]] = ()
 
 
 class Feed(Protocol):
@@ -53,7 +57,8 @@ class Feed(Protocol):
     @property
     def log_id(self) -> str: ...
 
-    def last_position(self) -> int: ...
+    def last_position(self, tenant: str | None = None) -> int:
+        """Of the log's last event, or of one tenant's. 0 if there is none."""
 
     def erasures(self) -> int:
         """A number that changes whenever an erasure begins or finishes."""
@@ -64,8 +69,11 @@ class Feed(Protocol):
     def cursor_at(self, position: int) -> Cursor | None:
         """None if the log has no event there."""
 
-    def read(self, after: int, limit: int) -> Batch | None:
-        """None at the end of the log."""
+    def read(self, after: int, limit: int, tenant: str | None = None) -> Batch | None:
+        """None at the end. With a `tenant`, the events, damage and cursor are that tenant's alone.
+
+        Positions are the whole log's either way, so `cursor_at` checks both kinds of cursor.
+        """
 
 
 class Embedder(Protocol):
