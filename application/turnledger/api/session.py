@@ -314,7 +314,7 @@ class SessionHandle(Replay):
         if self._building:  # A commit now would take the versions that the batch has counted on.
             return
         try:
-            compaction.restore(self._stream, self._features)
+            compaction.restore(self._stream, self._features, reading=not self._stream.owner)
         except (StoreError, TurnLost) as error:  # One who may not write must still be able to read.
             detail = f"An erased summary could not be written again. {error}"
             log.warning("summary_not_restored", session=self.id, detail=detail)

@@ -11,6 +11,7 @@ from turnledger.core.features import Features
 from turnledger.core.originals import from_the_log
 from turnledger.core.steps import Outside, Steps
 from turnledger_domain.briefing import compose
+from turnledger_domain.erasure import ErasureFinished
 from turnledger_domain.errors import EmptySummary, InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.extractions import Extractor
@@ -20,6 +21,7 @@ from turnledger_domain.session import compaction
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.compaction import Carried, Plan, is_blank, require_text
 from turnledger_domain.session.events import Appended
+from turnledger_domain.streams import ERASURES
 from turnledger_domain.summaries import (
     FALLBACK_HEADING,
     Summarizer,
@@ -170,6 +172,8 @@ def restore(
     budget: int = _RESTORED_TOKENS,
     beside: int = _RESTORED_TOKENS,
     count: TokenCounter = estimate_tokens,
+    *,
+    reading: bool = False,
 ) -> None:
     """Put a plain summary of what survives in place of each erased summary or handoff briefing.
 
@@ -194,12 +198,21 @@ def restore(
         return
     if stream.folds.get(_Hopeless) == (stream.erasures, blank):
         return
+    if reading and _reads_as_released(stream):
+        return
     for version in blank:
         if _can_be_retold(stream, features, version):
             eraser.finish(stream.scope)  # Or text that is about to go would be quoted.
             stream.heed_erasures()
             stream.commit(partial(decide, version=version))
     stream.folds[_Hopeless] = stream.erasures, [v for v in blank if v in stream.state.live]
+
+
+def _reads_as_released(stream: Stream[Session]) -> bool:
+    """Upgrading changes no answer, so a read leaves alone what only 0.1.0 has erased."""
+    head = stream.scope.log.store.head(ERASURES.name)
+    last = head and stream.scope.log.reader.at(ERASURES, head.version).data
+    return isinstance(last, ErasureFinished) and not last.restores
 
 
 class _Hopeless:

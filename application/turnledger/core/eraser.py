@@ -177,7 +177,7 @@ def finish(scope: Scope) -> Head | None:
             continue
         store.scrub([target.stream for target in begun.targets])
         scope.runner.purge(sparing=True)
-        _record(author, ERASURES, head, ErasureFinished())
+        _record(author, ERASURES, head, ErasureFinished(restores=True))
     raise _contended(ERASURES)
 
 

@@ -31,7 +31,7 @@ STORIES = (
     adapters.langgraph_subgraph,
     adapters.langgraph_paused,
     imports.every_format,
-    summaries.restored,
     erasures.by_each_selector,
     erasures.through_a_copy,
+    summaries.restored,  # It stays last.
 )

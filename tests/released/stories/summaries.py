@@ -10,4 +10,7 @@ def restored(ledger):
     )
     session.compact(keep_turns=0)
     ledger.erase(session_id="restored", versions=[2])
-    session.context()
+    # Reading restores, and asking a release its questions must not change it.
+    for tenant in map(ledger.for_tenant, ledger.tenants()):
+        for info in tenant.sessions(limit=None):
+            tenant.session(info.id).context()
