@@ -1,6 +1,6 @@
 """The rules of a turn: who may own it, what others may do meanwhile, and what answered it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -55,23 +55,31 @@ def start(
     *,
     resolving: bool = False,
     again: bool = False,
+    opening: bool = False,
+    answering: Collection[str] = (),
 ) -> list[Event]:
     """If `resolving`, calls that may have run are first given an unknown outcome.
 
-    A request that comes `again` has its messages stored already, and so gives none.
+    A request that comes `again` has its messages stored already, and so gives none. One that is
+    `opening` will add them itself. Calls that the host is `answering` hold nothing.
     """
     claim = ev.TurnStarted(lease_end(now, lease))
     session.require_unarchived()
     if session.turn and session.turn.is_live(now):
         raise busy(session.id, session.turn)
     draft = Draft(session)
+
+    def unanswered(slots: Iterable[Slot]) -> list[Slot]:
+        return [slot for slot in slots if slot.id not in answering]
+
     if resolving:
-        slots = _may_have_run(session)
+        slots = unanswered(_may_have_run(session))
         calls = zip(slots, session.describe_all(slots), strict=True)
         draft.events += (unknown_result(slot) for slot, call in calls if not call.is_leased(now))
     then = draft.state() if draft.events else session
-    is_waiting = any(slot.waiting for slot in then.exchange.open)
-    if _may_have_run(then) or (messages and then.exchange.open) or (again and is_waiting):
+    left, is_new = unanswered(then.exchange.open), opening or bool(messages)
+    is_waiting = any(slot.waiting for slot in left)
+    if unanswered(_may_have_run(then)) or (is_new and left) or (again and is_waiting):
         raise held(session.id, then.open_calls)
     return [*draft.events, *then.append(messages), claim]
 
