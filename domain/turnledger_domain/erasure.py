@@ -44,8 +44,4 @@ class ErasureBegun(Event, frozen=True):
 
 
 class ErasureFinished(Event, frozen=True):
-    """If it `restores`, the next read of a summary that it blanked writes that summary again."""
-
     event_type = "turnledger.erasure_finished"
-
-    restores: bool = False

@@ -11,7 +11,6 @@ from turnledger.core.features import Features
 from turnledger.core.originals import from_the_log
 from turnledger.core.steps import Outside, Steps
 from turnledger_domain.briefing import compose
-from turnledger_domain.erasure import ErasureFinished
 from turnledger_domain.errors import EmptySummary, InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.extractions import Extractor
@@ -20,8 +19,7 @@ from turnledger_domain.messages import Message
 from turnledger_domain.session import compaction
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.compaction import Carried, Plan, is_blank, require_text
-from turnledger_domain.session.events import Appended
-from turnledger_domain.streams import ERASURES
+from turnledger_domain.session.events import Appended, ContentErased
 from turnledger_domain.summaries import (
     FALLBACK_HEADING,
     Summarizer,
@@ -198,7 +196,7 @@ def restore(
         return
     if stream.folds.get(_Hopeless) == (stream.erasures, blank):
         return
-    if reading and _reads_as_released(stream):
+    if reading and all(_reads_as_released(stream, version) for version in blank):
         return
     for version in blank:
         if _can_be_retold(stream, features, version):
@@ -208,11 +206,14 @@ def restore(
     stream.folds[_Hopeless] = stream.erasures, [v for v in blank if v in stream.state.live]
 
 
-def _reads_as_released(stream: Stream[Session]) -> bool:
-    """Upgrading changes no answer, so a read leaves alone what only 0.1.0 has erased."""
-    head = stream.scope.log.store.head(ERASURES.name)
-    last = head and stream.scope.log.reader.at(ERASURES, head.version).data
-    return isinstance(last, ErasureFinished) and not last.restores
+def _reads_as_released(stream: Stream[Session], version: int) -> bool:
+    """Upgrading changes no answer, so a read leaves alone a stream that only 0.1.0 erased from."""
+    reader = stream.scope.log.reader
+    holder = reader.at(stream.id, version).stream
+    head = reader.head(holder)
+    events = (event.data for _, event in reader.backward(holder, head)) if head else ()
+    last = next((data for data in events if isinstance(data, ContentErased)), None)
+    return last is not None and not last.restores
 
 
 class _Hopeless:

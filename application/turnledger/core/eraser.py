@@ -177,7 +177,7 @@ def finish(scope: Scope) -> Head | None:
             continue
         store.scrub([target.stream for target in begun.targets])
         scope.runner.purge(sparing=True)
-        _record(author, ERASURES, head, ErasureFinished(restores=True))
+        _record(author, ERASURES, head, ErasureFinished())
     raise _contended(ERASURES)
 
 
@@ -218,7 +218,7 @@ def _erase(scope: Scope, stream: StreamId, versions: Runs, whole: bool, reason: 
         if event is None:
             store.blank(stream.name, versions)
             return
-        _record(scope, stream, head, event)
+        _record(scope, stream, head, replace(event, restores=True))
     raise _contended(stream)
 
 

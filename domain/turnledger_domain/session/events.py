@@ -389,16 +389,18 @@ class ContentErased(Event, frozen=True):
 
     If `whole`, the stream has ended and its id is free. If the session lives on without the body of
     its first event, `user` says again whose it is. `damaged_at` is damage that was there already.
+    If it `restores`, the next read of an erased summary writes that summary again.
     """
 
     event_type = "erased"
-    permanent = ("versions", "whole", "damaged_at")
+    permanent = ("versions", "whole", "damaged_at", "restores")
 
     versions: Runs
     whole: bool = False
     user: str | None = None
     reason: str = ""
     damaged_at: int | None = None
+    restores: bool = False
 
 
 CORE_EVENTS: tuple[type[Event], ...] = (

@@ -225,3 +225,14 @@ def test_a_stretch_that_the_model_declines_does_not_stop_later_summaries(ledger)
         session.append(user(prose(200, n)))
         ask(guard, session, model)
     assert (origins(ledger)[0], origins(ledger)[-1]) == ("fallback", "summarizer")
+
+
+def test_a_fork_keeps_its_own_words_when_its_parent_is_erased(ledger):
+    parent = ledger.create("parent", history=[user("secret"), assistant("a")])
+    parent.compact(keep_turns=0)
+    idle, busy = parent.fork(), parent.fork()
+    busy.append(user("my own"), assistant("b"))
+    busy.compact(keep_turns=0)
+    ledger.erase(session_id="parent")
+    assert "my own" in sent(busy) and "secret" not in sent(busy)
+    assert [message.text for message in idle.context()] == ["[erased]"]
