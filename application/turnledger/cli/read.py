@@ -123,7 +123,8 @@ def show(
         return
     session = replay_at(ledger, full_id(ledger, id), at)
     if format is not None:
-        out.print_json(session.render(format))
+        # A request that may be sent needs any erased summary restored, which a replay never does.
+        out.print_json((ledger.session(session.id) if at is None else session).render(format))
         return
     if whole:
         _show_history(ledger, session.id, session.version, as_json)
@@ -160,7 +161,7 @@ def status(
     ledger = open_ledger(context, id=id)
     session = ledger.session(full_id(ledger, id))
     facts = msgspec.structs.asdict(ledger.info(session.id))
-    facts |= {"status": session.status, "live_messages": len(session.context())}
+    facts |= {"status": session.status, "live_messages": len(ledger.replay(session.id).context())}
     if as_json:
         out.print_json(facts | {"open_calls": session.open_calls})
     else:

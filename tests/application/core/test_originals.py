@@ -236,3 +236,11 @@ def test_a_fork_keeps_its_own_words_when_its_parent_is_erased(ledger):
     ledger.erase(session_id="parent")
     assert "my own" in sent(busy) and "secret" not in sent(busy)
     assert [message.text for message in idle.context()] == ["[erased]"]
+
+
+def test_the_cli_restores_for_a_request_and_not_for_a_look(on_disk, cli):
+    bob_quoting_alice(on_disk)
+    on_disk.erase(user="alice")
+    assert cli("status", "s").status == cli("show", "s").status == 0
+    assert origins(on_disk) == [""]
+    assert "allergic" in str(cli("show", "s", "--format", "anthropic").json)

@@ -247,7 +247,7 @@ def test_wherever_a_copy_stops_the_destination_verifies_and_holds_nothing_erased
     assert (SECRET in repr(said), ledger.verify().ok) == (False, True)
     other.resume("f").append(user("goes on"))
     assert other.copy_to(ledger).ok
-    assert texts(ledger.resume("f").context()) == ["[erased]", "q0", "a0", "goes on"]
+    assert texts(ledger.replay("f").context()) == ["[erased]", "q0", "a0", "goes on"]
 
 
 @pytest.mark.every_store
