@@ -3,6 +3,7 @@
 from released.stories import (
     adapters,
     erasures,
+    graphs,
     imports,
     memory,
     model_calls,
@@ -30,6 +31,8 @@ STORIES = (
     adapters.langgraph,
     adapters.langgraph_subgraph,
     adapters.langgraph_paused,
+    graphs.denied_and_pruned,
+    graphs.encrypted,
     imports.every_format,
     erasures.by_each_selector,
     erasures.through_a_copy,
