@@ -8,6 +8,7 @@ from released.stories import (
     memory,
     model_calls,
     sessions,
+    summaries,
     turns,
     work,
 )
@@ -35,4 +36,5 @@ STORIES = (
     imports.every_format,
     erasures.by_each_selector,
     erasures.through_a_copy,
+    summaries.restored,  # It stays last.
 )
