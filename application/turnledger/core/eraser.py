@@ -266,7 +266,7 @@ def _erase(
         if event is None:
             store.blank(stream.name, versions)
             return
-        _record(scope, stream, head, replace(event, kin=kin))
+        _record(scope, stream, head, replace(event, kin=kin, restores=True))
     raise _contended(stream)
 
 

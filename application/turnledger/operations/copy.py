@@ -146,7 +146,7 @@ def _opens(store: Store, stream: StreamId, version: int) -> bool:
 def _erased_in(store: Store, wanted: Callable[[StreamId], bool]) -> dict[StreamId, list[int]]:
     """Missing bodies that an erasure accounts for. Any other is damage, and does not spread."""
     erased, found = ErasedVersions(store), {}
-    withheld = withheld_in(store)
+    withheld, announced = withheld_in(store), ErasedVersions(store)
     for stream in filter(wanted, streams_erased_in(store)):
         blanks = (
             version
@@ -154,7 +154,7 @@ def _erased_in(store: Store, wanted: Callable[[StreamId], bool]) -> dict[StreamI
             if body is None
             and (
                 not includes(withheld.get(stream.name, ()), version)
-                or erased.include(stream, version, quietly=False)
+                or announced.include(stream, version, quietly=False)
             )
         )
         if versions := [version for version in blanks if erased.include(stream, version)]:

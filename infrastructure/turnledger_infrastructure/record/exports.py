@@ -59,6 +59,7 @@ def lines(
 ) -> Iterator[bytes]:
     """Past its version in `shown`, a stream gives only the bodies that say whose it is."""
     yield msgspec.json.encode(_Manifest(1, heads)) + b"\n"
+    announced = ErasedVersions(store)  # Each remembers what it has found, however it looked.
     accounted, withheld = ErasedVersions(store), cache(partial(withheld_in, store))
     for stream in filter(None, map(StreamId.parse, heads)):
         for row in rows_of(store, stream.name):
@@ -66,7 +67,7 @@ def lines(
                 break
             is_beyond = row[1] > shown.get(stream.name, LAST) and row[2] not in OWNER_TOPICS
             is_erased = row[4] is None and accounted.include(stream, row[1])
-            if is_erased and not accounted.include(stream, row[1], quietly=False):
+            if is_erased and not announced.include(stream, row[1], quietly=False):
                 is_beyond |= includes(withheld().get(stream.name, ()), row[1])
             if is_beyond:
                 yield _line((*row[:4], None), withheld=True)

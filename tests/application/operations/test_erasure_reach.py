@@ -34,7 +34,7 @@ def outgrown(ledger):
     session, chain = ledger.create("s", user="alice"), ["s"]
     guard = ContextGuard(4000, compaction="handoff", threshold=0.1, keep_turns=1)
     for n in range(2):
-        session.append(*chat(3), user(f"{SECRET} {n}"))
+        session.append(*chat(3 + 6 * n), user(f"{SECRET} {n}"))
         ask(guard, session, Scripted())
         chain.append(session.id)
     assert len(set(chain)) == 3
@@ -375,10 +375,8 @@ def test_postgres_keeps_no_sample_of_erased_text(postgres_url, sampled_before):
             return [row[0] for row in database.execute(query, [schema, *values])]
 
         def sampled():
-            found = "concat(most_common_vals, histogram_bounds) LIKE %s"
-            return each(
-                f"SELECT attname FROM pg_stats WHERE schemaname = %s AND {found}", f"%{SECRET}%"
-            )
+            holds = "concat(most_common_vals, histogram_bounds) LIKE %s"
+            return each(f"SELECT 1 FROM pg_stats WHERE schemaname = %s AND {holds}", f"%{SECRET}%")
 
         ledger.create(user=SECRET, title=SECRET, labels={SECRET: SECRET}).append(user(SECRET))
         for n in range(3):
@@ -391,9 +389,7 @@ def test_postgres_keeps_no_sample_of_erased_text(postgres_url, sampled_before):
         """
         for statement in each(as_in_an_older_release) if sampled_before else ():
             database.execute(statement)
-        tables = (
-            "SELECT format('%%I.%%I', schemaname, tablename) FROM pg_tables WHERE schemaname = %s"
-        )
+        tables = "SELECT relid::regclass::text FROM pg_stat_user_tables WHERE schemaname = %s"
         database.execute(f"ANALYZE {', '.join(each(tables))}")
         assert bool(sampled()) == sampled_before
         ledger.erase(user=SECRET)

@@ -7,8 +7,10 @@ from released.stories import (
     imports,
     memory,
     model_calls,
+    reach,
     retention,
     sessions,
+    summaries,
     turns,
     work,
 )
@@ -37,4 +39,6 @@ STORIES = (
     erasures.by_each_selector,
     erasures.through_a_copy,
     retention.preserved_and_swept,
+    reach.kept_erased,
+    summaries.restored,  # It stays last.
 )
