@@ -5,13 +5,15 @@ take a version that the source goes on to use, and the two could never be reconc
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import msgspec
 
 from turnledger.core import eraser
 from turnledger.core.eraser import Targets
-from turnledger.core.preserved import require_unpreserved
+from turnledger.core.preserved import Cover, require_unpreserved
 from turnledger.core.scope import Scope
+from turnledger_domain.erasure import Target
 from turnledger_domain.ports import Problem
 from turnledger_domain.preservation import PRESERVATION
 from turnledger_domain.runs import to_runs, versions_in
@@ -38,6 +40,7 @@ class Reconciliation:
     ) -> None:
         self._source, self._scope, self._target = source, destination, destination.log.store
         self._gone = _erased_in(source, wanted)
+        self._preserves = cache(lambda tenant: bool(Cover(Scope(destination.log, tenant)).orders))
         self.withheld = Targets(source)
         if self._target.head(ERASURES.name):
             for stream, versions in _erased_in(self._target, wanted).items():
@@ -68,6 +71,9 @@ class Reconciliation:
             eraser.run(self._scope, quiet, self._target.max_notification_id() or 0, quiet=True)
 
     def keeps_back(self, stream: StreamId, version: int) -> bool:
+        """Asked before each event is copied. The source may only now have ended this stream."""
+        if self._preserves(stream.tenant) and has_ended(self._source, stream):
+            require_unpreserved(self._scope, [Target(stream.name, ((1, LAST),))])
         withheld = self.withheld.has(stream, version, version)
         return withheld and not _opens(self._source, stream, version)
 

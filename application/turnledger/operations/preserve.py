@@ -38,7 +38,7 @@ def preserve(
     reason = checked_reason(reason)
     eraser.finish(scope)
     named = None if id is None else scope.locate(id, kind=kind)
-    placed = PreservationPlaced(reason, user, named and named.kind, named and named.id)
+    placed = PreservationPlaced(reason, user, *((named.kind, named.id) if named else ()))
     stream = StreamId(scope.tenant, PRESERVATION, token_hex(6))
     while not _record(scope, stream, None, placed):
         stream = StreamId(scope.tenant, PRESERVATION, token_hex(6))

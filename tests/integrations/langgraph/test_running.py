@@ -13,7 +13,6 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.language_models.fake_chat_models import FakeMessagesListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
-from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
@@ -24,6 +23,7 @@ from langgraph.types import Command
 from support import graphs
 from support.graphs import (
     CONFIG,
+    Delta,
     a_task_for_each_call,
     agent,
     calls,
@@ -36,16 +36,6 @@ from support.graphs import (
 from support.validators import problems
 from turnledger import Ledger, SessionHeld
 from turnledger.integrations.langgraph import LedgerSaver
-
-
-def add_all(messages, updates):
-    for update in updates:
-        messages = add_messages(messages, update)
-    return messages
-
-
-class Delta(TypedDict):
-    messages: Annotated[list, DeltaChannel(add_all, snapshot_frequency=4)]
 
 
 class Wrapped(TypedDict):
@@ -73,7 +63,7 @@ def test_a_run_gives_what_it_does_on_the_stock_saver_with_each_message_once(
 ):
     stock = build(InMemorySaver())
     for text in ("Hello", "lookup and refund 17", "Hello"):
-        graph = build(LedgerSaver(ledger))
+        graph = build(LedgerSaver(ledger, accept_unrecorded_calls=durability == "exit"))
         said = say(graph, text, durability=durability)
         assert texts(said) == texts(say(stock, text, durability=durability))
         assert live(ledger) == texts(said)
@@ -130,7 +120,7 @@ def test_a_call_is_stored_before_its_tool_runs_even_if_the_tool_is_an_agent(ledg
     scripted = Scripted(responses=[AIMessage("", tool_calls=[call]), AIMessage("Done")])
     graph = create_react_agent(scripted, [delegate], checkpointer=None if nested else saver)
     said = say(chain(saver, graph) if nested else graph, "Hello")
-    assert seen == [{"delegate": "requested"}]
+    assert seen == [{"delegate": "started"}]
     assert live(ledger) == texts(said) == ["Hello", "", "Reply 3", "Done"]
 
 
@@ -166,7 +156,10 @@ def test_a_run_killed_in_a_tool_is_held_and_goes_on_after_a_restart(request, sto
             ("t", "held")
         ]
         graph = agent(LedgerSaver(ledger))
-        assert texts(graph.invoke(None, CONFIG)["messages"])[-2:] == ["refunded", "Reply 7"]
+        with pytest.raises(SessionHeld):
+            graph.invoke(None, CONFIG)
+        cli("resolve", "t", "refund", "--result", "It was paid.", store=url)
+        assert texts(graph.invoke(None, CONFIG)["messages"])[-2:] == ["It was paid.", "Reply 7"]
         assert texts(say(graph, "Thanks")) == texts(ledger.resume("t").history())
         assert "Reply 7" in cli("show", "t", store=url).out
         assert ledger.search("thanks")[0].session_id == "t"
@@ -183,7 +176,7 @@ def test_a_subgraph_that_is_resumed_by_id_and_killed_in_its_tool_is_held(url):
 def test_a_result_given_to_the_graph_ends_a_hold_without_running_the_tool(ledger, saver):
     graph = agent(saver, interrupt_before=["tools"])
     say(graph, "refund 17")
-    ledger.resume("t", unanswered="unknown")
+    ledger.session("t").resolve("refund")
     result = ToolMessage("refunded by hand", tool_call_id="refund")
     graph.update_state(CONFIG, {"messages": [result]}, as_node="tools")
     messages = graph.invoke(None, CONFIG)["messages"]
