@@ -260,7 +260,7 @@ def _erase(scope: Scope, stream: StreamId, versions: Runs, whole: bool, reason: 
         if event is None:
             store.blank(stream.name, versions)
             return
-        _record(scope, stream, head, event)
+        _record(scope, stream, head, replace(event, restores=True))
     raise _contended(stream)
 
 

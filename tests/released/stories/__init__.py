@@ -9,6 +9,7 @@ from released.stories import (
     model_calls,
     retention,
     sessions,
+    summaries,
     turns,
     work,
 )
@@ -37,4 +38,5 @@ STORIES = (
     erasures.by_each_selector,
     erasures.through_a_copy,
     retention.preserved_and_swept,
+    summaries.restored,  # It stays last.
 )
