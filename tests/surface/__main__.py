@@ -28,6 +28,7 @@ ADAPTERS = [
 RUNS = {"search": "refund", "status": "held", "recover": "held", "work show": "w", "notes": "notes"}
 RUNS |= {"show": "s", "export": "s", "calls": "s", "diff": "s held", "erase": "s --dry-run"}
 RUNS |= {"remember": "s Slow", "import": "chat.json no.json", "copy": "sqlite:///a sqlite:///b"}
+RUNS |= {"preserve": "held --reason Case"}
 VARIANTS = {"show": ["--all"], "migrate": ["--check"]}
 # The keys within these are a user's data, or the stored format's.
 DATA = ("labels", "data", "changed", "content", "verdicts", "dependencies", "acceptance", "extra")
@@ -137,6 +138,7 @@ def fill():
         work.plan("Refund", tasks={"T1": "Pay"}, reviewers=["F1"])
         work.delegate("T1", agent="payer"), work.start("T1"), work.complete("T1", evidence="Paid")
         work.review("F1", approved=True)
+        RUNS["release"] = f"{ledger.preserve(work='w', reason='Case').id} --reason Closed"
 
 
 target = Path(sys.argv[1] if sys.argv[1:] else Path(__file__).with_name("surface.txt")).resolve()

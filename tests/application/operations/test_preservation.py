@@ -8,6 +8,7 @@ from support.conversation import assistant, user
 from turnledger import InvalidArgument, Ledger, Preserved, SessionErased, SessionNotFound
 from turnledger.core import eraser
 from turnledger.core.eraser import Targets
+from turnledger.extend import Projection
 from turnledger_domain.preservation import PRESERVATION
 
 
@@ -190,6 +191,21 @@ def test_one_user_can_neither_see_nor_lift_one(case):
     assert b"case 17" not in b"".join(case.export(user="alice"))
 
 
+def test_placing_one_rebuilds_no_view():
+    class Seen(Projection):
+        name, version, positions = "seen", 1, []
+
+        def apply(self, connection, events):
+            self.positions += [event.position for event in events]
+
+    with Ledger("memory://", projections=[seen := Seen()]) as ledger:
+        ledger.create("s")
+        ledger.project()
+        ledger.preserve(everything=True, reason="case 17")
+        ledger.project()
+    assert seen.positions.count(1) == 1
+
+
 def test_a_doubtful_request_preserves_nothing(case):
     for scope in ({}, {"user": ""}, {"user": "a", "everything": True}, {"everything": "no"}):
         with pytest.raises(InvalidArgument):
@@ -218,6 +234,15 @@ def test_a_copy_erases_nothing_that_its_destination_preserves(case, copy):
     assert said(copy, "s") == ["evidence"]
     copy.release(order.id, reason="closed")
     assert case.copy_to(copy).ok and not copy.exists("s")
+
+
+def test_a_copy_ends_no_preserved_session_that_its_source_erases_meanwhile(case, copy):
+    copy.preserve(user="alice", reason="case 17")
+    for number in range(20):  # The copy reads a page at a time.
+        case.create(f"filler-{number}")
+    with pytest.raises(Preserved):
+        case.copy_to(copy, progress=lambda *_: case.erase(user="alice"))
+    assert said(copy, "s") == ["evidence"]
 
 
 def test_a_copy_carries_preservations_and_releases_in_their_order_with_erasures(case, copy):
