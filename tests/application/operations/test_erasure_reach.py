@@ -32,9 +32,9 @@ def saved(name, chunks):
 def outgrown(ledger):
     """The ids of a conversation that the guard has moved twice."""
     session, chain = ledger.create("s", user="alice"), ["s"]
-    guard = ContextGuard(4000, compaction="handoff", threshold=0.1, keep_turns=1)
+    guard = ContextGuard(4000, compaction="handoff", threshold=0.1, keep_turns=1, min_gap=1)
     for n in range(2):
-        session.append(*chat(3 + 6 * n), user(f"{SECRET} {n}"))
+        session.append(*chat(6), user(f"{SECRET} {n}"))
         ask(guard, session, Scripted())
         chain.append(session.id)
     assert len(set(chain)) == 3
