@@ -109,7 +109,7 @@ class Recognition:
         scope, stream = self._scope, self._first(id)
         with suppress(SessionQuarantined):
             events = scope.log.reader.forward(stream, 1, scope.head(stream))
-            stored, user = [], owner_of(scope.log.store, stream)[0]
+            stored, user = list[Message](), owner_of(scope.log.store, stream)[0]
             for event in events:
                 if event.version == 1 and not event.erased:  # It may have been claimed since.
                     user = getattr(event.data, "user", None)
