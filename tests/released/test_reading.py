@@ -59,4 +59,7 @@ def test_an_export_is_restored_with_its_hashes(release, url, id):
         for question in ("facts", "history", "context", "model calls"):
             assert now[question] == recorded["from_the_log"][f"acme/{id}: {question}"]
         heads = json.loads(file.read_bytes().partition(b"\n")[0])["heads"]
-        assert json.loads(next(new.export(session_id=id)))["heads"] == heads
+        again = json.loads(next(new.export(session_id=id)))["heads"]
+        # A fork's parents stop at the fork, where the first release gave them whole.
+        own = f"acme/session/{id}"
+        assert (again.keys(), again[own]) == (heads.keys(), heads[own])

@@ -9,7 +9,7 @@ from functools import cached_property
 import pytest
 
 from turnledger import InvalidArgument, InvalidMessage, Ledger
-from turnledger.extend import Aggregate, Event, Fold, Retitled, Source
+from turnledger.extend import ERASED, Aggregate, Event, Fold, Retitled, Source
 from turnledger.testing import given
 
 
@@ -195,7 +195,8 @@ def test_an_erased_event_arrives_as_a_ledger_gives_it():
         ledger.erase(aggregate=(Budget, "b"), versions=[1, 2])
         real = ledger.aggregate(Budget, "b").state.seen
     seen = given(Budget, *events).erased().state.seen
-    assert [(e.version, e.erased, e.data) for e in seen] == [(1, True, None), (2, True, Spent(70))]
+    left = [(1, True, None), (2, True, Spent(70, ERASED))]
+    assert [(e.version, e.erased, e.data) for e in seen] == left
     assert [(e.erased, e.data) for e in seen] == [(e.erased, e.data) for e in real]
 
 
