@@ -333,6 +333,7 @@ def _add_versions(scope: Scope, targets: Targets, stream: StreamId, versions: se
                 if body is not None:
                     found.setdefault(holder, set()).add(version)
                 pending += reach.originals(scope, targets, holder, body)
+                pending += ((holder, v) for v in reach.drafts(store, holder, version, body))
                 # A delivered context is a copy of its injection, which no transcript shows.
                 header = header_or_none(stored)
                 delivers = header and facts_of(header).get("delivers")

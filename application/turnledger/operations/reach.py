@@ -11,7 +11,7 @@ from turnledger.core.eraser import Targets
 from turnledger.core.scope import Scope
 from turnledger_domain.erasure import ErasureBegun
 from turnledger_domain.errors import InvalidArgument
-from turnledger_domain.events import is_built_in
+from turnledger_domain.events import is_built_in, is_core
 from turnledger_domain.preservation import PRESERVATION
 from turnledger_domain.runs import to_runs
 from turnledger_domain.session.events import Appended, ContentErased, Created
@@ -29,6 +29,7 @@ from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.stores.base import LAST, Store, in_tenant_order, prefix_of, rows_of
 
 _STANDING = ("system", "context")
+_SHORTEST, _PAGE = 4, 64
 
 _read_created = msgspec.json.Decoder(Body[Created]).decode
 _read_appended = msgspec.json.Decoder(Body[Appended]).decode
@@ -107,6 +108,26 @@ def originals(
                     not copy.staged or original.message.content == copy.message.content
                 ):
                     yield holder, version
+
+
+def drafts(store: Store, stream: StreamId, version: int, body: bytes | None) -> Iterator[int]:
+    """Features' events that held a message's whole text since the user last spoke before it.
+
+    They came first, so they could not name it as a source. One plain word may be anything.
+    """
+    text = said.message.text if (said := _appended(body)) else ""
+    if len(text) < _SHORTEST or text.isalpha():
+        return
+    as_a_value = msgspec.json.encode(text)
+    for last in range(version - 1, 0, -_PAGE):
+        for _, at, topic, stored, held in store.read(
+            stream.name, last - _PAGE + 1, last, desc=True
+        ):
+            facts = facts_of(header) if (header := header_or_none(stored)) else {}
+            if topic == Appended.event_type and facts.get("role") == "user":
+                return
+            if held and as_a_value in held and is_built_in(topic) and not (is_core(topic) or facts):
+                yield at
 
 
 def _appended(body: bytes | None) -> Appended | None:

@@ -6,14 +6,17 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from langgraph.graph import MessagesState
 from sqlalchemy import make_url
 
+from support import graphs
 from support.agent_files import ClaudeCode
 from support.conversation import assistant, calls, context, system, texts, turns, user
 from support.guarding import Scripted, ask, chat, prose
 from support.traces import SECRET, traces
 from turnledger import ContextGuard, Erased, InvalidArgument, Ledger, Preserved
 from turnledger.extend import ERASED, Aggregate, Event
+from turnledger.integrations.langgraph import LedgerSaver
 
 
 def logged(ledger):
@@ -60,6 +63,24 @@ def test_erasing_a_moved_message_takes_its_original_and_an_edit_leaves_it(ledger
     session.commit(lambda batch: batch.stage(user("The word"), edit_of=2))
     ledger.erase(session_id="edited", versions=[3])
     assert texts(ledger.session("edited").context()) == ["Teh word"]
+
+
+def test_erasing_a_message_takes_the_graphs_input_that_it_came_from(ledger):
+    class State(MessagesState):
+        query: str
+        plan: str
+
+    def answer(state):
+        return {"messages": [("user", state["query"]), ("ai", "ok")]}
+
+    graph = graphs.chain(LedgerSaver(ledger), answer, state=State)
+    graph.invoke({"query": "Hello there", "plan": "gold"}, graphs.CONFIG)
+    graph.invoke({"query": f"It is {SECRET}"}, graphs.CONFIG)
+    ledger.erase(session_id="t", versions=[ledger.session("t").context()[2].version])
+    assert not graphs.holds(ledger, SECRET)
+    state = graph.invoke({"query": "Go on"}, graphs.CONFIG)
+    assert graphs.texts(state["messages"])[::2] == ["Hello there", "[erased]", "Go on"]
+    assert state["plan"] == "gold"
 
 
 def test_a_work_takes_its_delegates_and_their_successors_and_no_other_session(ledger):
