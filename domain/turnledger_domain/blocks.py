@@ -4,9 +4,12 @@
 spelled what it does model. Both are read only when rendering for the message's `origin`.
 """
 
+from hashlib import sha256
 from typing import Any, Literal, TypeAlias
 
 import msgspec
+
+from turnledger_domain.values import MAX_ID_LENGTH, clean_text
 
 
 class _Block(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
@@ -72,3 +75,18 @@ class ToolResult(_Block, frozen=True, tag="tool_result"):
 
 
 Block: TypeAlias = Text | Media | Opaque | Reasoning | ToolCall | ToolResult
+
+
+def short_id(call_id: str) -> str:
+    """What a session calls a call. Its ids are permanent, and a long one may carry content."""
+    if len(call_id) <= MAX_ID_LENGTH:
+        return call_id
+    return f"call_{sha256(clean_text(call_id).encode()).hexdigest()[:32]}"
+
+
+def with_short_id(call: ToolCall) -> ToolCall:
+    """The provider's own id is kept in `shape`, which is erased with the message."""
+    if len(call.id) <= MAX_ID_LENGTH:
+        return call
+    shape = (call.shape or {}) | {"id": call.id}
+    return msgspec.structs.replace(call, id=short_id(call.id), shape=shape)

@@ -26,6 +26,7 @@ class Endpoint:
     window: int
     model: str
     key: str
+    is_strict: bool = False
 
 
 def setting(name, default=None):
@@ -46,7 +47,7 @@ def endpoint(tmp_path_factory):
         yield Endpoint(url.rstrip("/").removesuffix("/v1"), *rest)
     else:
         with llama_server(window, tmp_path_factory.mktemp("llama") / "server.log") as url:
-            yield Endpoint(url, *rest)
+            yield Endpoint(url, *rest, is_strict=True)
 
 
 @contextmanager
@@ -61,6 +62,7 @@ def llama_server(window, log):
     # Slots would divide the context between them.
     command = [program, "-m", model, "-c", window, "-np", "1", "-t", setting("THREADS", "2")]
     command += ["--host", "127.0.0.1", "--port", str(port)]
+    command += ["--jinja", "--chat-template-file", str(Path(__file__).with_name("strict.jinja"))]
     with log.open("wb") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
         try:
             url = f"http://127.0.0.1:{port}"

@@ -24,6 +24,7 @@ class Talk:
     def __init__(self, ledger, endpoint, format, streamed):
         self.ledger, self.endpoint, self.format, self.streamed = ledger, endpoint, format, streamed
         self.session = ledger.create("live")
+        self.session.append(Message.system("You read lists of words."))
         self.turns, self.sent, self.origins = 0, [], []
         hooks = {"request": [lambda request: self.sent.append(json.loads(request.content))]}
         self.watched, self.unwatched = self._client(hooks), self._client({})
@@ -53,10 +54,10 @@ class Talk:
             assert self.turns < MOST_TURNS, "The server reports no usage, or never refuses."
             self.turn(guard)
 
-    def turn(self, guard):
+    def turn(self, guard, words=None):
         self.turns += 1
-        words = prose(self.endpoint.window // 7, seed=self.turns)
-        self.session.append(Message.user(f"List {self.turns}: {words}. Which word came first?"))
+        listed = prose(words or self.endpoint.window // 7, seed=self.turns)
+        self.session.append(Message.user(f"List {self.turns}: {listed}. Which word came first?"))
         send = (
             self.watched.messages if self.is_anthropic else self.watched.chat.completions
         ).create
@@ -112,7 +113,7 @@ def talk(request, on_disk, endpoint, format):
 def test_a_conversation_outlives_the_window_and_a_real_overflow_and_replays_exactly(talk, on_disk):
     window = talk.endpoint.window
     talk.until(lambda: talk.length() >= (WINDOWS - 1) * window, talk.guard(window))
-    assert talk.origins
+    assert len(talk.origins) >= 2
     assert talk.overflows() == []
 
     too_high = talk.guard(window * 8)
@@ -127,3 +128,16 @@ def test_a_conversation_outlives_the_window_and_a_real_overflow_and_replays_exac
     assert [on_disk.request("live", call.number) for call in talk.attempts()] == talk.sent
     assert sum(message.role == "user" for message in talk.session.history()) == talk.turns
     assert on_disk.verify().ok
+
+
+def test_a_shape_that_the_template_refuses_is_found_once_and_kept(talk, on_disk):
+    if not talk.endpoint.is_strict:
+        pytest.skip("Only the server that these tests start is known to be strict.")
+    guard = talk.guard(talk.endpoint.window)
+    for _ in range(2):
+        talk.session.append(Message.user("Hello?"), Message.system("Be brief.", turn_only=True))
+        talk.turn(guard, words=3)
+    *refused, found, kept = talk.attempts()
+    assert {call.failure.kind for call in refused} == {"shape"}
+    assert (found.failure, kept.failure, len(refused) <= 2) == (None, None, True)
+    assert [on_disk.request("live", call.number) for call in talk.attempts()] == talk.sent

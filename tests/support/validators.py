@@ -204,7 +204,9 @@ def _anthropic_block(at: str, block: Json, role: object) -> Problems:
 
 
 def _anthropic_order(turns: list[tuple[str, object, list[Json]]]) -> Problems:
-    if turns and turns[0][1] != "user":
+    first = turns[0][2][0] if turns and turns[0][2] else {}
+    is_signed_summary = first.get("type") == "compaction" and first.get("signature")
+    if turns and turns[0][1] != "user" and not is_signed_summary:
         yield "messages[0]: the first message must be from the user"
     for index, (at, role, _) in enumerate(turns):
         if role != "system" or index == 0:

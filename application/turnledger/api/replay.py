@@ -19,7 +19,7 @@ from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.events import message_of
 from turnledger_domain.session.live_context import stale_now, window
 from turnledger_domain.streams import require_version
-from turnledger_domain.values import checked_count
+from turnledger_domain.values import checked_count, checked_text
 from turnledger_infrastructure import formats
 
 F = TypeVar("F", bound=Fold)
@@ -147,17 +147,21 @@ class Replay(SessionFacts):
             "Take the version from a message, a clip or a search hit."
         )
 
-    def render(self, format: str, *, last: int | None = None) -> dict[str, Any]:
+    def render(
+        self, format: str, *, last: int | None = None, model: str | None = None
+    ) -> dict[str, Any]:
         """The live context as `anthropic`, `openai-chat` or `openai-responses` request arguments.
 
         No provider accepts a call with no result, and none is invented: this raises `SessionHeld`.
+        Name the `model` if another made some of the replies, so that it gets only what it can take.
         """
         messages, state = self.context(last=last), self._stream.state
         if format in formats.FORMATS and state.exchange.open:
             raise self._held()
         # A window drops the prefix that all the reasoning in it was bound to.
         stale = stale_now(state) if len(messages) == len(state.live) else state.live
-        return formats.render(format, messages, stale=stale)
+        dialect = formats.Dialect(model=None if model is None else checked_text(model, "model"))
+        return formats.render(format, messages, stale=stale, dialect=dialect)
 
     def state(self, fold: type[F]) -> F:
         """A team's own state, folded from this session's events up to this version."""

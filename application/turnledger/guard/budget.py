@@ -11,7 +11,7 @@ import msgspec
 
 from turnledger.api.session import SessionHandle
 from turnledger.features.model_calls.parameters import Parameters, is_unchanged
-from turnledger.features.model_calls.sizes import Meter, Size
+from turnledger.features.model_calls.sizes import Meter, Size, still_read
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.errors import ContextOverflow, InvalidArgument
 from turnledger_domain.extractions import Extractor
@@ -175,6 +175,7 @@ class Budget:
 
     def _measured(self, state: Session) -> dict[int, Size]:
         stale = stale_now(state) if self.format == "anthropic" else ()
+        read = still_read(self.format, state.live)
         return {
             version: self.meter.message(
                 message,
@@ -182,6 +183,8 @@ class Budget:
                 self.format,
                 reasoning=version >= self.reasoning_from and version not in stale,
             )
+            if version in read
+            else Size()
             for version, message in state.live.items()
         }
 

@@ -4,21 +4,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from turnledger.core.steps import Outside, Steps, not_awaitable
 from turnledger.features.model_calls.record import Attempt
 from turnledger.guard.budget import Budget, overflow
 from turnledger.guard.fit import Fitter
+from turnledger.guard.shape import Shape
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.errors import (
     ContextOverflow,
     InvalidArgument,
     InvalidMessage,
+    LedgerError,
     ReplyIncomplete,
 )
 from turnledger_domain.model_calls.events import Failure, LastCall, ModelCalled
 from turnledger_domain.values import clean_text
 from turnledger_infrastructure.llm.faults import Fault, classify
 from turnledger_infrastructure.llm.replies import Reply, read_reply
+from turnledger_infrastructure.llm.strictness import Remedy, remedies
 
 _OUT_OF_WINDOW = Fault("overflow", code="model_context_window_exceeded")
 
@@ -37,7 +42,10 @@ class Call:
 
     attempt: Attempt
 
-    def __init__(self, budget: Budget, caller: object) -> None:
+    def __init__(
+        self, budget: Budget, caller: object, rules: dict[tuple[str, str], frozenset[str]]
+    ) -> None:
+        self._shape = Shape(budget, rules)
         self.format, self.params = budget.format, budget.params
         self._budget, self._fitter = budget, Fitter(budget, caller)
 
@@ -48,6 +56,7 @@ class Call:
 
     def replied(self, reply: Reply, response: object, failure: Failure | None = None) -> None:
         """If `needs_approval` raises, the paid reply is kept and all its calls wait."""
+        reply = reply.answering(self.params.recorded.get("model"))
         calls = [call for message in reply.messages for call in message.tool_calls]
         waiting = dict.fromkeys((call.id for call in calls), "")
         try:
@@ -78,16 +87,21 @@ class Call:
             left -= 1
             arguments = self.attempt.context | self.params.to_send()
             try:
-                return read((yield Outside("`send`", partial(send, **arguments))))
+                answer = read((yield Outside("`send`", partial(send, **arguments))))
             except Exception as error:
                 fault = self.failed(error)
                 if self.params.retract_guess(error) and left:
+                    continue
+                if left and self._shape.tighten(remedies_for(error, fault)):
                     continue
                 if not (left and (yield from self._step_up(error, fault))):
                     self._give_up(error, fault, exhausted=not left)
             except BaseException:
                 self.attempt.ended("abandoned")
                 raise
+            else:
+                self._shape.remember()
+                return answer
 
     def fault_in(self, reply: Reply) -> Fault | None:
         if reply.error is not None:
@@ -106,6 +120,8 @@ class Call:
             self.attempt.ended("invalid", reply, failure_of(fault, name))
         elif fault.kind == "overflow":
             self.attempt.ended("cut_off" if partial else "overflow", reply, failure_of(fault, name))
+        elif remedies_for(error, fault):
+            self.attempt.ended("failed", reply, replace(failure_of(fault, name), kind="shape"))
         else:
             self.attempt.ended("failed", reply, failure_of(fault, name))
         return fault
@@ -172,7 +188,16 @@ class Call:
             compacted_for=self._fitter.compacted_for(),
             window=budget.window,
             threshold_tokens=None if budget.settings.compaction == "off" else budget.trigger,
+            strict=tuple(sorted(self._shape.rules)),
         )
+
+
+def remedies_for(error: BaseException, fault: Fault) -> list[Remedy]:
+    if fault.kind != "other":
+        return []
+    if isinstance(error, Failed):
+        return remedies(error.partial.error)
+    return [] if isinstance(error, LedgerError) else remedies(error)
 
 
 def _raise_for(error: ContextOverflow, refusal: Exception) -> NoReturn:

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from turnledger.features.model_calls.sizes import media_in
 from turnledger.guard.budget import Budget
-from turnledger_domain.blocks import Block, Media, Text, ToolResult
+from turnledger_domain.blocks import Block, Media, Opaque, Text, ToolResult
 from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
 from turnledger_domain.tokens import TokenCounter, shorten
+from turnledger_infrastructure.formats.embedded import without_embedded
 from turnledger_infrastructure.llm.media_costs import media_tokens
 
 B = TypeVar("B", bound=Block)
@@ -136,7 +137,7 @@ class Clipper:
         messages = list(state.live.values())
         if old:
             request = next((m for m in reversed(messages) if m.role == "user"), None)
-            while messages and messages[-1].role != "assistant":
+            while messages and not _is_a_reply(messages[-1]):
                 messages.pop()
             messages = [message for message in messages if message is not request]
         return [m for m in messages if sizes[m.version].media and m.version not in state.pinned]
@@ -147,10 +148,10 @@ class Clipper:
         for item in [item for message in found for item in media_in(message.content)][:-1]:
             if max(images, bytes, tokens) <= 0:
                 break
-            chosen.add(id(item))
+            chosen.add(_identity(item))
             images, bytes = images - (item.kind == "image"), bytes - len(item.data or "")
             tokens -= media_tokens(item, self._budget.format)
-        return self._media(found, lambda media: id(media) in chosen)
+        return self._media(found, lambda media: _identity(media) in chosen)
 
     def _is_oversized(self, media: Media) -> bool:
         return media.kind == "image" and len(media.data or "") > self._settings.max_image_bytes
@@ -181,6 +182,18 @@ class Clipper:
         return bool(clips)
 
 
+def _is_a_reply(message: Message) -> bool:
+    """The output of a built-in tool, such as a screenshot, is stored under the assistant's role."""
+    last = message.content[-1] if message.content else None
+    is_output = isinstance(last, Opaque) and str(last.value.get("type")).endswith("_output")
+    return message.role == "assistant" and not is_output
+
+
+def _identity(media: Media) -> int:
+    """Media inside a provider's block is found anew each time, but its string stays the same."""
+    return id(media.url or media.data or media)
+
+
 def _level(sizes: Sequence[int], total: int) -> int:
     """The highest cap that holds the sum of the sizes to `total`."""
     for index, size in enumerate(sorted(sizes)):
@@ -195,6 +208,9 @@ def _without(blocks: Sequence[B], goes: Callable[[Media], bool], how: str) -> It
     for block in blocks:
         if isinstance(block, ToolResult):
             yield replace(block, content=tuple(_without(block.content, goes, how)))
+        elif isinstance(block, Opaque):
+            notice = f"[Removed to fit the request. {how}]"
+            yield replace(block, value=without_embedded(block.value, goes, notice))
         elif isinstance(block, Media) and goes(block):
             yield Text(f"[{block.kind.capitalize()} removed to fit the request. {how}]")
         else:

@@ -31,6 +31,7 @@ class ContextGuard(GuardSettings):
         super().__post_init__()
         self._meter = Meter(self.count_tokens)
         self._windows: dict[tuple[str, str], int] = {}
+        self._rules: dict[tuple[str, str], frozenset[str]] = {}
 
     def call(
         self, session: SessionHandle, send: Callable[..., R], /, *, format: str, **params: Any
@@ -108,7 +109,7 @@ class ContextGuard(GuardSettings):
             params.ask_for_stream(send)
         elif params.recorded.get("stream"):
             raise InvalidArgument("For stream=True, use guard.stream() or guard.astream().")
-        return lambda: Call(self._budget(session, format, params), caller)
+        return lambda: Call(self._budget(session, format, params), caller, self._rules)
 
     def _budget(self, session: SessionHandle, format: str, params: Parameters) -> Budget:
         require_format(format)

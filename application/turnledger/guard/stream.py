@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from turnledger.core import steps as async_steps
 from turnledger.core.steps import drive, not_awaitable
-from turnledger.guard.call import Call, Failed, failure_of
+from turnledger.guard.call import Call, Failed, failure_of, remedies_for
 from turnledger_domain.errors import InvalidArgument, InvalidMessage, ReplyIncomplete
 from turnledger_infrastructure.formats.fields import is_model
 from turnledger_infrastructure.llm.replies import Reply
@@ -46,9 +46,11 @@ class Relay:
         return self._assembler.finished and not self.has_failed
 
     def opened(self) -> "Relay":
-        """Raise an overflow that came before any content, for the call to retry."""
-        if self.has_failed and (error := self._failure()).fault.kind in _RETRIED:
-            raise error
+        """Raise a refusal that came before any content, for the call to retry."""
+        if self.has_failed:
+            error = self._failure()
+            if error.fault.kind in _RETRIED or remedies_for(error, error.fault):
+                raise error
         return self
 
     def release(self) -> list[object]:

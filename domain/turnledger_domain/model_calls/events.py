@@ -41,6 +41,7 @@ class ModelCalled(Event, frozen=True):
     what the guard knew: the request's uncorrected `estimate` and corrected `tokens`, and the
     attempt that it last compacted for. With those, any process can go on from this event alone.
     `window` and `threshold_tokens` are the limits that it kept to, for whoever audits the call.
+    `strict` names the rules, beyond its format's, that the request was shaped to obey.
 
     If the host made the call itself, `sent` says what it sent in place of the live context.
     Messages from the same commit had no salt yet to put in the digest, so it is erased with them.
@@ -64,6 +65,7 @@ class ModelCalled(Event, frozen=True):
     unsalted: Runs = ()
     window: int | None = None
     threshold_tokens: int | None = None
+    strict: tuple[str, ...] = ()
 
     def sources(self) -> tuple[Source, ...]:
         versions = [stored.version for stored in self.stored.values()]
@@ -75,8 +77,8 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     """Why an attempt failed. An error's text may quote the request, so it is never stored.
 
     `kind` is overflow, bytes, field_length, reasoning, rate_limit, over_rate_limit (a request that
-    exceeds the whole limit, so waiting cannot help), billing, output_cap or other. `error` is the
-    exception's class. `input_tokens` and `limit` are the provider's figures, if it gave any.
+    exceeds the whole limit, so waiting cannot help), billing, output_cap, shape or other. `error`
+    is the exception's class. `input_tokens` and `limit` are the provider's figures, if it gave any.
     """
 
     kind: str
@@ -92,7 +94,7 @@ class ModelCallEnded(Event, frozen=True):
 
     `reply` is one that was not appended, and `dropped` the calls that were cut off. No transcript
     shows those to whoever is erasing, so they go with anything that they were `made_from`. With
-    `several_passes`, the server ran tools, and `usage` adds up each time that it read the request.
+    `several_passes`, the server ran tools, compacted or fell back, so `usage` is not one request's.
     """
 
     event_type = "turnledger.model_call_ended"

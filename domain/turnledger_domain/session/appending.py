@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from turnledger_domain.blocks import ToolCall, short_id, with_short_id
 from turnledger_domain.calls import explain_hold, how_to_decide
 from turnledger_domain.errors import (
     CallConflict,
@@ -43,6 +44,7 @@ def append(session: SessionState, messages: Sequence[Message], *, lenient: bool)
                 raise InvalidMessage(NO_SUMMARIES)
             draft.events += compaction.adopt_summary(draft.state(), message)
             continue
+        message = _with_short_ids(message, exchange, unknown, lenient=lenient)
         if unknown and (slot := _corrected(message, exchange, unknown)):
             if not lenient:
                 require_decided(session, slot)
@@ -61,6 +63,21 @@ def append(session: SessionState, messages: Sequence[Message], *, lenient: bool)
             injected = []
         add(Appended(message))
     return draft.events
+
+
+def _with_short_ids(
+    message: Message, exchange: Exchange, unknown: list[Slot], *, lenient: bool
+) -> Message:
+    """A foreign history keeps its ids, as its host goes on using them."""
+    if message.role == "assistant" and not lenient:
+        if any(len(call.id) > MAX_ID_LENGTH for call in message.tool_calls):
+            content = (with_short_id(b) if isinstance(b, ToolCall) else b for b in message.content)
+            return msgspec.structs.replace(message, content=tuple(content))
+    elif (result := message.result) and len(result.call_id) > MAX_ID_LENGTH:
+        result = msgspec.structs.replace(result, call_id=short_id(result.call_id))
+        if any(slot.id == result.call_id for slot in (*exchange.open, *unknown)):
+            return msgspec.structs.replace(message, content=(result,))
+    return message
 
 
 def correction(caller: Message, slot: Slot, message: Message) -> Appended:

@@ -3,7 +3,7 @@
 import math
 from datetime import datetime, timedelta
 
-from turnledger_domain.blocks import Text, ToolResult
+from turnledger_domain.blocks import Text, ToolResult, short_id
 from turnledger_domain.errors import CallConflict, CallNotFound, InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.exchange import CallRef, Slot, pair
@@ -22,12 +22,13 @@ _LONGEST_LEASE = 366 * 24 * 3600
 
 def find(session: SessionState, call: str) -> CallRef:
     """Look a call up by key or by id. An id means an open call, or else the newest that had it."""
+    ids = (call, short_id(call)) if isinstance(call, str) else ()
     for slot in (*session.exchange.open, *reversed(session.unknown)):
-        if (call == slot.id and not slot.reused) or call == session.key_of(slot.ref):
+        if (slot.id in ids and not slot.reused) or call == session.key_of(slot.ref):
             return slot.ref
     for version, message in reversed(session.live.items()):
         for index, made in enumerate(message.tool_calls):
-            if call == made.id or call == session.key_of((version, index)):
+            if made.id in ids or call == session.key_of((version, index)):
                 return version, index
     open_ids = ", ".join(slot.id for slot in session.exchange.open) or "none"
     raise CallNotFound(f"Session {session.id} has no call {call!r} (open: {open_ids}).")

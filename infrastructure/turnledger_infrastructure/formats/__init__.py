@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.messages import Message
 from turnledger_infrastructure.formats import anthropic, openai_chat, openai_responses
+from turnledger_infrastructure.formats.dialect import REVISION, Dialect
+from turnledger_infrastructure.formats.server_work import since_compaction
 
-__all__ = ["FORMATS", "REVISION", "parse", "render", "require_format"]
+__all__ = ["FORMATS", "REVISION", "Dialect", "parse", "render", "require_format"]
 
-REVISION = 1
-"""Recorded with each model call. To change what any messages render as, raise this and keep the
-old behaviour for the old number: recorded calls are replayed by rendering them again."""
+_USUAL = Dialect()
 
 
 class _Format(NamedTuple):
     read: Callable[[object], list[Message]]
-    write: Callable[[Sequence[Message]], dict[str, Any]]
+    write: Callable[[Sequence[Message], Dialect], dict[str, Any]]
 
 
 _FORMATS = {
@@ -41,7 +41,11 @@ def parse(format: str, value: object) -> list[Message]:
 
 
 def render(
-    format: str, messages: Sequence[Message], *, stale: Collection[int] = ()
+    format: str,
+    messages: Sequence[Message],
+    *,
+    stale: Collection[int] = (),
+    dialect: Dialect = _USUAL,
 ) -> dict[str, Any]:
     """Write any admitted messages as the part of a request that the provider will accept.
 
@@ -49,9 +53,11 @@ def render(
     Anthropic thinking is bound to that prefix, and is left out.
     """
     write = _named(format).write
+    if not dialect.is_first:
+        messages = since_compaction(format, messages)
     if stale and format == "anthropic":
-        messages = anthropic.without_stale_thinking(messages, stale)
-    return write(messages)
+        messages = anthropic.without_thinking(messages, stale, only_signed=not dialect.is_first)
+    return write(messages, dialect)
 
 
 def require_format(format: str) -> None:

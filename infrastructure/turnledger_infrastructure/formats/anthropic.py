@@ -19,7 +19,9 @@ from turnledger_infrastructure.formats.arrangement import (
     as_text,
     headed,
     stray_as_user_text,
+    with_plain_reasoning,
 )
+from turnledger_infrastructure.formats.dialect import Dialect
 from turnledger_infrastructure.formats.fields import (
     Fields,
     Json,
@@ -37,6 +39,13 @@ from turnledger_infrastructure.formats.media import (
     is_inline_pdf,
     is_on_the_web,
 )
+from turnledger_infrastructure.formats.roles import Written, in_order
+from turnledger_infrastructure.formats.server_work import (
+    type_of,
+    without_abandoned_tools,
+    without_declined,
+)
+from turnledger_infrastructure.formats.vocabulary import Stop, stop_of
 
 FORMAT = "anthropic"
 ROLE_OF_BLOCK = {
@@ -48,6 +57,12 @@ ROLE_OF_BLOCK = {
 _CONTENT = "text or a list of blocks"
 _ONLY_IN_A_REPLY = ("usage", "stop_reason", "model")
 
+_COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+)
 _MOST = 4
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
@@ -63,9 +78,24 @@ def read(value: object) -> list[Message]:
     if request.peek("system") is not None:
         content, form = _content(request, "system", "system")
         messages.append(Message("system", content, origin=FORMAT, shape=notes(content=form)))
+    void = set()
     for message in request.children("messages"):
+        if stop_of(message.peek("stop_reason")) is Stop.VOID:
+            void.add(len(messages))
         messages += _message(message, follows_result=bool(messages and messages[-1].result))
+    for index, said in enumerate(messages):
+        if index in void or any(type_of(block) == "fallback" for block in said.content):
+            messages[index] = _standing(said, messages[index + 1 :], is_void=index in void)
     return messages
+
+
+def _standing(message: Message, later: list[Message], *, is_void: bool) -> Message:
+    """The message without the calls that must not run. One with a result has run already."""
+    answered = {result.call_id for each in later if (result := each.result)}
+    content = without_declined(message.content, answered)
+    if is_void:
+        content = tuple(b for b in content if not isinstance(b, ToolCall) or b.id in answered)
+    return replace(message, content=content)
 
 
 def _message(message: Fields, *, follows_result: bool) -> list[Message]:
@@ -92,17 +122,18 @@ def _message(message: Fields, *, follows_result: bool) -> list[Message]:
 def _reply(reply: Fields) -> Message:
     reply.replied = True
     content, form = _content(reply, "content", "assistant")
-    usage = None
-    if counts := reply.optional_child("usage"):
-        usage = Usage(
-            counts.count("input_tokens"),
-            counts.count("output_tokens"),
-            counts.count("cache_read_input_tokens"),
-            counts.count("cache_creation_input_tokens"),
-        )
+    counts = reply.optional_child("usage")
+    usage = _usage(counts) if counts else None
     model = reply.optional_text("model")
     shape = notes(content=form)
     return Message("assistant", content, model=model, usage=usage, origin=FORMAT, shape=shape)
+
+
+def _usage(counts: Fields) -> Usage:
+    """The server's compactions are billed too, and its totals leave them out."""
+    passes = counts.children("iterations") if isinstance(counts.peek("iterations"), list) else ()
+    billed = [counts, *(each for each in passes if each.peek("type") == "compaction")]
+    return Usage(*(sum(each.count(key) for each in billed) for key in _COUNTS))
 
 
 def _content(owner: Fields, key: str, role: str) -> tuple[tuple[Block, ...], str | None]:
@@ -182,10 +213,19 @@ def is_signed(block: Block) -> bool:
     return isinstance(block, Reasoning) and not is_blank(block.encrypted or block.signature)
 
 
-def without_stale_thinking(messages: Sequence[Message], stale: Collection[int]) -> list[Message]:
-    versions = stale if isinstance(stale, range | set | frozenset) else frozenset(stale)
+def _is_sent(block: Block) -> bool:
+    return is_signed(block) or (isinstance(block, Reasoning) and bool(noted(block, "plain")))
+
+
+def without_thinking(
+    messages: Sequence[Message], versions: Collection[int], *, only_signed: bool = False
+) -> list[Message]:
+    def stays(block: Block) -> bool:
+        return not (is_signed(block) if only_signed else isinstance(block, Reasoning))
+
+    versions = versions if isinstance(versions, range | set | frozenset) else frozenset(versions)
     return [
-        replace(message, content=tuple(b for b in message.content if not isinstance(b, Reasoning)))
+        replace(message, content=tuple(filter(stays, message.content)))
         if message.role == "assistant" and message.version in versions
         else message
         for message in messages
@@ -200,7 +240,7 @@ def write_block(block: Block, role: str) -> Json | None:
         call = {"type": "tool_use", "id": block.id, "name": block.name}
         return with_extra(call, block.extra) | {"input": _input(block.arguments)}
     if isinstance(block, Reasoning):
-        return _thinking(block) if is_signed(block) else None
+        return _thinking(block) if _is_sent(block) else None
     if isinstance(block, Media) and role == "user" and (source := _source(block)):
         return with_extra({"type": block.kind, "source": source}, block.extra)
     if isinstance(block, Opaque) and _belongs(block.value, role):
@@ -250,7 +290,7 @@ def _input(arguments: str) -> Json:
 def _thinking(block: Reasoning) -> Json:
     if block.encrypted:
         return with_extra({"type": "redacted_thinking", "data": block.encrypted}, block.extra)
-    thinking = {"type": "thinking", "thinking": block.text, "signature": block.signature}
+    thinking = {"type": "thinking", "thinking": block.text, "signature": block.signature or ""}
     return with_extra(thinking, block.extra)
 
 
@@ -304,10 +344,16 @@ def _marked(blocks: list[Json]) -> Iterator[Json]:
             yield block
 
 
-def write(messages: Sequence[Message]) -> Json:
-    ids = CallIds(_CALL_ID, reusable=False)
-    request = _Request(ids)
-    for step in arrange(FORMAT, messages, ids, is_signed):
+def write(messages: Sequence[Message], dialect: Dialect) -> Json:
+    def is_own(message: Message, _: Reasoning) -> bool:
+        # Compatible servers sign nothing, whereas Claude refuses thinking that is not signed.
+        return bool(dialect.made(message)) and "claude" not in (message.model or "").lower()
+
+    if not dialect.is_first:
+        messages = with_plain_reasoning(without_abandoned_tools(messages), is_own)
+    ids = CallIds(_CALL_ID, dialect, reusable=False)
+    request = _Request(ids, dialect)
+    for step in arrange(FORMAT, messages, ids, _is_sent, dialect):
         if isinstance(step, Round):
             request.add_round(step)
         elif step.role == "system":
@@ -320,8 +366,9 @@ def write(messages: Sequence[Message]) -> Json:
 
 
 class _Request:
-    def __init__(self, ids: CallIds) -> None:
-        self._ids = ids
+    def __init__(self, ids: CallIds, dialect: Dialect) -> None:
+        self._ids, self._dialect = ids, dialect
+        self._sources: dict[int, Message] = {}
         self._server_ids: dict[str, str] = {}
         self._system: list[Json] = []
         self._system_is_list = False
@@ -361,6 +408,11 @@ class _Request:
         self._place_system(legal=True)
         if self._messages and self._messages[-1]["role"] == "assistant":
             _trim_prefill(self._messages[-1])
+        written = (
+            Written.of(value, self._sources[at]) if at in self._sources else Written(value)
+            for at, value in enumerate(self._messages)
+        )
+        self._messages = in_order(FORMAT, written, self._dialect)
         keep_last_cache_marks(self._system, self._messages)
         if not self._system:
             return {"messages": self._messages}
@@ -382,7 +434,8 @@ class _Request:
         return True
 
     def _append(self, message: Message, blocks: list[Json]) -> None:
-        if not self._messages and message.role != "user":
+        stands_first = not self._dialect.is_first and _is_signed_summary(blocks)
+        if not self._messages and message.role != "user" and not stands_first:
             self._messages.append({"role": "user", "content": arrangement.OPENING})
         usual = "list" if message.role == "assistant" and message.origin else "text"
         form = noted(message, "content") or usual
@@ -390,6 +443,7 @@ class _Request:
         written: Json = {"role": message.role}
         if blocks or form != "absent":
             written["content"] = content
+        self._sources[len(self._messages)] = message
         self._messages.append(with_extra(written, message.extra))
 
     def _place_system(self, *, legal: bool) -> None:
@@ -404,12 +458,16 @@ class _Request:
                 if blocks or (message.extra or {}).get("output_config"):
                     self._append(message, blocks)
             elif words := _words(message):
-                marked = Message("user", headed(arrangement.SYSTEM, words))
+                marked = Message("user", headed(arrangement.SYSTEM, words), shape={"joins": "next"})
                 self._append(marked, self._blocks(marked))
 
     def _ends_on(self, kind: str) -> bool:
         content = self._messages[-1].get("content") if self._messages else None
         return isinstance(content, list) and bool(content) and content[-1]["type"].endswith(kind)
+
+
+def _is_signed_summary(blocks: list[Json]) -> bool:
+    return bool(blocks and blocks[0]["type"] == "compaction" and blocks[0].get("signature"))
 
 
 def _words(message: Message) -> tuple[Text, ...]:

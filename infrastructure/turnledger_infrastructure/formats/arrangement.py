@@ -6,19 +6,22 @@ a change of rendering.
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from hashlib import sha256
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from turnledger_domain.blocks import Block, Media, Opaque, Text, ToolCall, ToolResult
+from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
 from turnledger_domain.exchange import CallRef, pair
 from turnledger_domain.messages import Message
+from turnledger_infrastructure.formats.dialect import Dialect
 from turnledger_infrastructure.formats.fields import is_blank, noted
 from turnledger_infrastructure.formats.media import inlined
 
 _B = TypeVar("_B", bound=Block)
 
 _PORTABLE = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_SHORT = re.compile(r"[A-Za-z0-9]{9}")  # Mistral takes no other.
 _UNPORTABLE_CHARACTER = re.compile(r"[^A-Za-z0-9_-]")
 
 OPENING = "[The conversation begins.]"
@@ -37,7 +40,8 @@ class CallIds:
     may repeat one from an earlier exchange. Every other id is made to suit all providers.
     """
 
-    def __init__(self, accepted: re.Pattern[str], *, reusable: bool) -> None:
+    def __init__(self, accepted: re.Pattern[str], dialect: Dialect, *, reusable: bool) -> None:
+        self._only_short = "short_ids" in dialect.strict
         self._accepted = accepted
         self._reusable = reusable
         self._in_request: set[str] = set()
@@ -47,13 +51,24 @@ class CallIds:
     def begin_exchange(self) -> None:
         self._in_exchange = set()
 
-    def claim(self, wanted: str, *, native: bool) -> str:
+    def claim(self, wanted: str, *, native: bool, own: bool = False) -> str:
+        """An `own` id goes back to the model that made it, so any form will do."""
         accepted = self._accepted if native else _PORTABLE
         taken = self._in_exchange if native and self._reusable else self._in_request
-        fits = accepted.fullmatch(wanted) and wanted.strip() and wanted not in taken
-        given = wanted if fits else self._unused(wanted)
+        fits = (own or accepted.fullmatch(wanted)) and wanted.strip() and wanted not in taken
+        if self._only_short:
+            given = self._short(wanted)
+        else:
+            given = wanted if fits else self._unused(wanted)
         self._in_request.add(given)
         self._in_exchange.add(given)
+        return given
+
+    def _short(self, wanted: str) -> str:
+        given = wanted
+        while not _SHORT.fullmatch(given) or given in self._in_request:
+            count = self._last_suffix[wanted] = self._last_suffix.get(wanted, 0) + 1
+            given = sha256(f"{count} {wanted}".encode()).hexdigest()[:9]
         return given
 
     def _unused(self, wanted: str) -> str:
@@ -62,6 +77,36 @@ class CallIds:
             suffix = self._last_suffix[stem] = self._last_suffix.get(stem, 1) + 1
             given = f"{stem}_{suffix}"
         return given
+
+
+def needs_its_maker(message: Message) -> bool:
+    """Whether the message renders differently for the model that wrote it."""
+    return any(
+        not (block.signature or block.encrypted)
+        if isinstance(block, Reasoning)
+        else isinstance(block, ToolCall)
+        and (noted(block, "id") or not _PORTABLE.fullmatch(block.id))
+        for block in message.content
+    )
+
+
+def with_plain_reasoning(
+    messages: Sequence[Message], is_own: Callable[[Message, Reasoning], bool]
+) -> list[Message]:
+    """Note as `plain` the reasoning with no proof that led to a call: its model needs it back."""
+    marked, calls = list(messages), False
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        calls = message.role == "assistant" and (calls or bool(message.tool_calls))
+        if calls and any(isinstance(block, Reasoning) for block in message.content):
+            content = (
+                replace(b, shape={"plain": True})
+                if isinstance(b, Reasoning) and is_own(message, b)
+                else b
+                for b in message.content
+            )
+            marked[index] = replace(message, content=tuple(content))
+    return marked
 
 
 def portable_name(name: str) -> str:
@@ -132,7 +177,9 @@ def headed(heading: str, blocks: Sequence[_B], separator: str = "\n") -> tuple[_
 
 def stray_as_user_text(message: Message, result: ToolResult) -> Message:
     heading = stray(result, message.name)
-    return Message("user", headed(heading, list(_readable(result.content))))
+    return Message(
+        "user", headed(heading, list(_readable(result.content))), shape={"joins": "both"}
+    )
 
 
 def content_showing_errors(result: ToolResult) -> tuple[Text | Media | Opaque, ...]:
@@ -166,18 +213,52 @@ def arrange(
     messages: Sequence[Message],
     ids: CallIds,
     sends_reasoning: Callable[[Block], bool],
+    dialect: Dialect,
 ) -> Iterator[Message | Round]:
     """Yield rounds, and between them messages that make no call.
 
     A message from another provider comes out `portable`. Context and summaries come out as user
-    messages. A `tool` message on its own is a stray.
+    messages, with a note that each `joins` the next. A `tool` message on its own is a stray.
     """
+    leading = "no_system" not in dialect.strict
+    for step in _steps(format, messages, ids, sends_reasoning, dialect):
+        is_system = isinstance(step, Message) and step.role == "system"
+        leading = leading and is_system
+        if isinstance(step, Round):
+            yield from _as_words(step) if "no_tool_role" in dialect.strict else [step]
+        elif is_system and not leading and "one_system" in dialect.strict:
+            if words := list(_readable(step.content)):
+                yield Message("user", headed(SYSTEM, words), shape={"joins": "both"})
+        else:
+            yield step
+
+
+def _as_words(step: Round) -> Iterator[Message]:
+    for message in step.response:
+        content = (
+            Text(f"[Tool call: {b.name}({b.arguments})]") if isinstance(b, ToolCall) else b
+            for b in portable(message).content
+        )
+        yield Message("assistant", tuple(content))
+    for call, result, _ in step.answers:
+        said = list(_readable(content_showing_errors(result)))
+        yield Message("user", headed(f"[The result of {call.name}:]", said))
+
+
+def _steps(
+    format: str,
+    messages: Sequence[Message],
+    ids: CallIds,
+    sends_reasoning: Callable[[Block], bool],
+    dialect: Dialect,
+) -> Iterator[Message | Round]:
     pairing = pair(messages)
     own = [message if message.origin == format else portable(message) for message in messages]
     exchanges = {members[0]: members for members in pairing.exchanges}
     in_exchange = {index for members in pairing.exchanges for index in members}
     # A host may store a response item by item, so its reasoning can lie in an earlier message.
     reasoned = False
+    compacted_at = 0
     for index, message in enumerate(own):
         reasoned = message.role == "assistant" and (
             reasoned or any(map(sends_reasoning, message.content))
@@ -187,8 +268,14 @@ def arrange(
             sealed = reasoned or any(
                 sends_reasoning(block) for member in response for block in own[member].content
             )
-            yield from _exchange(own, response, pairing.results, ids, sealed=sealed)
+            yield from _exchange(own, response, pairing.results, ids, dialect, sealed=sealed)
         elif index not in in_exchange:
+            version = messages[index].version
+            compacted_at = version if message.role == "summary" else compacted_at
+            # A compaction may have kept a user's message and taken out the reply to it.
+            was_kept = message.role == "user" and version < compacted_at
+            if was_kept or message.role in ("summary", "context"):
+                message = replace(message, shape=(message.shape or {}) | {"joins": "next"})
             yield _on_its_channel(message)
 
 
@@ -197,6 +284,7 @@ def _exchange(
     response: list[int],
     results: dict[CallRef, int],
     ids: CallIds,
+    dialect: Dialect,
     *,
     sealed: bool,
 ) -> Sequence[Message | Round]:
@@ -214,7 +302,7 @@ def _exchange(
             if answered_at is None and not sealed:
                 content[at] = Text(unanswered(call))
                 continue
-            content[at] = call = _as_sent(call, ids, native=message.origin is not None)
+            content[at] = call = _as_sent(call, message, ids, dialect)
             if answered_at is None:
                 unrecorded.append(call)
             else:
@@ -227,9 +315,15 @@ def _exchange(
     return [Round(sent, answers)] if answers else sent
 
 
-def _as_sent(call: ToolCall, ids: CallIds, *, native: bool) -> ToolCall:
+def _as_sent(call: ToolCall, message: Message, ids: CallIds, dialect: Dialect) -> ToolCall:
     name = portable_name(call.name) if is_blank(call.name) else call.name
-    return replace(call, id=ids.claim(call.id, native=native), name=name)
+    native = message.origin is not None
+    whole = whole if isinstance(whole := noted(call, "id"), str) else call.id
+    own = native and not dialect.is_first and dialect.made(message)
+    if own is None:
+        # With no model named, an id stays whole if it holds a signature or one refers to it.
+        own = whole != call.id or "__thought__" in whole or repr(whole) in repr(message.extra)
+    return replace(call, id=ids.claim(whole if own else call.id, native=native, own=own), name=name)
 
 
 def _no_result(call: ToolCall) -> Message:

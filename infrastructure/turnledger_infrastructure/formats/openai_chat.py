@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API, which most other servers copy."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from turnledger_infrastructure.formats.arrangement import (
     portable_name,
     stray_as_user_text,
 )
+from turnledger_infrastructure.formats.dialect import Dialect
 from turnledger_infrastructure.formats.fields import (
     Fields,
     Json,
@@ -33,6 +34,8 @@ from turnledger_infrastructure.formats.fields import (
     with_extra,
 )
 from turnledger_infrastructure.formats.media import is_common_image, is_inline_pdf, media_at, url_of
+from turnledger_infrastructure.formats.roles import Written, in_order
+from turnledger_infrastructure.formats.vocabulary import Stop, stop_of
 
 Part: TypeAlias = Text | Media | Opaque
 
@@ -117,6 +120,9 @@ def _reply(reply: Fields) -> Message:
     if choice is None:
         reply.refuse("is empty, so the reply holds no message", "choices")
     message = _message(choice.child("message"))
+    if stop_of(choice.peek("finish_reason")) is Stop.VOID:
+        said = tuple(block for block in message.content if not isinstance(block, ToolCall))
+        message = replace(message, content=said)
     usage = read_usage(reply, "prompt_tokens", "completion_tokens")
     return replace(message, model=reply.optional_text("model"), usage=usage)
 
@@ -148,6 +154,9 @@ def _content(message: Fields, *, required: bool) -> tuple[tuple[Part, ...], str 
 def _assistant(message: Fields) -> Message:
     name = message.optional_text("name")
     content, form = _content(message, required=False)
+    for key in ("function_call", "audio"):
+        if is_padding(message.peek(key)):
+            message.drop(key)
     calls = []
     if message.peek("tool_calls") is not None:
         calls = [_call(call) for call in message.children("tool_calls")]
@@ -165,6 +174,13 @@ def _assistant(message: Fields) -> Message:
         content = (Text(said),) if isinstance(said, str) and said else ()
     shape = notes(content=form)
     return Message("assistant", (*content, *calls), name, origin=FORMAT, extra=extra, shape=shape)
+
+
+def is_padding(value: object) -> bool:
+    """Some servers fill each field that a reply does not use with an object of blanks."""
+    if isinstance(value, Mapping):
+        return all(key in ("type", "index") or not v or is_padding(v) for key, v in value.items())
+    return value == ""
 
 
 def _call(call: Fields) -> ToolCall:
@@ -203,18 +219,20 @@ def _call_id(message: Fields) -> str:
     return message.text("tool_call_id")
 
 
-def write(messages: Sequence[Message]) -> Json:
-    written: list[Json] = []
-    for step in arrange(FORMAT, messages, CallIds(_CALL_ID, reusable=True), lambda _: False):
+def write(messages: Sequence[Message], dialect: Dialect) -> Json:
+    written: list[Written] = []
+    ids = CallIds(_CALL_ID, dialect, reusable=True)
+    for step in arrange(FORMAT, messages, ids, lambda _: False, dialect):
         if isinstance(step, Round):
-            written += _round(step)
+            written += (Written(each, joins_next=each["role"] == "user") for each in _round(step))
             continue
-        message = _write_message(stray_as_user_text(step, step.result) if step.result else step)
+        step = stray_as_user_text(step, step.result) if step.result else step
+        message = _write_message(step)
         if message.get("content") is not None or message.get("audio"):
-            written.append(message)
+            written.append(Written.of(message, step))
     if messages and not written:
-        written.append({"role": "user", "content": arrangement.OPENING})
-    return {"messages": written}
+        written.append(Written({"role": "user", "content": arrangement.OPENING}))
+    return {"messages": in_order(FORMAT, written, dialect)}
 
 
 def _write_message(message: Message) -> Json:

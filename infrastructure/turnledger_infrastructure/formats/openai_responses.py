@@ -24,7 +24,9 @@ from turnledger_infrastructure.formats.arrangement import (
     as_text,
     content_showing_errors,
     stray_as_user_text,
+    with_plain_reasoning,
 )
+from turnledger_infrastructure.formats.dialect import Dialect
 from turnledger_infrastructure.formats.fields import (
     Fields,
     Json,
@@ -44,6 +46,8 @@ from turnledger_infrastructure.formats.media import (
     media_at,
     url_of,
 )
+from turnledger_infrastructure.formats.roles import Written, in_order
+from turnledger_infrastructure.formats.vocabulary import BLOCKS, Kind, Stop, stop_of
 
 Part: TypeAlias = Text | Media | Opaque
 
@@ -147,7 +151,12 @@ def read(value: object) -> list[Message]:
 def _reply(reply: Fields) -> list[Message]:
     """A reply repeats its request's `instructions`, which are not read a second time."""
     reply.replied = True
-    messages = _messages(reply.children("output"))
+    items = reply.children("output")
+    details = reply.peek("incomplete_details")
+    reason = details.get("reason") if isinstance(details, dict) else None
+    if stop_of(reason or reply.peek("status")) is Stop.VOID:
+        items = (item for item in items if item.peek("type") not in _ORDINARY)
+    messages = _messages(items)
     if not any(message.role == "assistant" for message in messages):
         messages.append(Message("assistant", origin=FORMAT))
     last = max(index for index, message in enumerate(messages) if message.role == "assistant")
@@ -235,19 +244,24 @@ def summary_of(text: str) -> list[Json]:
 
 
 class Item(NamedTuple):
-    """`continues` says that this can be what the reasoning just before it led to."""
+    """`continues` says that this can be what the reasoning just before it led to.
+
+    `plain` reasoning is sent though it has no proof. `source` is the message of a prompt.
+    """
 
     value: Json
     continues: bool = False
+    plain: bool = False
+    source: Message | None = None
 
 
-def linked(items: list[Item]) -> Iterator[Json]:
+def linked(items: list[Item], dialect: Dialect) -> Iterator[Item]:
     """Yield the items whose links hold, without the ids that would point at what is left out."""
-    unpaired = _unpaired(items)
+    unpaired = _unpaired(items) if dialect.is_first else _unpaired(items) | _abandoned(items)
     used: set[str] = set()
-    waiting: list[Json] = []
+    waiting: list[Item] = []
     lost_reasoning = False
-    for index, (item, continues) in enumerate(items):
+    for index, (item, continues, plain, _) in enumerate(items):
         kind, item_id = item.get("type", "message"), item.get("id")
         if not continues or not _is_by_the_model(item):
             waiting, lost_reasoning = [], False
@@ -256,11 +270,11 @@ def linked(items: list[Item]) -> Iterator[Json]:
             used.add(item_id)
 
         if kind == "reasoning":
-            lost_reasoning = is_repeat or is_blank(item.get("encrypted_content"))
+            lost_reasoning = is_repeat or (is_blank(item.get("encrypted_content")) and not plain)
             if lost_reasoning:
                 waiting = []
             else:
-                waiting.append(item)
+                waiting.append(items[index])
             continue
         if index in unpaired or is_repeat:
             # The server knows what reasoning led to by that item's id.
@@ -274,7 +288,7 @@ def linked(items: list[Item]) -> Iterator[Json]:
                 # A server-run tool's item is nothing without its id.
                 continue
         yield from waiting
-        yield item
+        yield items[index]
         waiting = []
 
 
@@ -286,7 +300,7 @@ def _unpaired(items: list[Item]) -> set[int]:
     """Ordinary calls arrive answered, so a built-in one gives way where they share an id."""
     unpaired = set()
     open_calls: dict[str, tuple[str, int]] = {}
-    for index, (item, _) in enumerate(items):
+    for index, (item, *_) in enumerate(items):
         kind = str(item.get("type"))
         call_id = str(item.get("call_id", item.get("id")))
         open_kind, opened_at = open_calls.get(call_id, ("", index))
@@ -302,20 +316,58 @@ def _unpaired(items: list[Item]) -> set[int]:
     return unpaired
 
 
-def write(messages: Sequence[Message]) -> Json:
+def _abandoned(items: list[Item]) -> set[int]:
+    """The other tools' calls that the user spoke over before they had an output."""
+    abandoned, pending, gone = set[int](), dict[str, int](), set[str]()
+    for index, (item, *_) in enumerate(items):
+        name = str(item.get("type"))
+        kind = None if name in _RUN_BY_THE_HOST or name in _ANSWERS else BLOCKS[FORMAT].get(name)
+        if kind in (Kind.REQUEST, Kind.SERVER_CALL):
+            pending[link_of(item)] = index
+        elif kind is Kind.RESULT:
+            if pending.pop(link_of(item), None) is None and link_of(item) in gone:
+                abandoned.add(index)
+        elif item.get("role") == "user":
+            abandoned.update(pending.values())
+            gone.update(pending)
+            pending = {}
+    return abandoned
+
+
+def link_of(item: Json) -> str:
+    """What a built-in tool's request and its answer have in common."""
+    key = "id" if item.get("type") == "mcp_approval_request" else "approval_request_id"
+    return str(item.get(key, item.get("call_id")))
+
+
+def write(messages: Sequence[Message], dialect: Dialect) -> Json:
+    def is_own(message: Message, block: Reasoning) -> bool:
+        # A summary is not the reasoning itself, which only `content` holds.
+        is_plain = bool((block.extra or {}).get("content")) and is_blank(block.encrypted)
+        return is_plain and dialect.made(message) is not False
+
+    if not dialect.is_first:
+        messages = with_plain_reasoning(messages, is_own)
     items: list[Item] = []
     shell_calls: set[str] = set()
-    for step in arrange(FORMAT, messages, CallIds(_CALL_ID, reusable=True), _is_encrypted):
+    ids = CallIds(_CALL_ID, dialect, reusable=True)
+    for step in arrange(FORMAT, messages, ids, _is_sent, dialect):
         written = list(_step(step, shell_calls))
         for item in written:
             if item.value.get("type") == "local_shell_call":
                 shell_calls.add(str(item.value.get("call_id")))
         items += written
-    return {"input": [_as_input(item) for item in linked(items)]}
+    sent = (
+        Written.of(_as_input(value), source) if source else Written(_as_input(value))
+        for value, _, _, source in linked(items, dialect)
+    )
+    return {"input": in_order(FORMAT, sent, dialect)}
 
 
-def _is_encrypted(block: Block) -> bool:
-    return isinstance(block, Reasoning) and not is_blank(block.encrypted)
+def _is_sent(block: Block) -> bool:
+    if not isinstance(block, Reasoning):
+        return False
+    return not is_blank(block.encrypted) or bool(noted(block, "plain"))
 
 
 def _step(step: Message | Round, shell_calls: set[str]) -> Iterator[Item]:
@@ -327,27 +379,27 @@ def _step(step: Message | Round, shell_calls: set[str]) -> Iterator[Item]:
     elif step.role == "assistant":
         yield from _response(step)
     elif not step.result:
-        yield from map(Item, _prompt(step))
+        yield from _prompt(step)
     elif step.result.call_id in shell_calls and step.result.outcome != "late":
         # A local shell call is opaque to the ledger, yet an ordinary output answers it.
         shell_calls.remove(step.result.call_id)
         yield Item(_output("function_call", step.result.call_id, step.result, step))
     else:
-        yield from map(Item, _prompt(stray_as_user_text(step, step.result)))
+        yield from _prompt(stray_as_user_text(step, step.result))
 
 
-def _prompt(message: Message) -> Iterator[Json]:
+def _prompt(message: Message) -> Iterator[Item]:
     parts = []
     for part in _parts(message.content, message):
         if part["type"] == "compaction":
-            yield part
+            yield Item(part)
         else:
             parts.append(part)
     if parts:
         is_developer = message.role == "system" and noted(message, "role") == "developer"
         role = "developer" if is_developer or noted(message, "instructs") else message.role
         content = _write_content(parts, noted(message, "content"))
-        yield with_extra({"role": role, "content": content}, message.extra)
+        yield Item(with_extra({"role": role, "content": content}, message.extra), source=message)
 
 
 def _response(message: Message) -> Iterator[Item]:
@@ -358,8 +410,12 @@ def _response(message: Message) -> Iterator[Item]:
         else:
             runs.append([block])
     is_whole_reply = message.model is not None or message.usage is not None
-    for index, value in enumerate(filter(None, (_model_item(run, message) for run in runs))):
-        yield Item(value, continues=bool(message.origin) and not (is_whole_reply and index == 0))
+    written = ((run[0], value) for run in runs if (value := _model_item(run, message)))
+    for index, (first, value) in enumerate(written):
+        continues = bool(message.origin) and not (is_whole_reply and index == 0)
+        if plain := isinstance(first, Reasoning) and bool(noted(first, "plain")):
+            del value["encrypted_content"]
+        yield Item(value, continues, plain)
 
 
 def _is_part(block: Block) -> bool:

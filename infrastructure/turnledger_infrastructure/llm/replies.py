@@ -6,27 +6,26 @@ before it, so dumping every event would make a stream quadratic.
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import msgspec
 from msgspec.structs import replace
 
-from turnledger_domain.blocks import Block, Opaque, Reasoning, Text, ToolCall
+from turnledger_domain.blocks import Block, Opaque, Reasoning, Text, ToolCall, with_short_id
 from turnledger_domain.errors import InvalidMessage
 from turnledger_domain.messages import Message, Usage
-from turnledger_domain.values import MAX_ID_LENGTH, checked_choices, clean_json, clean_text
+from turnledger_domain.values import checked_choices, clean_json, clean_text
 from turnledger_infrastructure.formats import FORMATS, parse
+from turnledger_infrastructure.formats.arrangement import needs_its_maker
+from turnledger_infrastructure.formats.dialect import is_same_model
 from turnledger_infrastructure.formats.fields import Fields, Json, is_blank, noted
+from turnledger_infrastructure.formats.openai_chat import is_padding
+from turnledger_infrastructure.formats.openai_responses import link_of
+from turnledger_infrastructure.formats.server_work import type_of
+from turnledger_infrastructure.formats.vocabulary import BLOCKS, OUT_OF_WINDOW, Kind, Stop, stop_of
 
-OUT_OF_WINDOW = "model_context_window_exceeded"
-_ANTHROPIC_EARLY = {
-    *("max_tokens", OUT_OF_WINDOW, "refusal", "server_timeout", "schema_enforcement_failed")
-}
-# After OpenAI's two come those of Mistral, vLLM, DeepSeek and OpenRouter.
-_CHAT_EARLY = {
-    *("length", "content_filter"),
-    *("model_length", "abort", "insufficient_system_resource", "error"),
-}
+_ITEMS = BLOCKS["openai-responses"]
+_BETWEEN_PASSES = ("_tool_use", "_call", "compaction", "fallback")
 
 
 def at(value: object, *path: str) -> Any:
@@ -59,15 +58,21 @@ def fields_at(value: object, *path: str) -> Json:
 class Ending(NamedTuple):
     """`said` is the reply's content, in the form that `parse` reads.
 
-    `early` means that the model was stopped before it chose to stop. `left_out` holds the calls
-    that the provider kept out of `said` as unfinished, and is None if it kept nothing out.
+    `left_out` holds the calls that the provider kept out of `said` as unfinished, and is None if
+    it kept nothing out. `declined` holds those of a model that then gave way to another.
     """
 
     said: Json
     reason: str | None = None
-    early: bool = False
+    stop: Stop = Stop.CHOSEN
     error: Json | None = None
     left_out: tuple[ToolCall, ...] | None = None
+    declined: tuple[ToolCall, ...] = ()
+
+    @property
+    def early(self) -> bool:
+        """Whether the model was stopped before it chose to stop."""
+        return self.stop in (Stop.CUT, Stop.VOID)
 
 
 def error_in(body: object) -> Json | None:
@@ -94,7 +99,14 @@ def _anthropic(body: Json) -> Ending:
             if at(b, "type") == "incomplete_tool_use"
         )
     said = {"role": "assistant", "content": body.get("content") or []}
-    return Ending(said, reason, reason in _ANTHROPIC_EARLY, error_in(body), left_out)
+    return Ending(said, reason, stop_of(reason), error_in(body), left_out, _declined(body))
+
+
+def _declined(body: Json) -> tuple[ToolCall, ...]:
+    blocks = list_at(body, "content")
+    last = max((i for i, block in enumerate(blocks) if at(block, "type") == "fallback"), default=0)
+    calls = [block for block in blocks[:last] if at(block, "type") == "tool_use"]
+    return tuple(parse("anthropic", {"role": "assistant", "content": calls})[0].tool_calls)
 
 
 def _chat(body: Json) -> Ending:
@@ -105,8 +117,24 @@ def _chat(body: Json) -> Ending:
     if reason == "error":
         error = error or unexplained()
     if is_object(at(choice, "message")) or (error and choice):
-        choices = [{"message": {"role": "assistant"} | fields_at(choice, "message")}]
-    return Ending({"choices": choices}, reason, reason in _CHAT_EARLY, error)
+        choices = [{"message": {"role": "assistant"} | _unpadded(fields_at(choice, "message"))}]
+    refused = not is_blank(at(choice, "message", "refusal"))
+    return Ending({"choices": choices}, reason, _heeding(refused, stop_of(reason)), error)
+
+
+def _unpadded(message: Json) -> Json:
+    """A stream opens with blanks for fields that its reply may never have, so a blank means none.
+
+    The exception is `reasoning_content`, which DeepSeek demands back even when it is empty.
+    """
+    if calls := list_at(message, "tool_calls"):
+        message["tool_calls"] = [call for call in calls if not is_padding(call)]
+    return {k: v for k, v in message.items() if v not in ("", []) or k == "reasoning_content"}
+
+
+def _heeding(refused: bool, stop: Stop) -> Stop:
+    """A model that refuses in so many words has ended its reply, and asks for nothing."""
+    return Stop.REFUSED if refused and stop is Stop.CHOSEN else Stop.VOID if refused else stop
 
 
 def _responses(body: Json) -> Ending:
@@ -116,7 +144,12 @@ def _responses(body: Json) -> Ending:
         error = error or unexplained()
     reason = text_at(body, "incomplete_details", "reason") or status
     said = {"output": body.get("output") or []}
-    return Ending(said, reason, status not in (None, "completed"), error)
+    stop = stop_of(reason)
+    if status == "incomplete" and stop not in (Stop.CUT, Stop.VOID):
+        stop = Stop.VOID
+    parts = (part for item in list_at(body, "output") for part in list_at(item, "content"))
+    refused = any(not is_blank(at(part, "refusal")) for part in parts)
+    return Ending(said, reason, _heeding(refused, stop), error)
 
 
 class Shape(NamedTuple):
@@ -143,7 +176,7 @@ def json_object(text: str) -> Json | None:
 
 
 def trim(
-    blocks: Sequence[Block], *, early: bool, last_in_doubt: bool
+    blocks: Sequence[Block], ending: Ending, *, last_in_doubt: bool
 ) -> tuple[tuple[Block, ...], list[ToolCall]]:
     """The blocks to keep and the calls to drop.
 
@@ -152,9 +185,15 @@ def trim(
     """
     kept: list[Block] = []
     dropped: list[ToolCall] = []
+    early = ending.early
+    answered = {link_of(b.value) for b in blocks if _is(b, Kind.RESULT)}
     for index, block in enumerate(blocks):
         in_doubt = last_in_doubt and index == len(blocks) - 1
-        if not _is_unfinished(block, early=early, in_doubt=in_doubt):
+        asks = isinstance(block, ToolCall) or (
+            _is(block, Kind.REQUEST) and link_of(block.value) not in answered
+        )
+        is_barred = asks and (in_doubt or not ending.stop.opens_calls)
+        if not (is_barred or _is_unfinished(block, early=early, in_doubt=in_doubt)):
             kept.append(block)
             continue
         if isinstance(block, ToolCall):
@@ -169,6 +208,10 @@ def trim(
     return _with_distinct_ids(kept), dropped
 
 
+def _is(block: Block, kind: Kind) -> TypeGuard[Opaque]:
+    return _ITEMS.get(type_of(block)) is kind
+
+
 def says_something(message: Message) -> bool:
     return bool((message.extra or {}).get("audio")) or any(
         not is_blank(block.text) if isinstance(block, Text) else not isinstance(block, Reasoning)
@@ -179,7 +222,7 @@ def says_something(message: Message) -> bool:
 def _is_unfinished(block: Block, *, early: bool, in_doubt: bool) -> bool:
     if isinstance(block, ToolCall):
         status = (block.extra or {}).get("status")
-        if in_doubt or not block.name or status not in (None, "completed"):
+        if not block.name or status not in (None, "completed"):
             return True
         # Parallel calls may be written side by side, so the last is not the only one at risk.
         is_json = noted(block, "type") != "custom"
@@ -201,11 +244,13 @@ def _with_distinct_ids(blocks: list[Block]) -> tuple[Block, ...]:
     for index, block in enumerate(blocks):
         if not isinstance(block, ToolCall):
             continue
-        if block.id in seen or not 0 < len(block.id) <= MAX_ID_LENGTH:
+        if block.id in seen or not block.id:
             number += 1
             while f"call_{number}" in taken:
                 number += 1
             blocks[index] = replace(block, id=f"call_{number}")
+        else:
+            blocks[index] = with_short_id(block)
         seen.add(block.id)
     return tuple(blocks)
 
@@ -214,10 +259,10 @@ class Reply(msgspec.Struct, frozen=True):
     """What one model call gave.
 
     `messages` is empty if the model said nothing, or only reasoned. Otherwise its last assistant
-    message alone carries the model and the usage. `dropped` holds the calls that may have been
-    cut off, which must not be run. `cut_off` says that the model did not get to finish, and
-    `out_of_window` that the context window was the cause. `error` is set when a 200 was really a
-    failure.
+    message alone carries the model and the usage. `dropped` holds the calls that must not be
+    run: they may be cut off, or were refused or declined. `cut_off` says that the model did not get
+    to finish, and `out_of_window` that the context window was the cause. `error` is set when a 200
+    was really a failure.
     """
 
     messages: tuple[Message, ...]
@@ -231,10 +276,20 @@ class Reply(msgspec.Struct, frozen=True):
     error: dict[str, Any] | None = None
 
     @property
-    def ran_tools(self) -> bool:
-        """Whether the server ran tools of its own while it wrote this."""
-        blocks = (b for message in self.messages for b in message.content if isinstance(b, Opaque))
-        return any(str(b.value.get("type")).endswith(("_tool_use", "_call")) for b in blocks)
+    def several_passes(self) -> bool:
+        """Whether the server ran tools, compacted or changed model while it wrote this."""
+        blocks = (block for message in self.messages for block in message.content)
+        return any(type_of(block).endswith(_BETWEEN_PASSES) for block in blocks)
+
+    def answering(self, asked: object) -> "Reply":
+        """Note the model that was `asked` for, if the reply gives it another name."""
+        if not isinstance(asked, str) or is_same_model(self.model or "", asked):
+            return self
+        messages = (
+            replace(m, shape=(m.shape or {}) | {"asked": asked}) if needs_its_maker(m) else m
+            for m in self.messages
+        )
+        return replace(self, messages=tuple(messages))
 
 
 def read_reply(format: str, value: object) -> Reply:
@@ -265,7 +320,8 @@ def read_fragment(format: str, body: Json) -> Reply:
     """Read what had arrived of a reply whose stream has not ended."""
     ending = SHAPES[format].ending(body)
     last_in_doubt = ending.early or ending.reason is None
-    return _reply(format, body, ending._replace(early=True), last_in_doubt=last_in_doubt)
+    stop = Stop.CUT if ending.stop.opens_calls else Stop.VOID
+    return _reply(format, body, ending._replace(stop=stop), last_in_doubt=last_in_doubt)
 
 
 def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> Reply:
@@ -285,7 +341,7 @@ def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> R
     for index, message in enumerate(parsed):
         if message.role == "assistant":
             content, unfinished = trim(
-                message.content, early=ending.early, last_in_doubt=last_in_doubt and index == last
+                message.content, ending, last_in_doubt=last_in_doubt and index == last
             )
             dropped += unfinished
             message = replace(message, content=content, model=None, usage=None)
@@ -297,7 +353,7 @@ def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> R
 
     return Reply(
         tuple(messages),
-        tuple(dropped),
+        (*ending.declined, *dropped),
         id=clean_text(text_at(body, "id")) or None,
         model=model,
         stop_reason=ending.reason and clean_text(ending.reason),

@@ -33,10 +33,12 @@ def test_a_chat_request_is_never_left_with_no_message():
 
 
 @each_format
-def test_summaries_and_context_go_on_the_user_channel(format):
-    assert sent(format, [Message("summary", (Text("So far."),)), Message.context("Today.")]) == [
-        {"role": "user", "content": "[This summarises the earlier conversation.]\nSo far."},
-        {"role": "user", "content": "Today."},
+def test_a_summary_context_and_the_prompt_are_one_user_message(format):
+    said = ["[This summarises the earlier conversation.]\nSo far.", "Today.", "Well?"]
+    messages = [Message("summary", (Text("So far."),)), Message.context("Today.")]
+    blocks = [{"type": "text", "text": text} for text in said]
+    assert sent(format, [*messages, Message.user("Well?")]) == [
+        {"role": "user", "content": blocks if format == "anthropic" else "\n\n".join(said)}
     ]
 
 

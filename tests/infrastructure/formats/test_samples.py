@@ -8,6 +8,7 @@ import pytest
 from support.rendering import stored
 from support.validators import problems
 from turnledger_infrastructure.formats import FORMATS, parse, render
+from turnledger_infrastructure.formats.arrangement import OPENING
 
 SAMPLES = Path(__file__).resolve().parents[4] / "shared" / "samples"
 SWE_AGENT_KEYS = {"agent", "thought", "action", "message_type", "tool_call_ids"}
@@ -39,6 +40,8 @@ def test_a_real_conversation_goes_back_to_its_provider_as_it_came(path):
     format = path.parent.name
     for request in requests_in(path):
         expected = request | {"messages": [as_sent(message) for message in request["messages"]]}
+        if path.stem == "server-compaction":  # The server reads nothing before its summary.
+            expected["messages"][0] = {"role": "user", "content": OPENING}
         assert render(format, stored(parse(format, request))) == expected
 
 

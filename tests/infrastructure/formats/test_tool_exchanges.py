@@ -22,7 +22,7 @@ def answer(id, text="done", **fields):
 @each_format
 def test_a_result_that_outlived_its_call_is_sent_as_user_text(format):
     summary = Message("summary", (Text("A refund was begun."),))
-    assert sent(format, [summary, answer("a", "refunded")])[1] == {
+    assert sent(format, [summary, Message.assistant("Ok."), answer("a", "refunded")])[2] == {
         "role": "user",
         "content": "[The result of tool call a (refund), which is not shown in this "
         "conversation:]\nrefunded",
@@ -64,7 +64,7 @@ def test_results_keep_their_order_and_what_stood_between_follows_them():
     messages = sent("openai-chat", [*history, Message.context("c"), answer("a")])
     assert [call["id"] for call in messages[0]["tool_calls"]] == ["a", "b"]
     order = [message.get("tool_call_id", message["role"]) for message in messages[1:]]
-    assert order == ["b", "a", "system", "user", "user"]
+    assert order == ["b", "a", "system", "user"]
 
 
 @pytest.mark.parametrize(

@@ -53,9 +53,8 @@ def test_an_sdks_object_reads_as_its_json_does(server, format):
 
 
 @every_format
-@pytest.mark.parametrize("stop", ["length", "filter"])
-def test_a_call_that_may_be_cut_off_is_dropped_though_it_parses(format, stop):
-    reply = read(format, "On it.", [LOOK, PAY], stop=stop)
+def test_a_call_that_may_be_cut_off_is_dropped_though_it_parses(format):
+    reply = read(format, "On it.", [LOOK, PAY], stop="length")
     assert (kept(reply), ids(reply.dropped), reply.cut_off) == (["c1"], ["c2"], True)
     assert "c2" not in str(sent_back(format, reply))
 

@@ -1,6 +1,16 @@
 """What is written into a released store. Add a story for each new event type, and change none."""
 
-from released.stories import adapters, erasures, imports, memory, model_calls, sessions, turns, work
+from released.stories import (
+    adapters,
+    erasures,
+    imports,
+    memory,
+    model_calls,
+    sessions,
+    strictness,
+    turns,
+    work,
+)
 
 STORIES = (
     sessions.support,
@@ -12,6 +22,7 @@ STORIES = (
     model_calls.guarded,
     model_calls.handed_off,
     model_calls.hosted,
+    strictness.refused_shape,
     memory.notes_and_handoff,
     work.one_finished,
     work.one_under_way,

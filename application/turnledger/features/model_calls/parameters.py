@@ -24,7 +24,11 @@ _TRANSPORT = {
     *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
 }
 
-_SUPPLY_CONTEXT = ("messages", "input", "previous_response_id", "conversation")
+# After the first two come the names of a conversation that a server keeps.
+_SUPPLY_CONTEXT = (
+    *("messages", "input", "previous_response_id", "previous_message_id"),
+    *("previous_interaction_id", "conversation", "conversation_id", "thread", "thread_id"),
+)
 
 _ALWAYS_APART = ("tools", "system", "instructions")
 _LARGEST_INLINE = 256

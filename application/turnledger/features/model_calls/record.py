@@ -60,7 +60,9 @@ class Attempt:
         last, state = following(self._stream, LastCall).state().attempt, self._stream.state
         state.require_unarchived()
         self._stream.require_free()
-        request = requests.build(state, planned.format, planned.params, planned.reasoning_from)
+        request = requests.build(
+            state, planned.format, planned.params, planned.reasoning_from, strict=planned.strict
+        )
         self.context, self.number = request.context, last.number + 1
         events, inline, stored = parameters.split(last, planned.params, state.version)
         self._sent = Source.of(*state.live, *(parameter.version for parameter in stored.values()))
@@ -144,7 +146,7 @@ class Attempt:
             return ModelCallEnded(self.number, outcome, failure=failure)
         facts = reply.usage, reply.model, reply.id, reply.stop_reason
         ending = ModelCallEnded(self.number, outcome, *facts, failure, dropped=reply.dropped)
-        return replace(ending, several_passes=reply.ran_tools)
+        return replace(ending, several_passes=reply.several_passes)
 
 
 _OTHERS = "conversation not in the context"
@@ -155,7 +157,7 @@ def begin(
 ) -> list[Event]:
     key, given = _conversation(format, request)
     params = recordable(given, Credentials())
-    pool = _context(session, format)
+    pool = _context(session, format, formats.REVISION)
     size = len(pool)
     sent = to_runs(_places(params.pop(key), pool))
     unsalted = to_runs(version for version in session.live if not session.salts[version])
@@ -173,7 +175,8 @@ def build(
     session: SessionState, attempt: ModelCalled, params: Mapping[str, Any]
 ) -> requests.Request:
     blocks = sorted((v for name, v in params.items() if _is_block(name)), key=len, reverse=True)
-    pool = _context(session, attempt.format) + [item for block in blocks for item in block]
+    pool = _context(session, attempt.format, attempt.revision)
+    pool += [item for block in blocks for item in block]
     context = {key: _taken(pool, runs) for key, runs in attempt.sent.items()}
     arguments = {name: value for name, value in params.items() if not _is_block(name)} | context
     digest = requests.digest(session, arguments, attempt.unsalted)
@@ -210,10 +213,10 @@ def _conversation(format: str, request: Mapping[str, Any]) -> tuple[str, Mapping
     return _conversation(format, rendered | others)
 
 
-def _context(session: SessionState, format: str) -> list[Any]:
+def _context(session: SessionState, format: str, revision: int) -> list[Any]:
     messages = list(session.live.values())
     if format in formats.FORMATS:
-        rendered = formats.render(format, messages)
+        rendered = formats.render(format, messages, dialect=formats.Dialect(revision))
         return list(rendered.get("input") or rendered.get("messages") or ())
     return [value for message in messages if (value := original_of(message)) is not None]
 

@@ -50,7 +50,14 @@ def request(scope: Scope, session_id: str, number: int) -> dict[str, Any]:
     if attempt.sent:
         built = record.build(state, attempt, params)
     else:
-        built = requests.build(state, attempt.format, params, attempt.reasoning_from)
+        built = requests.build(
+            state,
+            attempt.format,
+            params,
+            attempt.reasoning_from,
+            strict=attempt.strict,
+            revision=attempt.revision,
+        )
     if built.digest == attempt.digest:
         return built.arguments
     carried, since, _ = reader.load(stream, moment)

@@ -5,17 +5,22 @@ Recorded calls depend on every detail here, as they do on the renderers: see `fo
 
 import json
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from turnledger_domain.messages import unproven
+from turnledger_domain.messages import Message, unproven
 from turnledger_domain.runs import Runs, versions_in
 from turnledger_domain.session.live_context import stale_now
 from turnledger_domain.session.state import SessionState
 from turnledger_domain.values import clean_json
 from turnledger_infrastructure import formats
-from turnledger_infrastructure.formats.anthropic import count_cache_marks, keep_last_cache_marks
+from turnledger_infrastructure.formats.anthropic import (
+    count_cache_marks,
+    keep_last_cache_marks,
+    without_thinking,
+)
+from turnledger_infrastructure.formats.roles import with_system
 
 
 class Request(NamedTuple):
@@ -27,16 +32,32 @@ class Request(NamedTuple):
 
 
 def build(
-    session: SessionState, format: str, params: Mapping[str, Any], reasoning_from: int
+    session: SessionState,
+    format: str,
+    params: Mapping[str, Any],
+    reasoning_from: int,
+    *,
+    strict: Collection[str] = (),
+    revision: int = formats.REVISION,
 ) -> Request:
+    model = params.get("model")
+    if strict and params.get("instructions"):
+        # The server makes `instructions` the one system message that it allows.
+        strict = {*strict, "no_system"} if "one_system" in strict else strict
+    dialect = formats.Dialect(revision, model if isinstance(model, str) else None, strict)
     messages = [unproven(m) if m.version < reasoning_from else m for m in session.live.values()]
-    context = formats.render(format, messages, stale=stale_now(session))
+    if format == "anthropic" and reasoning_from:
+        messages = without_thinking(messages, range(reasoning_from))
     others = {name: value for name, value in params.items() if name != "system"}
     system = clean_json(params.get("system"))
+    if system and "no_system" in strict:
+        messages[:0] = [Message.system(str(block.get("text", ""))) for block in _blocks(system)]
+        system = None
+    context = formats.render(format, messages, stale=stale_now(session), dialect=dialect)
     if format == "anthropic":
         _lead_anthropic(context, system, others)
     elif system:
-        _lead_openai(context, system)
+        _lead_openai(format, context, system, dialect)
     arguments = context | others
     return Request(context, arguments, digest(session, arguments))
 
@@ -74,9 +95,12 @@ def _blocks(system: Any) -> list[Any]:
     return [{"type": "text", "text": system}] if isinstance(system, str) else system
 
 
-def _lead_openai(context: dict[str, Any], system: Any) -> None:
+def _lead_openai(
+    format: str, context: dict[str, Any], system: Any, dialect: formats.Dialect
+) -> None:
     ((key, messages),) = context.items()
     if isinstance(system, list):
         kind = "input_text" if key == "input" else "text"
         system = [{"type": kind, "text": block.get("text", "")} for block in system]
-    messages.insert(0, {"role": "system", "content": system})
+    lead = {"role": "system", "content": system}
+    context[key] = [lead, *messages] if dialect.is_first else with_system(format, lead, messages)

@@ -22,6 +22,8 @@ from turnledger_domain.session.events import (
     Rewritten,
 )
 from turnledger_domain.tokens import TokenCounter, estimate_tokens
+from turnledger_infrastructure.formats.embedded import embedded_media, without_embedded
+from turnledger_infrastructure.formats.server_work import compaction_in, since_compaction
 from turnledger_infrastructure.llm.media_costs import media_tokens
 
 PER_MESSAGE = 4
@@ -67,11 +69,17 @@ class Meter:
         key = salt, format, reasoning
         if size := self._known.get(key):
             return size
-        native, media = message.origin == format, list(media_in(message.content))
+        native = message.origin == format
+        media = list(media_in(message.content, embedded=native))
         blocks = (b for b in message.content if reasoning or not isinstance(b, Reasoning))
         words = sum(self._block(block, native) for block in blocks)
-        words += self._json(message.extra) if native and message.extra else 0
         seen = sum(media_tokens(item, format) for item in media)
+        if native and message.extra:
+            # A spoken reply goes back as its id, and no clip can take media out of these fields.
+            extra = {key: value for key, value in message.extra.items() if key != "audio"}
+            words += self._fields(extra) + sum(
+                media_tokens(m, format) for m in embedded_media(extra)
+            )
         encoded = msgspec.json.encode([message.role, message.content, message.extra])
         images = sum(item.kind == "image" for item in media)
         size = Size(PER_MESSAGE + words + seen, seen, len(encoded), images)
@@ -92,21 +100,37 @@ class Meter:
                 return _PER_CALL + self.count(block.call_id) + inner
             case Reasoning() if native:
                 hidden = len(block.encrypted or "") // _ENCRYPTED_CHARACTERS_PER_TOKEN
-                return max(self.count(block.text), hidden)
+                plain = (block.extra or {}).get("content")
+                return max(self.count(block.text), hidden, self._json(plain) if plain else 0)
             case Opaque():
-                return self._json(block.value) if native else self.count(block.text)
+                return self._fields(block.value) if native else self.count(block.text)
         return 0
+
+    def _fields(self, value: dict[str, Any]) -> int:
+        """A provider's own JSON, less the media in it, which is counted as media."""
+        if value.get("type") == "compaction":
+            hidden = len(str(value.get("encrypted_content"))) // _ENCRYPTED_CHARACTERS_PER_TOKEN
+            return max(self._json(value.get("content")), hidden)
+        return self._json(without_embedded(value, lambda _: True, ""))
 
     def _json(self, value: object) -> int:
         return self.count(value if isinstance(value, str) else msgspec.json.encode(value).decode())
 
 
-def media_in(blocks: Iterable[Block]) -> Iterator[Media]:
+def media_in(blocks: Iterable[Block], *, embedded: bool = True) -> Iterator[Media]:
+    """`embedded` media lies inside a block that only its own provider is sent."""
     for block in blocks:
         if isinstance(block, Media):
             yield block
         elif isinstance(block, ToolResult):
-            yield from media_in(block.content)
+            yield from media_in(block.content, embedded=embedded)
+        elif isinstance(block, Opaque) and embedded:
+            yield from embedded_media(block.value)
+
+
+def still_read(format: str, live: Mapping[int, Message]) -> set[int]:
+    """The versions that no compaction by the server has taken the place of."""
+    return {message.version for message in since_compaction(format, list(live.values()))}
 
 
 Change: TypeAlias = Literal["message", "clip", "compaction", "rewrite", "retraction"]
@@ -149,18 +173,24 @@ def sizes_between(
         format = message.origin or "anthropic"
         return meter.message(message, state.salts[version], format, reasoning=True).tokens
 
+    def total() -> int:
+        newest = (m.origin for m in reversed(state.live.values()) if m.role == "assistant")
+        return sum(map(size, still_read(next(newest, None) or "", state.live)))
+
     def point(event: Recorded, tokens: int) -> ContextPoint:
         only_adds = isinstance(event.data, Placed) and not event.data.replaced
         change = "message" if only_adds else _CHANGES.get(type(event.data))
         return ContextPoint(event.version, event.time, change, len(state.live), tokens)
 
     first = reader.at(stream, span[0])
-    points = [point(first, sum(map(size, state.live)))]
+    points = [point(first, total())]
     for event in reader.forward(stream, span[0] + 1, reader.tip(stream, span[-1]), first.hash):
         moment._take([event])
         if isinstance(event.data, Appended):
             if event.version in state.live:  # One that is staged waits for its rewrite.
-                points.append(point(event, points[-1].tokens + size(event.version)))
+                adds = compaction_in(event.data.message) is None
+                tokens = points[-1].tokens + size(event.version) if adds else total()
+                points.append(point(event, tokens))
         elif type(event.data) in _CHANGES:
-            points.append(point(event, sum(map(size, state.live))))
+            points.append(point(event, total()))
     return points
