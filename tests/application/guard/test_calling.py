@@ -55,7 +55,7 @@ def test_the_system_parameter_goes_first_and_stays_out_of_the_conversation(memor
         assert sent["system"] == "Given.\n\nStored."
     else:
         leading = (sent.get("messages") or sent["input"])[:2]
-        assert [message["content"] for message in leading] == ["Given.", "Stored."]
+        assert [message["content"] for message in leading] == ["Given.\n\nStored.", "Hi"]
         assert "system" not in sent
     assert replays(memory) == [sent]
     assert "Given." not in texts(session.history())

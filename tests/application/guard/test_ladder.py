@@ -56,7 +56,23 @@ def test_every_known_overflow_is_survived_with_a_smaller_request(memory, session
     assert len(str(second)) < len(str(first)) or second[OUTPUT[row.format]] < 100
 
 
-@pytest.mark.parametrize("row", [row for row in LOOK_ALIKES if row.kind], ids=lambda row: row.name)
+LONG_IDS = [row for row in LOOK_ALIKES if row.name.endswith("long-id")]
+
+
+@pytest.mark.parametrize("row", LONG_IDS, ids=lambda row: row.name)
+def test_an_id_that_is_too_long_is_renamed_and_costs_no_history(memory, session, server, row):
+    session.append(*chat(12), user("Look"), calls("c" * 39), result("c" * 39, prose(3000)))
+    before = session.context()
+    through_the_sdk(ContextGuard(ROOMY), session, server, row)
+    assert ["c" * 39 in str(request) for request in server.requests] == [True, False]
+    assert session.context()[:-1] == before
+
+
+@pytest.mark.parametrize(
+    "row",
+    [row for row in LOOK_ALIKES if row.kind and row not in LONG_IDS],
+    ids=lambda row: row.name,
+)
 def test_every_look_alike_passes_through_with_the_history_untouched(memory, session, server, row):
     session.append(*chat(12), user("Look"), calls("c1"), result("c1", prose(3000)))
     before = session.context()

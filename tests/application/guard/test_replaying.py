@@ -155,8 +155,14 @@ def test_a_request_that_would_come_out_differently_is_never_served(memory, sessi
         memory.request("s", 1)
 
 
-def test_rendering_has_not_changed_within_its_revision(memory, session):
+@pytest.mark.parametrize(
+    ("revision", "digest"), [(1, "f4030c4a94548875"), (formats.REVISION, "06fa63c40bf47384")]
+)
+def test_rendering_has_not_changed_within_its_revision(
+    memory, session, monkeypatch, revision, digest
+):
     """If this fails, recorded calls no longer replay. See `formats.REVISION`."""
+    monkeypatch.setattr(formats, "REVISION", revision)
     session.append(system("Rules."), *chat(2, words=0))
     session.compact(lambda _: "Earlier.", keep_turns=1)
     session.append(context("Repo"), Message("user", (Text("Look"), image(0))), calls("a b", "c"))
@@ -167,8 +173,9 @@ def test_rendering_has_not_changed_within_its_revision(memory, session):
         provider = StrictProvider(format, 100_000, script=lambda _, said=said: said)
         ask(ContextGuard(100_000), session, provider, system="Lead.")
         session.append(result(f"c{number}"))
+    monkeypatch.undo()
     sent = hashlib.sha256(json.dumps(replays(memory), sort_keys=True).encode()).hexdigest()
-    assert (formats.REVISION, sent[:16]) == (1, "f4030c4a94548875")
+    assert sent[:16] == digest
 
 
 def test_an_attempt_is_on_disk_before_it_is_sent(durable_url):

@@ -61,7 +61,12 @@ class Attempt:
         state.require_unarchived()
         self._stream.require_free()
         request = requests.build(
-            state, planned.format, planned.params, planned.reasoning_from, strict=planned.strict
+            state,
+            planned.format,
+            planned.params,
+            planned.reasoning_from,
+            strict=planned.strict,
+            revision=formats.REVISION,
         )
         self.context, self.number = request.context, last.number + 1
         events, inline, stored = parameters.split(last, planned.params, state.version)
