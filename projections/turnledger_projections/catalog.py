@@ -13,6 +13,7 @@ from sqlalchemy import (
     Connection,
     Index,
     LargeBinary,
+    Select,
     exists,
     select,
     tuple_,
@@ -31,13 +32,21 @@ from turnledger_domain.streams import SESSION, StreamId
 from turnledger_projections.columns import (
     AnyText,
     digest,
+    few_joins,
     insert,
     label_changes,
     microseconds,
     of_sessions,
     row_limit,
 )
-from turnledger_projections.projection import BadRows, Erase, Projection, Reading, StreamFeed
+from turnledger_projections.projection import (
+    BadRows,
+    Erase,
+    Overtaken,
+    Projection,
+    Reading,
+    StreamFeed,
+)
 
 Status: TypeAlias = Literal[
     "active", "running", "interrupted", "waiting", "held", "archived", "damaged"
@@ -231,7 +240,9 @@ class LabelIndex:
         self, stream: ColumnElement[str], tenant: str, labels: Mapping[str, str]
     ) -> list[ColumnElement[bool]]:
         its_own = self._table.c.stream == stream
-        return [exists().where(its_own, *self._is(tenant, *label)) for label in labels.items()]
+        return few_joins(
+            exists().where(its_own, *self._is(tenant, *label)) for label in labels.items()
+        )
 
     def _is(self, tenant: str, name: str, value: str) -> list[ColumnElement[bool]]:
         """A name that is asked for with no value matches whatever value it has."""
@@ -273,7 +284,8 @@ class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):
 
 class Catalog(Projection):
     name = "catalog"
-    version = 3
+    version = 4
+    per_tenant = True
 
     def __init__(self) -> None:
         self._sessions = self.table(
@@ -319,8 +331,8 @@ class Catalog(Projection):
         entries = {stream: _folded_again(feed, stream, old) for stream, old in stale.items()}
 
         def erase(connection: Connection, _: object) -> bool:
-            if self._reached(connection, erased) != stale:  # The view has moved meanwhile.
-                return False
+            if self._reached(connection, erased) != stale:
+                raise Overtaken
             for stream in _parents_first(entries):
                 self._inherit(connection, stream.tenant, entries[stream], entries)
             self._save(connection, entries)
@@ -384,10 +396,29 @@ class Catalog(Projection):
         return entry if entry.version or entry.damaged_at is not None else None
 
     def find(self, connection: Connection, query: CatalogQuery) -> list[Entry]:
+        few = self._labels.few_with(connection, query.tenant, query.labels)
+        return list(map(_decode, connection.scalars(self._newest(query, few))))
+
+    def at_a_glance(
+        self, query: CatalogQuery, glance: Callable[[Select[bytes]], list[bytes] | None]
+    ) -> list[Entry] | None:
+        """What `find` gives, if one statement can give it."""
+        if query.labels or (rows := glance(self._newest(query, None))) is None:
+            return None
+        try:
+            entries = list(map(_decode, rows))
+        except BadRows:
+            return None
+
+        def order(entry: Entry) -> tuple[int, str]:
+            return entry.position, StreamId(query.tenant, SESSION, entry.id, entry.generation).name
+
+        return sorted(entries, key=order, reverse=True)
+
+    def _newest(self, query: CatalogQuery, few: Sequence[str] | None) -> Select[bytes]:
         c = self._sessions.c
         where = self._labels.match(c.stream, query.tenant, query.labels)
         # With a rare label the tenant goes unsaid, or SQLite would read all its sessions.
-        few = self._labels.few_with(connection, query.tenant, query.labels)
         where.append(c.tenant == query.tenant if few is None else c.stream.in_(few))
         if query.user is not None:
             where.append(c.user == query.user)
@@ -403,7 +434,7 @@ class Catalog(Projection):
             last = StreamId(query.tenant, SESSION, query.before[1]).name
             where.append(tuple_(c.position, c.stream) < (query.before[0], last))
         newest = select(c.entry).where(*where).order_by(c.position.desc(), c.stream.desc())
-        return list(map(_decode, connection.scalars(newest.limit(row_limit(query.limit)))))
+        return newest.limit(row_limit(query.limit))
 
     def _has_status(self, query: CatalogQuery) -> ColumnElement[bool]:
         c, now = self._sessions.c, microseconds(query.now) if query.now else 0

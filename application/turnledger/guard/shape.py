@@ -16,7 +16,7 @@ class Shape:
         self._budget, self._known, self._key = budget, known, (budget.format, str(model))
         self.rules = known.get(self._key, frozenset())
         last = budget.session.state(LastCall)
-        failure = last.ending and last.ending.failure
+        failure = last.ending.failure if last.ending else None
         was_refused = failure is not None and failure.kind == "shape"
         if (last.attempt.format, last.attempt.params.get("model")) == (budget.format, model):
             self.rules |= frozenset(() if was_refused else last.attempt.strict)

@@ -10,15 +10,23 @@ except ImportError:
     raise MissingExtra(need, extra="testing") from None
 
 # This must precede the import, or a failed case would not show the values that it compared.
-pytest.register_assert_rewrite("turnledger.testing.store_cases", "turnledger.testing.process_cases")
+pytest.register_assert_rewrite(
+    *(f"turnledger.testing.{kind}_cases" for kind in ("store", "process", "tenant", "adapter"))
+)
 
-from turnledger.testing import process_cases, store_cases  # noqa: E402
+from turnledger.testing import (  # noqa: E402
+    adapter_cases,  # noqa: F401
+    process_cases,
+    store_cases,
+    tenant_cases,
+)
 
 
 class StoreConformance(
     store_cases.RecorderCases,
     store_cases.CommitCases,
     store_cases.ReadCases,
+    tenant_cases.TenantCases,
     process_cases.ProcessCases,
     store_cases.ErasureCases,
     store_cases.LedgerCases,

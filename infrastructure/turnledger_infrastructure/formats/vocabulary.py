@@ -61,7 +61,7 @@ class Kind(Enum):
     BOUNDARY = auto()  # It changes what the blocks before it mean.
 
 
-_BLOCKS = {
+_BLOCKS: dict[str, dict[Kind, tuple[str, ...]]] = {
     "anthropic": {
         Kind.CONTENT: (
             *("text", "thinking", "redacted_thinking", "container_upload", "mcp_tool_listing"),

@@ -53,7 +53,7 @@ def test_a_call_id_goes_back_whole_to_its_maker_alone(memory, session, server, a
     assert replays(memory) == server.requests
 
 
-def test_long_ids_that_differ_only_at_the_end_are_two_calls_and_are_erased(memory, session):
+def test_long_ids_that_differ_only_at_the_end_are_two_calls(session):
     ids = [SIGNED + "a", SIGNED + "b"]
     session.append(user("Pay"), assistant(tool_calls=[ToolCall(id, "pay") for id in ids]))
     first, second = session.open_calls

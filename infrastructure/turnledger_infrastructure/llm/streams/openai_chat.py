@@ -99,7 +99,7 @@ class _Call:
         if name and self.name:
             is_renamed = name != self.name
             is_bare = not (call_id or delta.get("type") or self._arguments or self._is_parsed)
-            if is_renamed and is_bare and numbered:
+            if is_renamed and is_bare and (numbered or self.id):
                 self.name += name
                 return self._add(delta)
             if is_renamed or (call_id and self.id and call_id != self.id):
