@@ -56,7 +56,7 @@ def render(
     if not dialect.is_first:
         messages = since_compaction(format, messages)
     if stale and format == "anthropic":
-        messages = anthropic.without_thinking(messages, stale, only_signed=not dialect.is_first)
+        messages = anthropic.without_stale_thinking(messages, stale)
     return write(messages, dialect)
 
 

@@ -160,7 +160,9 @@ def read_block(block: Fields, role: str) -> Block:
             return _result(block)
         case "thinking":
             text, signature = block.text("thinking"), block.optional_text("signature")
-            return Reasoning(text, signature, extra=block.rest("type"))
+            # Thinking that lost its signature in the ledger must not pass for this.
+            shape = notes(unsigned=is_blank(signature))
+            return Reasoning(text, signature, extra=block.rest("type"), shape=shape)
         case "redacted_thinking":
             return Reasoning(encrypted=block.text("data"), extra=block.rest("type"))
     return _part(block)
@@ -217,15 +219,11 @@ def _is_sent(block: Block) -> bool:
     return is_signed(block) or (isinstance(block, Reasoning) and bool(noted(block, "plain")))
 
 
-def without_thinking(
-    messages: Sequence[Message], versions: Collection[int], *, only_signed: bool = False
-) -> list[Message]:
-    def stays(block: Block) -> bool:
-        return not (is_signed(block) if only_signed else isinstance(block, Reasoning))
-
-    versions = versions if isinstance(versions, range | set | frozenset) else frozenset(versions)
+def without_stale_thinking(messages: Sequence[Message], stale: Collection[int]) -> list[Message]:
+    """Only a signature binds thinking to its prefix."""
+    versions = stale if isinstance(stale, range | set | frozenset) else frozenset(stale)
     return [
-        replace(message, content=tuple(filter(stays, message.content)))
+        replace(message, content=tuple(b for b in message.content if not is_signed(b)))
         if message.role == "assistant" and message.version in versions
         else message
         for message in messages
@@ -345,9 +343,10 @@ def _marked(blocks: list[Json]) -> Iterator[Json]:
 
 
 def write(messages: Sequence[Message], dialect: Dialect) -> Json:
-    def is_own(message: Message, _: Reasoning) -> bool:
+    def is_own(message: Message, block: Reasoning) -> bool:
         # Compatible servers sign nothing, whereas Claude refuses thinking that is not signed.
-        return bool(dialect.made(message)) and "claude" not in (message.model or "").lower()
+        is_claude = "claude" in (message.model or "").lower()
+        return bool(noted(block, "unsigned") and dialect.made(message)) and not is_claude
 
     if not dialect.is_first:
         messages = with_plain_reasoning(without_abandoned_tools(messages), is_own)

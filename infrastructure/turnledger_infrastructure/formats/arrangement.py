@@ -274,7 +274,10 @@ def _steps(
             compacted_at = version if message.role == "summary" else compacted_at
             # A compaction may have kept a user's message and taken out the reply to it.
             was_kept = message.role == "user" and version < compacted_at
-            if was_kept or message.role in ("summary", "context"):
+            is_added = message.role == "summary" or (
+                message.role == "context" and not message.origin
+            )
+            if was_kept or is_added:
                 message = replace(message, shape=(message.shape or {}) | {"joins": "next"})
             yield _on_its_channel(message)
 

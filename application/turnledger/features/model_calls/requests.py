@@ -18,7 +18,6 @@ from turnledger_infrastructure import formats
 from turnledger_infrastructure.formats.anthropic import (
     count_cache_marks,
     keep_last_cache_marks,
-    without_thinking,
 )
 from turnledger_infrastructure.formats.roles import with_system
 
@@ -46,8 +45,6 @@ def build(
         strict = {*strict, "no_system"} if "one_system" in strict else strict
     dialect = formats.Dialect(revision, model if isinstance(model, str) else None, strict)
     messages = [unproven(m) if m.version < reasoning_from else m for m in session.live.values()]
-    if format == "anthropic" and reasoning_from:
-        messages = without_thinking(messages, range(reasoning_from))
     others = {name: value for name, value in params.items() if name != "system"}
     system = clean_json(params.get("system"))
     if system and "no_system" in strict:
