@@ -1,8 +1,9 @@
 PYTHON ?= python3
+SAMPLES ?= ../shared/samples
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-live faults compare lint bench recall clean
+.PHONY: demo test test-live faults compare lint bench recall survival clean
 
 demo: $(VENV)/.core
 	@$(BIN)/turnledger demo
@@ -29,6 +30,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.peers
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.postgres
 	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.million
@@ -38,6 +40,9 @@ bench: $(VENV)/.bench
 recall: $(VENV)/.dev
 	$(BIN)/python benchmarks/recall.py
 	$(BIN)/python benchmarks/recall.py --hybrid
+
+survival: $(VENV)/.dev
+	$(BIN)/python benchmarks/survival.py $(SAMPLES)
 
 clean:
 	rm -rf $(VENV) dist

@@ -1,11 +1,15 @@
 """LangGraph graphs with a scripted model. As a program, it is killed in a tool."""
 
 import os
+import re
 import signal
 import sys
+from base64 import b64decode
+from typing import Annotated, TypedDict
 
 from langchain_core.messages import AIMessage
-from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.channels.delta import DeltaChannel
+from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Send, interrupt
 
@@ -13,6 +17,16 @@ from turnledger import Ledger
 from turnledger.integrations.langgraph import LedgerSaver
 
 CONFIG = {"configurable": {"thread_id": "t"}}
+
+
+def add_all(messages, updates):
+    for update in updates:
+        messages = add_messages(messages, update)
+    return messages
+
+
+class Delta(TypedDict):
+    messages: Annotated[list, DeltaChannel(add_all, snapshot_frequency=4)]
 
 
 def acting():
@@ -78,7 +92,7 @@ def consulting(graph, text=None):
     return consult
 
 
-def say(graph, text, config=CONFIG, durability="sync"):
+def say(graph, text, config=CONFIG, durability=None):
     return graph.invoke({"messages": [("user", text)]}, config, durability=durability)["messages"]
 
 
@@ -88,6 +102,13 @@ def texts(messages):
 
 def live(ledger):
     return texts(ledger.session("t").context())
+
+
+def holds(ledger, text):
+    """Whether any event has the text, even inside a serialized value."""
+    log = repr([event.data for event in ledger.events()])
+    blobs = map(b64decode, re.findall(r"'msgpack', '([^']*)'", log))
+    return text in log or any(text.encode() in blob for blob in blobs)
 
 
 def calls(ledger):

@@ -3,11 +3,13 @@
 from released.stories import (
     adapters,
     erasures,
+    graphs,
     imports,
     memory,
     model_calls,
     sessions,
     strictness,
+    summaries,
     turns,
     work,
 )
@@ -31,7 +33,10 @@ STORIES = (
     adapters.langgraph,
     adapters.langgraph_subgraph,
     adapters.langgraph_paused,
+    graphs.denied_and_pruned,
+    graphs.encrypted,
     imports.every_format,
     erasures.by_each_selector,
     erasures.through_a_copy,
+    summaries.restored,  # It stays last.
 )
