@@ -26,7 +26,7 @@ class Endpoint:
     window: int
     model: str
     key: str
-    is_strict: bool = False
+    is_ours: bool = False
 
 
 def setting(name, default=None):
@@ -47,7 +47,7 @@ def endpoint(tmp_path_factory):
         yield Endpoint(url.rstrip("/").removesuffix("/v1"), *rest)
     else:
         with llama_server(window, tmp_path_factory.mktemp("llama") / "server.log") as url:
-            yield Endpoint(url, *rest, is_strict=True)
+            yield Endpoint(url, *rest, is_ours=True)
 
 
 @contextmanager

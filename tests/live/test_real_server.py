@@ -41,9 +41,12 @@ class Talk:
 
     def guard(self, window):
         summarizer = AnthropicSummarizer if self.is_anthropic else OpenAISummarizer
+        # The smallest models ramble on to any limit, and a summary that was cut off is not kept.
+        stop = {"stop_sequences" if self.is_anthropic else "stop": [" "]}
+        params = stop if self.endpoint.is_ours else {}
         return ContextGuard(
             window,
-            summarizer=summarizer(self.unwatched, model=self.endpoint.model),
+            summarizer=summarizer(self.unwatched, model=self.endpoint.model, **params),
             summary_tokens=self.endpoint.window // 25,
             keep_turns=1,
             after_compaction=lambda compaction: self.origins.append(compaction.origin),
@@ -131,7 +134,7 @@ def test_a_conversation_outlives_the_window_and_a_real_overflow_and_replays_exac
 
 
 def test_a_shape_that_the_template_refuses_is_found_once_and_kept(talk, on_disk):
-    if not talk.endpoint.is_strict:
+    if not talk.endpoint.is_ours:
         pytest.skip("Only the server that these tests start is known to be strict.")
     guard = talk.guard(talk.endpoint.window)
     for _ in range(2):
