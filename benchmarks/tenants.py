@@ -32,6 +32,10 @@ OPERATIONS: dict[str, Callable[[Ledger], object]] = {
     "erase(session_id=)": lambda small: small.erase(session_id="s1"),
     "erase(user=)": lambda small: small.erase(user="u2"),
     "erase(work=)": lambda small: small.erase(work="w"),
+    "preserve, release": lambda small: small.release(
+        small.preserve(user="u2", reason="case").id, reason="closed"
+    ),
+    "erase(idle_for=)": lambda small: small.erase(idle_for=1e-6, dry_run=True),
     "erase(before=)": lambda small: small.erase(before="2100-01-01"),
 }
 

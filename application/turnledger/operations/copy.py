@@ -5,13 +5,17 @@ take a version that the source goes on to use, and the two could never be reconc
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import msgspec
 
 from turnledger.core import eraser
 from turnledger.core.eraser import Targets
+from turnledger.core.preserved import Cover, require_unpreserved
 from turnledger.core.scope import Scope
+from turnledger_domain.erasure import Target
 from turnledger_domain.ports import Problem
+from turnledger_domain.preservation import PRESERVATION
 from turnledger_domain.runs import to_runs, versions_in
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
@@ -36,6 +40,7 @@ class Reconciliation:
     ) -> None:
         self._source, self._scope, self._target = source, destination, destination.log.store
         self._gone = _erased_in(source, wanted)
+        self._preserves = cache(lambda tenant: bool(Cover(Scope(destination.log, tenant)).orders))
         self.withheld = Targets(source)
         if self._target.head(ERASURES.name):
             for stream, versions in _erased_in(self._target, wanted).items():
@@ -59,12 +64,16 @@ class Reconciliation:
         loud, quiet = self._split(doomed)
         for stream in ended:
             loud.add(stream, (), whole=True)
+        require_unpreserved(self._scope, (*loud.listed(), *quiet.listed()))  # Or one might go.
         if self._needs_erasing(loud):
             eraser.run(self._scope, loud, loud.spread(loud.first_position() - 1)[0])
         if self._needs_erasing(quiet):
             eraser.run(self._scope, quiet, self._target.max_notification_id() or 0, quiet=True)
 
     def keeps_back(self, stream: StreamId, version: int) -> bool:
+        """Asked before each event is copied. The source may only now have ended this stream."""
+        if self._preserves(stream.tenant) and has_ended(self._source, stream):
+            require_unpreserved(self._scope, [Target(stream.name, ((1, LAST),))])
         withheld = self.withheld.has(stream, version, version)
         return withheld and not _opens(self._source, stream, version)
 
@@ -192,8 +201,14 @@ def copy(
         return erasures
 
     copier, mark = Copier(source, target), settle()
+    # Releases go first and new preservations last, so neither stops what the source has erased.
+    behind = _preservations_behind(source, target)
+    if known := {stream for stream in behind if target.head(stream.name) and takes(stream)}:
+        copier.run(known.__contains__, lambda *_: False, lambda _: None)
     erasures = reconcile()
     copier.run(takes, erasures.keeps_back, report)
+    if any(stream.name in copied for stream in behind):
+        eraser.fence(destination)
     if settle() != mark:  # The source erased something meanwhile.
         erasures = reconcile()
         copier.run(takes, erasures.keeps_back, report)
@@ -212,6 +227,12 @@ def copy(
     ]
     target.confirm()  # What it seemed to have already was not written again.
     return Copied(copier.events, damaged, conflicts)
+
+
+def _preservations_behind(source: Store, target: Store) -> list[StreamId]:
+    names = (name for each in source.tenants() for name in source.streams_of(each, PRESERVATION))
+    behind = (name for name in names if source.head(name) != target.head(name))
+    return list(filter(None, map(StreamId.parse, behind)))
 
 
 def _skip_earlier_generations(scope: Scope, stream: StreamId) -> None:

@@ -7,6 +7,7 @@ from released.stories import (
     imports,
     memory,
     model_calls,
+    retention,
     sessions,
     strictness,
     summaries,
@@ -38,5 +39,6 @@ STORIES = (
     imports.every_format,
     erasures.by_each_selector,
     erasures.through_a_copy,
+    retention.preserved_and_swept,
     summaries.restored,  # It stays last.
 )
