@@ -129,6 +129,13 @@ class TurnLost(Conflict):
     retryable = False
 
 
+class TurnAnswered(LedgerError):
+    """A framework's run with this key has finished already. `replies` has what the model said."""
+
+    code = "turn_answered"
+    replies: Sequence[Any] = ()
+
+
 class CallNotFound(InvalidMessage, LookupError):
     """The session has no call with that id or key."""
 

@@ -74,7 +74,7 @@ class SessionHandle(Replay):
         lease: float = 60,
         unanswered: Literal["hold", "unknown"] = "hold",
         opening: bool = False,
-        answering: Iterable[str] = (),
+        answering: Iterable[str] | Callable[[], Iterable[str]] = (),
     ) -> Turn:
         """Own the conversation for a `with` block, which begins by adding `messages`.
 
@@ -82,7 +82,7 @@ class SessionHandle(Replay):
         repeated `key` gives the first answer, or takes over from an owner that failed. If this
         process dies, others may go on after `lease` seconds. With no messages it continues the
         last turn, unless it is `opening` a new one whose messages the block will add. Open calls
-        whose ids it is `answering` do not hold it.
+        whose ids it is `answering` do not hold it. A function for those ids is asked after a wait.
         """
         return Turn(self, messages, key, wait, lease, unanswered, opening, answering)
 

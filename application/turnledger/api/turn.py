@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -37,16 +37,17 @@ class Turn:
         lease: float,
         unanswered: str,
         opening: bool,
-        answering: Iterable[str],
+        answering: Iterable[str] | Callable[[], Iterable[str]],
     ) -> None:
         checked_choices([unanswered], "choice for unanswered calls", ("hold", "unknown"))
+        ids = set() if callable(answering) else _call_ids(answering)
         self._request = turns.Request(
             [admit(message) for message in messages],
             None if key is None else checked_id(key, "idempotency key"),
             _seconds(lease, "lease", _SHORTEST_LEASE),
             unanswered == "unknown",
             bool(opening),
-            {checked_text(id, "call id") for id in checked_list(answering)},
+            lambda: _call_ids(answering()) if callable(answering) else ids,
         )
         self._session, self._wait = session, _seconds(wait, "wait", 0)
         self._heartbeat: turns.Heartbeat | None = None
@@ -71,13 +72,18 @@ class Turn:
         """Raise what entering would, without waiting, but add no message and claim nothing.
 
         It is for a host that is not told when its turn ends, and so could not give a claim up.
+        Inside the block, it raises `TurnLost` if another has taken the turn over.
         """
+        if self._heartbeat:
+            self._session.refresh()
+            self._session._stream.require_free()
+            return
         try:
             turns.check(self._session._stream, self._request)
         except SessionHeld as held:
             held.session = self._session
             raise
-        self._entered_on = self._session._stream.state
+        self._watch_for_erasure()
 
     def __enter__(self) -> Self:
         pauses = self._pauses()
@@ -86,6 +92,7 @@ class Turn:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._session._stream.is_exact = False
         if self._heartbeat:
             self._heartbeat.stop()
             self._heartbeat = None
@@ -106,10 +113,14 @@ class Turn:
             session._stream.behind_since = None
             held.session = session
             raise
-        self._entered_on = session._stream.state
+        self._watch_for_erasure()
         if session._stream.owner:
             self._heartbeat = turns.Heartbeat(lambda: session._stream, self._request.lease)
         return None
+
+    def _watch_for_erasure(self) -> None:
+        stream = self._session._stream
+        self._entered_on, stream.is_exact = stream.state, True
 
     def _pauses(self) -> Iterator[float]:
         deadline = time.monotonic() + self._wait
@@ -152,6 +163,10 @@ class AsyncTurn:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self._run(partial(self._turn.__exit__, kind))
+
+
+def _call_ids(given: Iterable[str]) -> set[str]:
+    return {checked_text(id, "call id") for id in checked_list(given)}
 
 
 def _seconds(value: object, name: str, least: float) -> float:

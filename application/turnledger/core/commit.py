@@ -53,13 +53,15 @@ class Stream(Generic[A]):
     `behind_since` is the last that the caller saw, if a command has taken in changes since.
     `recent` has the last events taken, so that folds can follow without reading them again.
     `owner` is set while this handle is in a turn, whose rules then stand in for `behind_since`.
+    A turn, claimed or not, takes a reload to mean that its text was erased, and so `is_exact`:
+    it never reloads just to save reading about the erasures of others.
     """
 
     def __init__(self, scope: Scope, id: StreamId, aggregate: type[A], end: Head | None) -> None:
         self.scope, self.id, self._aggregate = scope, id, aggregate
         self.behind_since: Head | None = None
         self.owner: turns.Owner | None = None
-        self.is_past = self.uses_cache = False
+        self.is_past = self.uses_cache = self.is_exact = False
         self._confirmed: Head | None = None
         self._measured: tuple[int, int, int] = 0, 0, 0
         self.folds: dict[type, Any] = {}
@@ -70,6 +72,7 @@ class Stream(Generic[A]):
         """A stream at the same version, which shares nothing that either will change."""
         twin = copy(self)
         twin.scope, twin.folds, twin.owner, twin.behind_since = scope, {}, None, None
+        twin.is_exact = False
         twin.state, twin._keys = copy(self.state), copy(self._keys)
         twin._hashes, twin.recent = dict(self._hashes), copy(self.recent)
         return twin
@@ -112,7 +115,7 @@ class Stream(Generic[A]):
         if mark < self.erasures:
             self.scope.log.cache.clear()
         self.scope.log.cache.heed(mark)
-        few = mark - self.erasures <= FEW_ERASURES
+        few = self.is_exact or mark - self.erasures <= FEW_ERASURES
         targets = feed.targets_since(self.erasures) if few else None
         if has_ended(self.scope.log.store, self.id):
             self.state, self._keys = self._aggregate(), KeyWindow()
@@ -257,6 +260,7 @@ class Stream(Generic[A]):
             behind_since=self.behind_since,
             owner=self.owner,
             is_past=self.is_past,
+            is_exact=self.is_exact,
             uses_cache=self.uses_cache,
         )
 

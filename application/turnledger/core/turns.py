@@ -28,7 +28,11 @@ class Request(NamedTuple):
     lease: float
     resolving: bool
     opening: bool = False
-    answering: Collection[str] = ()
+    answering: Callable[[], Collection[str]] = tuple
+
+    @property
+    def adds_its_input(self) -> bool:
+        return self.opening and not self.messages
 
     def start(
         self, session: Session, messages: Sequence[Message], now: datetime, *, again: bool = False
@@ -41,7 +45,7 @@ class Request(NamedTuple):
             resolving=self.resolving,
             again=again,
             opening=not again and (self.opening or bool(self.messages)),
-            answering=self.answering,
+            answering=self.answering(),
         )
 
 
@@ -64,15 +68,20 @@ def enter(stream: Stream[Session], request: Request) -> Entered:
     def begin(session: Session) -> list[Event]:
         return request.start(session, messages, now())
 
-    receipt = stream.commit(begin, key=key, fingerprint=content)
-    earlier = _retry(stream, request, receipt.version) if receipt.duplicate else None
+    while True:
+        receipt = stream.commit(begin, key=key, fingerprint=content)
+        earlier = _retry(stream, request, receipt.version) if receipt.duplicate else None
+        if not (earlier and earlier.is_void):
+            break
+        # A key marks only one commit, so the next attempt has another, which any retry can derive.
+        key = fingerprint([key, receipt.version]).hex()
     stream.behind_since = None
     if earlier and earlier.is_whole:
         return Entered(True, earlier.replies, True)
     replies = earlier.replies if earlier else []
     replies = replies if messages or opening else turns.latest_replies(stream.state)
     stream.owner = turns.Owner(stream.version, lease, key, content, replies=replies)
-    answered = bool(replies) and not stream.state.exchange.unreplied
+    answered = bool(replies) and not (stream.state.exchange.unreplied or request.adds_its_input)
     return Entered(answered, replies, receipt.duplicate)
 
 
@@ -90,10 +99,11 @@ def _retry(stream: Stream[Session], request: Request, claimed_at: int) -> turns.
     def decide(session: Session) -> list[Event]:
         assert stream.head is not None
         now, reader = stream.scope.now(), stream.scope.log.reader
-        found[:] = [answer := turns.answer(reader.forward(stream.id, claimed_at, stream.head))]
+        follow = turns.opening_answer if request.adds_its_input else turns.answer
+        found[:] = [answer := follow(reader.forward(stream.id, claimed_at, stream.head))]
         if answer.claim and answer.claim.is_live(now):
             raise turns.busy(session.id, answer.claim)
-        if answer.is_whole:
+        if answer.is_whole or answer.is_void:
             return []
         again = bool(request.messages)
         events = request.start(session, (), now, again=again)

@@ -11,6 +11,7 @@ from turnledger_domain.errors import SessionBusy, SessionHeld, TurnLost
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.exchange import CallRef, Exchange, Slot
 from turnledger_domain.messages import Message
+from turnledger_domain.runs import includes
 from turnledger_domain.session import events as ev
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.state import Draft, Progress
@@ -158,11 +159,15 @@ def _only_own_results(session: Session, events: Sequence[Event], owner: Owner) -
 
 
 class Answer(NamedTuple):
-    """`claim` is that of a turn that has not ended, and so may have more to say."""
+    """`claim` is that of a turn that has not ended, and so may have more to say.
+
+    It `is_void` if the conversation has nothing of the request, which must then begin afresh.
+    """
 
     replies: list[Message]
     is_whole: bool
     claim: ev.Claim | None
+    is_void: bool = False
 
 
 def answer(since_its_claim: Iterable[Recorded]) -> Answer:
@@ -181,6 +186,42 @@ def answer(since_its_claim: Iterable[Recorded]) -> Answer:
                     [message] if message.role == "assistant" and not event.data.staged else []
                 )
     return Answer(replies, not exchange.unreplied, claim)
+
+
+def opening_answer(since_its_claim: Iterable[Recorded]) -> Answer:
+    """`answer`, for a turn that adds its own input, in the first commit that has a message.
+
+    Its messages may be encrypted, or end on a tool's result. So it is whole once an owner finishes.
+    """
+    replies, exchange = list[Message](), Exchange(unreplied=True)
+    claim, owners, input, is_gone = None, 0, 0, False
+    for commit in _commits(since_its_claim):
+        has_input = bool(input)
+        for event in commit:
+            claim, data = ev.advance_claim(claim, event), event.data
+            owners += isinstance(data, ev.TurnStarted) or data == ev.TurnEnded("lapsed")
+            if data == ev.TurnEnded("finished"):
+                return Answer(replies, True, None)
+            is_gone |= not replies and _takes_out(data, input)
+            if owners > 1 and (is_gone or not input):
+                return Answer([], False, None, is_void=True)
+            if not (isinstance(data, ev.Appended) and (message := ev.message_of(event))):
+                continue
+            if message.role == "user" and owners > 1 and replies and not exchange.unreplied:
+                return Answer(replies, True, None)
+            input = input or (0 if message.result else event.version)
+            exchange = ev.advance_exchange(exchange, event)
+            if has_input and message.role == "assistant" and not data.staged:
+                replies.append(message)
+
+    return Answer(replies, False, claim, is_void=not input or is_gone)
+
+
+def _takes_out(edit: Event | None, version: int) -> bool:
+    if not isinstance(edit, ev.Retracted | ev.Placed):
+        return False
+    is_placed = isinstance(edit, ev.Placed) and includes(edit.placed, version)
+    return includes(edit.replaced, version) and not is_placed
 
 
 def _commits(events: Iterable[Recorded]) -> Iterator[list[Recorded]]:

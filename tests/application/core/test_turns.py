@@ -3,7 +3,7 @@ import os
 import signal
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -22,6 +22,7 @@ from turnledger import (
     TurnLost,
 )
 from turnledger.core import turns
+from turnledger.core.cache import FEW_ERASURES
 from turnledger.testing.workers import Worker
 
 HI, OK = Message.user("hi"), Message.assistant("ok")
@@ -435,3 +436,42 @@ def test_a_turn_knows_of_an_erasure_from_its_own_session_alone(ledger):
         assert not turn.erased
         ledger.erase(session_id="s", versions=[2])
         assert turn.erased
+
+
+@pytest.mark.parametrize("claimed", [True, False])
+def test_a_sweep_of_another_tenant_erases_nothing_of_a_turn(one, claimed):
+    turn, theirs = (session := one.session("s")).turn(HI), one.for_tenant("other")
+    with turn if claimed else nullcontext(turn.check()):
+        for _ in range(FEW_ERASURES):
+            theirs.erase(session_id=theirs.create("s").id)
+        session.refresh()
+        assert not turn.erased
+
+
+def opened(session, *messages, key="k", fails=False):
+    """A turn that adds its own input, in a commit for each message."""
+    with suppress(OSError), session.turn(key=key, opening=True) as turn:
+        for message in () if turn.answered else messages:
+            session.append(message)
+        if fails:
+            raise OSError
+    return turn
+
+
+@pytest.mark.parametrize("input", ["never stored", "taken out"])
+def test_an_opening_key_whose_input_is_not_there_is_not_given_anothers_answer(one, input):
+    session = one.session("s")
+    opened(session, *[HI] * (input == "taken out"), fails=True)
+    with session.turn(opening=True):
+        session.commit(lambda batch: batch.retract([m.version for m in batch.context()]))
+        session.append(Message.user("other"), Message.assistant("to the other"))
+    retry, again = opened(session, HI, OK), opened(session, HI, OK)
+    assert (retry.answered, retry.repeated, again.answered) == (False, False, True)
+    assert texts(again.replies) == ["ok"] and len(session.context()) == 4
+
+
+def test_an_opening_key_is_answered_once_an_owner_finishes_whatever_it_stored(one):
+    session, sealed = one.session("s"), Message.assistant("[encrypted]")
+    opened(session, sealed, sealed, fails=True)
+    retry = opened(session)
+    assert (retry.answered, retry.repeated, opened(session).answered) == (False, True, True)
