@@ -14,6 +14,7 @@ from turnledger import Ledger
 from turnledger.testing.workers import Worker
 
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "sqlite,postgres").split(",")
+SEEDS = range(3 if os.environ.get("TURNLEDGER_TEST_FAULTS") == "full" else 1)
 
 
 def awaiting(test):

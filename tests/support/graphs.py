@@ -1,9 +1,6 @@
-"""LangGraph graphs with a scripted model. As a program, it is killed in a tool."""
+"""LangGraph graphs with a scripted model."""
 
-import os
 import re
-import signal
-import sys
 from base64 import b64decode
 from typing import Annotated, TypedDict
 
@@ -11,10 +8,7 @@ from langchain_core.messages import AIMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command, Send, interrupt
-
-from turnledger import Ledger
-from turnledger.integrations.langgraph import LedgerSaver
+from langgraph.types import Send, interrupt
 
 CONFIG = {"configurable": {"thread_id": "t"}}
 
@@ -113,15 +107,3 @@ def holds(ledger, text):
 
 def calls(ledger):
     return {call.name: call.state for call in ledger.session("t").open_calls}
-
-
-if __name__ == "__main__":
-
-    def acting():
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    saver, tool = LedgerSaver(Ledger(sys.argv[1])), sys.argv[2]
-    graph = agent(saver) if tool == "refund" else chain(saver, consulting(agent()))
-    say(graph, "lookup 17")
-    say(graph, f"{tool} 17")
-    graph.invoke(Command(resume={graph.get_state(CONFIG).interrupts[0].id: "yes"}), CONFIG)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeVar
 
 from turnledger import (
     AsyncTurn,
@@ -17,6 +17,7 @@ from turnledger import (
     SessionHandle,
     ToolCall,
     Turn,
+    TurnAnswered,
     TurnLost,
 )
 from turnledger.extend import Batch, ForkSafeLock, checked_text, in_thread
@@ -36,6 +37,7 @@ class Terms(NamedTuple):
     wait: float = 0
     lease: float = 60
     unanswered: Literal["hold", "unknown"] = "hold"
+    key: str | None = None
 
 
 class Run:
@@ -45,6 +47,9 @@ class Run:
     anything is stored, and is never made again once it has been erased. A run that is `opening`
     brings new input, so any open call holds it. Any other goes on from a pause or a crash.
     `answering` picks the ids of the open calls whose results the host brings, which hold nothing.
+
+    A key names new input. If its run has finished, entering raises `TurnAnswered`. If that run
+    failed, this one `is_repeated`: the input is stored, and must not be given again.
     """
 
     session: SessionHandle
@@ -69,8 +74,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._prepare().__enter__()
-        self.is_claimed = True
-        return self
+        return self._entered()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._lock:
@@ -86,11 +90,29 @@ class Run:
 
     async def __aenter__(self) -> Self:
         await AsyncTurn(await in_thread(self._prepare), in_thread).__aenter__()
-        self.is_claimed = True
-        return self
+        return self._entered()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await in_thread(lambda: self.__exit__(kind))
+
+    @property
+    def is_repeated(self) -> bool:
+        return self._turn.repeated
+
+    @property
+    def has_its_reply(self) -> bool:
+        """A repeated run's first worker may have died between its reply and the end of its turn."""
+        last = self.session.context()[-1:] if self.is_repeated and self._turn.replies else []
+        return any(message.role == "assistant" and not message.tool_calls for message in last)
+
+    def end_as_answered(self) -> NoReturn:
+        self.__exit__(None)
+        error = TurnAnswered(
+            f"Session {self.id} has already run the request with this key, so nothing was run. "
+            "Answer with this error's replies, and give a new request a new key."
+        )
+        error.replies = self._turn.replies
+        raise error
 
     def unclaimed(self) -> Self:
         """Begin without a claim, where the framework will not say when the run ends.
@@ -128,6 +150,8 @@ class Run:
             except (Erased, TurnLost, SessionBusy):
                 with suppress(LedgerError):
                     self._report(results)
+                if self.is_claimed and not self.has_ended:
+                    self._turn.check()  # `TurnLost` goes first, since it must not be retried.
                 raise
 
     def require_unerased(self) -> None:
@@ -206,15 +230,22 @@ class Run:
 
     def _prepare(self) -> Turn:
         self.session = self.link.lend(user=self._user)
-        wait, lease, unanswered = self._terms
+        wait, lease, unanswered, key = self._terms
         self._turn = self.session.turn(
+            key=key if self._opening else None,
             wait=wait,
             lease=lease,
             unanswered=unanswered,
             opening=self._opening,
-            answering=list(self._answering(self.session)),
+            answering=lambda: self._answering(self.session),
         )
         return self._turn
+
+    def _entered(self) -> Self:
+        if self._turn.answered and self.is_repeated:
+            self.end_as_answered()
+        self.is_claimed = True
+        return self
 
     def _commit(self, build: Build[R]) -> R:
         self._require_running()

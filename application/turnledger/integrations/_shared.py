@@ -1,11 +1,12 @@
 """What the adapters share: a hold on a session, and common steps of writing and deleting."""
 
+import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from itertools import takewhile
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from turnledger import (
     CallConflict,
@@ -39,6 +40,18 @@ def checked_ledger(ledger: object) -> Ledger:
             f"An adapter takes a Ledger, not {type(ledger).__name__}. It runs it in threads itself."
         )
     return ledger
+
+
+def awaiting_locals(module: str, *functions: str) -> Iterator[Mapping[str, Any]]:
+    """The variables of a framework's calls that led to this one, innermost first.
+
+    It is for what a framework knows and has no way to tell its store.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        is_named = not functions or frame.f_code.co_name in functions
+        if is_named and frame.f_globals.get("__name__") == module:
+            yield frame.f_locals
 
 
 class Link:

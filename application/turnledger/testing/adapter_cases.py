@@ -12,6 +12,7 @@ import pytest
 
 from turnledger import (
     CallUnrecorded,
+    Conflict,
     Erased,
     Ledger,
     LedgerError,
@@ -19,6 +20,7 @@ from turnledger import (
     SessionErased,
     SessionHeld,
     ToolCall,
+    TurnAnswered,
     Usage,
 )
 from turnledger.testing.workers import Worker
@@ -36,6 +38,7 @@ class Scene:
 
     Run it on session `id` of `ledger`, for `user`, and give the adapter the `options`: `wait`,
     `lease` and `unanswered`. With `needs_approval`, the framework must pause before the tool.
+    `key` is the request's, for retries.
     """
 
     ledger: Ledger
@@ -46,6 +49,7 @@ class Scene:
     in_model: Callable[[], object] = _nothing
     in_tool: Callable[[], object] = _nothing
     sent: list[str] = field(default_factory=list)
+    key: str | None = None
 
     id: ClassVar[str] = "chat"
     user: ClassVar[str] = "alice"
@@ -77,7 +81,7 @@ class AdapterConformance:
 
     Use its real runner, with a scripted model. The methods are synchronous, and may be called in
     any thread or process. `lacks` maps what the framework does not have to the reason, with which
-    those cases are skipped: `bare`, `clearing`, `encryption` or `state`.
+    those cases are skipped: `bare`, `clearing`, `encryption`, `keys` or `state`.
     """
 
     lacks: ClassVar[Mapping[str, str]] = {}
@@ -213,6 +217,32 @@ class AdapterConformance:
         assert stage.said()[-2:] == ["Are you there?", "Hello."]
         assert [call.outcome for call in stage.ledger.calls(Scene.id)] == ["failed", "replied"]
 
+    def test_a_request_that_comes_again_is_not_run_again(self, stage: "_Stage") -> None:
+        self._needs("keys")
+        self.run(stage.scene(_refund(), "Done.", key="a"), "Refund order 17")
+        self.run(stage.scene("Goodbye.", key="b"), "Thanks")
+        with pytest.raises(TurnAnswered) as answered:
+            self.run(again := stage.scene(_refund("c2"), "Done.", key="a"), "Refund order 17")
+        assert [reply.text for reply in answered.value.replies] == ["", "Done."]
+        assert (again.sent, stage.refunds(), len(stage.said())) == ([], 1, 5)
+
+    @pytest.mark.parametrize("after", ["no tool", "a tool"])
+    def test_a_retry_of_a_failed_request_repeats_none_of_it(
+        self, stage: "_Stage", after: str
+    ) -> None:
+        self._needs("keys")
+        calls = [_refund()] if after == "a tool" else []
+        with pytest.raises(IndexError):  # The script has no more replies.
+            self.run(stage.scene(*calls, key="a"), "Refund order 17")
+        try:
+            self.run(again := stage.scene("Done.", key="a"), "Refund order 17")
+        except Conflict:  # The adapter cannot take the input out of its framework's run.
+            self.resume(again, None)
+        assert again.sent[0].count("Refund order 17") == 1 and stage.refunds() == len(calls)
+        assert stage.said() == ["Refund order 17", *["Paid by the tool."] * len(calls), "Done."]
+        with pytest.raises(TurnAnswered):
+            self.run(stage.scene("Done.", key="a"), "Refund order 17")
+
     def test_erasing_the_user_reaches_a_first_run_that_failed(self, stage: "_Stage") -> None:
         self._failed(stage)
         stage.ledger.erase(user=Scene.user)
@@ -278,7 +308,7 @@ class AdapterConformance:
         assert open_calls or isinstance(error, CallUnrecorded)
         assert stage.said().count("Paid by the tool.") == stage.refunds()
 
-    def _needs(self, what: Literal["bare", "clearing", "encryption", "state"]) -> None:
+    def _needs(self, what: Literal["bare", "clearing", "encryption", "keys", "state"]) -> None:
         if what in self.lacks:
             pytest.skip(self.lacks[what])
 
@@ -320,9 +350,13 @@ class _Stage:
         return self._ledgers[0] if self._ledgers else self._open()
 
     def scene(
-        self, *replies: str | ToolCall, needs_approval: bool = False, **options: Any
+        self,
+        *replies: str | ToolCall,
+        needs_approval: bool = False,
+        key: str | None = None,
+        **options: Any,
     ) -> Scene:
-        return Scene(self._open(), self._folder, list(replies), needs_approval, options)
+        return Scene(self._open(), self._folder, list(replies), needs_approval, options, key=key)
 
     def said(self) -> list[str]:
         return [m.text for m in self.ledger.session(Scene.id).context() if m.text]

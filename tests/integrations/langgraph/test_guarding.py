@@ -15,7 +15,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command, Overwrite
+from langgraph.types import Command, Overwrite, interrupt
 
 from support import graphs
 from support.graphs import (
@@ -35,12 +35,16 @@ from support.graphs import (
 from turnledger import (
     CallConflict,
     CallUnrecorded,
+    InvalidArgument,
+    Ledger,
     SessionBusy,
     SessionErased,
     SessionHeld,
     SessionNotFound,
+    TurnLost,
 )
 from turnledger.integrations.langgraph import LedgerSaver, callbacks, with_ledger
+from turnledger.integrations.langgraph.run import GraphRun
 
 
 class Plain(TypedDict):
@@ -74,7 +78,7 @@ def with_tools(tools, state=MessagesState, **options):
 
 
 def own_tool_node(state):
-    made = state["messages"][-1].tool_calls
+    made = [message for message in state["messages"] if message.type == "ai"][-1].tool_calls
     return {"messages": [ToolMessage(graphs.refund("17"), tool_call_id=c["id"]) for c in made]}
 
 
@@ -128,12 +132,43 @@ def test_a_call_that_is_denied_while_the_run_goes_on_is_not_run(ledger, adopt, a
     assert ("Fraud" in said[-1].text, acts, live(ledger)) == (True, [], texts(said))
 
 
+@pytest.mark.parametrize("run", ["sync", "async"])
 @pytest.mark.parametrize(
     "tools", [own_tool_node, ToolNode([graphs.refund], handle_tool_errors=False)]
 )
-def test_any_tool_node_is_passed_over_once_its_calls_have_results(ledger, acts, tools):
-    say(graph := with_ledger(with_tools(tools, **PAUSE), ledger), "refund")
+def test_any_tool_node_is_passed_over_once_its_calls_have_results(ledger, adopt, acts, tools, run):
+    say(graph := adopt(with_tools(tools, **PAUSE)), "refund")
     ledger.session("t").decide("refund", approved=False)
+    said = graph.invoke(None, CONFIG) if run == "sync" else asyncio.run(graph.ainvoke(None, CONFIG))
+    assert (said["messages"][-1].text, acts) == ("Reply 3", [])
+
+
+def test_a_node_of_the_hosts_own_does_not_run_a_call_denied_before_it(ledger, adopt, acts):
+    def review(state):
+        interrupt("May I?")
+
+    say(graph := adopt(chain(None, model, review, own_tool_node, model)), "refund")
+    ledger.session("t").decide("refund", approved=False)
+    for _ in range(2):
+        with pytest.raises(CallConflict, match="as_node"):
+            graph.invoke(Command(resume="yes"), CONFIG)
+    denial = graph.get_state(CONFIG).values["messages"][-1]
+    graph.update_state(CONFIG, {"messages": [denial]}, as_node="n2")
+    assert (graph.invoke(None, CONFIG)["messages"][-1].text, acts) == ("Reply 3", [])
+
+
+def test_a_node_of_the_hosts_own_does_not_run_a_call_denied_as_it_is_saved(
+    ledger, adopt, acts, monkeypatch
+):
+    def deny(run, *arguments, note_saved=GraphRun.note_saved):
+        for call in ledger.session("t").open_calls:
+            ledger.session("t").decide(call.id, approved=False)
+        note_saved(run, *arguments)
+
+    monkeypatch.setattr(GraphRun, "note_saved", deny)
+    graph = adopt(with_tools(own_tool_node))
+    with pytest.raises(CallConflict, match="Resume it"):
+        say(graph, "refund")
     assert (graph.invoke(None, CONFIG)["messages"][-1].text, acts) == ("Reply 3", [])
 
 
@@ -240,8 +275,8 @@ def test_a_callback_manager_cannot_hide_a_runs_tools(adopt, acts):
     assert acts == [{"refund": "started"}]
 
 
-def test_a_node_of_the_hosts_own_is_not_given_a_response_that_is_partly_denied(ledger, acts):
-    say(graph := with_ledger(with_tools(own_tool_node, **PAUSE), ledger), "lookup refund")
+def test_a_node_of_the_hosts_own_is_not_given_a_response_that_is_partly_denied(ledger, adopt, acts):
+    say(graph := adopt(with_tools(own_tool_node, **PAUSE)), "lookup refund")
     ledger.session("t").decide("refund", approved=False)
     with pytest.raises(CallConflict, match="no ToolNode"):
         graph.invoke(None, CONFIG)
@@ -262,6 +297,25 @@ def test_a_bare_run_that_is_overtaken_is_refused_and_undoes_nothing(ledger, upda
         say(chain(LedgerSaver(ledger), slow, state=Counting), "A")
     state = other.get_state(CONFIG).values
     assert (state.get("count"), texts(state["messages"])) in [(None, ["A", "B"]), (2, ["A"])]
+
+
+def test_a_run_that_was_taken_over_in_its_tool_is_lost_but_reports_the_result(clock, monkeypatch):
+    def outlive_the_lease():
+        clock.advance(61)
+        other = with_ledger(agent(), ledger, unanswered="unknown")
+        assert elsewhere(lambda: say(other, "Well?")) is None
+
+    monkeypatch.setattr(graphs, "acting", outlive_the_lease)
+    with Ledger("memory://", clock=clock) as ledger:
+        with pytest.raises(TurnLost):
+            say(graph := with_ledger(agent(), ledger), "refund")
+        assert ledger.session("t").unknown_calls == []
+        assert any("refunded" in text for text in texts(say(graph, "And now?")))
+
+
+def test_a_bare_saver_does_not_pass_for_one_that_heeds_a_key(saver):
+    with pytest.raises(InvalidArgument, match="with_ledger"):
+        say(agent(saver), "Hi", {"configurable": {"thread_id": "t", "turn_key": "k"}})
 
 
 def test_a_replay_runs_its_tool_again_but_a_repeated_resume_does_not(ledger, adopt, acts):

@@ -52,14 +52,15 @@ class TestGraph(AdapterConformance):
         builder.add_edge(START, "model").add_conditional_edges("model", self.route)
         return builder.compile(interrupt_before=["tools"] if scene.needs_approval else None)
 
-    def drive(self, graph, input):
-        return graph.invoke(input, CONFIG)
+    def drive(self, graph, input, config=CONFIG):
+        return graph.invoke(input, config)
 
     def adopted(self, scene, **options):
         return with_ledger(self.graph(scene), scene.ledger, **scene.options, **options)
 
     def run(self, scene, prompt):
-        return self.drive(self.adopted(scene), {"messages": [("user", prompt)]})
+        config = {"configurable": CONFIG["configurable"] | {"turn_key": scene.key}}
+        return self.drive(self.adopted(scene), {"messages": [("user", prompt)]}, config)
 
     def resume(self, scene, paused):
         return self.drive(self.adopted(scene), None)
@@ -91,9 +92,9 @@ class TestAsyncStreamOfASubgraphWithATaskForEachCall(TestGraph):
     def graph(self, scene):
         return chain(None, super().graph(scene), state=State)
 
-    def drive(self, graph, input):
+    def drive(self, graph, input, config=CONFIG):
         async def stream():
             modes = {"stream_mode": ["messages", "updates"], "subgraphs": True}
-            return [chunk async for chunk in graph.astream(input, CONFIG, **modes)]
+            return [chunk async for chunk in graph.astream(input, config, **modes)]
 
         return asyncio.run(stream())

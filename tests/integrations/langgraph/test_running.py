@@ -4,9 +4,6 @@ import asyncio
 import operator
 import os
 import random
-import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
@@ -21,6 +18,7 @@ from langgraph.prebuilt import InjectedState, create_react_agent
 from langgraph.types import Command
 
 from support import graphs
+from support.adapters import SEEDS, die
 from support.graphs import (
     CONFIG,
     Delta,
@@ -28,6 +26,7 @@ from support.graphs import (
     agent,
     calls,
     chain,
+    consulting,
     live,
     model,
     say,
@@ -36,6 +35,7 @@ from support.graphs import (
 from support.validators import problems
 from turnledger import Ledger, SessionHeld
 from turnledger.integrations.langgraph import LedgerSaver
+from turnledger.testing.workers import Worker
 
 
 class Wrapped(TypedDict):
@@ -80,7 +80,7 @@ def test_a_run_gives_what_it_does_on_the_stock_saver_with_each_message_once(
         assert problems(format, session.render(format)) == []
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_runs_edits_and_time_travel_go_as_on_the_stock_saver(ledger, seed):
     def play(saver):
         choose, graph = random.Random(seed), agent(saver, route=a_task_for_each_call)
@@ -144,11 +144,23 @@ def test_the_functional_api_stores_each_message_once(ledger, saver):
     assert sorted(texts(ledger.session("t").history())) == sorted(texts(said))
 
 
+def killed_in(tool, url):
+    def work(report):
+        graphs.acting, saver = die, LedgerSaver(Ledger(url))
+        graph = agent(saver) if tool == "refund" else chain(saver, consulting(agent()))
+        say(graph, "lookup 17")
+        say(graph, f"{tool} 17")
+        graph.invoke(Command(resume={graph.get_state(CONFIG).interrupts[0].id: "yes"}), CONFIG)
+        report("It was not killed.")
+
+    with Worker(work) as worker:
+        assert list(worker.reports()) == []
+
+
 @pytest.mark.parametrize("store", ["sqlite_url", "postgres_url"])
 def test_a_run_killed_in_a_tool_is_held_and_goes_on_after_a_restart(request, store, cli):
     url = request.getfixturevalue(store)
-    run = subprocess.run([sys.executable, "-P", graphs.__file__, url, "refund"])
-    assert run.returncode == -signal.SIGKILL
+    killed_in("refund", url)
     with Ledger(url) as ledger:
         with pytest.raises(SessionHeld, match="refund"):
             ledger.resume("t")
@@ -167,8 +179,7 @@ def test_a_run_killed_in_a_tool_is_held_and_goes_on_after_a_restart(request, sto
 
 
 def test_a_subgraph_that_is_resumed_by_id_and_killed_in_its_tool_is_held(url):
-    run = subprocess.run([sys.executable, "-P", graphs.__file__, url, "cancel"])
-    assert run.returncode == -signal.SIGKILL
+    killed_in("cancel", url)
     with Ledger(url) as ledger, pytest.raises(SessionHeld, match=r"cancel.*may have run"):
         ledger.resume("t")
 

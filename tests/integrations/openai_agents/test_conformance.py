@@ -41,8 +41,8 @@ def encrypted(session):
 class TestRunner(AdapterConformance):
     lacks = {"state": "A session holds only JSON items."}
 
-    async def drive(self, agent, input, session):
-        return await LedgerRunner.run(agent, input, session=session)
+    async def drive(self, agent, input, **options):
+        return await LedgerRunner.run(agent, input, **options)
 
     def go(self, scene, input, *, paused=None, approving=False, wrap=lambda session: session):
         async def run():
@@ -51,7 +51,7 @@ class TestRunner(AdapterConformance):
                 given = await RunState.from_string(agent, paused)
                 for item in given.get_interruptions() if approving else ():
                     given.approve(item)
-            result = await self.drive(agent, given, wrap(session_for(scene)))
+            result = await self.drive(agent, given, session=wrap(session_for(scene)), key=scene.key)
             return result.to_state().to_string() if result.interruptions else None
 
         return asyncio.run(run())
@@ -76,8 +76,8 @@ class TestRunner(AdapterConformance):
 
 
 class TestStreamedRunner(TestRunner):
-    async def drive(self, agent, input, session):
-        async with LedgerRunner.run_streamed(agent, input, session=session) as result:
+    async def drive(self, agent, input, **options):
+        async with LedgerRunner.run_streamed(agent, input, **options) as result:
             async for _ in result.stream_events():
                 pass
         return result

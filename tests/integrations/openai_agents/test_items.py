@@ -10,7 +10,7 @@ import pytest
 from agents import SQLiteSession
 from agents.memory import Session
 
-from support.adapters import awaiting, bytes_on_disk, in_another_process, times_stored
+from support.adapters import SEEDS, awaiting, bytes_on_disk, in_another_process, times_stored
 from turnledger import InvalidTranscript, Ledger, Message
 from turnledger.integrations.openai_agents import LedgerSession
 
@@ -43,7 +43,7 @@ def said(text):
     return {"role": "user", "content": text}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", SEEDS)
 @awaiting
 async def test_any_operations_give_the_answers_of_the_sdks_own_session(database_url, seed):
     chance, theirs = random.Random(seed), SQLiteSession("s")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import pickle
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,7 @@ from agents.extensions.handoff_filters import remove_all_tools
 from agents.extensions.memory.encrypt_session import EncryptedSession
 from agents.memory import OpenAIResponsesCompactionSession
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+from cryptography.fernet import InvalidToken
 from openai.types.responses import ResponseFunctionShellToolCall, ResponseInputItem
 from pydantic import TypeAdapter
 
@@ -32,9 +34,11 @@ from turnledger import (
     CallUnrecorded,
     InvalidArgument,
     Ledger,
+    Message,
     SessionBusy,
     SessionErased,
     SessionHeld,
+    TurnAnswered,
 )
 from turnledger.integrations.openai_agents import LedgerRunner, LedgerSession
 
@@ -84,6 +88,9 @@ def compacting(session, **options):
     return OpenAIResponsesCompactionSession("s", session, client=client, **options)
 
 
+WRAPS = [plain, encrypted, compacting, lambda session: encrypted(compacting(session))]
+
+
 async def approving(support, paused):
     state = await RunState.from_string(support, paused.to_state().to_string())
     for item in state.get_interruptions():
@@ -96,7 +103,7 @@ def ledger():
     return Ledger("memory://")
 
 
-@pytest.mark.parametrize("wrap", [plain, encrypted, compacting])
+@pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize("hooked", [False, True])
 @awaiting
 async def test_under_each_wrapper_a_turn_is_whole_and_a_hold_stops_the_next(ledger, wrap, hooked):
@@ -115,7 +122,7 @@ async def test_under_each_wrapper_a_turn_is_whole_and_a_hold_stops_the_next(ledg
     with pytest.raises(SessionHeld):
         await run([call("refund", "c4")])
     assert ran == ["lookup", "lookup", "refund"]
-    assert bool(times_stored(ledger, '"order":4111')) == (wrap is not encrypted)
+    assert bool(times_stored(ledger, '"order":4111')) == (wrap in (plain, compacting))
 
 
 @awaiting
@@ -281,15 +288,53 @@ async def test_input_that_answers_an_open_call_is_not_held_by_it(ledger):
     assert [m.text for m in ledger.resume("s").context()][1:] == ["Paid.", "Done."]
 
 
+@pytest.mark.parametrize("wrap", WRAPS)
 @awaiting
-async def test_a_bare_session_refuses_a_tool_but_not_a_handoff_or_a_given_history(ledger):
+async def test_a_bare_session_refuses_a_tool_but_not_a_handoff_or_a_given_history(ledger, wrap):
     billing = Agent("billing", model=ScriptedModel([say("Billing.")]))
     support = agent([function_call("transfer_to_billing", {}, call_id="h1")], handoffs=[billing])
     output = {"type": "function_call_output", "call_id": "c1", "output": "Paid."}
     history = [call("refund").model_dump(exclude_unset=True), output]
-    await Runner.run(support, history, session=(session := LedgerSession("s", ledger)))
+    await Runner.run(support, history, session=(session := wrap(LedgerSession("s", ledger))))
+    await session.add_items(history)
     with pytest.raises(CallUnrecorded, match=r"LedgerRunner\.run"):
         await Runner.run(agent([call("f", "c2")], tools=[tool("f", [])]), "Go", session=session)
+    assert (await session.get_items())[-1]["output"] == "f-done"
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@awaiting
+async def test_a_bare_session_that_is_erased_during_a_run_is_not_made_again(ledger, wrap):
+    def forget(_):
+        ledger.erase(session_id="s")
+        return say("Your card is 4111.")
+
+    session = wrap(LedgerSession("s", ledger))
+    with pytest.raises(SessionErased):
+        await Runner.run(agent(ModelStep.respond(forget)), "My card is 4111.", session=session)
+    assert not ledger.exists("s")
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("approved", [True, False])
+@awaiting
+async def test_a_bare_session_refuses_an_approved_call_but_not_a_rejection(ledger, wrap, approved):
+    session, tools = wrap(LedgerSession("s", ledger)), [tool("refund", [], needs_approval=True)]
+    support = agent([call("refund")], say("Done."), tools=tools)
+    state = (await Runner.run(support, "Go", session=session)).to_state()
+    (state.approve if approved else state.reject)(*state.get_interruptions())
+    with pytest.raises(CallUnrecorded) if approved else nullcontext():
+        await Runner.run(support, state, session=session)
+
+
+@pytest.mark.parametrize("wrap", [plain, compacting])
+@awaiting
+async def test_a_wrong_key_pops_nothing(ledger, wrap):
+    session = encrypted(inner := wrap(LedgerSession("s", ledger)))
+    await session.add_items(items := [{"role": "user", "content": text} for text in "ab"])
+    with pytest.raises(InvalidToken):
+        await EncryptedSession("s", inner, "another key").pop_item()
+    assert [*await session.get_items(), await session.pop_item()] == [*items, items[1]]
 
 
 @awaiting
@@ -305,12 +350,13 @@ async def test_under_the_sdks_compaction_a_limit_strands_no_result(ledger):
     assert sent[0] == sent[1] and len(sent[1]) == 2
 
 
+@pytest.mark.parametrize("runner", [LedgerRunner, Runner])
 @pytest.mark.parametrize("in_a_run", [True, False])
 @awaiting
-async def test_the_sdks_compaction_is_one_commit_and_clears_nothing(ledger, in_a_run):
+async def test_the_sdks_compaction_is_one_commit_and_clears_nothing(ledger, in_a_run, runner):
     due = {"should_trigger_compaction": lambda _: in_a_run, "compaction_mode": "input"}
     session = compacting(LedgerSession("s", ledger), **due)
-    await LedgerRunner.run(agent(ModelStep(say("Ok."), response_id="r1")), "pool", session=session)
+    await runner.run(agent(ModelStep(say("Ok."), response_id="r1")), "pool", session=session)
     if not in_a_run:
         await session.run_compaction({"force": True})
     assert [m.text for m in ledger.resume("s").context()] == ["They talked."]
@@ -345,10 +391,38 @@ async def test_leaving_a_stream_early_ends_its_turn(ledger):
         await asyncio.Event().wait()
 
     support, called = agent(ModelStep.respond(never)), asyncio.Event()
-    async with LedgerRunner.run_streamed(support, "Go", session=LedgerSession("s", ledger)):
+    request = {"input": "Go", "session": LedgerSession("s", ledger), "key": "k"}
+    async with LedgerRunner.run_streamed(support, **request):
         await called.wait()
         assert ledger.session("s").status == "running"
     assert (ledger.session("s").status, ledger.call("s", 1).outcome) == ("interrupted", "abandoned")
+    await LedgerRunner.run(agent(say("Done.")), **request)
+    assert [m.text for m in ledger.session("s").context()] == ["Go", "Done."]
+
+
+@awaiting
+async def test_a_retry_after_a_death_that_followed_the_reply_calls_no_model(ledger):
+    with suppress(OSError), (worker := ledger.create("s")).turn(key="k", opening=True):
+        worker.append(Message.user("Go"))
+        worker.append(Message.assistant("Done."))
+        crash()
+    with pytest.raises(TurnAnswered) as answered:
+        await LedgerRunner.run(agent(), "Go", session=LedgerSession("s", ledger), key="k")
+    assert pickle.loads(pickle.dumps(answered.value)).replies[-1].text == "Done."
+
+
+@awaiting
+async def test_an_encrypted_request_is_retried_and_then_answered(ledger):
+    def run(*steps):
+        return LedgerRunner.run(agent(*steps), "Go", session=session, key="k")
+
+    session = encrypted(LedgerSession("s", ledger))
+    with pytest.raises(OSError):
+        await run(ModelStep.respond(lambda _: crash()))
+    await run(say("Done."))
+    with pytest.raises(TurnAnswered):
+        await run()
+    assert [item["role"] for item in await session.get_items()] == ["user", "assistant"]
 
 
 @awaiting

@@ -34,7 +34,7 @@ class TestStoreRun(AdapterConformance):
         return LedgerConversationStore(scene.ledger, **scene.options)
 
     def run(self, scene, prompt, **options):
-        options |= {"conversation_id": scene.id, "scope": scene.user}
+        options |= {"conversation_id": scene.id, "scope": scene.user, "key": scene.key}
         return asyncio.run(self.store(scene).run(agent_for(scene), prompt, **options)).output
 
     def resume(self, scene, paused):

@@ -1,5 +1,6 @@
 import asyncio
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 from pydantic_ai import (
@@ -28,6 +29,7 @@ from turnledger import (
     Message,
     SessionErased,
     SessionHeld,
+    TurnAnswered,
 )
 from turnledger.integrations.pydantic_ai import LedgerCapability, LedgerConversationStore
 
@@ -390,14 +392,55 @@ def in_turn(support, prompt, **options):
 
 
 @awaiting
-async def test_a_tool_that_ran_in_a_failed_run_is_shown_to_the_next_and_recorded_once():
-    support = Support(ledger := Ledger("memory://"), [call("lookup")], OSError(), "Late.")
+async def test_a_conversation_that_was_loaded_before_a_failed_runs_tool_is_refused():
+    support = Support(Ledger("memory://"), "Hello.", [call("lookup")], OSError(), "Late.")
+    await support.turn("Hi")
+    loaded = await support.store.load("s", scope="alice")
     with pytest.raises(OSError):
-        await in_turn(support, "Where is it?")
-    result = await in_turn(support, "Well?")
+        await support.agent.run("Where is it?", conversation=loaded)
+    with pytest.raises(ConversationConflict, match="A tool has run"):
+        await support.agent.run("Where is it?", conversation=loaded)
+    assert len(support.sent) == 3
+
+
+@pytest.mark.parametrize("one_step", [True, False])
+@awaiting
+async def test_a_tool_that_ran_in_a_failed_run_is_shown_to_the_next_and_recorded_once(one_step):
+    support = Support(ledger := Ledger("memory://"), [call("lookup")], OSError(), "Late.")
+    turn = partial(in_turn, support) if one_step else support.turn
+    with pytest.raises(OSError):
+        await turn("Where is it?")
+    result = await turn("Well?")
     assert "order-17-is-late" in repr(support.sent[2]) and len(ledger.calls("s")) == 3
     assert (await support.store.load("s")).messages == result.all_messages()
     assert times_stored(ledger, "order-17-is-late") == 1
+
+
+@awaiting
+async def test_a_retry_saves_the_reply_of_a_run_that_died_before_its_save():
+    support = Support(ledger := Ledger("memory://"), "Hello.")
+    with patch.object(support.store, "_save", side_effect=OSError), pytest.raises(OSError):
+        await in_turn(support, "Hi", key="k")
+    with pytest.raises(TurnAnswered) as answered:
+        await in_turn(support, "Hi", key="k")
+    assert [reply.text for reply in answered.value.replies] == ["Hello."]
+    assert len((await support.store.load("s")).messages) == len(ledger.session("s").context()) == 2
+
+
+@awaiting
+async def test_an_approved_call_that_starts_and_fails_while_a_run_waits_holds_that_run():
+    def refund(ctx: RunContext, order: int):
+        raise AssertionError if ctx.tool_call_approved else ApprovalRequired
+
+    support = Support(ledger := Ledger("memory://"), [call("refund")], tools=[refund], wait=60)
+    await in_turn(support, "Refund 17")
+    (first := ledger.session("s")).decide("c1", approved=True)
+    with first.turn():
+        waiting = asyncio.create_task(in_turn(support, None))
+        await asyncio.sleep(0.2)
+        first.start_call("c1")
+    with pytest.raises(SessionHeld):
+        await waiting
 
 
 @awaiting

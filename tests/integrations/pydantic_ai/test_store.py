@@ -9,6 +9,7 @@ from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import ConversationConflict, InMemoryConversationStore
 
 from support.adapters import (
+    SEEDS,
     awaiting,
     bytes_on_disk,
     damage_last_event,
@@ -132,7 +133,7 @@ async def compare(ledger, seed, steps):
     }
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 @awaiting
 async def test_any_operations_give_the_answers_of_the_frameworks_own_store(seed):
     await compare(Ledger("memory://"), seed, 40)

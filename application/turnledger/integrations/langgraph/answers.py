@@ -8,6 +8,8 @@ import msgspec
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import get_checkpoint_id
+from langgraph.constants import END, START
+from langgraph.graph import StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
@@ -105,7 +107,8 @@ def tool_steps(
     if is_untouched and len(pending) == 1 and get_checkpoint_id(state.config) in settled:
         tools = [name for name, node in graph.nodes.items() if isinstance(node.bound, ToolNode)]
         # A node that asks for approval may stand before the one that runs the tools.
-        if node := _only(list(pending.intersection(tools)) or tools or list(pending)):
+        own = [name for name in pending if not tools and _only_leads_back(graph, name)]
+        if node := _only(list(pending.intersection(tools)) or tools or own):
             yield state.config, node
 
 
@@ -113,6 +116,33 @@ def has_a_tool_node(graph: Pregel[Any, Any, Any, Any]) -> bool:
     graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
     nodes = (node for each in graphs if isinstance(each, Pregel) for node in each.nodes.values())
     return any(isinstance(node.bound, ToolNode) for node in nodes)
+
+
+def _only_leads_back(graph: Pregel[Any, Any, Any, Any], node: str) -> bool:
+    """Whether it goes on only to nodes that always come before it, as a model's does.
+
+    Any other might be the one that runs the tools, with this one only asking for approval.
+    """
+    if not isinstance(builder := getattr(graph, "builder", None), StateGraph):
+        return False
+
+    def after(name: str) -> set[str]:
+        found = {end for start, end in builder.edges if start == name}
+        found |= {end for starts, end in builder.waiting_edges if name in starts}
+        found |= set(builder.nodes[name].ends or () if name in builder.nodes else ())
+        for branch in builder.branches.get(name, {}).values():
+            found |= set(branch.ends.values() if branch.ends else builder.nodes)
+        return found
+
+    def is_reached(without: str) -> bool:
+        seen, edge = {without, END}, {START}
+        while edge and node not in edge:
+            seen |= edge
+            # A node with no edges may send the graph anywhere with a `Command`.
+            edge = {end for name in edge for end in after(name) or builder.nodes} - seen
+        return bool(edge)
+
+    return is_reached(END) and not any(map(is_reached, after(node) - {END}))
 
 
 def _only(names: Sequence[str]) -> str | None:

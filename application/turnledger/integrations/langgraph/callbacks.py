@@ -54,7 +54,7 @@ class Answered(ToolInvocationError):
     def __init__(self, call_id: str) -> None:
         self.message = (
             f"Call {call_id} already has a result in the ledger, so its tool was not run. If that "
-            "stops the graph, use with_ledger(), and answer the response's other calls too."
+            "stops the graph, answer the response's other calls too."
         )
         Exception.__init__(self, self.message)
 

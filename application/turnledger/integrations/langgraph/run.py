@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langgraph.errors import GraphInterrupt
+from langgraph.pregel import Pregel
 from msgspec.structs import replace
 
 from turnledger import (
+    CallConflict,
     CallNotFound,
     CallUnrecorded,
     Failure,
@@ -72,8 +74,16 @@ class GraphRun:
 
     root: Loop
 
-    def __init__(self, run: Run, form: Form, *, opening: bool, accepts_unrecorded: bool) -> None:
-        self.run, self.has_ended = run, False
+    def __init__(
+        self,
+        run: Run,
+        graph: Pregel[Any, Any, Any, Any],
+        form: Form,
+        *,
+        opening: bool,
+        accepts_unrecorded: bool,
+    ) -> None:
+        self.run, self.graph, self.has_ended = run, graph, False
         self.loops: dict[int, tuple[object, Loop]] = {}
         self.on_end: Callable[[], object] = lambda: None
         self.is_interrupted = False
@@ -159,6 +169,16 @@ class GraphRun:
             self._exposed.update(call.key for call in session.open_calls)
             recorded = {call.id for call in session.open_calls}
             self.given = self.given - recorded  # A later response may use an id again.
+            unheard = _unheard(session, self.given)
+        if unheard and not answers.has_a_tool_node(self.graph):
+            self._fail(
+                error := CallConflict(
+                    f"Call {unheard} of thread {self.run.id} got its result in the ledger during "
+                    "this run, and the graph's own node could still run it, so the run was "
+                    "stopped. Resume it with no input."
+                )
+            )
+            raise error
         # The node may run the calls itself, where no callback sees them.
         for last in () if loop.saves_steps else _messages(input, self._form.channel)[-1:]:
             calls = last.tool_calls if isinstance(last, AIMessage) else []
@@ -278,7 +298,7 @@ class GraphRun:
             if ready and is_pause and batch.state(Thread).latest.get(ROOT) == self._tip:
                 batch.record(Paused())
 
-        if self.run.session.open_calls:
+        if self.run.session.open_calls or (failed and self._unsaved(self.run.session)):
             self.run.write(self._keep_results, results=self._unsaved(self.run.session))
             self.run.write(pause)
             live_context.keep_up(self.run)
@@ -289,6 +309,8 @@ class GraphRun:
     def _unsaved(self, session: SessionHandle) -> list[Message]:
         intake = Intake(Thread(), 0, self._form.serde, sealed=self._form.sealed)
         started = [call.id for call in session.open_calls if call.state == "started"]
+        # Another run may have taken over, and gone on without this one's result.
+        started += [call.id for call in session.unknown_calls if call.key in self._exposed]
         intake.take(self._results[id] for id in started if id in self._results)
         return [replace(message, origin=_UNSAVED) for message in intake.new.values()]
 
@@ -321,6 +343,18 @@ class GraphRun:
         with self._progress:
             self._failure = self._failure or error
             self._progress.notify_all()
+
+
+def _unheard(session: SessionHandle, given: Container[str]) -> str | None:
+    """A call of the last response that was denied or resolved, and not yet told to the graph."""
+    thread = session.state(Thread)
+    for message in reversed(session.context()):
+        if not (result := message.result):
+            break
+        is_own = message.origin == ORIGIN or message.erased or thread.id_of(message.version)
+        if not (is_own or result.call_id in given or result.outcome == "late"):
+            return result.call_id
+    return None
 
 
 def _reopen(batch: Batch, call_id: str) -> None:

@@ -29,6 +29,7 @@ from langgraph.types import Command
 
 from turnledger import (
     CallConflict,
+    Conflict,
     InvalidArgument,
     Ledger,
     SessionBusy,
@@ -37,7 +38,7 @@ from turnledger import (
 )
 from turnledger.extend import Batch, checked_id, in_thread
 from turnledger.integrations._run import Run, Terms
-from turnledger.integrations._shared import Links
+from turnledger.integrations._shared import Links, awaiting_locals
 from turnledger.integrations.langgraph import answers, callbacks, delete, history, live_context
 from turnledger.integrations.langgraph.callbacks import Part, Start
 from turnledger.integrations.langgraph.messages import Unpacker
@@ -51,6 +52,7 @@ T = TypeVar("T")
 G = TypeVar("G", bound=Pregel[Any, Any, Any, Any])
 
 _DURABILITY = "__pregel_durability"
+_KEY = "turn_key"
 _RUN = "__turnledger_run"
 _BEFORE_ANY_STEP = -2
 
@@ -70,6 +72,7 @@ def with_ledger(
     """A copy of a compiled graph, each of whose runs is a turn with its model calls recorded.
 
     `wait`, `lease` and `unanswered` are as in `session.turn`, and the rest as in `LedgerSaver`.
+    A config's `turn_key` names a run's input, and raises `TurnAnswered` if that has been run.
     """
     if not isinstance(graph, Pregel):
         raise InvalidArgument(f"Give a compiled graph, not a {type(graph).__name__}.")
@@ -121,8 +124,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             start, run = self._new_run(config)
             run.run.__enter__() if self._graph else run.run.unclaimed()
             for skip in self._begin(config, start, run):
-                assert self._graph
-                self._graph.update_state(*skip)
+                run.graph.update_state(*skip)
         return self._loaded(config, self._get(config))
 
     def list(
@@ -236,8 +238,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             start, run = self._new_run(config)
             await (run.run.__aenter__() if self._graph else in_thread(run.run.unclaimed))
             for skip in await in_thread(partial(self._begin, config, start, run)):
-                assert self._graph
-                await self._graph.aupdate_state(*skip)
+                await run.graph.aupdate_state(*skip)
         return self._loaded(config, await self._aside(config, partial(self._get, config)))
 
     async def alist(
@@ -301,7 +302,10 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         return bool(is_root) and not self._loop(config)
 
     def _new_run(self, config: RunnableConfig) -> tuple[Start, GraphRun]:
-        if not (start := callbacks.starting()):
+        # A bare saver is never told its graph, and must know which nodes can pass a call over.
+        running = awaiting_locals(Pregel.__module__, "stream", "astream")
+        graph = self._graph or next((names["self"] for names in running), None)
+        if not (start := callbacks.starting()) or graph is None:
             raise InvalidArgument(
                 "LangChain's callbacks did not report this run, so the saver could not see its "
                 "tools start. Run the graph with invoke(), stream() or their async twins."
@@ -311,8 +315,12 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         is_new = opening and not get_checkpoint_id(config)
         answered = results_in(start.input, self._channel) if opening else []
         link, user = self._links.to(_thread_id(config)), self._user(config)
+        terms = self._terms._replace(key=config["configurable"].get(_KEY))
+        if terms.key is not None and not self._graph:
+            raise InvalidArgument(f"A saver alone claims no turn. For {_KEY}, use with_ledger().")
         run = GraphRun(
-            Run(link, self._terms, user=user, opening=is_new, answering=lambda _: answered),
+            Run(link, terms, user=user, opening=is_new, answering=lambda _: answered),
+            graph,
             self._form,
             opening=opening,
             accepts_unrecorded=self._accepts_unrecorded,
@@ -328,21 +336,29 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         # From here on, however the graph's run ends, its callback ends the turn.
         callbacks.watch(start, Part(run, loop=run.root))
         self._runs[run], run.on_end = id, partial(self._runs.pop, run)
+        if run.run.is_repeated:  # A saver cannot take a run's input away.
+            error = Conflict(
+                f"Thread {id} has the input with this key from a run that failed, and would get it "
+                "twice, so nothing was run. Go on with that run: invoke(None, config)."
+            )
+            error.retryable = False
+            raise error
         settled = run.begin(get_checkpoint_id(config))
-        if not (self._graph and run.given) or run.is_opening:
+        if not run.given or run.is_opening:
             return []
         own = {"thread_id": id, _RUN: run}
-        state = self._graph.get_state({"configurable": own}, subgraphs=True)
+        state = run.graph.get_state({"configurable": own}, subgraphs=True)
         skips: builtins.list[tuple[RunnableConfig, dict[str, Any], str]] = [
             ({"configurable": place | own}, {self._channel: settled[place["checkpoint_id"]]}, node)
-            for target, node in answers.tool_steps(self._graph, state, settled)
+            for target, node in answers.tool_steps(run.graph, state, settled)
             if (place := target["configurable"])
         ]
-        if not (skips or answers.has_a_tool_node(self._graph)):
+        if not (skips or answers.has_a_tool_node(run.graph)):
             raise CallConflict(
                 f"Call {min(run.given)} of thread {id} has a result in the ledger, and this graph "
                 "has no ToolNode, so its own node could run it again. Resolve or deny the "
-                "response's other calls too, or give the graph their results with update_state()."
+                "response's other calls too. If all have results, they end get_state()'s messages: "
+                "give them to update_state(), with as_node= the node that runs tools."
             )
         return skips
 

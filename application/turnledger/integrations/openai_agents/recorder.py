@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from agents import Agent, ModelResponse, RunContextWrapper, Tool
+from agents.tool import DEFAULT_APPROVAL_REJECTION_MESSAGE
 from agents.tool_context import ToolContext
 
 from turnledger import CallConflict, Message, SessionHandle
@@ -143,7 +144,10 @@ class Recorder:
         answered = {item.get("call_id") for item in items if isinstance(item, dict)}
         return self._begins_response(items) or bool(answered & self._taken)
 
-    def add(self, items: list[Item], context: RunContextWrapper[Any] | None) -> list[Message]:
+    def add(
+        self, items: list[Item], made: list[Item], context: RunContextWrapper[Any] | None
+    ) -> list[Message]:
+        """`made` has the items before any wrapper encrypted them. Nothing of it is stored."""
         self.sealed = self.sealed or any(map(is_sealed, items))
         response = self._response if self._begins_response(items) else None
         messages = response.messages(items) if response else list(map(to_message, items))
@@ -154,7 +158,9 @@ class Recorder:
             missed = []
             if context and not (self._is_watched or is_input):
                 is_output = self._has_added or context.usage.requests > 0
-                missed = unrecorded(batch, _ran(batch, messages, context)) if is_output else []
+                plain = list(map(to_message, made)) if self.sealed else messages
+                plain = [*_paused_calls(plain), *plain] if self.sealed else plain
+                missed = unrecorded(batch, _ran(batch, plain, context)) if is_output else []
             drop_stand_ins(batch, self._taken | self._paused_stand_ins(batch))
             live_context.add(session, batch, messages)
             if by_runner and not is_input:
@@ -227,6 +233,14 @@ def _ran(
             if result.call_id in earlier and not approved:
                 continue
         yield message
+
+
+def _paused_calls(messages: Sequence[Message]) -> list[Message]:
+    """The calls behind these results that are stored only in envelopes, which hide their names."""
+    made = {call.id for message in messages for call in message.tool_calls}
+    results = (m.result for m in messages if m.result and m.result.call_id not in made)
+    ran = (result for result in results if result.text != DEFAULT_APPROVAL_REJECTION_MESSAGE)
+    return [stand_in(result.call_id, "An approved tool") for result in ran]
 
 
 def _is_handoff(output: str) -> bool:

@@ -33,7 +33,8 @@ class LedgerRunner:
     """Takes the place of `Runner`, and its arguments. Each run is a turn, and is recorded.
 
     `session` is a `LedgerSession`, or one of the SDK's wrappers around it. A `RunState` goes on
-    with what the ledger has decided about its calls.
+    with what the ledger has decided about its calls. A `key` that has been run raises
+    `TurnAnswered`, and one whose run failed goes on from there.
     """
 
     @staticmethod
@@ -42,16 +43,17 @@ class LedgerRunner:
         input: Input,
         *,
         session: Session,
+        key: str | None = None,
         hooks: RunHooks[Any] | None = None,
         **options: Any,
     ) -> RunResult:
         """`Runner.run`. It raises `SessionHeld` or `SessionBusy` before any model or tool runs."""
-        turn = _Turn(session, input, hooks)
+        turn = _Turn(session, input, key, hooks)
         async with turn.run:
             await in_thread(turn.begin)
             with turn.current():
                 await turn.seal_answers()
-                result = await Runner.run(starting_agent, input, **turn.options, **options)
+                result = await Runner.run(starting_agent, turn.input, **turn.options, **options)
             await in_thread(lambda: turn.end(result.interruptions))
         return result
 
@@ -61,17 +63,18 @@ class LedgerRunner:
         input: Input,
         *,
         session: Session,
+        key: str | None = None,
         hooks: RunHooks[Any] | None = None,
         **options: Any,
     ) -> RunResult:
         """`Runner.run_sync`, on the event loop that it keeps for this thread."""
-        turn = _Turn(session, input, hooks)
+        turn = _Turn(session, input, key, hooks)
         with turn.run:
             turn.begin()
             with turn.current():
                 if turn.recorder.sealed:
                     _on_a_spare_loop(turn.seal_answers())
-                result = Runner.run_sync(starting_agent, input, **turn.options, **options)
+                result = Runner.run_sync(starting_agent, turn.input, **turn.options, **options)
             turn.end(result.interruptions)
         return result
 
@@ -81,38 +84,43 @@ class LedgerRunner:
         input: Input,
         *,
         session: Session,
+        key: str | None = None,
         hooks: RunHooks[Any] | None = None,
         **options: Any,
     ) -> AbstractAsyncContextManager[RunResultStreaming]:
         """`Runner.run_streamed`, for `async with`. Leaving the block early cancels the run."""
-        return _streamed(_Turn(session, input, hooks), starting_agent, input, options)
+        return _streamed(_Turn(session, input, key, hooks), starting_agent, options)
 
 
 @asynccontextmanager
 async def _streamed(
-    turn: "_Turn", agent: Agent[Any], input: Input, options: dict[str, Any]
+    turn: "_Turn", agent: Agent[Any], options: dict[str, Any]
 ) -> AsyncIterator[RunResultStreaming]:
     async with turn.run:
         await in_thread(turn.begin)
         with turn.current():
             await turn.seal_answers()
-            result = Runner.run_streamed(agent, input, **turn.options, **options)
+            result = Runner.run_streamed(agent, turn.input, **turn.options, **options)
         try:
             yield result
         finally:
             if (task := result.run_loop_task) and not task.done():
                 result.cancel()
                 await asyncio.wait([task])
+        if task and not task.cancelled() and (error := task.exception()):
+            raise error  # The host may not have read as far as this.
         if task and not task.cancelled():
-            if error := task.exception():  # The host may not have read as far as this.
-                raise error
             await in_thread(lambda: turn.end(result.interruptions))
+        if result.final_output is None and not result.interruptions:
+            await turn.run.__aexit__(asyncio.CancelledError)  # So that its key is not answered.
 
 
 class _Turn:
     recorder: Recorder
 
-    def __init__(self, outermost: Session, input: Input, hooks: RunHooks[Any] | None) -> None:
+    def __init__(
+        self, outermost: Session, input: Input, key: str | None, hooks: RunHooks[Any] | None
+    ) -> None:
         layers = [outermost]
         while not isinstance(session := layers[-1], LedgerSession):
             if (inner := getattr(session, "underlying_session", None)) is None:
@@ -121,13 +129,15 @@ class _Turn:
                     f"underlying_session, not {type(session).__name__}."
                 )
             layers.append(inner)
-        self._session, self._outermost = session, outermost
+        self._session, self._outermost, self.input = session, outermost, input
         self._is_encrypted = any(hasattr(layer, "cipher") for layer in layers)
         self._state = input if isinstance(input, RunState) else None
         given = input if isinstance(input, list) else []
         answered = [id for item in given if (id := _answered_by(item))]
         self.run: Run = session._new_run(
-            opening=self._state is None, answering=lambda s: [*answered, *pending_calls(s)]
+            opening=self._state is None,
+            key=None if input == [] else key,
+            answering=lambda s: [*answered, *pending_calls(s)],
         )
         self.options: dict[str, Any] = {
             "session": outermost,
@@ -137,6 +147,11 @@ class _Turn:
     def begin(self) -> None:
         self.recorder = self._session._new_recorder(self.run, sealed=self._is_encrypted)
         self.recorder.is_resumed = self._state is not None
+        if self.run.is_repeated:
+            self.input = []
+        # No envelope shows whether it holds a reply.
+        if self.run.has_its_reply and not self.recorder.sealed:
+            self.run.end_as_answered()
         if self._state and (asked := self._state.get_interruptions()):
             _apply_decisions(self.run, self._state, asked)
 

@@ -26,7 +26,7 @@ from turnledger import (
 from turnledger.extend import Batch, ForkSafeLock, checked_id, in_thread, original_of
 from turnledger.integrations._run import Run, Terms
 from turnledger.integrations._shared import Link, adopt
-from turnledger.integrations.openai_agents import live_context
+from turnledger.integrations.openai_agents import callers, live_context
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
 from turnledger.integrations.openai_agents.messages import Item, is_sealed, to_items, to_message
 from turnledger.integrations.openai_agents.recorder import Recorder, pending_calls
@@ -101,8 +101,8 @@ class LedgerSession(SessionABC):
         self, limit: int | None = None, *, wrapper: RunContextWrapper[Any] | None = None
     ) -> list[TResponseInputItem]:
         """The newest `limit` items, oldest first. Below 0 it gives all, as `SQLiteSession` does."""
-        window = self._take_history_window()
-        if (wrapper is not None or window) and limit is None:  # A turn may have ended on a tool.
+        window, wrapper = self._take_history_window(), wrapper or callers.run_context()
+        if wrapper is not None and limit is None:  # A turn may have ended on a tool.
             await self._compact_if_large()
         limit = resolve_session_limit(limit, self.session_settings)
         limit = None if limit is not None and limit < 0 else limit
@@ -126,11 +126,12 @@ class LedgerSession(SessionABC):
         """Store the items, all or none."""
         if not (given := list(items)):
             return
+        wrapper, made = wrapper or callers.run_context(), callers.items_as_made() or given
 
         def write() -> bool:
             expecting = (r for r in reversed(list(self._unclaimed.values())) if r.expects(given))
             recorder = self._recorder(wrapper) or next(expecting, None)
-            messages = recorder.add(given, wrapper) if recorder else self._add_directly(given)
+            messages = recorder.add(given, made, wrapper) if recorder else self._add_directly(given)
             is_reply = messages[-1].role == "assistant" and not is_sealed(given[-1])
             if recorder and is_reply and not recorder.run.is_claimed:
                 self._let_go(recorder)
@@ -143,16 +144,19 @@ class LedgerSession(SessionABC):
         self, *, wrapper: RunContextWrapper[Any] | None = None
     ) -> TResponseInputItem | None:
         """Take the newest item out of the live context. The history keeps it."""
+        checks = callers.key_checks()
 
         def pop(session: SessionHandle, batch: Batch) -> Item:
             for message in reversed(shown := live_context.visible(session)):
                 if items := to_items(message, shown):
+                    for check in checks:
+                        check(items[-1])
                     live = [m.version for m in batch.context()]
                     batch.retract(live[live.index(message.version) :], reason="pop_item")
                     return items[-1]
             return None
 
-        popped: TResponseInputItem | None = await self._edit(pop, wrapper)
+        popped: TResponseInputItem | None = await self._edit(pop, wrapper or callers.run_context())
         return popped
 
     async def clear_session(self, *, wrapper: RunContextWrapper[Any] | None = None) -> None:
@@ -189,7 +193,8 @@ class LedgerSession(SessionABC):
 
         if type(self) is not LedgerSession:
             return None
-        rows = await self._edit(listed, None) or []
+        context = callers.run_context()
+        rows = await self._edit(listed, context) or []
         newest = rows[max(len(rows) - limit, 0) :]
 
         async def replace_suffix(start: int, output: list[Item]) -> bool:
@@ -201,14 +206,19 @@ class LedgerSession(SessionABC):
                 expired = takewhile(lambda row: prune_prefix and prune_prefix(row[1]), earlier)
                 return _replace(batch, [version for version, _ in (*expired, *old)], output)
 
-            return bool(await self._edit(replace, None))
+            return bool(await self._edit(replace, context))
 
         return Snapshot([item for _, item in newest], len(newest) == len(rows), replace_suffix)
 
     def _new_run(
-        self, *, opening: bool, answering: Callable[[SessionHandle], Iterable[str]] = pending_calls
+        self,
+        *,
+        opening: bool,
+        key: str | None = None,
+        answering: Callable[[SessionHandle], Iterable[str]] = pending_calls,
     ) -> Run:
-        return Run(self._link, self._terms, user=self._user, opening=opening, answering=answering)
+        terms = self._terms._replace(key=key)
+        return Run(self._link, terms, user=self._user, opening=opening, answering=answering)
 
     def _new_recorder(self, run: Run, *, sealed: bool = False) -> Recorder:
         accepts = self._accepts_unrecorded or run.is_claimed

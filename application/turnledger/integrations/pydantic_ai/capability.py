@@ -75,11 +75,16 @@ def require_current(view: View, history: Sequence[ModelMessage], loaded: Loaded)
     saved, id = view.tree.saved, view.session.id
     has_moved = loaded.revision != (saved and saved.revision)
     erased = [m for m in view.live.values() if m.erased and m.version not in loaded.erased]
-    if loaded.id != id or not (has_moved or erased):
+    ran = [m for m in view.unsaved if m.result and m.origin == FORMAT and not m.erased]
+    ran = [message for message in ran if message.version not in loaded.recovered]
+    if loaded.id != id or not (has_moved or erased or ran):
         return
     given = _keys(history)
     if any(view.key_of(message) not in given for message in erased):
         raise Erased(f"Part of conversation {id} was erased after it was loaded. Load it again.")
+    if any(view.key_of(message) not in given for message in ran):
+        text = f"A tool has run in conversation {id!r} since it was loaded. Load it again."
+        raise ConversationConflict(id, message=text)
     last = view.tree.line(saved.head_id, 1) if saved else []
     head = [version for entry in last for version in entry.versions]
     is_ahead = head and view.key_of(view.message(head[-1])) in given

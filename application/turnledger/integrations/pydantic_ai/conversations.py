@@ -38,12 +38,16 @@ class Underway:
 
 
 class Loaded(NamedTuple):
-    """A run is told neither whose conversation it has, nor when that was read."""
+    """A run is told neither whose conversation it has, nor when that was read.
+
+    `recovered` has the versions of the unsaved messages that it was given.
+    """
 
     id: str = ""
     scope: str | None = None
     revision: str | None = None
     erased: frozenset[int] = frozenset()
+    recovered: frozenset[int] = frozenset()
 
 
 class Saving(NamedTuple):

@@ -77,14 +77,17 @@ class View:
             )
         ]
 
-    def recovered(self, *, alone: bool = False) -> list[ModelMessage]:
+    def recovered(self, *, alone: bool = False, again: bool = False) -> list[ModelMessage]:
         """The unsaved messages, if someone has since added to them, as by resolving a call.
 
-        Whoever is `alone` in a turn also takes those of a run that failed after a tool had run.
+        Those of a run that ended after a tool had run are taken too, or the model could ask for
+        that tool again. A run that is under way has not ended, unless the reader is `alone` in it.
+        A request that comes `again` takes whatever its first run left.
         """
         unsaved = self.unsaved
         is_added_to = not all(m.erased or original_of(m) is not None for m in unsaved)
-        if not (is_added_to or (alone and any(message.result for message in unsaved))):
+        is_left = any(m.result for m in unsaved) and (alone or self.session.status != "running")
+        if not (is_added_to or is_left or again):
             return []
         return messages.grouped([self._piece(message) for message in unsaved])
 

@@ -22,7 +22,7 @@ from pydantic_ai.messages import ModelMessage, UserContent
 
 from turnledger import InvalidArgument, Ledger
 from turnledger.extend import Batch, in_thread
-from turnledger.integrations._run import Terms, refuse_unrecorded
+from turnledger.integrations._run import Run, Terms, refuse_unrecorded
 from turnledger.integrations.pydantic_ai import decisions, messages, save
 from turnledger.integrations.pydantic_ai.capability import LedgerCapability
 from turnledger.integrations.pydantic_ai.conversations import (
@@ -67,17 +67,21 @@ class LedgerConversationStore(ConversationStore):
         *,
         conversation_id: str,
         scope: str | None,
+        key: str | None = None,
         deferred_tool_results: DeferredToolResults | None = None,
         capabilities: Sequence[AgentCapability[Any]] = (),
         **options: Any,
     ) -> AgentRunResult[Output]:
         """Load, run and save, as one turn that is recorded as it goes. `options` go to the agent.
 
-        It raises `SessionHeld` or `SessionBusy` before any model or tool runs.
+        It raises `SessionHeld` or `SessionBusy` before any model or tool runs. A `key` that has
+        been run raises `TurnAnswered`, and one whose run failed goes on from there.
         """
-        turn = self._turn(conversation_id, scope, deferred_tool_results, capabilities)
+        key = None if user_prompt is None else key
+        turn = self._turn(conversation_id, scope, deferred_tool_results, capabilities, key)
         async with turn as (underway, arguments):
-            result: AgentRunResult[Output] = await agent.run(user_prompt, **arguments, **options)
+            prompt = None if underway.run.is_repeated else user_prompt
+            result: AgentRunResult[Output] = await agent.run(prompt, **arguments, **options)
             underway.result = result
         return result
 
@@ -103,8 +107,8 @@ class LedgerConversationStore(ConversationStore):
     async def load(
         self, conversation_id: str, *, limit: int | None = None, scope: str | None = None
     ) -> Conversation | None:
-        """Once a call of a killed run is resolved, that run's messages follow the stored ones."""
-        return await self._load(conversation_id, limit, scope, alone=False)
+        """The stored messages, and then those of an unsaved run in which a call got its result."""
+        return await self._load(conversation_id, limit, scope, None)
 
     async def save(
         self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
@@ -196,15 +200,20 @@ class LedgerConversationStore(ConversationStore):
         scope: str | None,
         given: DeferredToolResults | None,
         capabilities: Sequence[AgentCapability[Any]],
+        key: str | None = None,
     ) -> AsyncIterator[tuple[Underway, dict[str, Any]]]:
         answering = partial(decisions.answered, given)
-        turn = self._conversations.turn(id, scope, self._terms, opening=True, answering=answering)
+        terms = self._terms._replace(key=key)
+        turn = self._conversations.turn(id, scope, terms, opening=True, answering=answering)
         async with turn as underway:
             underway.owner_is_known = True
-            loaded = await self._load(id, None, scope, alone=True)
+            loaded = await self._load(id, None, scope, underway.run)
             if loaded is None and await self.read_record(id):  # It was saved with another scope.
                 raise ConversationConflict(id)
             conversation = loaded or Conversation(conversation_id=id)
+            if underway.run.has_its_reply:
+                await self._save(conversation, scope, in_turn=True)
+                await in_thread(underway.run.end_as_answered)
             merge = partial(decisions.merged, given, conversation)
             results = await in_thread(lambda: self._conversations.read(id, merge))
             yield (
@@ -219,7 +228,7 @@ class LedgerConversationStore(ConversationStore):
                 await self._save(underway.result, scope, in_turn=True)
 
     async def _load(
-        self, id: str, limit: int | None, scope: str | None, *, alone: bool
+        self, id: str, limit: int | None, scope: str | None, run: Run | None
     ) -> Conversation | None:
         def erased(view: View) -> frozenset[int]:
             return frozenset(version for version, message in view.live.items() if message.erased)
@@ -229,13 +238,18 @@ class LedgerConversationStore(ConversationStore):
                 save.require_revision(view, id, stored.revision if stored else None)
                 save.require_ours(view)
                 if scope in (None, view.session.user) or (stored and view.session.user is None):
-                    return view.recovered(alone=alone)
+                    found = view.recovered(alone=bool(run), again=bool(run and run.is_repeated))
+                    taken.update(message.version for message in view.unsaved if found)
+                    return found
             return []
 
+        taken = set[int]()
         gone = await in_thread(lambda: self._conversations.read(id, erased))
         stored = await super().load(id, limit=limit, scope=scope)
-        LAST_LOADED.set(Loaded(id, scope, stored.revision if stored else None, gone or frozenset()))
-        if unsaved := await in_thread(lambda: self._conversations.read(id, recovered)):
+        unsaved = await in_thread(lambda: self._conversations.read(id, recovered))
+        revision = stored.revision if stored else None
+        LAST_LOADED.set(Loaded(id, scope, revision, gone or frozenset(), frozenset(taken)))
+        if unsaved:
             stored = stored or Conversation(conversation_id=id)
             stored.messages += unsaved
             stored.deferred_tool_requests = decisions.left(stored.deferred_tool_requests, unsaved)
