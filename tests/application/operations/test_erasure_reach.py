@@ -263,6 +263,17 @@ def test_a_turn_that_was_erased_is_answered_already(ledger, selectors):
     assert SECRET not in logged(ledger)
 
 
+def test_a_frameworks_input_that_was_withdrawn_and_erased_does_not_begin_afresh(ledger):
+    session = ledger.create("s")
+    with pytest.raises(ConnectionError), session.turn(key="k", opening=True):
+        asked = session.append(user(SECRET)).version
+        session.commit(lambda batch: batch.retract([asked]))
+        raise ConnectionError
+    ledger.erase(session_id="s", versions=[asked])
+    with ledger.session("s").turn(key="k", opening=True) as turn:
+        assert turn.answered
+
+
 def listed(name, *said):
     roles = ["user", "assistant"] * len(said)
     messages = [{"role": role, "content": text} for role, text in zip(roles, said, strict=False)]
