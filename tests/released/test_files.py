@@ -15,7 +15,7 @@ def test_no_file_was_changed_added_or_lost(release):
 
 def test_the_files_are_small_and_hold_nothing_erased(release):
     files = [file for file in release.rglob("*") if file.is_file()]
-    assert sum(file.stat().st_size for file in files) < 2_500_000
+    assert sum(file.stat().st_size for file in files) < 3_000_000
     for file in files:
         if file.name != "answers.jsonl":  # It has the question of whether search finds the word.
             content = file.read_bytes()

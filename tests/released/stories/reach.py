@@ -17,7 +17,9 @@ def kept_erased(ledger):
     second.remember(f"Ship to {SECRET} Road", supersedes=old)
     ledger.erase(session_id="second-address")
     briefing = Message.context(ledger.briefing(user="grace"))
-    ledger.create("briefed", user="grace").append(briefing, Message.user("When is it open?"))
+    ledger.create("briefed-by-message", user="grace").append(
+        briefing, Message.user("When is it open?")
+    )
 
     with Ledger("memory://", tenant=ledger.tenant, clock=Clock()) as source:
         said = [Message.user("Before the fork"), Message.assistant("Yes."), Message.user(SECRET)]

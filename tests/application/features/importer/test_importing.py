@@ -8,6 +8,7 @@ from support.conversation import (
 )
 from support.manual import ROOT
 from support.validators import problems
+from turnledger_infrastructure.formats.arrangement import OPENING
 
 SAMPLES = ROOT.parent / "shared" / "samples"
 FILES = sorted(file for name in ("openai-chat", "anthropic") for file in SAMPLES.glob(f"{name}/*"))
@@ -55,6 +56,8 @@ def test_a_real_conversation_comes_back_equal_and_is_valid_for_every_provider(on
     for found, request in zip(imported, requests_in(file), strict=True):
         session = on_disk.resume(found.id)
         assert (found.format, found.warnings) == (file.parent.name, [])
+        if file.stem == "server-compaction":  # The server reads nothing before its summary.
+            request["messages"][0] = {"role": "user", "content": OPENING}
         assert session.render(found.format) == request
         valid_renderings(session)
         session.compact(keep_turns=1)
