@@ -25,7 +25,7 @@ from turnledger_domain.exchange import Exchange
 from turnledger_domain.folds import Owned
 from turnledger_domain.messages import Message
 from turnledger_domain.ports import Problem
-from turnledger_domain.runs import Runs
+from turnledger_domain.runs import Runs, includes
 from turnledger_domain.session import events as ev
 from turnledger_domain.session.events import Forked
 from turnledger_domain.streams import SESSION, StreamId
@@ -53,6 +53,7 @@ Status: TypeAlias = Literal[
 ]
 
 _TITLE_LENGTH = 80
+_NAMING_A_USER = {cls.event_type for cls in (ev.Created, Forked, Owned, ev.ContentErased)}
 
 
 class SessionInfo(msgspec.Struct, frozen=True):
@@ -82,6 +83,8 @@ class SessionInfo(msgspec.Struct, frozen=True):
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
+    """`blanked` has the erased versions that may have named its user, until an event covers them."""
+
     id: str
     generation: int = 1
     version: int = 0
@@ -104,6 +107,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     damaged_at: int | None = None
     turn: ev.Claim | None = None
     cleared: bool = False
+    blanked: tuple[int, ...] = ()
 
     def apply(self, event: Recorded) -> None:
         self.version, self.position, self.updated_at = event.version, event.position, event.time
@@ -135,6 +139,15 @@ class Entry(msgspec.Struct, omit_defaults=True):
                 self.archived = True
             case ev.ContentErased():
                 self.user, self.erased = data.user or self.user, data.whole
+                self.blanked = tuple(v for v in self.blanked if not includes(data.versions, v))
+        if event.erased and event.type in _NAMING_A_USER:
+            self.blanked += (event.version,)
+
+    @property
+    def is_hidden(self) -> bool:
+        """Until the erasure's own event is read, a user's session would look like nobody's."""
+        lacks_its_user = self.user is None and bool(self.blanked) and self.damaged_at is None
+        return self.erased or lacks_its_user
 
     def parent_in(self, tenant: str) -> StreamId | None:
         if self.parent is None:
@@ -170,7 +183,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     @property
     def running_until(self) -> datetime | None:
         """A turn stops running when its lease ends, which no event records."""
-        if self.turn is None or self.turn.outcome or self.damaged_at is not None or self.erased:
+        if not self.turn or self.turn.outcome or self.damaged_at is not None or self.is_hidden:
             return None
         return self.turn.lease_until
 
@@ -462,7 +475,7 @@ class Catalog(Projection):
                 "stream": stream.name,
                 "tenant": stream.tenant,
                 "user": entry.user,
-                "status": "erased" if entry.erased else entry.status,
+                "status": "erased" if entry.is_hidden else entry.status,
                 "parent": entry.parent,
                 "position": entry.position,
                 "updated_at": entry.updated_at and microseconds(entry.updated_at),

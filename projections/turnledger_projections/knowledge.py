@@ -28,6 +28,9 @@ from turnledger_projections.projection import BadRows, Projection
 
 _decoder = msgspec.json.Decoder(Record)
 
+# Stands for the user of an erased claim, until the erasure's own event names them again.
+_SOMEONE = ""
+
 
 class KnowledgeView(Projection):
     name = "knowledge"
@@ -77,13 +80,17 @@ class KnowledgeView(Projection):
         ]
         insert(connection, self._records, rows)
         for event in of_sessions(events):
+            if _is_erased_claim(event):
+                unowned = self._records.update().filter_by(stream=event.stream.name, user=None)
+                connection.execute(unowned, {"user": _SOMEONE})
             if isinstance(event.data, Owned | ContentErased) and event.data.user:
                 self._give(connection, event.stream, event.data.user)
 
     def _give(self, connection: Connection, stream: StreamId, user: str) -> None:
         """What a session recorded before it was claimed is its user's too."""
         c = self._records.c
-        for record in self._read(connection, (c.stream == stream.name) & c.user.is_(None)):
+        unowned = c.user.is_(None) | (c.user == _SOMEONE)
+        for record in self._read(connection, (c.stream == stream.name) & unowned):
             data = msgspec.structs.replace(record.data, user=user)
             connection.execute(
                 self._records.update().filter_by(stream=stream.name, version=record.version),
@@ -115,7 +122,7 @@ class KnowledgeView(Projection):
         c = self._records.c
         ours = c.tenant == tenant
         if everyone:
-            return self._read(connection, ours)
+            return self._read(connection, ours & c.user.is_distinct_from(_SOMEONE))
         return self._read(
             connection, self._any(ours & (c.user == user), ours & (c.shared == true()))
         )
@@ -149,22 +156,30 @@ class KnowledgeView(Projection):
             raise BadRows("The knowledge view has a row that cannot be read. Rebuild it.") from None
 
 
+def _is_erased_claim(event: Recorded) -> bool:
+    return event.erased and event.type == Owned.event_type
+
+
 def brought_up_to_date(
     records: Iterable[Record], erased: Mapping[StreamId, Runs], batches: Iterable[Batch]
 ) -> list[Record]:
     """What the view would hold after that erasure and those batches."""
     found = [r for r in records if not includes(erased.get(r.stream, ()), r.version)]
     owners, stops = dict[StreamId, str](), dict[StreamId | None, int]()
+    claimed = set[StreamId]()
     for batch in batches:
         for problem in batch.damage:
             stops.setdefault(problem.stream, problem.version or 0)
         for event in of_sessions(batch.events):
             if isinstance(data := event.data, Remembered):
                 found.append(Record(event.stream, event.version, event.time, data))
+            elif _is_erased_claim(event):
+                claimed.add(event.stream)
             elif isinstance(data, Owned | ContentErased) and data.user:
                 owners.setdefault(event.stream, data.user)
     return [
         r._replace(data=msgspec.structs.replace(r.data, user=r.data.user or owners.get(r.stream)))
         for r in found
         if r.version < stops.get(r.stream, r.version + 1)
+        and (r.data.user or r.stream in owners or r.stream not in claimed)
     ]

@@ -164,9 +164,7 @@ class History:
 
     def _list(self, op, listed):
         for id, (user, _) in listed.items():
-            # While a session is being erased, its user may go before its entry does.
-            is_going = user is None and self._may_be_erased(op | {"session": id}, by=op["end"])
-            if user != f"{op['tenant']}-{id}" and not is_going:
+            if user != f"{op['tenant']}-{id}":
                 yield "crossed", op
             writes = (w for w in self._author.values() if _place(w) == (op["tenant"], id))
             if all(self._must_be_erased(w, op["start"]) for w in writes if w["start"] < op["end"]):

@@ -53,8 +53,12 @@ def sessions(
 def info(scope: Scope, session_id: str) -> SessionInfo:
     stream, view = scope.stream(session_id), scope.runner.view(Catalog)
     entry = view.query(lambda db: view.projection.get(db, stream))
+    if entry and entry.is_hidden:  # The event that says what became of it is in the log by now.
+        entry = view.query(lambda db: view.projection.get(db, stream))
     if entry is None or scope.user not in (None, entry.user):
         raise scope.not_found(stream, erased=entry is None and stream.generation > 1)
+    if entry.is_hidden:
+        raise scope.not_found(stream, erased=entry.erased)
     return entry.info(scope.now)
 
 

@@ -48,6 +48,8 @@ class Builder:
                 if at is None or whole is None or not self.holds(whole):
                     if not self.erase(projection, whole):
                         self._reset(projection, whole, even_if_moved=False)
+                    # The erasure's own events say again whose a session is.
+                    target = self._feed.last_position(tenant)
                 elif at.cursor != whole.cursor and self.doubt(at):
                     self._reset(projection, whole._replace(cursor=at.cursor), even_if_moved=False)
                 elif at.cursor.position >= target and (at.built or tenant is not None):

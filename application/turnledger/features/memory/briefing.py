@@ -61,7 +61,7 @@ def briefing(
     has_own_note = False
     background: list[Line] = []
     stream = None if session_id is None else load(replace(scope, user=user), session_id)
-    if stream and stream.state.user == user:
+    if stream and _is_of(stream, user):
         known = recollect(stream)
         decisions, others = carry.standing_lines(stream, known)
         ranked += carried(stream)
@@ -77,6 +77,19 @@ def briefing(
         ranked += [*decisions, *others]
     ranked += [*background, *(line for line in relevant if line.heading == "Said earlier")]
     return compose(_OPENING, _once_each(ranked), budget, estimate_tokens)
+
+
+def _is_of(stream: Stream[Session], user: str | None) -> bool:
+    if user is None:  # An erasure may have blanked its user's name while it was being loaded.
+        stream.refresh()
+    return stream.state.user == user
+
+
+def _has_no_user(scope: Scope, session_id: str) -> bool:
+    try:
+        return catalog.info(scope, session_id).user is None
+    except SessionNotFound:  # It has been erased since it was found.
+        return False
 
 
 def _once_each(ranked: list[Line]) -> list[Line]:
@@ -129,7 +142,7 @@ class _Sources:
         seen: list[set[str]] = []
         scope, user, roles = self._scope, self._user, ["user", "assistant"]
         search = partial(search_for, scope, query, user=user, labels=self._labels, role=roles)
-        is_ours = cache(lambda id: user is not None or catalog.info(scope, id).user is None)
+        is_ours = cache(lambda id: user is not None or _has_no_user(scope, id))
         for hit in _relevant(search, _MESSAGES_LOOKED_AT, lambda hit: is_ours(hit.session_id)):
             words = set(re.findall(r"\w+", hit.snippet.lower()))
             if any(len(words & other) >= _ALIKE * len(words | other) for other in seen):
@@ -162,10 +175,10 @@ class _Sources:
         for id in runs[:_RUNS_LOOKED_AT]:
             try:
                 stream = load(self._scope, id)
+                if not _is_of(stream, self._user):  # It has been claimed since it was listed.
+                    continue
                 known = recollect(stream)
             except (SessionNotFound, SessionQuarantined):
-                continue
-            if stream.state.user != self._user:  # It has been claimed since it was listed.
                 continue
             yield stream, known
             if known.checkpoints:
