@@ -83,7 +83,7 @@ class SessionInfo(msgspec.Struct, frozen=True):
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
-    """`blanked` has the erased versions that may have named its user, until an event covers them."""
+    """`blanked` has erased versions that may have named its user, until an event covers them."""
 
     id: str
     generation: int = 1

@@ -14,10 +14,13 @@ from turnledger_projections.projection import Projection
 T = TypeVar("T")
 
 
-def follow(scope: Scope, stream: StreamId, hashes: Mapping[int, bytes]) -> list[Recorded]:
+def follow(
+    scope: Scope, stream: StreamId, hashes: Mapping[int, bytes], *, holder: StreamId | None = None
+) -> list[Recorded]:
+    """`holder` is the stream in the lineage that has the last of them, if that is known."""
     reader = scope.log.reader
     try:
-        events = reader.pick(stream, to_runs(sorted(hashes)))
+        events = reader.pick(stream, to_runs(sorted(hashes)), holder)
         if all(event.hash == hashes[event.version] for event in events):
             return events
         raise reader.damage(stream)

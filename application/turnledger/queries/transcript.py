@@ -1,10 +1,12 @@
 """A session's whole history, a page at a time, with what each edit replaced."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
 import msgspec
 
+from turnledger.core.cache import Kept
 from turnledger.core.scope import Scope
 from turnledger.queries.page import Page, number_in, one_more_than, versions_between
 from turnledger.queries.pointers import follow, rebuilding_once
@@ -12,9 +14,13 @@ from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import versions_in
 from turnledger_domain.session.events import Compacted, Placed, Retracted, Rewritten, message_of
-from turnledger_domain.streams import require_version
+from turnledger_domain.streams import StreamId, require_version
 from turnledger_domain.values import checked_count
+from turnledger_infrastructure.record.reader import Segment
 from turnledger_projections.transcript import Line, Transcript
+
+_FIRST_REACH = 4  # Versions to look at for each line, as not every event is one.
+_WORTH_KEEPING, _BYTES_A_SEGMENT = 8, 400
 
 
 class TranscriptEntry(msgspec.Struct, frozen=True):
@@ -34,6 +40,38 @@ class TranscriptEntry(msgspec.Struct, frozen=True):
     replaced_by: int | None = None
     note: str = ""
     clipped_by: int | None = None
+
+
+class _Lineage:
+    """The streams that hold a history, newest first, read only as far back as they are needed.
+
+    A long one is kept in the cache, tied to the hash of the first event of its newest stream.
+    That hash covers the link to the parent, and so every earlier link.
+    """
+
+    def __init__(self, scope: Scope, stream: StreamId, last: int) -> None:
+        self._log, self._unread = scope.log, scope.log.reader.segments(stream, last)
+        self._read = [next(self._unread)]
+
+    def down_to(self, version: int) -> list[Segment]:
+        if self._read[-1].first > version:
+            self._climb(version)
+        return [self._read[0], *(each for each in self._read[1:] if each.last >= version)]
+
+    def _climb(self, version: int) -> None:
+        log, newest = self._log, self._read[0]
+        opening = log.reader.tip(newest.stream, newest.first)
+        kept = log.cache.get(newest.stream, Segment)
+        if kept and kept.head == opening and kept.value[-1].first <= version:
+            self._read[1:] = kept.value
+            oldest = self._read[-1]
+            self._unread = log.reader.segments(oldest.stream, oldest.first - 1)
+            return
+        while self._read[-1].first > version and (segment := next(self._unread, None)):
+            self._read.append(segment)
+        if len(earlier := tuple(self._read[1:])) >= _WORTH_KEEPING:
+            size = _BYTES_A_SEGMENT * len(earlier)
+            log.cache.put(Kept(newest.stream, opening, log.feed.erasures(), earlier, size), Segment)
 
 
 def transcript(
@@ -57,19 +95,36 @@ def transcript(
     elif cursor is not None:
         span = range(max(span.start, number_in(cursor)), span.stop)
     wanted = span[::-1] if backwards else span
-    view, lineage = scope.runner.view(Transcript), scope.lineage(stream, last)
+    view, lineage = scope.runner.view(Transcript), _Lineage(scope, stream, last)
+
+    def lines_of(versions: range, streams: Sequence[Segment]) -> list[Line]:
+        named = [(segment.stream.name, segment.last) for segment in reversed(streams)]
+        return view.query(
+            lambda db: view.projection.page(db, named, versions, count), catch_up=catch_up
+        )
+
+    def find() -> list[Line]:
+        """Backwards, it climbs only as many forks as it takes to fill the page."""
+        reach = _FIRST_REACH * count if backwards and count else last
+        while True:
+            low = max(span.start, span.stop - reach)
+            lines = lines_of(wanted, lineage.down_to(low))
+            if low == span.start or len(lines) == count:
+                return lines
+            reach *= 4
 
     def read() -> Page[TranscriptEntry]:
-        lines = view.query(
-            lambda db: view.projection.page(db, lineage, wanted, count), catch_up=catch_up
-        )
+        lines = find()
         page = sorted(lines[:limit])
-        events = follow(scope, stream, {line.version: line.hash for line in page})
+        hashes = {line.version: line.hash for line in page}
+        holder = lineage.down_to(page[-1].version)[-1].stream if page else stream
+        events = follow(scope, stream, hashes, holder=holder)
         following = str(lines[len(page)].version) if len(lines) > len(page) else None
         if backwards or not following:
             # The view stops at damage, and a history that was cut short must not look whole.
             stops, end = scope.runner.damaged(view.projection), span.stop - 1
-            if any(stops.get(name, upto + 1) <= min(upto, end) for name, upto in lineage):
+            held = lineage.down_to(1) if stops else ()
+            if any(stops.get(s.stream.name, s.last + 1) <= min(s.last, end) for s in held):
                 raise scope.log.reader.damage(stream)
         return Page(map(_entry, events, page), following)
 

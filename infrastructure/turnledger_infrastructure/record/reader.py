@@ -117,12 +117,17 @@ class Reader:
                 raise self.damage(stream)
             page = min(page * 2, _LARGEST_PAGE)
 
-    def pick(self, stream: StreamId, versions: Runs) -> list[Recorded]:
-        """Read scattered events. The caller must compare their hashes with ones that it trusts."""
+    def pick(
+        self, stream: StreamId, versions: Runs, holder: StreamId | None = None
+    ) -> list[Recorded]:
+        """Read scattered events. The caller must compare their hashes with ones that it trusts.
+
+        To name the `holder` of the last of them saves the climb to it.
+        """
         wanted = set(versions_in(versions))
         events: dict[int, Recorded] = {}
         for first, last in merged(versions, gap=_GAP_WORTH_READING):
-            for owner, rows in self._rows(stream, first, last):
+            for owner, rows in self._rows(stream, first, last, holder):
                 for row in rows:
                     position, version, _, stored, body = row
                     if version not in wanted:
@@ -196,10 +201,10 @@ class Reader:
         )
 
     def _rows(
-        self, stream: StreamId, first: int, last: int
+        self, stream: StreamId, first: int, last: int, holder: StreamId | None = None
     ) -> Iterator[tuple[StreamId, Sequence[Row]]]:
         """Unverified rows by the stream that holds them, newest stream first."""
-        owner: StreamId | None = stream
+        owner: StreamId | None = holder or stream
         while owner and first <= last:
             rows = self._store.read(owner.name, first, last)
             yield owner, rows
