@@ -53,7 +53,7 @@ from turnledger_domain.values import Labels, checked_id, checked_labels
 from turnledger_domain.work import values
 from turnledger_domain.work.aggregate import Work
 from turnledger_infrastructure.notes_folder import NotesReport
-from turnledger_infrastructure.stores.base import Store
+from turnledger_infrastructure.stores.base import Store, is_only_looking
 from turnledger_projections.catalog import SessionInfo
 from turnledger_projections.projection import Projection
 from turnledger_projections.runner.runner import ViewStatus
@@ -98,7 +98,8 @@ class Ledger:
             search_tool_output=search_tool_output,
         )
         self._scope = Scope(log, tenant)
-        eraser.finish_on_open(self._scope)
+        if not is_only_looking():
+            eraser.finish_on_open(self._scope)
 
     def __enter__(self) -> Self:
         return self

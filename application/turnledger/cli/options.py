@@ -28,6 +28,7 @@ from turnledger.extend import Feature, Projection
 from turnledger.operations import verify
 from turnledger.text.escape import one_line
 from turnledger_infrastructure.private_files import make_folder, replacing
+from turnledger_infrastructure.stores.base import is_only_looking
 from turnledger_infrastructure.stores.urls import path_in
 
 _FOLDER, _FILE = ".turnledger", "ledger.db"
@@ -52,7 +53,7 @@ def exists(store: str) -> bool:
 
 def keep_out_of_git(url: str, *, create: bool) -> None:
     """It goes by the folder, because a hook's settings name a default store by its full path."""
-    if not url.startswith(("sqlite:", "jsonl:")):
+    if is_only_looking() or not url.startswith(("sqlite:", "jsonl:")):
         return
     folder = path_in(url).parent
     if folder.name != _FOLDER and folder != _per_user_folder():

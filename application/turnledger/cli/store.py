@@ -24,6 +24,7 @@ from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, Target, full_id, open_ledger, whole_id
 from turnledger.extend import Projection
 from turnledger.text.escape import counted, one_line
+from turnledger_infrastructure.stores.base import only_looking
 
 
 def recover(
@@ -216,18 +217,16 @@ def migrate(
 
 
 def _migrate(target: Target, projections: list[Projection], check: bool) -> list[str]:
-    def opened(create: bool) -> Ledger:
-        url = target.store
-        if url.startswith("postgres"):  # Opening migrates it, unless told not to.
-            url += f"{'&' if '?' in url else '?'}migrate={str(create).lower()}"
-        return replace(target, named_store=url).open(create=create, projections=projections)
-
     try:
-        opened(create=False).close()
+        with only_looking(), target.open(create=False, projections=projections) as ledger:
+            if check:
+                return ledger.migrate(check=True)
         missing = []
     except (StoreNotFound, Unsupported):
         missing = [_LOG]
-    if check and missing:
+    if check:
         return missing
-    with opened(create=not check) as ledger:
-        return missing + ledger.migrate(check=check)
+    if (url := target.store).startswith("postgres"):  # The service's URL may forbid it.
+        target = replace(target, named_store=f"{url}{'&' if '?' in url else '?'}migrate=true")
+    with target.open(create=True, projections=projections) as ledger:
+        return missing + ledger.migrate()

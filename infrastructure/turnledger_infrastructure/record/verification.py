@@ -242,7 +242,7 @@ def verify_tenant(store: Store, tenant: str, wanted: Callable[[StreamId], bool])
 
 def walk_tenant(store: Store, tenant: str) -> Counter[str] | None:
     """Events by stream. None if there is no index, or any event seems lost, misfiled or moved."""
-    if not store._has_tenant_index():
+    if not store._has_tenant_index() or store._has_lost(tenant):
         return None
     # The heads come first, so that a commit which lands meanwhile is not taken for a lost one.
     heads = {name: store.head(name) for name in store.streams_of(tenant)}

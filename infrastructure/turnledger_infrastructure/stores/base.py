@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cached_property
 from itertools import chain
 from operator import itemgetter
@@ -28,6 +29,20 @@ Row: TypeAlias = tuple[int, int, str, bytes, bytes | None]
 """Position, version, topic, header and body. A plain tuple, as a load reads many thousands."""
 
 _FIRST_ROWS, _MOST_ROWS, _MOST_BYTES = 16, 128, 8 * 2**20
+
+
+_only_looking = ContextVar("only_looking", default=False)
+is_only_looking = _only_looking.get
+
+
+@contextmanager
+def only_looking() -> Iterator[None]:
+    """Within this, opening changes nothing. A store that it would migrate is `Unsupported`."""
+    token = _only_looking.set(True)
+    try:
+        yield
+    finally:
+        _only_looking.reset(token)
 
 
 class Head(NamedTuple):
@@ -157,6 +172,10 @@ class Store(ApplicationRecorder):
 
     def _has_tenant_index(self) -> bool:
         return type(self).events_of is not Store.events_of
+
+    def _has_lost(self, tenant: str) -> bool:
+        """Whether an event that may be the tenant's is gone, in a way that no page can show."""
+        return False
 
     @cached_property
     def _searched(self) -> dict[str, _Searched]:

@@ -9,7 +9,7 @@ import typer
 from sqlalchemy import Column, Integer, func, select
 from typer.testing import CliRunner
 
-from released.stores import HOME, open_later, restore_dump
+from released.stores import HOME, copy_files, open_later, restore_dump
 from support.conversation import user
 from support.postgres import order_locked, program, with_options
 from turnledger import InvalidArgument, Ledger, StoreError
@@ -143,6 +143,70 @@ def test_an_old_log_keeps_its_hashes_and_cursors_even_under_a_publication(old):
         followed = ledger.follow(after=saved[9], all_tenants=True, timeout=0)
         assert [event.cursor for event in followed] == saved[10:]
         assert ledger.verify(all_tenants=True).ok
+
+
+def test_every_table_can_be_written_under_a_publication(old):
+    old.admin.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    run_migrate(old.url, "--projection", f"{__name__}:Seen")
+    with Ledger(old.url, tenant="new", projections=[Seen()]) as ledger:
+        with order_locked(old.admin):
+            ledger.create("s", user="alice").append(user("zebra"))
+        assert len(ledger.search("zebra")) == 1
+        assert ledger.erase(user="alice").events == 2
+        ledger.rebuild()
+        assert ledger.verify().ok
+    tables = old.admin.execute("SELECT tablename FROM pg_publication_tables").fetchall()
+    assert ("turnledger_log",) in tables
+    for (table,) in tables:
+        old.admin.execute(f"DELETE FROM {table} WHERE false")
+
+
+def delete_by_hand(admin, stream, heads):
+    for table in ("turnledger_events", heads):
+        assert admin.execute(f"DELETE FROM {table} WHERE stream = %s", [stream]).rowcount
+
+
+def test_a_tenant_finds_a_session_that_was_deleted_with_its_head(url, restricted_url, admin):
+    with Ledger(restricted_url) as ledger:
+        others = ledger.for_tenant("other"), ledger.for_tenant("third")
+        ledger.create("kept"), ledger.create("gone"), others[0].create(), others[1].create()
+        delete_by_hand(admin, "default/session/gone", "turnledger_stream_heads")
+        [problem] = ledger.verify().problems
+        assert "nothing stands at position 2" in problem.reason
+        assert others[1].verify().ok
+
+
+def test_a_gap_from_before_the_migration_is_still_found(old):
+    [(stream,)] = old.admin.execute("SELECT stream FROM turnledger_events WHERE position = 1")
+    delete_by_hand(old.admin, stream, "turnledger_heads")
+    with Ledger(old.url, tenant="new", views="memory://") as ledger:
+        assert not ledger.verify().ok
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "jsonl"])
+def test_a_check_changes_no_file(kind, tmp_path, monkeypatch):
+    def check():
+        def files():
+            return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+        before, (status, said) = files(), run_migrate(url, "--check")
+        assert files() == before
+        return status, said["missing"]
+
+    monkeypatch.setattr("turnledger_infrastructure.stores.jsonl.tenants.STRETCH", 4)
+    url = copy_files(HOME / "format-1", kind, tmp_path)
+    assert check() == (1, ["the log"])
+    assert run_migrate(url)[1]["created"][0] == "the log"
+    with Ledger(url) as ledger, monkeypatch.context() as dying:
+        dying.setattr(type(ledger._scope.log.store), "blank", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            ledger.erase(session_id=ledger.create().id)
+    assert check() == (0, [])
+    [views] = tmp_path.rglob("*views*")
+    views.write_bytes(b"damaged" * 1000)
+    assert check()[0] == 1
+    views.unlink()
+    assert check()[0] == 1
 
 
 def test_a_role_that_may_not_migrate_is_told_so_and_needs_no_new_grant(old):

@@ -9,7 +9,7 @@ from typing import Any
 
 from eventsourcing.persistence import Notification, StoredEvent
 
-from turnledger_domain.errors import StoreError, closed
+from turnledger_domain.errors import StoreError, Unsupported, closed
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure.stores.base import (
     LAST,
@@ -19,6 +19,7 @@ from turnledger_infrastructure.stores.base import (
     Store,
     TenantPage,
     as_notification,
+    is_only_looking,
     prefix_of,
     tenant_in,
 )
@@ -46,7 +47,15 @@ class JsonlStore(Store):
         with self._using("opened"):
             self._log_id = self._folder.open(create=create)
             order.size(self._folder)
-        self._index()
+        if not is_only_looking():
+            self._index()
+        elif self._lacks_index():
+            raise Unsupported(f"The store at {path} has no index. Run `turnledger migrate`.")
+
+    def _lacks_index(self) -> bool:
+        with self._using("read"):
+            tip = order.read_tip(self._folder)
+            return tip is not None and self._tenants.is_behind(tip.position)
 
     def _index(self) -> None:
         """Opening never waits for a commit, unless the index is far behind."""

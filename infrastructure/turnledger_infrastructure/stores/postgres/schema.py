@@ -10,7 +10,7 @@ from uuid import uuid4
 from sqlalchemy import Connection, inspect, text
 
 from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound, Unsupported
-from turnledger_infrastructure.stores.base import OWNER_TOPICS
+from turnledger_infrastructure.stores.base import OWNER_TOPICS, is_only_looking
 from turnledger_infrastructure.stores.postgres import failures, functions
 from turnledger_infrastructure.stores.postgres.database import Database, execute
 from turnledger_infrastructure.stores.postgres.transactions import guarded_engine, run_verbatim
@@ -70,6 +70,29 @@ _TO_SCHEMA_2 = f"""
     UPDATE turnledger_log SET schema_version = 2
 """
 
+# An index forgets a row that someone deletes, so one tenant's `verify` would see no gap. A gap that
+# is there already could have been any tenant's, and is noted under the empty name.
+_REMOVALS = """
+    CREATE TABLE turnledger_removed (
+        tenant text COLLATE "C", position bigint, PRIMARY KEY (tenant, position)
+    );
+    INSERT INTO turnledger_removed
+    SELECT '', before + 1 FROM (
+        SELECT position, lag(position, 1, 0::bigint) OVER (ORDER BY position) AS before
+        FROM turnledger_events
+    ) AS neighbours WHERE position <> before + 1;
+    CREATE FUNCTION turnledger_note_removal_v2() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        EXECUTE format(
+            'INSERT INTO %I.turnledger_removed VALUES ($1, $2) ON CONFLICT DO NOTHING',
+            TG_TABLE_SCHEMA
+        ) USING split_part(old.stream, '/', 1), old.position;
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER turnledger_removal AFTER DELETE ON turnledger_events FOR EACH ROW
+        WHEN (old.position IS NOT NULL) EXECUTE FUNCTION turnledger_note_removal_v2();
+    ALTER TABLE turnledger_events ENABLE ALWAYS TRIGGER turnledger_removal
+"""
+
 # A process of schema 1 would take an event without a position for damage, or miss it in an
 # erasure. Whatever it does, it first asks for a head, so that is where it is told to stop.
 _STOP = "RAISE 'it was migrated to schema 2. Upgrade Turnledger, and restart this process'"
@@ -94,7 +117,10 @@ _GRANTS = """
             IF _right = 'INSERT' THEN
                 EXECUTE 'GRANT INSERT, DELETE ON turnledger_queue TO ' || _role;
                 EXECUTE 'GRANT UPDATE (position) ON turnledger_events TO ' || _role;
+            ELSIF _right = 'DELETE' THEN
+                EXECUTE 'GRANT INSERT ON turnledger_removed TO ' || _role;
             ELSIF _right = 'SELECT' THEN
+                EXECUTE 'GRANT SELECT ON turnledger_removed TO ' || _role;
                 EXECUTE 'GRANT SELECT ON turnledger_queue, turnledger_heads TO ' || _role;
                 FOR _function IN
                     SELECT oid FROM pg_proc WHERE starts_with(proname, 'turnledger_')
@@ -141,7 +167,7 @@ def _open(database: Database, create: bool) -> str:
     if not found.has_log:
         _migrate(database)
     log_id, version = _identify(database)
-    if version < VERSION and not database.settings.migrate:
+    if version < VERSION and (is_only_looking() or not database.settings.migrate):
         raise Unsupported(
             f"The store at {database} has schema {version}, and this release needs "
             f"schema {VERSION}. Run `turnledger migrate`."
@@ -183,6 +209,7 @@ def _take_steps(connection: Connection) -> None:
     version = connection.scalar(text("SELECT schema_version FROM turnledger_log"))
     if version == 1:
         run_verbatim(connection, _TO_SCHEMA_2)
+        run_verbatim(connection, _REMOVALS)
     run_verbatim(connection, functions.DEFINITIONS)
     if version == 1 and not is_new:
         run_verbatim(connection, _REFUSAL)

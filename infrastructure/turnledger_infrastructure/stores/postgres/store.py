@@ -73,6 +73,11 @@ _LAST_OF_TENANT = f"""
         WHERE {TENANT} <= %s AND position IS NOT NULL ORDER BY {TENANT} DESC, position DESC LIMIT 1
     ) AS last WHERE tenant = %s
 """
+_HAS_LOST = """
+    SELECT true FROM {}.turnledger_removed AS removed WHERE tenant IN (%s, '') AND (
+        SELECT true FROM {}.turnledger_events WHERE position = removed.position
+    ) IS NULL LIMIT 1
+"""
 _BLANK = """
     WITH settings AS MATERIALIZED (
         SELECT set_config('lock_timeout', %s, true),
@@ -199,6 +204,9 @@ class PostgresStore(Store):
         values = (name, after, name, not topics, list(topics), limit)
         rows = self._in_order(_SCAN_TENANT, *values, enough=limit, tenant=name)
         return TenantPage([as_notification(*row[:-1]) for row in rows], any(r[-1] for r in rows))
+
+    def _has_lost(self, tenant: str) -> bool:
+        return bool(self._execute(_HAS_LOST, prefix_of(tenant)[:-1]))
 
     def blank(self, stream: str, versions: Runs) -> None:
         lows, highs = [low for low, _ in versions], [high for _, high in versions]

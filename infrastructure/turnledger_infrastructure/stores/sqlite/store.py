@@ -15,7 +15,7 @@ from eventsourcing.persistence import IntegrityError, Notification, StoredEvent
 from sqlalchemy import inspect
 from sqlalchemy.exc import DBAPIError
 
-from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound, closed
+from turnledger_domain.errors import NewerFormat, StoreError, StoreNotFound, Unsupported, closed
 from turnledger_domain.runs import Runs
 from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.logs import log
@@ -30,6 +30,7 @@ from turnledger_infrastructure.stores.base import (
     Store,
     TenantPage,
     as_notification,
+    is_only_looking,
     prefix_of,
     tenant_in,
 )
@@ -119,6 +120,8 @@ class SqliteStore(Store):
 
     def _try_to_index(self) -> bool:
         """A file that cannot be written, or not now, is still read rightly without the index."""
+        if is_only_looking():
+            raise Unsupported(f"The store at {self.path} has no index. Run `turnledger migrate`.")
         try:
             self._index()
         except StoreError as error:

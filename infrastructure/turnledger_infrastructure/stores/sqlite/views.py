@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from turnledger_domain.errors import StoreError, closed
+from turnledger_infrastructure.stores.base import is_only_looking
 from turnledger_infrastructure.stores.sqlite.database import SqliteDatabase, is_busy
 from turnledger_infrastructure.stores.views import Views
 
@@ -54,6 +55,9 @@ class SqliteViews(Views):
             return self._database
 
     def _open(self) -> SqliteDatabase:
+        if is_only_looking():  # A missing file has no tables, and neither has one in memory.
+            found = self.path if self.path and self.path.exists() else None
+            return SqliteDatabase(found, synchronous="NORMAL")
         database = SqliteDatabase(self.path, synchronous="NORMAL", like=self.like)
         try:
             if self.path:
@@ -73,6 +77,9 @@ class SqliteViews(Views):
             return False
         with self._lock:
             self._dispose()
+            if is_only_looking():
+                self.path = None
+                return True
             try:
                 for suffix in ("-wal", "-shm", ""):
                     file = Path(f"{self.path}{suffix}")
