@@ -33,7 +33,8 @@ bench: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.million
-	$(BIN)/python -m benchmarks.tenants
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.tenants
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.compacted
 	$(BIN)/python benchmarks/viewer.py
 
 recall: $(VENV)/.dev

@@ -1,18 +1,24 @@
 """What one small tenant's operations read from the log, as other tenants grow tenfold.
 
-It counts and does not time, so it can run beside other work:  python -m benchmarks.tenants
+It counts and does not time, so it can run beside other work. It starts its own PostgreSQL:
+
+    PYTHONPATH=tests python -m benchmarks.tenants
 """
 
+import secrets
 import sqlite3
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import psycopg
+
+from support.postgres import NotInstalled, PostgresServer, with_options
 from turnledger import Ledger, Message
 from turnledger_infrastructure.stores.jsonl import checked, lines
 from turnledger_infrastructure.stores.jsonl.tenants import STRETCH
@@ -20,6 +26,14 @@ from turnledger_infrastructure.stores.jsonl.tenants import STRETCH
 TARGET = 1.2
 
 Counts = Counter[str]
+
+_VISITED = """
+    SELECT CASE relname WHEN 'turnledger_events' THEN 'rows' ELSE 'heads' END, seq_tup_read + (
+        SELECT sum(idx_tup_read)::bigint FROM pg_stat_user_indexes WHERE relid = tables.relid
+    ) FROM pg_stat_user_tables AS tables
+    WHERE schemaname = %s AND relname IN ('turnledger_events', 'turnledger_stream_heads')
+"""
+_ANALYZE = "VACUUM ANALYZE {}.turnledger_events, {}.turnledger_stream_heads"
 
 OPERATIONS: dict[str, Callable[[Ledger], object]] = {
     "events": lambda small: small.events(limit=50),
@@ -101,27 +115,61 @@ def measure(url: str, sessions: int, length: int) -> dict[str, Counts]:
     return found
 
 
-def compare(kind: str, folder: str, sessions: int, length: int) -> dict[str, tuple[Counts, Counts]]:
-    """For each operation, its counts beside `sessions` of other tenants, and beside ten times."""
+def measure_on_postgres(server: str, sessions: int, length: int) -> dict[str, Counts]:
+    """`rows` and `heads` are those that the server visits, whether or not it gives them."""
+    schema, found = f"bench_{secrets.token_hex(8)}", {}
+    url = with_options(server, schema=schema, pool_size=1, max_overflow=0)
+
+    def visited(driver: psycopg.Connection[Any]) -> Counts:
+        driver.execute("SELECT pg_stat_force_next_flush()")
+        return Counts(dict(driver.execute(_VISITED, [schema]).fetchall()))
+
+    with Ledger(url) as ledger:
+        seed(ledger, sessions, length)
+        database = ledger._scope.log.store._database  # type: ignore[attr-defined]
+        database.run(lambda driver: driver.execute(database.sql(_ANALYZE)), "read")
+        database.run(visited, "read")
+    for name, operation in OPERATIONS.items():
+        with Ledger(url, tenant="small") as small:
+            database = small._scope.log.store._database  # type: ignore[attr-defined]
+            before = database.run(visited, "read")
+            operation(small)
+            found[name] = database.run(visited, "read") - before
+    return found
+
+
+def compare(kind: str, place: str, sessions: int, length: int) -> dict[str, tuple[Counts, Counts]]:
+    """For each operation, its counts beside `sessions` of other tenants, and beside ten times.
+
+    `place` is a folder, or the URL of a server.
+    """
     name = "ledger.db" if kind == "sqlite" else "log"
     few, many = (
-        measure(f"{kind}:///{folder}/{count}/{name}", count, length)
+        measure_on_postgres(place, count, length)
+        if kind == "postgres"
+        else measure(f"{kind}:///{place}/{count}/{name}", count, length)
         for count in (sessions, sessions * 10)
     )
     return {name: (few[name], many[name]) for name in OPERATIONS}
 
 
 def worst_ratio(few: Counts, many: Counts) -> float:
-    return max(many[unit] / few[unit] for unit in few)
+    return max(many[unit] / max(few[unit], 1) for unit in few | many)
 
 
 def main() -> int:
     worst = 0.0
     print(f"| Store | Operation | Rows | With ten times the others | Ratio (target {TARGET}) |")
     print("|---|---|---|---|---|")
-    for kind in ("sqlite", "jsonl"):
-        with tempfile.TemporaryDirectory() as folder:
-            for name, (few, many) in compare(kind, folder, 40, 39).items():
+    with ExitStack() as stack:
+        folders = (stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(2))
+        places = dict(zip(("sqlite", "jsonl"), folders, strict=True))
+        try:
+            places["postgres"] = stack.enter_context(PostgresServer(autovacuum="off")).url
+        except NotInstalled as reason:
+            print(f"Skipped PostgreSQL: {reason}.", file=sys.stderr)
+        for kind, place in places.items():
+            for name, (few, many) in compare(kind, place, 40, 39).items():
                 ratio = worst_ratio(few, many)
                 worst = max(worst, ratio)
                 print(f"| {kind} | `{name}` | {few['rows']} | {many['rows']} | {ratio:.2f} |")

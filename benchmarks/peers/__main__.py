@@ -28,6 +28,7 @@ ROWS = {
     "batch": appending.in_batches,
     "resume": resuming.cold,
     "turn": turns.through_the_adapter,
+    "handle": turns.on_a_new_handle,
     "size": size.on_disk,
     "start": starting.start_up,
     "postgres": appending.on_postgres,

@@ -1,8 +1,10 @@
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+from support.postgres import with_options
 from turnledger import InvalidArgument, Ledger, Message, ToolCall
 from turnledger.core import owners
 from turnledger_domain.values import MAX_FORK_DEPTH, MAX_LABEL_LENGTH, MAX_LABELS
@@ -32,9 +34,13 @@ def rows_for(counts, work):
     return counts["rows"]
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "jsonl"])
-def test_no_operation_reads_more_as_other_tenants_grow_tenfold(benchmark, kind, tmp_path):
-    found = benchmark.compare(kind, tmp_path, sessions=4, length=60)
+@pytest.mark.parametrize("kind", ["sqlite", "jsonl", "postgres"])
+def test_no_operation_reads_more_as_other_tenants_grow_tenfold(benchmark, kind, tmp_path, request):
+    place = tmp_path
+    if kind == "postgres":  # The planner rightly scans a table of a few pages, if it is let.
+        server = request.getfixturevalue("postgres_server")
+        place = with_options(server.url, options="-cenable_seqscan=off")
+    found = benchmark.compare(kind, place, sessions=4, length=60)
     ratios = {name: benchmark.worst_ratio(*counts) for name, counts in found.items()}
     assert {name: ratio for name, ratio in ratios.items() if ratio > benchmark.TARGET} == {}
 
@@ -82,6 +88,25 @@ def test_a_fork_costs_no_more_for_the_forks_before_its_last_rewrite(counted, cou
         session.rewrite([Message.user(f"refund {session.version}")])
         costs.append(rows_for(counts, session.fork))
     assert costs[-1] == costs[3]
+
+
+def test_a_transcript_page_reads_no_more_rows_for_the_forks_before_it(counted, counts):
+    session, costs = counted.create(), []
+    for depth in range(1, 61):
+        session = session.fork()
+        session.append(Message.user(f"refund {depth}"))
+        if depth in (20, 60):
+            page = partial(counted.transcript, session.id, limit=3)
+            counted.project()
+            last = rows_for(counts, partial(page, before=session.version + 1))
+            assert [entry.message.text for entry in page()] == [f"refund {n}" for n in (1, 2, 3)]
+            costs.append((last, rows_for(counts, page)))
+    assert costs[0] == costs[1]
+    whole = counted.transcript(session.id)
+    for entry in whole[::7]:
+        at = whole.index(entry)
+        assert list(page(start=entry.version)) == list(whole[at : at + 3])
+        assert list(page(before=entry.version)) == list(whole[max(at - 3, 0) : at])
 
 
 def test_listing_open_calls_goes_through_their_message_once(monkeypatch):

@@ -52,6 +52,25 @@ async def sqlite_session(place: Place, name: str) -> AsyncIterator[Conversation]
 
 
 @asynccontextmanager
+async def sqlite_session_per_turn(place: Place, name: str) -> AsyncIterator[Conversation]:
+    current = SQLiteSession(name, place)
+
+    async def append(batch: Sequence[Said]) -> None:
+        await _through(current).append(batch)
+
+    async def read() -> Sized:
+        nonlocal current
+        current.close()
+        current = SQLiteSession(name, place)
+        return await current.get_items()
+
+    try:
+        yield Conversation(append, read)
+    finally:
+        current.close()
+
+
+@asynccontextmanager
 async def sqlalchemy_session(place: Place, name: str) -> AsyncIterator[Conversation]:
     engine = create_async_engine(
         f"sqlite+aiosqlite:///{place}"
