@@ -7,7 +7,9 @@ from released.stories import (
     imports,
     memory,
     model_calls,
+    retention,
     sessions,
+    summaries,
     turns,
     work,
 )
@@ -35,4 +37,6 @@ STORIES = (
     imports.every_format,
     erasures.by_each_selector,
     erasures.through_a_copy,
+    retention.preserved_and_swept,
+    summaries.restored,  # It stays last.
 )
