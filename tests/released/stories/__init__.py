@@ -7,8 +7,10 @@ from released.stories import (
     imports,
     memory,
     model_calls,
+    reach,
     retention,
     sessions,
+    strictness,
     summaries,
     turns,
     work,
@@ -24,6 +26,7 @@ STORIES = (
     model_calls.guarded,
     model_calls.handed_off,
     model_calls.hosted,
+    strictness.refused_shape,
     memory.notes_and_handoff,
     work.one_finished,
     work.one_under_way,
@@ -38,5 +41,6 @@ STORIES = (
     erasures.by_each_selector,
     erasures.through_a_copy,
     retention.preserved_and_swept,
+    reach.kept_erased,
     summaries.restored,  # It stays last.
 )

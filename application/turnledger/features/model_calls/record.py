@@ -50,9 +50,9 @@ class Attempt:
     number: int
 
     def __init__(
-        self, stream: Stream[Session], planned: ModelCalled, credentials: Credentials
+        self, stream: Stream[Session], planned: ModelCalled, params: parameters.Parameters
     ) -> None:
-        self._stream, self._credentials = stream, credentials
+        self._stream, self._credentials, self._quotes = stream, params.credentials, params.quotes
         self._stream.commit(lambda _: self._begin(planned), exclusive=True)
 
     def _begin(self, planned: ModelCalled) -> list[Event]:
@@ -60,9 +60,16 @@ class Attempt:
         last, state = following(self._stream, LastCall).state().attempt, self._stream.state
         state.require_unarchived()
         self._stream.require_free()
-        request = requests.build(state, planned.format, planned.params, planned.reasoning_from)
+        request = requests.build(
+            state,
+            planned.format,
+            planned.params,
+            planned.reasoning_from,
+            strict=planned.strict,
+            revision=formats.REVISION,
+        )
         self.context, self.number = request.context, last.number + 1
-        events, inline, stored = parameters.split(last, planned.params, state.version)
+        events, inline, stored = parameters.split(last, planned.params, state.version, self._quotes)
         self._sent = Source.of(*state.live, *(parameter.version for parameter in stored.values()))
         self._sent_from = state
         facts = {"number": self.number, "revision": formats.REVISION, "digest": request.digest}
@@ -144,7 +151,7 @@ class Attempt:
             return ModelCallEnded(self.number, outcome, failure=failure)
         facts = reply.usage, reply.model, reply.id, reply.stop_reason
         ending = ModelCallEnded(self.number, outcome, *facts, failure, dropped=reply.dropped)
-        return replace(ending, several_passes=reply.ran_tools)
+        return replace(ending, several_passes=reply.several_passes)
 
 
 _OTHERS = "conversation not in the context"
@@ -155,13 +162,17 @@ def begin(
 ) -> list[Event]:
     key, given = _conversation(format, request)
     params = recordable(given, Credentials())
-    pool = _context(session, format)
+    pool = _context(session, format, formats.REVISION)
     size = len(pool)
     sent = to_runs(_places(params.pop(key), pool))
     unsalted = to_runs(version for version in session.live if not session.salts[version])
     digest = requests.digest(session, params | {key: _taken(pool, sent)}, unsalted)
     apart = _in_blocks(pool[size:])
-    stored, inline, references = parameters.split(last, params | apart, session.version, apart)
+    quotes = dict(parameters.quotes_in(request))
+    quotes |= dict.fromkeys(apart, quotes.pop(key, ()) or quotes.pop("messages", ()))
+    stored, inline, references = parameters.split(
+        last, params | apart, session.version, quotes, apart
+    )
     # What else was sent is often the context, trimmed or reworded.
     made_from = (Source(((min(session.live), max(session.live)),)),) if session.live else ()
     events = [_traced(event, made_from) for event in stored]
@@ -173,7 +184,8 @@ def build(
     session: SessionState, attempt: ModelCalled, params: Mapping[str, Any]
 ) -> requests.Request:
     blocks = sorted((v for name, v in params.items() if _is_block(name)), key=len, reverse=True)
-    pool = _context(session, attempt.format) + [item for block in blocks for item in block]
+    pool = _context(session, attempt.format, attempt.revision)
+    pool += [item for block in blocks for item in block]
     context = {key: _taken(pool, runs) for key, runs in attempt.sent.items()}
     arguments = {name: value for name, value in params.items() if not _is_block(name)} | context
     digest = requests.digest(session, arguments, attempt.unsalted)
@@ -210,10 +222,10 @@ def _conversation(format: str, request: Mapping[str, Any]) -> tuple[str, Mapping
     return _conversation(format, rendered | others)
 
 
-def _context(session: SessionState, format: str) -> list[Any]:
+def _context(session: SessionState, format: str, revision: int) -> list[Any]:
     messages = list(session.live.values())
     if format in formats.FORMATS:
-        rendered = formats.render(format, messages)
+        rendered = formats.render(format, messages, dialect=formats.Dialect(revision))
         return list(rendered.get("input") or rendered.get("messages") or ())
     return [value for message in messages if (value := original_of(message)) is not None]
 
@@ -233,4 +245,4 @@ def _places(items: Sequence[Any], pool: list[Any]) -> Iterator[int]:
 
 
 def _traced(event: ParameterStored, made_from: tuple[Source, ...]) -> ParameterStored:
-    return replace(event, made_from=made_from) if _is_block(event.name) else event
+    return replace(event, made_from=made_from + event.made_from) if _is_block(event.name) else event
