@@ -45,6 +45,14 @@ def repeat_of(newest_first: Iterable[Recorded], content: bytes | None) -> Receip
     return Receipt(first.version, duplicate=True)
 
 
+def key_of_earlier_use(stream: StreamId) -> KeyReused:
+    """Nothing is kept by which to compare content, so neither storing nor dropping it is safe."""
+    return KeyReused(
+        f"This key was used in an earlier {stream}, which has been erased, so nothing was written. "
+        "If this is a retry of that request, drop it. If it is a new one, give it a new key."
+    )
+
+
 def _one_commit(newest_first: Iterator[Recorded]) -> list[Recorded]:
     return [next(newest_first), *takewhile(lambda event: not event.ends_commit, newest_first)]
 

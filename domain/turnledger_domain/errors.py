@@ -149,7 +149,7 @@ class CallUnrecorded(LedgerError):
 
 
 class KeyReused(LedgerError):
-    """An idempotency key came again with other content."""
+    """An idempotency key came again with other content, or after its session was erased whole."""
 
     code = "key_reused"
 

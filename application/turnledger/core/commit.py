@@ -14,7 +14,7 @@ import msgspec
 from turnledger.core import eraser, quotes, remains
 from turnledger.core.cache import FEW_ERASURES, Kept
 from turnledger.core.scope import Scope
-from turnledger.idempotency import KeyWindow, key_digest, repeat_of
+from turnledger.idempotency import KeyWindow, key_digest, key_of_earlier_use, repeat_of
 from turnledger_domain.errors import Conflict, LedgerError, SessionHeld
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate, Receipt
@@ -146,6 +146,8 @@ class Stream(Generic[A]):
         if key is not None and (first := self._keyed(key)):
             return self._repeat(first, fingerprint)
         if key is not None and (version := self._erased_key(key)) is not None:
+            if not version:
+                raise key_of_earlier_use(self.id)
             return Receipt(version, duplicate=True)
         while True:
             refusal, events = None, None
@@ -207,6 +209,7 @@ class Stream(Generic[A]):
         recorded = self.scope.log.writer.write(commit)
         if recorded is None:
             return None
+        eraser.require_inheritance(self.scope, id, self.id)
         self._catch_erasure_race(recorded)
         return Head(recorded[-1].version, recorded[-1].hash)
 

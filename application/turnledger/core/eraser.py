@@ -12,6 +12,7 @@ from turnledger.core.preserved import require_unpreserved, sparing
 from turnledger.core.scope import Scope
 from turnledger_domain.erasure import ErasureBegun, ErasureFinished, Target
 from turnledger_domain.errors import (
+    Conflict,
     LedgerError,
     Preserved,
     SessionQuarantined,
@@ -20,7 +21,7 @@ from turnledger_domain.errors import (
 )
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.runs import Runs, includes, merged, overlaps, versions_in
-from turnledger_domain.session.events import ContentErased
+from turnledger_domain.session.events import ContentErased, Forked
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record.aliases import Names
@@ -236,19 +237,57 @@ def erase_what_came_from(scope: Scope, erased: list[Target], after: int) -> None
     return None
 
 
+def require_inheritance(scope: Scope, fork: StreamId, parent: StreamId) -> None:
+    """Withdraw a fork that has just been written, if its parent is going or gone.
+
+    A sweep looks for forks after it has begun, and this looks for a sweep after the fork is
+    written, so at least one sees the other.
+    """
+    store, event = scope.log.store, latest(scope)[1]
+    begun = event.data if event and isinstance(event.data, ErasureBegun) else None
+    going = {*begun.idle, *(each.stream for each in begun.targets if each.whole)} if begun else ()
+    if parent.name not in going and not has_ended(store, parent):
+        return
+    finish(scope)
+    with suppress(Preserved):
+        targets = Targets(store, [Target(fork.name, (), whole=True)])
+        run(scope, targets, targets.first_position(), "Its parent was being erased.")
+    if has_ended(store, parent):
+        raise scope.not_found(parent, erased=True)
+    raise Conflict(f"A sweep was looking at {parent}, so it was not forked. Fork it again.")
+
+
 def _end_if_idle(scope: Scope, begun: ErasureBegun) -> Iterator[Target]:
-    """The ending is a commit against the idle version, so it never takes a newer one with it."""
-    store = scope.log.store
-    kin = remains.kin_of(store, filter(None, map(StreamId.parse, begun.idle)))
-    for name, version in begun.idle.items():
-        if stream := StreamId.parse(name):
-            head = store.head(name)
-            if scope.log.writer.last_version(stream, head) == version:
-                ending = _erasure_of(scope, stream, head, (), True, begun.reason)
-                if ending and not has_ended(store, stream):
-                    _record(scope, stream, head, replace(ending, kin=kin.get(stream)))
-            if has_ended(store, stream):
-                yield Target(name, (), whole=True)
+    """The ending is a commit against the idle version, so it never takes a newer one with it.
+
+    Forks go first, and one that stays, being new or woken, keeps all that it inherits from.
+    """
+    store, lineages = scope.log.store, Targets(scope.log.store)
+    idle = {s: version for name, version in begun.idle.items() if (s := StreamId.parse(name))}
+    kin, inherited = remains.kin_of(store, idle), set[StreamId]()
+
+    def keep(stream: StreamId) -> None:
+        inherited.update(holder for holder, _, _ in lineages.holders(stream, FIRST, LAST))
+
+    for tenant in {stream.tenant for stream in idle}:
+        for found in in_tenant_order(store, tenant, begun.searched, topics=[Forked.event_type]):
+            fork = StreamId.parse(str(found.originator_id))
+            if fork and fork not in idle and not has_ended(store, fork):
+                keep(fork)
+    for stream in sorted(idle, key=lambda each: -_began_at(store, each)):
+        head = store.head(stream.name)
+        if stream not in inherited and scope.log.writer.last_version(stream, head) == idle[stream]:
+            ending = _erasure_of(scope, stream, head, (), True, begun.reason)
+            if ending and not has_ended(store, stream):
+                _record(scope, stream, head, replace(ending, kin=kin.get(stream)))
+        if has_ended(store, stream):
+            yield Target(stream.name, (), whole=True)
+        else:
+            keep(stream)
+
+
+def _began_at(store: Store, stream: StreamId) -> int:
+    return next((row[0] for row in store.read(stream.name, FIRST, LAST, 1)), 0)
 
 
 def _erase(

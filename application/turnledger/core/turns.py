@@ -70,8 +70,6 @@ def enter(stream: Stream[Session], request: Request) -> Entered:
 
     while True:
         receipt = stream.commit(begin, key=key, fingerprint=content)
-        if receipt.duplicate and not receipt.version:  # It went with an earlier use of this id.
-            return Entered(True, turns.erased_answer().replies, True)
         earlier = _retry(stream, request, receipt.version) if receipt.duplicate else None
         if not (earlier and earlier.is_void):
             break

@@ -25,7 +25,7 @@ from support.agent_files import ClaudeCode
 from support.conversation import assistant, context, result, system, user, valid_renderings
 from support.guarding import Scripted, ask, chat
 from support.traces import stored_bytes
-from turnledger import Conflict, ContextGuard, Erased, Ledger, SessionErased, ToolCall
+from turnledger import Conflict, ContextGuard, Erased, KeyReused, Ledger, SessionErased, ToolCall
 from turnledger.integrations.langgraph import with_ledger
 from turnledger.integrations.openai_agents import LedgerRunner, LedgerSession
 from turnledger.integrations.pydantic_ai import LedgerConversationStore
@@ -285,7 +285,11 @@ class World:
     def try_to_undo_it(self):
         for id, asked, key in self.retries:
             if asked.text in self.doomed:
-                assert self.ledger.session(id, create=True).append(asked, key=key).duplicate
+                session = self.ledger.session(id, create=True)
+                try:
+                    assert session.append(asked, key=key).duplicate
+                except KeyReused:
+                    assert self.ledger.events(session_id=id, limit=1)[0].stream.generation > 1
         for path in self.files:
             self.ledger.import_file(path, user=self.random.choice([None, *USERS]))
 

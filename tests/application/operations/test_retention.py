@@ -7,7 +7,7 @@ import pytest
 
 from support.adapters import awaiting
 from support.conversation import assistant, user
-from turnledger import AsyncLedger, InvalidArgument, Ledger, Message, ToolCall
+from turnledger import AsyncLedger, InvalidArgument, Ledger, Message, SessionErased, ToolCall
 from turnledger.core import eraser
 from turnledger.extend import Aggregate, Event, Source
 from turnledger.operations import erase
@@ -314,3 +314,42 @@ def test_the_command_sweeps_exports_and_erases_a_tenant(cli, url, clock):
     assert cli("erase", "--whole-tenant", "--yes").status == 2
     assert cli("--tenant", "acme", "erase", "--whole-tenant", "--yes", "--json").json["events"] == 1
     assert [s["id"] for s in cli("list", "--json").json] == ["kept"]
+
+
+@pytest.mark.every_store
+@pytest.mark.parametrize("woken", [False, True], ids=["new", "woken"])
+def test_a_fork_that_is_live_as_its_parents_batch_begins_keeps_what_it_inherits(
+    ledger, clock, monkeypatch, woken
+):
+    parent, begin = ledger.create("parent", history=[user("Inherited")]), eraser.begin
+    fork = parent.fork("fork") if woken else None
+    clock.advance(100 * DAY)
+
+    def late(*arguments):
+        monkeypatch.setattr(eraser, "begin", begin)
+        (fork or parent.fork("fork")).append(assistant("New"))
+        begin(*arguments)
+
+    monkeypatch.setattr(eraser, "begin", late)
+    receipt = ledger.erase(idle_for=QUARTER)
+    assert gone(receipt) == [] and "parent" in receipt.in_use
+    assert said(ledger, "fork") == ["Inherited", "New"]
+
+
+@pytest.mark.every_store
+def test_a_fork_that_is_written_too_late_for_the_sweep_to_see_is_refused(
+    ledger, clock, monkeypatch
+):
+    parent, writer = ledger.create("parent", history=[user("Inherited")]), ledger._scope.log.writer
+    clock.advance(100 * DAY)
+    write = type(writer).write
+
+    def late(self, commit):
+        monkeypatch.setattr(type(writer), "write", write)
+        ledger.erase(idle_for=QUARTER)
+        return write(self, commit)
+
+    monkeypatch.setattr(type(writer), "write", late)
+    with pytest.raises(SessionErased):
+        parent.fork("fork")
+    assert not ledger.exists("fork") and ledger.verify().ok
