@@ -14,6 +14,7 @@ from turnledger.core.features import Feature, FeatureSession
 from turnledger.core.steps import Outside, Steps, in_thread
 from turnledger.text.escape import page_name
 from turnledger.text.markdown import markdown_line, markdown_quote
+from turnledger_domain.erasure import is_quotable
 from turnledger_domain.errors import MissingExtra
 from turnledger_domain.events import ERASED, Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
@@ -116,6 +117,7 @@ __all__ = [
     "checked_id",
     "checked_text",
     "in_thread",
+    "is_quotable",
     "join_record",
     "markdown_line",
     "markdown_quote",

@@ -1,5 +1,6 @@
 """The store's journal of erasures, which lets any process finish one that was interrupted."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,6 +11,30 @@ from turnledger_domain.runs import Runs, merged
 from turnledger_domain.streams import StreamId
 
 _EVERY_VERSION = ((1, 2**62),)
+_SHORTEST_PHRASE = 4
+_WORD = re.compile(r"[^\W\d]+(-[^\W\d]+)*")
+_SHORTEST_QUOTE = 12  # Shorter text may be inside another by chance.
+
+ADAPTERS = ("turnledger.langgraph.", "turnledger.pydantic_ai.", "turnledger.openai_agents.")
+"""How the types begin of the events in which a framework's state is kept."""
+CHECKPOINT = "turnledger.langgraph.checkpointed"
+GRAPH_STATE = (CHECKPOINT, "turnledger.langgraph.wrote")
+"""These hold whatever the host put there, and name no sources. They are void once it `RESTARTS`."""
+RESTARTS = "turnledger.langgraph.deleted"
+
+
+def is_quotable(text: str) -> bool:
+    """Whether its like elsewhere is a copy. A route such as "FINISH" must outlive an erasure."""
+    is_phrase = len(text) >= _SHORTEST_PHRASE and not _WORD.fullmatch(text)
+    return is_phrase or len(text) >= _SHORTEST_QUOTE
+
+
+def as_stored_copy(text: str) -> bytes | None:
+    """What a body contains if it holds a copy of this text."""
+    value = msgspec.json.encode(text)
+    if len(text) >= _SHORTEST_QUOTE:
+        return value[1:-1]
+    return value if is_quotable(text) else None
 
 
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):

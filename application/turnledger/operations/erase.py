@@ -56,8 +56,8 @@ class Erasure(msgspec.Struct, frozen=True):
 
     `unreadable` names sessions in which damage hid the user, or a version that was asked for.
     A sweep lists what was old enough and has stayed: as `preserved`, or as `in_use` if it has woken
-    or something that lives on rests on it. For a user, `in_use` has each of a team's aggregates
-    that still names them as an actor, in an event that has no permanent field.
+    or something that lives on rests on it. For a user, `in_use` has each stream that still names
+    them as an actor, in an event that holds another user's conversation or a team's state.
     """
 
     parts: list[ErasedPart]
@@ -138,6 +138,8 @@ def erase(
             for stream, runs, _ in acts.events:
                 targets.add(stream, runs)
         searched, _ = targets.spread(targets.first_position() - 1) if targets else (0, False)
+        if chosen and session is not None and targets:
+            reach.require_sound_state(scope, targets, scope.stream(session, kind), chosen)
         parts = [as_part(scope, stream, runs, whole) for stream, runs, whole in targets]
         if dry_run:
             require_unpreserved(scope, targets.listed())

@@ -1,5 +1,6 @@
 """What goes with the targets of an erasure, apart from what was made from them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,9 +10,18 @@ from msgspec.structs import replace
 
 from turnledger.core.eraser import Targets
 from turnledger.core.scope import Scope
-from turnledger_domain.erasure import ErasureBegun
+from turnledger_domain.erasure import (
+    ADAPTERS,
+    CHECKPOINT,
+    GRAPH_STATE,
+    RESTARTS,
+    ErasureBegun,
+    as_stored_copy,
+    is_quotable,
+)
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import is_built_in, is_core
+from turnledger_domain.importer.events import FileRead
 from turnledger_domain.preservation import PRESERVATION
 from turnledger_domain.runs import to_runs
 from turnledger_domain.session.events import Appended, ContentErased, Created
@@ -26,11 +36,29 @@ from turnledger_infrastructure.record.layout import (
     split,
 )
 from turnledger_infrastructure.record.ownership import owner_of
-from turnledger_infrastructure.stores.base import LAST, Store, in_tenant_order, prefix_of, rows_of
+from turnledger_infrastructure.stores.base import (
+    LAST,
+    Row,
+    Store,
+    in_tenant_order,
+    prefix_of,
+    rows_of,
+)
 
 _STANDING = ("system", "context")
-_SHORTEST, _PAGE = 4, 64
+_PAGE = 64
+_HIDDEN = b'"$sealed":['
+_HIDDEN_TEXT = re.compile(rb'"\$sealed":\["[^"]*","[^"]*"(?!,false\])')
 
+
+class _Checkpoint(msgspec.Struct):
+    """`kept` has the versions of the events that hold its unchanged values."""
+
+    namespace: str = ""
+    kept: dict[str, int] = {}
+
+
+_read_checkpoint = msgspec.json.Decoder(Body[_Checkpoint]).decode
 _read_created = msgspec.json.Decoder(Body[Created]).decode
 _read_appended = msgspec.json.Decoder(Body[Appended]).decode
 
@@ -116,7 +144,7 @@ def drafts(store: Store, stream: StreamId, version: int, body: bytes | None) -> 
     They came first, so they could not name it as a source. One plain word may be anything.
     """
     text = said.message.text if (said := _appended(body)) else ""
-    if len(text) < _SHORTEST or text.isalpha():
+    if not is_quotable(text):
         return
     as_a_value = msgspec.json.encode(text)
     for last in range(version - 1, 0, -_PAGE):
@@ -130,6 +158,61 @@ def drafts(store: Store, stream: StreamId, version: int, body: bytes | None) -> 
                 yield at
 
 
+def require_sound_state(
+    scope: Scope, targets: Targets, stream: StreamId, versions: set[int]
+) -> None:
+    """Refuse to leave these messages' text in a graph's state, or to take the state with it.
+
+    An event that holds a copy holds other state too, so it is for the caller to say that it goes.
+    """
+    texts, said_by_others, is_hidden = set[str](), set[str](), False
+    staying, unasked, rests_on = dict[int, bytes](), set[int](), set[int]()
+    for holder, (_, version, topic, _, body) in _since_restart(scope.log.store, targets, stream):
+        is_going = targets.has(holder, version, version)
+        if body and topic in GRAPH_STATE:
+            if not is_going:
+                staying[version] = body
+            elif version not in versions:
+                unasked.add(version)
+            with suppress(*UNREADABLE):
+                if topic == CHECKPOINT and not (step := _read_checkpoint(body).data).namespace:
+                    rests_on = {version, *step.kept.values()}
+        elif body and topic == Appended.event_type and (said := _appended(body)):
+            if version in versions:
+                texts.add(said.message.text)
+                is_hidden |= _HIDDEN in body
+            elif not is_going:
+                said_by_others.add(said.message.text)
+    if is_hidden and any(map(_HIDDEN_TEXT.search, staying.values())):
+        raise InvalidArgument(
+            f"{stream} has encrypted state, which may hold a copy of that text, so nothing was "
+            "erased. Erase the session whole, by leaving `versions` out."
+        )
+    # What a message that stays says too is as much a copy of that one.
+    copies = list(filter(None, map(as_stored_copy, texts - said_by_others)))
+    left = {version for version, body in staying.items() if any(copy in body for copy in copies)}
+    if left := left | (unasked & rests_on):
+        raise InvalidArgument(
+            f"{stream} has a copy of that text in its graph's state, so nothing was erased. Add "
+            f"versions {sorted(left)}, which go with all else that they hold, or erase the session "
+            "whole."
+        )
+
+
+def _since_restart(store: Store, targets: Targets, stream: StreamId) -> list[tuple[StreamId, Row]]:
+    """The history of a graph's thread. It is empty for any other session."""
+    found, is_graph = list[tuple[StreamId, Row]](), False
+    for holder, first, last in reversed(list(targets.holders(stream, 1, LAST))):
+        for row in rows_of(store, holder.name, first):
+            if row[1] > last:
+                break
+            if row[2] == RESTARTS:
+                found.clear()
+            found.append((holder, row))
+            is_graph |= row[2] in GRAPH_STATE
+    return found if is_graph else []
+
+
 def _appended(body: bytes | None) -> Appended | None:
     with suppress(*UNREADABLE):
         return _read_appended(body).data if body else None
@@ -140,13 +223,15 @@ class Acts:
     """The events that name a person as their actor, in streams that are not going whole.
 
     `events` can go like any other. `records` are what erasures wrote where no event can be added.
-    `needed` have no permanent fields, so a team's aggregate would lose its state with them.
+    `needed` would take with them what is not the actor's: the state of a team's aggregate, or
+    another user's conversation.
     """
 
     def __init__(self, scope: Scope, user: str, going: Targets) -> None:
         self._store, self._tenant, self._user = scope.log.store, scope.tenant, user
         self.events, self.needed = Targets(self._store), Targets(self._store)
         self.records, self._has_erased = Targets(self._store), False
+        self._openings: dict[StreamId, int | None] = {}
         spelled = msgspec.json.encode(user)
         for found in in_tenant_order(self._store, scope.tenant):
             stored, body = split(found.state)
@@ -158,16 +243,35 @@ class Acts:
                     and stream.kind != PRESERVATION
                     and not going.has(stream, version, version)
                 ):
-                    self._kind_of(stream, found.topic, stored).add(stream, ((version, version),))
+                    kind = self._kind_of(stream, version, found.topic, stored)
+                    kind.add(stream, ((version, version),))
         if self._has_erased:
             self.records.add(ERASURES, to_runs(self._in_journal()))
 
-    def _kind_of(self, stream: StreamId, topic: str, stored: bytes) -> Targets:
+    def _kind_of(self, stream: StreamId, version: int, topic: str, stored: bytes) -> Targets:
         if has_ended(self._store, stream):
             return self.records
         header = header_or_none(stored)
-        stands = stream.kind == SESSION or is_built_in(topic) or (header and header.facts)
-        return self.events if stands else self.needed
+        stands = is_built_in(topic) or bool(header and header.facts)
+        if stream.kind != SESSION:
+            return self.events if stands else self.needed
+        if (opening := self._anothers_opening(stream)) is None:
+            return self.events
+        # Such a result is a person's word on a call, such as the reason for a denial.
+        outcome = facts_of(header).get("outcome") if header else None
+        is_said = topic == Appended.event_type and outcome not in ("denied", "unknown")
+        is_state = topic == FileRead.event_type or topic.startswith(ADAPTERS)
+        is_theirs = is_said or is_state or version <= opening
+        return self.events if stands and not is_theirs else self.needed
+
+    def _anothers_opening(self, session: StreamId) -> int | None:
+        """The last version of its first commit, if the session is another user's."""
+        if session not in self._openings:
+            self._openings[session] = None
+            if owner_of(self._store, session)[0] not in (None, self._user):
+                headers = ((r[1], header_or_none(r[3])) for r in rows_of(self._store, session.name))
+                self._openings[session] = next((v for v, h in headers if not (h and h.more)), 0)
+        return self._openings[session]
 
     def _in_journal(self) -> Iterator[int]:
         """It is every tenant's, so it is read only for a person who has erased something."""

@@ -14,7 +14,7 @@ from support.agent_files import ClaudeCode
 from support.conversation import assistant, calls, context, system, texts, turns, user
 from support.guarding import Scripted, ask, chat, prose
 from support.traces import SECRET, traces
-from turnledger import ContextGuard, Erased, InvalidArgument, Ledger, Preserved
+from turnledger import ContextGuard, Erased, InvalidArgument, KeyReused, Ledger, Preserved
 from turnledger.extend import ERASED, Aggregate, Event
 from turnledger.integrations.langgraph import LedgerSaver
 
@@ -209,6 +209,24 @@ def test_a_persons_name_and_reasons_go_from_others_sessions_and_the_decision_sta
         assert (said.text, denial.result.outcome) == ("Refund me", "denied")
 
 
+def test_erasing_an_actor_leaves_another_users_conversation_and_says_so(ledger):
+    her = ledger.acting_as("alice")
+    her.create("bobs", user="bob", title="Refund", history=[system("Be brief"), user("Hello")])
+    her.session("bobs").append(assistant("Hi"), user("Refund me"), calls("c"))
+    her.session("bobs").request_approval("c")
+    her.session("bobs").decide("c", approved=False, reason=SECRET)
+    ledger.create("thread", user="bob")
+    graphs.say(
+        graphs.agent(LedgerSaver(her)), "Hello", config := {"configurable": {"thread_id": "thread"}}
+    )
+
+    assert ledger.erase(user="alice").in_use == ["bobs", "thread"]
+    assert texts(ledger.session("bobs").context())[:4] == ["Be brief", "Hello", "Hi", "Refund me"]
+    assert ledger.info("bobs").title == "Refund" and SECRET not in logged(ledger)
+    said = graphs.agent(LedgerSaver(ledger)).get_state(config).values["messages"]
+    assert texts(said) == ["Hello", "Reply 1"]
+
+
 def test_erasing_an_actor_never_changes_a_teams_aggregate(ledger):
     ledger.aggregate(Budget, "a").execute(lambda _: [Granted(100)])
     ledger.acting_as("alice").aggregate(Budget, "a").execute(lambda _: [Spent(30)])
@@ -248,17 +266,31 @@ def test_a_keyed_retry_stores_nothing_again(ledger, through):
     for handle in handles.get(through, [ledger.session("s")]):
         handle.status  # noqa: B018  A read takes the erasure in.
         for guess in (SECRET, "wrong"):
-            assert handle.append(user(guess), key="k").duplicate
+            if through == "new id":
+                with pytest.raises(KeyReused, match="give it a new key"):
+                    handle.append(user(guess), key="k")
+            else:
+                assert handle.append(user(guess), key="k").duplicate
     assert SECRET not in logged(ledger)
     assert not ledger.session("s").append(user("new"), key="other").duplicate
 
 
-@pytest.mark.parametrize("selectors", [{}, {"versions": [2, 3]}], ids=["whole", "its commit"])
-def test_a_turn_that_was_erased_is_answered_already(ledger, selectors):
+def test_a_new_session_that_restarts_an_erased_ones_keys_loses_no_turn_in_silence(ledger):
+    with (session := ledger.create("s")).turn(user(SECRET), key="req-1"):
+        session.append(assistant("ok"))
+    ledger.erase(session_id="s")
+    with pytest.raises(KeyReused), (session := ledger.create("s")).turn(user("Hi"), key="req-1"):
+        pass
+    with session.turn(user("Hi"), key="req-2") as turn:
+        assert not turn.answered
+    assert texts(session.context()) == ["Hi"]
+
+
+def test_a_turn_that_was_erased_is_answered_already(ledger):
     with (session := ledger.create("s")).turn(user(SECRET), key="k"):
         session.append(assistant("ok"))
-    ledger.erase(session_id="s", **selectors)
-    with ledger.session("s", create=True).turn(user(SECRET), key="k") as turn:
+    ledger.erase(session_id="s", versions=[2, 3])
+    with ledger.session("s").turn(user(SECRET), key="k") as turn:
         assert turn.answered and turn.replies
     assert SECRET not in logged(ledger)
 
@@ -353,7 +385,8 @@ def test_the_list_of_erasures_erases_a_restored_store_again_and_nothing_newer(cl
     for due in (3, 0):
         assert cli("erasures", "--apply", "list", "--yes", "--json").json["events"] == due
     with Ledger(url) as ledger:
-        assert ledger.session("later", create=True).append(user(SECRET), key="k").duplicate
+        with pytest.raises(KeyReused):
+            ledger.session("later", create=True).append(user(SECRET), key="k")
         assert texts(ledger.session("part").context()) == ["[erased]", "Stays", "Has version 4 now"]
         assert traces(url, path.parent) == 0 and ledger.verify(all_tenants=True).ok
 

@@ -1,4 +1,6 @@
+import json
 import operator
+import re
 from collections import deque
 from functools import partial
 from typing import Annotated, TypedDict
@@ -6,12 +8,13 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph import add_messages
 from langgraph.types import Command
 
 from support.adapters import bytes_on_disk, damage_last_event, erasure_failing
 from support.graphs import CONFIG, a_task_for_each_call, agent, chain, holds, model, say, texts
-from turnledger import Erased, Ledger
+from turnledger import Erased, InvalidArgument, Ledger, Message
 from turnledger.integrations.langgraph import LedgerSaver
 
 SECRET = "My card is under the doormat"
@@ -158,6 +161,66 @@ def test_a_copy_anywhere_in_the_state_reads_back_and_is_erased(ledger, saver, te
     erase(ledger, 0)
     assert graph.get_state(CONFIG).values["question"] == copy("[erased]")
     assert not holds(ledger, text)
+
+
+class Ticket(Copying):
+    customer: str
+
+
+def asking(state):
+    return {"messages": [("user", state["question"])]}
+
+
+def test_erasing_a_graphs_input_leaves_the_channels_that_came_with_it(ledger, saver):
+    graph = chain(saver, asking, model, state=Ticket)
+    graph.invoke({"question": SECRET, "customer": "c-17"}, CONFIG)
+    erase(ledger, 0)
+    values = graph.get_state(CONFIG).values
+    assert (values["customer"], values["question"]) == ("c-17", "[erased]")
+    assert not holds(ledger, "doormat")
+
+
+def test_the_checkpoint_that_a_thread_stands_on_is_not_erased_unasked(ledger, saver):
+    chain(saver, lambda _: {}, state=Ticket).invoke(
+        {"question": SECRET, "customer": "c-17"}, CONFIG
+    )
+    ledger.session("t").append(Message.user(SECRET))
+    with pytest.raises(InvalidArgument, match="Add versions"):
+        erase(ledger, 0)
+    assert saver.get(CONFIG)["channel_values"]["customer"] == "c-17"
+
+
+def test_a_copy_from_an_earlier_turn_is_refused_with_the_versions_that_hold_it(ledger, saver):
+    graph = chain(saver, model, state=Ticket)
+    graph.invoke({"messages": ["Hello"], "question": f"Note: {SECRET}", "customer": "c-17"}, CONFIG)
+    say(graph, "More")
+    say(graph, SECRET)
+    asked = ledger.session("t").history()[4].version
+    with pytest.raises(InvalidArgument, match="nothing was erased") as refusal:
+        ledger.erase(session_id="t", versions=[asked])
+    assert ledger.session("t").history()[4].text == SECRET
+    holders = json.loads(re.search(r"\[.*\]", str(refusal.value))[0])
+    ledger.erase(session_id="t", versions=[asked, *holders])
+    values = graph.get_state(CONFIG).values
+    assert (values["customer"], values["question"]) == ("c-17", "Note: [erased]")
+    assert not holds(ledger, "doormat")
+    assert texts(say(graph, "Go on")) == texts(ledger.session("t").context())
+
+
+def test_an_encrypted_message_is_erased_only_if_the_state_can_hold_no_copy(ledger):
+    saver = LedgerSaver(ledger, serde=EncryptedSerializer.from_pycryptodome_aes(key=bytes(16)))
+    say(graph := agent(saver), SECRET)
+    erase(ledger, 0)
+    assert texts(graph.get_state(CONFIG).values["messages"]) == ["[erased]", "Reply 1"]
+    saver.delete_thread("t")
+
+    say(copying(saver), SECRET)
+    with pytest.raises(InvalidArgument, match="Erase the session whole"):
+        erase(ledger, 0)
+    ledger.session("t").fork("fork")
+    say(copying(saver), "More of it")
+    saver.delete_thread("t")
+    assert saver.get(CONFIG) is None
 
 
 def test_a_route_that_is_also_a_message_outlives_its_erasure(ledger, saver):

@@ -160,10 +160,15 @@ class Unpacker:
         raise NewerFormat(f"A checkpoint holds a value tagged {tag!r}. Upgrade Turnledger.")
 
 
-def sealed(packed: Any, serde: SerializerProtocol, call_ids: Iterable[str] = ()) -> Any:
-    """A packed value, as the serializer hides it. The ids of the calls that it names stay plain."""
+def sealed(
+    packed: Any, serde: SerializerProtocol, call_ids: Iterable[str] = (), *, may_quote: bool = True
+) -> Any:
+    """A packed value, as the serializer hides it. The ids of the calls that it names stay plain.
+
+    It ends in `false` if it can hold no copy of a message, for an eraser that cannot look inside.
+    """
     kind, data = serde.dumps_typed(packed)
-    return {"$sealed": [kind, b64encode(data).decode(), *call_ids]}
+    return {"$sealed": [kind, b64encode(data).decode(), *(call_ids if may_quote else [False])]}
 
 
 def unsealed(packed: Any, serde: SerializerProtocol) -> Any:

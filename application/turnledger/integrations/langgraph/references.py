@@ -1,8 +1,7 @@
 """Packs values with references in place of messages and their text, and follows them again."""
 
 import json
-import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from itertools import chain
@@ -15,7 +14,7 @@ from langgraph.checkpoint.base import CheckpointTuple, writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from turnledger import Message
-from turnledger.extend import checked_text, original_of
+from turnledger.extend import checked_text, is_quotable, original_of
 from turnledger.integrations.langgraph.events import Listed, Span, Spelled
 from turnledger.integrations.langgraph.messages import (
     COLLECTIONS,
@@ -36,11 +35,7 @@ from turnledger.integrations.langgraph.messages import (
 from turnledger.integrations.langgraph.thread import Quotable, Step, Thread
 
 _MOST_RANGES = 8
-
-# Shorter text may match by chance, and a route such as "FINISH" must outlive an erasure.
-_SHORTEST_QUOTE = 12
-_SHORTEST_PHRASE = 4
-_WORD = re.compile(r"[^\W\d]+(-[^\W\d]+)*")
+_SHORTEST_QUOTE = 12  # Shorter text may be inside another by chance.
 
 
 class Intake:
@@ -89,6 +84,10 @@ class Intake:
         said = chain(self.thread.quotable.by_text, self._quotable.by_text)
         found = (each for each in said if _SHORTEST_QUOTE <= len(each) < len(text) and each in text)
         return max(found, key=len, default=None)
+
+    def said_since(self, version: int) -> list[Message]:
+        stored = self.thread.order[bisect_right(self.thread.order, version) :]
+        return [*map(self.message, stored), *self.new.values()]
 
     def calls(self, id: str) -> list[tuple[int, int]]:
         return self.thread.quotable.by_call.get(id, []) + self._quotable.by_call.get(id, [])
@@ -219,13 +218,12 @@ class Referrer(Packer):
         return None
 
     def _quote(self, text: str) -> dict[str, Any] | None:
-        is_short = len(text) < _SHORTEST_QUOTE
-        if is_short and (len(text) < _SHORTEST_PHRASE or _WORD.fullmatch(text)):
+        if not is_quotable(text):
             return None
         if versions := self._intake.saying(text):
             tag = "$text" if self._intake.message(versions[-1]).text == text else "$joined"
             return {tag: versions[-1]}
-        if is_short or not (inner := self._intake.longest_within(text)):
+        if len(text) < _SHORTEST_QUOTE or not (inner := self._intake.longest_within(text)):
             return None
         quote, rest = self._quote(inner), (self._quote(part) or part for part in text.split(inner))
         parts = [each for part in rest for each in (quote, *_parts_of(part))]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import START
@@ -10,7 +11,7 @@ from langgraph.types import Send
 from msgspec.structs import replace
 
 from turnledger import SessionHandle
-from turnledger.extend import Batch
+from turnledger.extend import Batch, is_quotable
 from turnledger.integrations.langgraph import live_context
 from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.live_context import Update, read_update, updated, with_writes
@@ -21,6 +22,7 @@ from turnledger.integrations.langgraph.thread import ROOT, Step, Thread
 LABEL = "langgraph"
 
 _PLAIN_METADATA = ("source", "step", "parents")
+_REFERENCES = ("$message", "$messages", "$dict", "$dicts", "$content")
 
 
 class Form(NamedTuple):
@@ -148,8 +150,8 @@ class Recording:
     def _seal(self, packed: Any) -> Any:
         if not self._form.sealed:
             return packed
-        calls = filter(self._intake.calls, dict.fromkeys(live_context.strings(packed)))
-        return sealed(packed, self._form.serde, calls)
+        calls = list(filter(self._intake.calls, dict.fromkeys(live_context.strings(packed))))
+        return sealed(packed, self._form.serde, calls, may_quote=bool(calls) or _may_quote(packed))
 
     def _metadata(self, metadata: Mapping[str, Any]) -> Any:
         packed = self._plain.pack(dict(metadata))
@@ -202,9 +204,31 @@ class Recording:
             return {}
         holders = earlier.kept | dict.fromkeys(earlier.values, parent.version)
         now, before = checkpoint["channel_versions"], earlier.frame.get("channel_versions", {})
+        drafts = self._drafts(set(holders.values()), parent.version)
+        holders = {name: version for name, version in holders.items() if version not in drafts}
         return {
             name: holders[name]
             for name, value in checkpoint["channel_values"].items()
             if name in holders and name in now and now[name] == before.get(name)
             if name not in changed and name != self._channel and value is not None
         }
+
+    def _drafts(self, holders: set[int], since: int) -> set[int]:
+        """Checkpoints that hold the text of a message newer than they are.
+
+        They go whole when it is erased, so the state must no longer rest on them.
+        """
+        said = (message.text for message in self._intake.said_since(since) if not message.erased)
+        if not (copies := [msgspec.json.encode(text)[1:-1] for text in said if is_quotable(text)]):
+            return set()
+        bodies = ((v, msgspec.json.encode(self._thread.checkpoints.get(v))) for v in holders)
+        return {version for version, body in bodies if any(copy in body for copy in copies)}
+
+
+def _may_quote(packed: Any) -> bool:
+    if isinstance(packed, dict):
+        keys = (key for key in packed if isinstance(key, str) and key not in _REFERENCES)
+        return any(map(is_quotable, keys)) or any(map(_may_quote, packed.values()))
+    if isinstance(packed, list | tuple):
+        return any(map(_may_quote, packed))
+    return isinstance(packed, str) and is_quotable(packed)
