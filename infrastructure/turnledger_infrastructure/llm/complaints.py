@@ -29,6 +29,8 @@ _TOO_MUCH = _any(
     r"\bbeyond\b|\bout of (?:range|context)",
     r"\b(?:longer|larger|greater|bigger|more|higher) than\b",
     r"\b(?:over|above) (?:the |its )?(?:\w+ )?(?:limit|max)",
+    r"\b(?:is|are) (?:over|above) (?:\S+ ){0,4}(?:limit|max|window)",
+    r"\d.*\b(?:supports?|accepts?|allows?) (?:only|up to|at most) \d|\d ?> ?max",
     r"\b(?:must|should) (?:be|have) (?:<|\[|less|fewer|shorter|smaller|at most|under|within|in )",
     r"(?:not|n't|unable to) fit\b|\b(?:is|was) full\b",
     r"\b(?:limit|length|window) (?:\w+ ){0,2}reached",
@@ -46,13 +48,16 @@ _LENGTH = _any(
 _PERIOD = _any(
     r"(?:\bper[ -]|/ ?|\b(?:each|every|a|this|last) )(?:\d+ ?)?"
     r"(?:sec|second|min|minute|hour|day|week|month)s?\b",
-    r"\b(?:[io]?tpm|tpd|tph|rpm|rpd|qps|qpm|hourly|daily|weekly|monthly|quotas?)\b",
+    r"\b(?:[io]?tpm|tpd|tph|rpm|rpd|qps|qpm|hourly|daily|weekly|monthly|quotas?|allowance)\b",
     r"\brate[ -]?limit|throttl|too many requests|concurren|\bretry (?:after|in)\b|\btry again in\b",
     r"\busage (?:limit|cap)|\bresets? (?:at|in|on)\b|限流|频率|每分钟|每[天日]|并发|配额",
 )
 _MONEY = _any(
     r"\b(?:credits?|balance|billing|payment|afford|funds|spend(?:ing)?|arrearage)\b",
     r"\binsufficient quota\b",
+    r"\b(?:subscription|(?:free|trial) (?:tier|plan|account)|paid account)\b",
+    r"\b(?:team|org|organi[sz]ation|account|project)\b.{0,30}\bbudget\b",
+    r"\bbudget\b.{0,30}\b(?:team|org|organi[sz]ation|account|project)\b",
     r"\bbudget has been\b|\b(?:exceeded|max) budget\b|余额|欠费|额度",
 )
 _OUTPUT = _any(
@@ -80,6 +85,7 @@ _SENTENCE_END = re.compile(
 # Validators call any value the "input", and JSON calls any complaint the "message".
 _BOILERPLATE = _any(
     r"`|\brequest ?id\b|\binput (?=should be (?:less|greater|a )|validation)",
+    r"\bprompt tokens=\d+(?=.*\bcompletion tokens=)",  # A reply's usage, quoted.
     r"\b(?:invalid|malformed) (?:input|request)\b|[\"'](?:message|input)[\"']:",
 )
 

@@ -201,6 +201,8 @@ DEMAND = Wording(rf"limit:? {{M}}, (?:used:? {{_}}, )?requested:? ~?(?P<requeste
 OUTPUT_CAP = Wording(
     r"max_tokens: {K} > {M}, which is the maximum allowed",
     r"maximum allowed number of output tokens",
+    # OpenAI's `parse`, when the reply ran out. It goes on to quote the usage, prompt and all.
+    r"could not parse response content as the length limit was reached",
     r"supports at most {M} completion tokens(?:, whereas you provided {K})?",
     r"maxOutputTokens value of {K} but the supported range(?: is from .{0,20}? to {M})?",
     r"maximum tokens you requested exceeds the model limit(?: of {M})?",

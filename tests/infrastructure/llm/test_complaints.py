@@ -17,6 +17,9 @@ OVERFLOWS = [
     "too many tokens: size limit exceeded by 12 tokens",
     "prompt_too_long",
     "输入过长",
+    "Your prompt has 9001 tokens, which is over this deployment's 8192 token window.",
+    "input is 5000 tokens; model supports up to 4096",
+    "Sequence length 9000 > max_position_embeddings 8192",
 ]
 
 
@@ -45,6 +48,7 @@ def test_the_same_words_about_a_period_or_money_cost_no_history(message):
         "max_tokens (65536) exceeds the model's context length (32768)",
         "The requested max tokens exceeds the limit of deepseek-chat",
         "Range of max_tokens should be [1, 8192]",
+        "Output length limit reached: prompt_tokens=20, completion_tokens=5",
     ],
 )
 def test_too_much_output_is_an_output_cap(message):
@@ -75,3 +79,16 @@ def test_too_much_of_something_else_is_no_overflow(message):
 )
 def test_a_window_is_learned_only_where_it_is_plainly_stated(message, limit):
     assert classify({"message": message}).limit == limit
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "You have exceeded your input token allowance for this plan",
+        "Prompt tokens limit exceeded: 9000 > 4000. To increase, upgrade to a paid account",
+        "Total token usage exceeded for your subscription",
+        "Token budget exceeded for this team: total tokens 100 > 50",
+    ],
+)
+def test_what_an_account_may_use_is_no_overflow(message):
+    assert classify({"status": 400, "message": message}).kind in ("billing", "rate_limit")
