@@ -14,22 +14,14 @@ from turnledger_domain.summaries import Summary
 from turnledger_domain.tokens import estimate_tokens
 from turnledger_infrastructure.formats import anthropic as anthropic_reader
 from turnledger_infrastructure.formats.fields import Fields, read_usage
+from turnledger_infrastructure.formats.vocabulary import Stop, stop_of
 
 THINKING_TOKENS = 8192
 _MOST_THINKING_TOKENS = 24_576
 
 _NOT_PARAMS = ("messages", "system", "stream", "tools", "tool_choice")
 _OPENAI_LIMITS = ("max_tokens", "max_completion_tokens")
-# Compatible servers have their own names for a reply that they could not finish.
-_OPENAI_CUT_OFFS = (
-    "length",
-    "max_tokens",
-    "model_length",
-    "abort",
-    "error",
-    "insufficient_system_resource",
-)
-_ANTHROPIC_CUT_OFFS = ("max_tokens", "model_context_window_exceeded", "pause_turn")
+_OUT_OF_OUTPUT = ("length", "max_tokens")
 _OPENAI_HOST = re.compile(r"(^|\.)(api\.openai\.com|openai\.azure\.com)$")
 _OPENAI_REASONER = re.compile(r"(^|/)(o\d|gpt-[5-9])")
 _CLAUDE_THINKER = re.compile(r"claude-[a-z]+-[5-9](?!\d)")
@@ -132,10 +124,12 @@ class OpenAICompletion(Completion):
         if inline := _INLINE_THINKING.match(text):
             text = text[inline.end() :]
         thought = inline or message.peek("reasoning_content") or message.peek("reasoning")
-        if ending == "length" and (thought or not text.strip() or _reasoning_tokens(fields)):
+        if str(ending).lower() in _OUT_OF_OUTPUT and (
+            thought or not text.strip() or _reasoning_tokens(fields)
+        ):
             self._ran_out_thinking()
-        refused = message.peek("refusal") or ending == "content_filter"
-        cut_off = ending in _OPENAI_CUT_OFFS
+        refused = message.peek("refusal") or stop_of(ending) is Stop.VOID
+        cut_off = _is_cut_off(ending)
         return Summary("" if refused else text.strip(), usage=usage, model=model, cut_off=cut_off)
 
 
@@ -164,9 +158,14 @@ class AnthropicCompletion(Completion):
         message = anthropic_reader.read(reply)[0]
         if ending == "max_tokens" and any(isinstance(b, Reasoning) for b in message.content):
             self._ran_out_thinking()
-        text = "" if ending == "refusal" else message.text.strip()
-        model, cut_off = message.model or self.model, ending in _ANTHROPIC_CUT_OFFS
+        text = "" if stop_of(ending) is Stop.VOID else message.text.strip()
+        model, cut_off = message.model or self.model, _is_cut_off(ending)
         return Summary(text, usage=message.usage, model=model, cut_off=cut_off)
+
+
+def _is_cut_off(ending: object) -> bool:
+    """Text is whole only if the model is known to have ended it. An error is worth a retry."""
+    return ending == "error" or stop_of(ending) not in (Stop.CHOSEN, Stop.VOID)
 
 
 def _content(message: Fields) -> str:
