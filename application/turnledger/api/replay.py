@@ -162,7 +162,7 @@ class Replay(SessionFacts):
         # A window drops the prefix that all the reasoning in it was bound to.
         stale = stale_now(state) if len(messages) == len(state.live) else state.live
         dialect = formats.Dialect(model=None if model is None else checked_text(model, "model"))
-        return formats.render(format, messages, stale=stale, dialect=dialect)
+        return formats.render(format, messages, stale=stale, pinned=state.pinned, dialect=dialect)
 
     def state(self, fold: type[F]) -> F:
         """A team's own state, folded from this session's events up to this version."""

@@ -181,7 +181,7 @@ class Budget:
 
     def _measured(self, state: Session) -> dict[int, Size]:
         stale = stale_now(state) if self.format == "anthropic" else ()
-        read = still_read(self.format, state.live)
+        read = still_read(self.format, state)
         return {
             version: self.meter.message(
                 message,

@@ -90,7 +90,7 @@ class Appended(Event, frozen=True, gc=False):
     """One message. A `staged` one is not live until a rewrite or a placement gives it a place.
 
     `delivers` is the injection that it carries out, `corrects` the call whose unknown outcome it
-    settles, and `made_from` the message that it is an edit of.
+    settles, and `made_from` the message that it is an edit of, or those that it summarises.
     """
 
     event_type = "appended"

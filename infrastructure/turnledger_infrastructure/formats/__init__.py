@@ -11,9 +11,10 @@ from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.messages import Message
 from turnledger_infrastructure.formats import anthropic, openai_chat, openai_responses
 from turnledger_infrastructure.formats.dialect import REVISION, Dialect
+from turnledger_infrastructure.formats.endings import without_barred_calls
 from turnledger_infrastructure.formats.server_work import since_compaction
 
-__all__ = ["FORMATS", "REVISION", "Dialect", "parse", "render", "require_format"]
+__all__ = ["FORMATS", "REVISION", "Dialect", "parse", "read", "render", "require_format"]
 
 _USUAL = Dialect()
 
@@ -35,8 +36,13 @@ def parse(format: str, value: object) -> list[Message]:
     """Read a request, a reply, a message list or one message, as dicts or SDK objects.
 
     Order and pairing are not judged. Malformed input raises `InvalidMessage`, whose text starts
-    with the place, such as `messages[3].content[0]`.
+    with the place, such as `messages[3].content[0]`. Calls that must not run are left out.
     """
+    return without_barred_calls(read(format, value))
+
+
+def read(format: str, value: object) -> list[Message]:
+    """As `parse`, with every call. A reply that gives its ending has that noted as `stop`."""
     return _named(format).read(value)
 
 
@@ -45,16 +51,18 @@ def render(
     messages: Sequence[Message],
     *,
     stale: Collection[int] = (),
+    pinned: Collection[int] = (),
     dialect: Dialect = _USUAL,
 ) -> dict[str, Any]:
     """Write any admitted messages as the part of a request that the provider will accept.
 
     `stale` holds the versions of messages whose prefix was edited after they were made. Their
-    Anthropic thinking is bound to that prefix, and is left out.
+    Anthropic thinking is bound to that prefix, and is left out. `pinned` ones outlast a
+    compaction by the server.
     """
     write = _named(format).write
     if not dialect.is_first:
-        messages = since_compaction(format, messages)
+        messages = since_compaction(format, messages, pinned)
     if stale and format == "anthropic":
         messages = anthropic.without_stale_thinking(messages, stale)
     return write(messages, dialect)

@@ -41,11 +41,9 @@ from turnledger_infrastructure.formats.media import (
 )
 from turnledger_infrastructure.formats.roles import Written, in_order
 from turnledger_infrastructure.formats.server_work import (
-    type_of,
     without_abandoned_tools,
-    without_declined,
 )
-from turnledger_infrastructure.formats.vocabulary import Stop, stop_of
+from turnledger_infrastructure.formats.vocabulary import stop_of, unusual
 
 FORMAT = "anthropic"
 ROLE_OF_BLOCK = {
@@ -78,24 +76,9 @@ def read(value: object) -> list[Message]:
     if request.peek("system") is not None:
         content, form = _content(request, "system", "system")
         messages.append(Message("system", content, origin=FORMAT, shape=notes(content=form)))
-    void = set()
     for message in request.children("messages"):
-        if stop_of(message.peek("stop_reason")) is Stop.VOID:
-            void.add(len(messages))
         messages += _message(message, follows_result=bool(messages and messages[-1].result))
-    for index, said in enumerate(messages):
-        if index in void or any(type_of(block) == "fallback" for block in said.content):
-            messages[index] = _standing(said, messages[index + 1 :], is_void=index in void)
     return messages
-
-
-def _standing(message: Message, later: list[Message], *, is_void: bool) -> Message:
-    """The message without the calls that must not run. One with a result has run already."""
-    answered = {result.call_id for each in later if (result := each.result)}
-    content = without_declined(message.content, answered)
-    if is_void:
-        content = tuple(b for b in content if not isinstance(b, ToolCall) or b.id in answered)
-    return replace(message, content=content)
 
 
 def _message(message: Fields, *, follows_result: bool) -> list[Message]:
@@ -125,7 +108,12 @@ def _reply(reply: Fields) -> Message:
     counts = reply.optional_child("usage")
     usage = _usage(counts) if counts else None
     model = reply.optional_text("model")
-    shape = notes(content=form)
+    shape = notes(
+        content=form,
+        stop=unusual(stop_of(reply.peek("stop_reason"))),
+        # When the provider names the block that it stopped in, the ones before it are whole.
+        last_is_whole=bool(reply.peek("incomplete_content")),
+    )
     return Message("assistant", content, model=model, usage=usage, origin=FORMAT, shape=shape)
 
 

@@ -28,7 +28,7 @@ def _read(item: Item) -> Message:
     if tool in _LOCAL_TOOLS and isinstance(call_id := item.get("call_id", item.get("id")), str):
         return _result(call_id, item.get("output")) if ending else _call(call_id, tool, item)
     with suppress(InvalidMessage):
-        return formats.parse("openai-responses", [item])[0]
+        return formats.read("openai-responses", [item])[0]
     return Message("assistant", (Opaque(item),), origin=FORMAT)
 
 

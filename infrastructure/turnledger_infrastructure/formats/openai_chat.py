@@ -35,7 +35,7 @@ from turnledger_infrastructure.formats.fields import (
 )
 from turnledger_infrastructure.formats.media import is_common_image, is_inline_pdf, media_at, url_of
 from turnledger_infrastructure.formats.roles import Written, in_order
-from turnledger_infrastructure.formats.vocabulary import Stop, stop_of
+from turnledger_infrastructure.formats.vocabulary import stop_of, unusual
 
 Part: TypeAlias = Text | Media | Opaque
 
@@ -120,9 +120,8 @@ def _reply(reply: Fields) -> Message:
     if choice is None:
         reply.refuse("is empty, so the reply holds no message", "choices")
     message = _message(choice.child("message"))
-    if stop_of(choice.peek("finish_reason")) is Stop.VOID:
-        said = tuple(block for block in message.content if not isinstance(block, ToolCall))
-        message = replace(message, content=said)
+    if stop := unusual(stop_of(choice.peek("finish_reason"))):
+        message = replace(message, shape=(message.shape or {}) | {"stop": stop})
     usage = read_usage(reply, "prompt_tokens", "completion_tokens")
     return replace(message, model=reply.optional_text("model"), usage=usage)
 

@@ -47,7 +47,7 @@ from turnledger_infrastructure.formats.media import (
     url_of,
 )
 from turnledger_infrastructure.formats.roles import Written, in_order
-from turnledger_infrastructure.formats.vocabulary import BLOCKS, Kind, Stop, stop_of
+from turnledger_infrastructure.formats.vocabulary import BLOCKS, Kind, stop_of_response, unusual
 
 Part: TypeAlias = Text | Media | Opaque
 
@@ -154,9 +154,8 @@ def _reply(reply: Fields) -> list[Message]:
     items = reply.children("output")
     details = reply.peek("incomplete_details")
     reason = details.get("reason") if isinstance(details, dict) else None
-    if stop_of(reason or reply.peek("status")) is Stop.VOID:
-        items = (item for item in items if item.peek("type") not in _ORDINARY)
-    messages = _messages(items)
+    ending = notes(stop=unusual(stop_of_response(reply.peek("status"), reason)))
+    messages = [replace(m, shape=ending) if m.role == "assistant" else m for m in _messages(items)]
     if not any(message.role == "assistant" for message in messages):
         messages.append(Message("assistant", origin=FORMAT))
     last = max(index for index, message in enumerate(messages) if message.role == "assistant")

@@ -5,20 +5,28 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from turnledger_domain.blocks import Block, Opaque, Reasoning, Text, ToolCall
+from turnledger_domain.blocks import Block, Opaque, Reasoning, Text, ToolCall, ToolResult
 from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
-from turnledger_infrastructure.formats.arrangement import unanswered
+from turnledger_infrastructure.formats.arrangement import (
+    content_showing_errors,
+    headed,
+    portable,
+    unanswered,
+)
 
 
 def type_of(block: Block) -> str:
     return str(block.value.get("type")) if isinstance(block, Opaque) else ""
 
 
-def since_compaction(format: str, messages: Sequence[Message]) -> Sequence[Message]:
+def since_compaction(
+    format: str, messages: Sequence[Message], pinned: Collection[int] = ()
+) -> Sequence[Message]:
     """The messages that the server still reads after its own last compaction.
 
     Standing instructions stay. So does a summary of ours that is newer, which may cover more.
+    The server reads nothing before its block, so pinned messages are quoted after it.
     """
     for index in range(len(messages) - 1, -1, -1):
         message = messages[index]
@@ -28,8 +36,51 @@ def since_compaction(format: str, messages: Sequence[Message]) -> Sequence[Messa
         standing = {m.text: m for m in earlier if m.role == "system" and not m.turn_only}
         newer = [m for m in earlier if m.role == "summary" and m.version > message.version]
         opening = replace(message, content=message.content[at:])
-        return [*standing.values(), opening, *newer, *messages[index + 1 :]]
+        since = [opening, *messages[index + 1 :]]
+        said = {m.version for m in (*standing.values(), *newer)}
+        quoted = [_quoted(m) for m in _with_exchanges(earlier, pinned) if m.version not in said]
+        if quoted and (place := _first_pause(since)):
+            since[place:place] = quoted
+        return [*standing.values(), opening, *newer, *since[1:]]
     return messages
+
+
+def _with_exchanges(messages: Sequence[Message], pinned: Collection[int]) -> list[Message]:
+    kept = {index for index, message in enumerate(messages) if message.version in pinned}
+    for members in pair(messages).exchanges if kept else ():
+        if not kept.isdisjoint(members):
+            kept.update(members)
+    return [messages[index] for index in sorted(kept) if not messages[index].erased]
+
+
+def _quoted(message: Message) -> Message:
+    parts: list[Block] = []
+    for block in portable(message).content:
+        if isinstance(block, ToolCall):
+            parts.append(Text(f"[Tool call: {block.name}({block.arguments})]"))
+        else:
+            parts += content_showing_errors(block) if isinstance(block, ToolResult) else [block]
+    heading = f"[A pinned {message.role} message from earlier in the conversation:]"
+    return Message("context", headed(heading, parts), version=message.version)
+
+
+def _first_pause(since: Sequence[Message]) -> int | None:
+    """The first place where user text interrupts nothing. Later messages never move it."""
+    running: set[str] = set()
+    for place, message in enumerate(since, 1):
+        for block in message.content:
+            if isinstance(block, Opaque) and type_of(block).endswith("_tool_use"):
+                running.add(str(block.value.get("id")))
+            elif isinstance(block, Opaque):
+                running.discard(str(block.value.get("tool_use_id")))
+        following = since[place].role if place < len(since) else None
+        last = type_of(message.content[-1]) if message.content else ""
+        awaits_the_model = message.role == "tool" or last.endswith(("compaction", "_call_output"))
+        if following in ("user", "context") or (
+            awaits_the_model and following != "tool" and not running
+        ):
+            return place
+    return None
 
 
 def compaction_in(message: Message) -> int | None:
@@ -47,6 +98,14 @@ def compaction_in(message: Message) -> int | None:
         elif block.value.get("encrypted_content") and (message.model or len(message.content) > 1):
             return at
     return None
+
+
+def without_compactions(message: Message) -> Message | None:
+    """None if the message holds nothing else."""
+    if compaction_in(message) is None:
+        return message
+    content = tuple(block for block in message.content if type_of(block) != "compaction")
+    return replace(message, content=content) if content else None
 
 
 def without_declined(blocks: Sequence[Block], answered: Collection[str]) -> tuple[Block, ...]:

@@ -18,6 +18,10 @@ class Stop(Enum):
     def opens_calls(self) -> bool:
         return self in (Stop.CHOSEN, Stop.CUT)
 
+    @property
+    def is_early(self) -> bool:
+        return self in (Stop.CUT, Stop.VOID)
+
 
 OUT_OF_WINDOW = "model_context_window_exceeded"
 
@@ -50,6 +54,16 @@ def stop_of(reason: object) -> Stop:
     if not isinstance(reason, str) or not reason.strip():
         return Stop.CHOSEN
     return STOPS.get(reason.lower(), Stop.UNKNOWN)
+
+
+def stop_of_response(status: object, reason: object) -> Stop:
+    """Responses gives a status, and a reason if that is `incomplete`."""
+    stop = stop_of(reason or status)
+    return Stop.VOID if status == "incomplete" and not stop.is_early else stop
+
+
+def unusual(stop: Stop) -> Stop | None:
+    return None if stop is Stop.CHOSEN else stop
 
 
 class Kind(Enum):

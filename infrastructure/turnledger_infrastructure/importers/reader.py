@@ -10,7 +10,8 @@ import msgspec
 from turnledger_domain.errors import InvalidArgument, InvalidTranscript
 from turnledger_domain.intake import admit
 from turnledger_domain.values import clean_text
-from turnledger_infrastructure.formats import parse
+from turnledger_infrastructure.formats import parse, read
+from turnledger_infrastructure.formats.endings import without_barred_calls
 from turnledger_infrastructure.importers import omissions
 from turnledger_infrastructure.importers.containers import (
     Body,
@@ -37,11 +38,12 @@ def read_message_list(body: Body) -> Conversation:
         request["system"] = checked_json(body.system)
         omissions.require_readable_blocks(body.system.line, request["system"])
     try:
-        messages = parse(format, request)
+        written = read(format, request)
     except InvalidArgument as error:
         index = _MESSAGE_INDEX.match(str(error))
         place = body.entries[int(index[1])] if index else body.system or body
         raise BadLine(place.line, str(error)) from None
+    messages = without_barred_calls(written)
     try:
         admitted = [admit(message) for message in messages]
     except InvalidArgument as error:
@@ -50,7 +52,11 @@ def read_message_list(body: Body) -> Conversation:
         raise BadLine(
             body.line, 'No message here has any "content", so there is nothing to import.'
         )
-    return Conversation(format, admitted, _unknown_blocks(body))
+    warnings = _unknown_blocks(body)
+    if barred := sum(len(m.tool_calls) for m in written) - sum(len(m.tool_calls) for m in messages):
+        said = f"Left out tool calls that were cut off, refused or declined: {barred}."
+        warnings.append(at_line(body.line, said))
+    return Conversation(format, admitted, warnings)
 
 
 def _respelt(body: Body) -> Body:

@@ -4,27 +4,30 @@
 before it, so dumping every event would make a stream quadratic.
 """
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from turnledger_domain.blocks import Block, Opaque, Reasoning, Text, ToolCall, with_short_id
+from turnledger_domain.blocks import Block, Reasoning, Text, ToolCall, with_short_id
 from turnledger_domain.errors import InvalidMessage
 from turnledger_domain.messages import Message, Usage
-from turnledger_domain.values import checked_choices, clean_json, clean_text
-from turnledger_infrastructure.formats import FORMATS, parse
+from turnledger_domain.values import checked_choices, clean_text
+from turnledger_infrastructure.formats import FORMATS, read
 from turnledger_infrastructure.formats.arrangement import needs_its_maker
 from turnledger_infrastructure.formats.dialect import is_same_model
-from turnledger_infrastructure.formats.fields import Fields, Json, is_blank, noted
+from turnledger_infrastructure.formats.endings import heeding, trim
+from turnledger_infrastructure.formats.fields import Fields, Json, is_blank
 from turnledger_infrastructure.formats.openai_chat import is_padding
-from turnledger_infrastructure.formats.openai_responses import link_of
-from turnledger_infrastructure.formats.server_work import type_of
-from turnledger_infrastructure.formats.vocabulary import BLOCKS, OUT_OF_WINDOW, Kind, Stop, stop_of
+from turnledger_infrastructure.formats.server_work import type_of, without_declined
+from turnledger_infrastructure.formats.vocabulary import (
+    OUT_OF_WINDOW,
+    Stop,
+    stop_of,
+    stop_of_response,
+)
 
-_ITEMS = BLOCKS["openai-responses"]
 _BETWEEN_PASSES = ("_tool_use", "_call", "compaction", "fallback")
 
 
@@ -56,7 +59,7 @@ def fields_at(value: object, *path: str) -> Json:
 
 
 class Ending(NamedTuple):
-    """`said` is the reply's content, in the form that `parse` reads.
+    """`said` is the reply's content, in the form that `read` takes.
 
     `left_out` holds the calls that the provider kept out of `said` as unfinished, and is None if
     it kept nothing out. `declined` holds those of a model that then gave way to another.
@@ -72,7 +75,7 @@ class Ending(NamedTuple):
     @property
     def early(self) -> bool:
         """Whether the model was stopped before it chose to stop."""
-        return self.stop in (Stop.CUT, Stop.VOID)
+        return self.stop.is_early
 
 
 def error_in(body: object) -> Json | None:
@@ -106,7 +109,7 @@ def _declined(body: Json) -> tuple[ToolCall, ...]:
     blocks = list_at(body, "content")
     last = max((i for i, block in enumerate(blocks) if at(block, "type") == "fallback"), default=0)
     calls = [block for block in blocks[:last] if at(block, "type") == "tool_use"]
-    return tuple(parse("anthropic", {"role": "assistant", "content": calls})[0].tool_calls)
+    return tuple(read("anthropic", {"role": "assistant", "content": calls})[0].tool_calls)
 
 
 def _chat(body: Json) -> Ending:
@@ -119,7 +122,7 @@ def _chat(body: Json) -> Ending:
     if is_object(at(choice, "message")) or (error and choice):
         choices = [{"message": {"role": "assistant"} | _unpadded(fields_at(choice, "message"))}]
     refused = not is_blank(at(choice, "message", "refusal"))
-    return Ending({"choices": choices}, reason, _heeding(refused, stop_of(reason)), error)
+    return Ending({"choices": choices}, reason, heeding(refused, stop_of(reason)), error)
 
 
 def _unpadded(message: Json) -> Json:
@@ -132,11 +135,6 @@ def _unpadded(message: Json) -> Json:
     return {k: v for k, v in message.items() if v not in ("", []) or k == "reasoning_content"}
 
 
-def _heeding(refused: bool, stop: Stop) -> Stop:
-    """A model that refuses in so many words has ended its reply, and asks for nothing."""
-    return Stop.REFUSED if refused and stop is Stop.CHOSEN else Stop.VOID if refused else stop
-
-
 def _responses(body: Json) -> Ending:
     status = text_at(body, "status") or None
     error = error_in(body)
@@ -144,12 +142,10 @@ def _responses(body: Json) -> Ending:
         error = error or unexplained()
     reason = text_at(body, "incomplete_details", "reason") or status
     said = {"output": body.get("output") or []}
-    stop = stop_of(reason)
-    if status == "incomplete" and stop not in (Stop.CUT, Stop.VOID):
-        stop = Stop.VOID
+    stop = stop_of_response(status, reason)
     parts = (part for item in list_at(body, "output") for part in list_at(item, "content"))
     refused = any(not is_blank(at(part, "refusal")) for part in parts)
-    return Ending(said, reason, _heeding(refused, stop), error)
+    return Ending(said, reason, heeding(refused, stop), error)
 
 
 class Shape(NamedTuple):
@@ -166,74 +162,11 @@ SHAPES = {
 }
 
 
-def json_object(text: str) -> Json | None:
-    """The object that the text spells in full. No shorter part of an object is one."""
-    try:
-        value = clean_json(json.loads(text))
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def trim(
-    blocks: Sequence[Block], ending: Ending, *, last_in_doubt: bool
-) -> tuple[tuple[Block, ...], list[ToolCall]]:
-    """The blocks to keep and the calls to drop.
-
-    A last call in doubt goes even if its arguments parse: servers and SDKs close a cut-off
-    object for the model, which turns an amount of 1200 into one of 12.
-    """
-    kept: list[Block] = []
-    dropped: list[ToolCall] = []
-    early = ending.early
-    answered = {link_of(b.value) for b in blocks if _is(b, Kind.RESULT)}
-    for index, block in enumerate(blocks):
-        in_doubt = last_in_doubt and index == len(blocks) - 1
-        asks = isinstance(block, ToolCall) or (
-            _is(block, Kind.REQUEST) and link_of(block.value) not in answered
-        )
-        is_barred = asks and (in_doubt or not ending.stop.opens_calls)
-        if not (is_barred or _is_unfinished(block, early=early, in_doubt=in_doubt)):
-            kept.append(block)
-            continue
-        if isinstance(block, ToolCall):
-            dropped.append(block)
-        if kept and isinstance(led := kept[-1], Reasoning) and "id" in (led.extra or {}):
-            # Responses ties reasoning to the next item. With no proof it is not sent, and the
-            # renderer unlinks the items after it.
-            kept[-1] = replace(led, encrypted=None)
-    while (early or dropped) and kept and isinstance(kept[-1], Reasoning):
-        # No provider takes back reasoning that led to nothing.
-        kept.pop()
-    return _with_distinct_ids(kept), dropped
-
-
-def _is(block: Block, kind: Kind) -> TypeGuard[Opaque]:
-    return _ITEMS.get(type_of(block)) is kind
-
-
 def says_something(message: Message) -> bool:
     return bool((message.extra or {}).get("audio")) or any(
         not is_blank(block.text) if isinstance(block, Text) else not isinstance(block, Reasoning)
         for block in message.content
     )
-
-
-def _is_unfinished(block: Block, *, early: bool, in_doubt: bool) -> bool:
-    if isinstance(block, ToolCall):
-        status = (block.extra or {}).get("status")
-        if not block.name or status not in (None, "completed"):
-            return True
-        # Parallel calls may be written side by side, so the last is not the only one at risk.
-        is_json = noted(block, "type") != "custom"
-        return early and status is None and is_json and json_object(block.arguments) is None
-    if isinstance(block, Opaque) and early:
-        kind = str(block.value.get("type"))
-        if kind == "compaction":
-            return not (block.value.get("content") or block.value.get("encrypted_content"))
-        is_running = block.value.get("status") not in (None, "completed", "failed")
-        return is_running or (in_doubt and kind.endswith("_tool_use"))
-    return False
 
 
 def _with_distinct_ids(blocks: list[Block]) -> tuple[Block, ...]:
@@ -327,10 +260,10 @@ def read_fragment(format: str, body: Json) -> Reply:
 def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> Reply:
     said = ending.said | {"model": body.get("model")}
     try:
-        parsed = parse(format, said | {"usage": body.get("usage")})
+        parsed = read(format, said | {"usage": body.get("usage")})
     except InvalidMessage:
         # Usage that cannot be read is no reason to lose the reply that it came with.
-        parsed = parse(format, said | {"usage": _in_whole_numbers(body)})
+        parsed = read(format, said | {"usage": _in_whole_numbers(body)})
     last = _last_assistant(parsed)
     model, usage = parsed[last].model, parsed[last].usage
     # When the provider names the block that it stopped in, the ones before it are whole.
@@ -341,10 +274,12 @@ def _reply(format: str, body: Json, ending: Ending, *, last_in_doubt: bool) -> R
     for index, message in enumerate(parsed):
         if message.role == "assistant":
             content, unfinished = trim(
-                message.content, ending, last_in_doubt=last_in_doubt and index == last
+                without_declined(message.content, ()),
+                ending.stop,
+                last_in_doubt=last_in_doubt and index == last,
             )
             dropped += unfinished
-            message = replace(message, content=content, model=None, usage=None)
+            message = replace(message, content=_with_distinct_ids(content), model=None, usage=None)
         if says_something(message):
             messages.append(message)
     if (last := _last_assistant(messages)) >= 0:

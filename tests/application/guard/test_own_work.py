@@ -142,6 +142,53 @@ def test_a_servers_compaction_stands_for_what_came_before(
     assert replays(memory) == server.requests
 
 
+COMPACTIONS = [
+    (ANTHROPIC, {"type": "compaction", "content": "Ada said hello.", "signature": "s"}),
+    (RESPONSES, {"type": "compaction", "id": "cmp_1", "encrypted_content": "Ada said hello."}),
+]
+
+
+@pytest.mark.parametrize(("format", "block"), COMPACTIONS)
+@pytest.mark.parametrize("calls", [(), (Call("c1", "look"),)], ids=["reply", "tool loop"])
+def test_a_pin_outlasts_a_servers_compaction(memory, session, server, ask, format, block, calls):
+    session.append(user("Never touch prod. " * 100))
+    session.pin(session.version)
+    session.append(*chat(3), user("Go on"))
+    key = "content" if format == ANTHROPIC else "output"
+    ask(format, saying(format, block, *reply_body(format, Said("On it.", calls))[key]))
+    session.append(result("c1") if calls else user("Next"))
+    assert ContextGuard(9000).measure(session, format=format).tokens > 300
+    request = ask(format)
+    assert request.index("compaction") < request.rindex("c1" if calls else "On it.")
+    assert request.rindex("c1" if calls else "On it.") < request.index("Never touch prod")
+    assert "q2" not in request
+    session.append(user("And?"))
+    before = server.requests[-1]["messages" if format == ANTHROPIC else "input"]
+    assert next(iter(session.render(format).values()))[: len(before)] == before
+    assert replays(memory) == server.requests
+
+
+@pytest.mark.parametrize(("format", "block"), COMPACTIONS)
+@pytest.mark.parametrize("during_the_call", [False, True])
+def test_a_servers_compaction_is_erased_with_what_it_summarised(
+    memory, session, server, format, block, during_the_call
+):
+    session.append(user("I am Ada"))
+    secret = [session.version]
+    session.append(assistant("Hello."), user("Migrate billing"))
+
+    def send(**_):
+        if during_the_call:
+            memory.erase(session_id="s", versions=secret)
+        return saying(format, block)
+
+    ContextGuard(9000).call(session, send, format=format, model="m")
+    if not during_the_call:
+        memory.erase(session_id="s", versions=secret)
+    assert "Ada" not in str(session.history())
+    assert "Migrate billing" in str(session.render(format))
+
+
 def test_a_compaction_that_failed_hides_nothing(session, ask):
     session.append(user("My name is Ada"))
     ask(ANTHROPIC, saying(ANTHROPIC, {"type": "compaction", "content": None}))

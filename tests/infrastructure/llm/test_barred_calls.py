@@ -91,18 +91,35 @@ def test_a_compatible_servers_word_for_an_ordinary_ending_opens_its_calls(stop):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_parsing_a_refused_reply_gives_no_call(format):
-    body = reply_body(format, Said("No.", CALLS, stop="filter"))
-    assert opened(Message.parse(format, body)) == []
+@pytest.mark.parametrize("stop", [None, "filter", "a_new_reason", *STOPS])
+def test_parse_gives_the_calls_that_the_guard_would_open(format, stop):
+    body = reply_body(format, Said("Paying.", CALLS, "Hm.", stop=stop))
+    assert tuple(Message.parse(format, body)) == read_reply(format, body).messages
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("stop", "ids"), [("length", ["c1"]), ("filter", []), ("pause_turn", [])])
+def test_parse_leaves_out_the_calls_that_must_not_run(format, stop, ids):
+    assert opened(Message.parse(format, reply_body(format, Said(calls=CALLS, stop=stop)))) == ids
+
+
+def test_an_item_that_says_it_is_unfinished_opens_no_call_unless_it_was_answered():
+    call = {"type": "function_call", "call_id": "a", "name": "pay", "arguments": "{}"}
+    cut = call | {"status": "incomplete"}
+    answer = {"type": "function_call_output", "call_id": "a", "output": "Paid."}
+    assert opened(Message.parse(RESPONSES, [cut])) == []
+    assert opened(Message.parse(RESPONSES, [cut, answer, cut])) == ["a"]
 
 
 def test_no_call_opens_beside_a_refusal_in_words():
     body = reply_body(CHAT, Said(calls=CALLS))
     body["choices"][0]["message"]["refusal"] = "I cannot."
     assert opened(both_ways(CHAT, body).messages) == []
+    assert opened(Message.parse(CHAT, body["choices"][0]["message"])) == []
     body = reply_body(RESPONSES, Said("x", CALLS))
     body["output"][0]["content"] = [{"type": "refusal", "refusal": "I cannot."}]
     assert opened(both_ways(RESPONSES, body).messages) == []
+    assert opened(Message.parse(RESPONSES, body)) == []
 
 
 @pytest.mark.parametrize(("stop", "left"), [(None, 3), ("length", 2), ("filter", 1)])
@@ -111,6 +128,7 @@ def test_a_built_in_tool_that_the_host_runs_is_held_to_the_same_rules(stop, left
     shell = {"type": "shell_call", "status": "completed", "action": {"commands": ["rm x"]}}
     body["output"] += [shell | {"call_id": "a"}, shell | {"call_id": "b"}]
     assert len(both_ways(RESPONSES, body).messages[0].content) == left
+    assert len(Message.parse(RESPONSES, body)[0].content) == left
 
 
 def test_only_the_last_model_of_a_fallback_has_its_calls_and_thinking_kept():

@@ -37,8 +37,10 @@ from turnledger_domain.model_calls.events import (
 from turnledger_domain.originals import original_of
 from turnledger_domain.runs import Runs, to_runs
 from turnledger_domain.session.aggregate import Session
+from turnledger_domain.session.events import Appended
 from turnledger_domain.session.state import Draft, SessionState
 from turnledger_infrastructure import formats
+from turnledger_infrastructure.formats.server_work import compaction_in, without_compactions
 from turnledger_infrastructure.llm.replies import Reply
 from turnledger_infrastructure.logs import log
 
@@ -88,8 +90,8 @@ class Attempt:
 
         def decide(state: Session) -> list[Event]:
             # The ending goes first, so that the session's version is then the reply's.
-            draft, messages = Draft(state), [admit(message) for message in reply.messages]
-            draft.events += [self._traced(ending, state), *state.append(messages)]
+            draft = Draft(state)
+            draft.events += [self._traced(ending, state), *self._appended(reply, state)]
             for call, reason in waiting.items():
                 draft.events += draft.state().request_approval(call, reason)
             return draft.events
@@ -110,6 +112,18 @@ class Attempt:
         whole = replace(ending, reply=self._masked(reply).messages) if reply else ending
         if not (self._record(whole) or (whole != ending and self._record(ending))):
             log.warning("outcome_unrecorded", session=self._stream.id.id, attempt=self.number)
+
+    def _appended(self, reply: Reply, state: Session) -> list[Event]:
+        """A server's compaction is a summary of what was sent, so it is erased with any of that."""
+        messages = [admit(message) for message in reply.messages]
+        if state is not self._sent_from:  # It may quote what was erased during the call.
+            messages = [kept for m in messages if (kept := without_compactions(m))]
+        return [
+            replace(event, made_from=self._sent)
+            if isinstance(event, Appended) and compaction_in(event.message) is not None
+            else event
+            for event in state.append(messages)
+        ]
 
     def _masked(self, reply: Reply) -> Reply:
         """The error of a tool that the provider ran may quote the address or token it was given."""

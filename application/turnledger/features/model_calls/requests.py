@@ -50,7 +50,9 @@ def build(
     if system and "no_system" in strict:
         messages[:0] = [Message.system(str(block.get("text", ""))) for block in _blocks(system)]
         system = None
-    context = formats.render(format, messages, stale=stale_now(session), dialect=dialect)
+    context = formats.render(
+        format, messages, stale=stale_now(session), pinned=session.pinned, dialect=dialect
+    )
     if format == "anthropic":
         _lead_anthropic(context, system, others)
     elif system:

@@ -21,6 +21,7 @@ from turnledger_domain.session.events import (
     Retracted,
     Rewritten,
 )
+from turnledger_domain.session.state import SessionState
 from turnledger_domain.tokens import TokenCounter, estimate_tokens
 from turnledger_infrastructure.formats.embedded import embedded_media, without_embedded
 from turnledger_infrastructure.formats.server_work import compaction_in, since_compaction
@@ -128,9 +129,9 @@ def media_in(blocks: Iterable[Block], *, embedded: bool = True) -> Iterator[Medi
             yield from embedded_media(block.value)
 
 
-def still_read(format: str, live: Mapping[int, Message]) -> set[int]:
+def still_read(format: str, state: SessionState) -> set[int]:
     """The versions that no compaction by the server has taken the place of."""
-    return {message.version for message in since_compaction(format, list(live.values()))}
+    return {m.version for m in since_compaction(format, list(state.live.values()), state.pinned)}
 
 
 Change: TypeAlias = Literal["message", "clip", "compaction", "rewrite", "retraction"]
@@ -175,7 +176,7 @@ def sizes_between(
 
     def total() -> int:
         newest = (m.origin for m in reversed(state.live.values()) if m.role == "assistant")
-        return sum(map(size, still_read(next(newest, None) or "", state.live)))
+        return sum(map(size, still_read(next(newest, None) or "", state)))
 
     def point(event: Recorded, tokens: int) -> ContextPoint:
         only_adds = isinstance(event.data, Placed) and not event.data.replaced

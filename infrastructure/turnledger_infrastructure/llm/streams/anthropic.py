@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
+from turnledger_infrastructure.formats.endings import json_object
 from turnledger_infrastructure.formats.fields import Json
 from turnledger_infrastructure.llm.replies import (
     at,
     error_in,
     fields_at,
-    json_object,
     list_at,
     text_at,
 )

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from turnledger_infrastructure.formats.endings import json_object
 from turnledger_infrastructure.formats.fields import Json
 from turnledger_infrastructure.llm.replies import (
     at,
     error_in,
     fields_at,
-    json_object,
     list_at,
     text_at,
     unexplained,
