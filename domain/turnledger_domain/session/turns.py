@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from turnledger_domain.blocks import Text
 from turnledger_domain.calls import OpenCall, explain_hold
 from turnledger_domain.errors import SessionBusy, SessionHeld, TurnLost
 from turnledger_domain.events import Event, Recorded
@@ -194,7 +195,7 @@ def opening_answer(since_its_claim: Iterable[Recorded]) -> Answer:
     Its messages may be encrypted, or end on a tool's result. So it is whole once an owner finishes.
     """
     replies, exchange = list[Message](), Exchange(unreplied=True)
-    claim, owners, input, is_gone = None, 0, 0, False
+    claim, owners, input, is_gone, is_erased = None, 0, 0, False, False
     for commit in _commits(since_its_claim):
         has_input = bool(input)
         for event in commit:
@@ -204,17 +205,25 @@ def opening_answer(since_its_claim: Iterable[Recorded]) -> Answer:
                 return Answer(replies, True, None)
             is_gone |= not replies and _takes_out(data, input)
             if owners > 1 and (is_gone or not input):
-                return Answer([], False, None, is_void=True)
+                return erased_answer() if is_erased else Answer([], False, None, is_void=True)
             if not (isinstance(data, ev.Appended) and (message := ev.message_of(event))):
                 continue
             if message.role == "user" and owners > 1 and replies and not exchange.unreplied:
                 return Answer(replies, True, None)
             input = input or (0 if message.result else event.version)
+            is_erased |= event.erased and message.role == "user"
             exchange = ev.advance_exchange(exchange, event)
             if has_input and message.role == "assistant" and not data.staged:
                 replies.append(message)
 
+    if is_gone and is_erased:
+        return erased_answer()._replace(claim=claim)
     return Answer(replies, False, claim, is_void=not input or is_gone)
+
+
+def erased_answer() -> Answer:
+    """For a request that has been erased, and so must never begin afresh."""
+    return Answer([Message("assistant", (Text(ev.ERASED_TEXT),), erased=True)], True, None)
 
 
 def _takes_out(edit: Event | None, version: int) -> bool:

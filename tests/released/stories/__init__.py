@@ -7,6 +7,7 @@ from released.stories import (
     imports,
     memory,
     model_calls,
+    reach,
     retention,
     sessions,
     strictness,
@@ -40,5 +41,6 @@ STORIES = (
     erasures.by_each_selector,
     erasures.through_a_copy,
     retention.preserved_and_swept,
+    reach.kept_erased,
     summaries.restored,  # It stays last.
 )
