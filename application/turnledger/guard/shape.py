@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from turnledger.features.model_calls import requests
 from turnledger.guard.budget import Budget
-from turnledger_domain.model_calls.events import LastCall
 from turnledger_infrastructure.llm.strictness import Remedy
 
 
@@ -15,7 +14,7 @@ class Shape:
         model = budget.params.recorded.get("model")
         self._budget, self._known, self._key = budget, known, (budget.format, str(model))
         self.rules = known.get(self._key, frozenset())
-        last = budget.session.state(LastCall)
+        last = budget.last_call
         failure = last.ending.failure if last.ending else None
         was_refused = failure is not None and failure.kind == "shape"
         if (last.attempt.format, last.attempt.params.get("model")) == (budget.format, model):

@@ -43,8 +43,12 @@ class ProcessCases(Cases):
         with team(self._write, [(location, "a", n) for n in range(_WRITERS)]) as writers:
             commits = sorted(report for writer in writers for report in writer.reports())
         assert [after for after, _, _ in commits] == list(range(0, _EVENTS, _SIZE))
-        assert [p for _, _, positions in commits for p in positions] == list(range(1, _EVENTS + 1))
+        for after, _, positions in commits:  # One that is numbered after it commits has none yet.
+            assert list(positions) in ([], list(range(after + 1, after + 1 + _SIZE)))
         with self._opened(location) as store:
+            in_order = store.select_notifications(1, _EVENTS + 1)
+            numbered = [(each.id, each.originator_version) for each in in_order]
+            assert numbered == [(number, number) for number in range(1, _EVENTS + 1)]
             assert bodies_of(store, "a") == [body for _, body, _ in commits for _ in range(_SIZE)]
             assert store.head("a") == head_at(_EVENTS)
 

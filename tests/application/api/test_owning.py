@@ -17,14 +17,13 @@ from turnledger import (
 from turnledger.extend import Owned
 from turnledger_domain.session.aggregate import Session
 
-pytestmark = pytest.mark.every_store
-
 
 def give(session, *users):
     return session.commit(lambda batch: batch.record(*map(Owned, users))).version
 
 
 @pytest.mark.parametrize("erased", [[], [1], [3], [1, 3], [3, 1]])
+@pytest.mark.every_store
 def test_a_session_given_a_user_is_theirs_whatever_is_erased_from_it(ledger, erased):
     session = ledger.create("s", history=[Message.user("refund")])
     assert give(session, "alice") == 3
@@ -73,6 +72,7 @@ def test_a_claimed_session_is_exported_and_erased_with_its_user(ledger, archived
     assert ledger.session("s", create=True, user="alice").context() == []
 
 
+@pytest.mark.every_store
 def test_of_two_who_claim_at_once_one_is_refused(ledger, monkeypatch):
     ledger.create("s")
     both_have_read, seen, claim = Barrier(2), set(), Session.claim

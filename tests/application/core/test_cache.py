@@ -61,7 +61,7 @@ def test_a_cached_handle_equals_a_fresh_one_whatever_other_processes_do(url):
     ]
 
     def seen(s):
-        return s.version, s.context(), s.labels, s.user, s.note(), s.status
+        return s.context(), s.version, s.labels, s.user, s.note(), s.status
 
     with Ledger(url) as ours, Ledger(url) as theirs:
         ours.create("s", user="alice")

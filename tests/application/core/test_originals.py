@@ -125,8 +125,8 @@ def test_an_eraser_that_dies_halfway_leaves_nothing_to_quote(url, monkeypatch):
         bob = bob_quoting_alice(ledger)
         locker, summary = version_of(bob, "My locker is 4471"), bob.context()[0].version
 
-        def die(scope, stream, versions, whole, reason, kin):
-            erase(scope, stream, ((summary, summary),), whole, reason, kin)
+        def die(scope, stream, versions, *rest):
+            erase(scope, stream, ((summary, summary),), *rest)
             raise KeyboardInterrupt
 
         erase = eraser._erase

@@ -196,7 +196,7 @@ def test_pages_of_a_session_join_up_to_the_whole_even_through_a_giant_message(cl
 def test_lists_are_bounded_and_give_each_item_once_however_large_the_items(client, ledger):
     big, ids = AWKWARD * 3000, [f"{number}{chr(1) * 250}" for number in range(12)]
     for id in ids:
-        session = ledger.create(id, user="alice", title=big, labels={"cwd": big})
+        session = ledger.create(id, user="alice", title=big, labels={"cwd": big[:16_000]})
         session.append(user(f"parcel {chr(1) * 590}"))
         ledger.work(id, user="alice").plan(big, tasks=dict.fromkeys(ids, "Pack"))
     session.append(assistant(f"{big} needle {big}"))

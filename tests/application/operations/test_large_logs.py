@@ -62,9 +62,10 @@ def copy(ledger):
 
 @pytest.mark.parametrize(
     ("work", "passes"),
-    [(Ledger.rebuild, 1), (copy, 2), (lambda ledger: ledger.erase(user="nobody"), 1)],
+    [(Ledger.rebuild, 1), (copy, 2), (lambda ledger: ledger.erase(user="nobody"), 2)],
 )
 def test_the_order_is_walked_no_more_often_than_needed(ledger, store, work, passes):
+    """An erasure looks for a user as an owner, and then as an actor."""
     ledger.create("s").append(*turns(100))
     store.counts.clear()
     work(ledger)

@@ -131,10 +131,8 @@ def test_health_reports_without_catching_up(cli, durable_url):
     cli("new", "s", store=durable_url)
     cli("list", store=durable_url)
     health = cli("health", "--json", store=durable_url).json
-    assert (
-        health.items()
-        >= {"ok": True, "schema_version": 1, "head": 1, "unfinished_erasures": 0}.items()
-    )
+    assert (health["ok"], health["head"], health["unfinished_erasures"]) == (True, 1, 0)
+    assert health["schema_version"] == (2 if durable_url.startswith("postgres") else 1)
     assert [(view["lag"], view["error"]) for view in health["views"]] == [
         (0, None),
         (1, None),
