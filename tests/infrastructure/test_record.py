@@ -120,14 +120,16 @@ def test_a_session_folds_to_the_same_shape_with_every_body_gone(busy, path):
         assert problems(format, formats.render(format, live)) == []
 
 
-def test_the_views_accept_events_with_no_body(busy, on_disk, monkeypatch):
-    status = on_disk.info("f").status
-    opened = RecordMapper.open
-    monkeypatch.setattr(RecordMapper, "open", lambda m, s, h, x, _, p: opened(m, s, h, x, None, p))
+def test_the_views_accept_events_with_no_body(busy, on_disk):
+    status, last = on_disk.info("f").status, busy.version
+    on_disk.erase(session_id="f", versions=range(1, last + 1))
+    assert all(on_disk.event("f", version).erased for version in range(1, last + 1))
     on_disk.rebuild()
     assert on_disk.info("f").status == status == "waiting"
     assert on_disk.search(PRIVATE) == []
-    assert PRIVATE not in on_disk.markdown("f") + repr(on_disk.sessions())
+    # The erasure's own event says again whose session it is.
+    shown = on_disk.markdown("f") + repr(on_disk.sessions())
+    assert PRIVATE not in shown.replace(f"User: {PRIVATE}", "").replace(f"user={PRIVATE!r}", "")
 
 
 def append_from_the_future(path, **fields):
