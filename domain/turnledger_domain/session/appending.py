@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from turnledger_domain.blocks import ToolCall, short_id, with_short_id
+from turnledger_domain.blocks import Opaque, ToolCall, short_id, with_short_id
 from turnledger_domain.calls import explain_hold, how_to_decide
 from turnledger_domain.errors import (
     CallConflict,
@@ -61,8 +61,17 @@ def append(session: SessionState, messages: Sequence[Message], *, lenient: bool)
             for version in injected:
                 add(Appended(session.known[version], delivers=version))
             injected = []
-        add(Appended(message))
+        read = draft.state().live if message.role == "assistant" and _summarises(message) else None
+        add(Appended(message, made_from=Source.of(*read) if read else None))
     return draft.events
+
+
+def _summarises(message: Message) -> bool:
+    """A provider's own compaction is made from what it was sent, and so is erased with that."""
+    return any(
+        isinstance(block, Opaque) and block.value.get("type") == "compaction"
+        for block in message.content
+    )
 
 
 def _with_short_ids(

@@ -189,6 +189,17 @@ def test_a_servers_compaction_is_erased_with_what_it_summarised(
     assert "Migrate billing" in str(session.render(format))
 
 
+@pytest.mark.parametrize("add", [lambda s, said: s.append(*said), lambda s, said: s.adopt(said)])
+def test_a_servers_compaction_that_the_host_stores_is_erased_in_the_same_way(memory, session, add):
+    secret = session.append(user("I am Ada")).version
+    reply = saying(ANTHROPIC, {"type": "compaction", "content": "The user is Ada."})
+    add(session, [assistant("Hello."), user("Migrate billing"), *Message.parse(ANTHROPIC, reply)])
+    assert "is Ada" in str(session.render(ANTHROPIC))
+    memory.erase(session_id="s", versions=[secret])
+    assert "Ada" not in str(session.history())
+    assert "Migrate billing" in str(session.render(ANTHROPIC))
+
+
 def test_a_compaction_that_failed_hides_nothing(session, ask):
     session.append(user("My name is Ada"))
     ask(ANTHROPIC, saying(ANTHROPIC, {"type": "compaction", "content": None}))

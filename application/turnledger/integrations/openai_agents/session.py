@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
+from functools import partial
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
@@ -248,12 +249,18 @@ class LedgerSession(SessionABC):
 
     def _add_directly(self, items: list[Item]) -> list[Message]:
         messages = list(map(to_message, items))
-        with self._link.current(user=self._user) as session:
-            calls = session.open_calls if session else []
-        # Under a wrapper that passes no context, this may be how a run begins.
-        if any(call.state != "requested" for call in calls) and not messages[0].result:
+
+        def add(session: SessionHandle, batch: Batch, *, is_checked: bool = False) -> bool:
+            # Under a wrapper that passes no context, this may be how a run begins.
+            may_be_held = any(call.state != "requested" for call in batch.open_calls)
+            if may_be_held and not messages[0].result and not is_checked:
+                return False
+            live_context.add(session, batch, messages)
+            return True
+
+        if not self._link.write(add, user=self._user):
             self._new_run(opening=True).unclaimed().__exit__(None)
-        self._link.write(lambda s, batch: live_context.add(s, batch, messages), user=self._user)
+            self._link.write(partial(add, is_checked=True), user=self._user)
         return messages
 
     async def _edit(
