@@ -67,6 +67,7 @@ if TYPE_CHECKING:
     from turnledger.queries.page import Page
     from turnledger.queries.search import Hit
     from turnledger.queries.transcript import TranscriptEntry
+    from turnledger.text.public import to_public
     from turnledger_domain.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
     from turnledger_domain.briefing import Briefing
     from turnledger_domain.calls import OpenCall
@@ -94,6 +95,7 @@ if TYPE_CHECKING:
     )
     from turnledger_infrastructure.embedding import MiniLM
     from turnledger_infrastructure.llm.extractors import AnthropicExtractor, OpenAIExtractor
+    from turnledger_infrastructure.llm.streams import text_delta
     from turnledger_infrastructure.llm.summarizers import AnthropicSummarizer, OpenAISummarizer
     from turnledger_infrastructure.notes_folder import NotesReport
     from turnledger_projections.catalog import SessionInfo
@@ -207,6 +209,8 @@ __all__ = [
     "estimate_tokens",
     "plain_summary",
     "rebuild_order",
+    "text_delta",
+    "to_public",
 ]
 
 _HOMES = {
@@ -230,6 +234,7 @@ _HOMES = {
     "turnledger.queries.page": ("Page",),
     "turnledger.queries.search": ("Hit",),
     "turnledger.queries.transcript": ("TranscriptEntry",),
+    "turnledger.text.public": ("to_public",),
     "turnledger_domain.blocks": (
         "Block",
         "Media",
@@ -265,6 +270,7 @@ _HOMES = {
     ),
     "turnledger_infrastructure.embedding": ("MiniLM",),
     "turnledger_infrastructure.llm.extractors": ("AnthropicExtractor", "OpenAIExtractor"),
+    "turnledger_infrastructure.llm.streams": ("text_delta",),
     "turnledger_infrastructure.llm.summarizers": ("AnthropicSummarizer", "OpenAISummarizer"),
     "turnledger_infrastructure.notes_folder": ("NotesReport",),
     "turnledger_projections.catalog": ("SessionInfo",),

@@ -12,11 +12,16 @@ class LedgerError(Exception):
 
     `retryable` says whether the same command can succeed later with nothing put right by hand.
     If a model had already answered, `reply` is that answer.
+
+    Its text is for developers, and may name ids, paths and content. A service answers with
+    `http_status` and `public_text`, which depend on nothing that is stored.
     """
 
     code: ClassVar[str] = "ledger_error"
     retryable: bool = False
     reply: Any = None
+    http_status: int = 500
+    public_text: ClassVar[str] = "Something went wrong on our side."
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors cross process pools, but subclasses have their own signatures and a session
@@ -33,48 +38,64 @@ class InvalidArgument(LedgerError, ValueError):
     """An id, version, option or URL cannot be used. Nothing was written."""
 
     code = "invalid_argument"
+    http_status = 400
+    public_text = "The request is not valid."
 
 
 class InvalidMessage(InvalidArgument):
     """A message is malformed, over a limit or out of place. Nothing was written."""
 
     code = "invalid_message"
+    http_status = 400
+    public_text = "That message cannot be accepted."
 
 
 class InvalidTranscript(InvalidArgument):
     """A file cannot be imported. The text names the file, the line and the cause."""
 
     code = "invalid_transcript"
+    http_status = 400
+    public_text = "That file cannot be imported."
 
 
 class SessionNotFound(LedgerError, LookupError):
     """This tenant, or this user, has no session with that id."""
 
     code = "session_not_found"
+    http_status = 404
+    public_text = "There is no such conversation."
 
 
 class AggregateNotFound(LedgerError, LookupError):
     """This tenant, or this user, has no work or other aggregate with that id."""
 
     code = "aggregate_not_found"
+    http_status = 404
+    public_text = "There is no such item."
 
 
 class SessionExists(LedgerError):
     """The id is taken."""
 
     code = "session_exists"
+    http_status = 409
+    public_text = "That id cannot be used. Choose another."
 
 
 class SessionArchived(LedgerError):
     """The session takes no more commands. It still reads, replays and forks."""
 
     code = "session_archived"
+    http_status = 409
+    public_text = "This conversation is closed. Start a new one."
 
 
 class SessionHeld(LedgerError):
     """A tool call has no result. `session` is a handle on which to resolve `open_calls`."""
 
     code = "session_held"
+    http_status = 409
+    public_text = "An action in this conversation must be approved or checked before it goes on."
     session: Any = None
 
     def __init__(self, text: str, *, session_id: str, open_calls: Sequence["OpenCall"]) -> None:
@@ -93,6 +114,8 @@ class SessionQuarantined(LedgerError):
     """An event is changed, missing or out of order. `version` is the first bad one."""
 
     code = "session_quarantined"
+    http_status = 500
+    public_text = "This conversation cannot be opened."
 
     def __init__(self, text: str, *, session_id: str, version: int, reason: str) -> None:
         super().__init__(text)
@@ -105,6 +128,8 @@ class Conflict(LedgerError):
     """Another writer got there first. Nothing was written."""
 
     code = "conflict"
+    http_status = 409
+    public_text = "Something changed in the meantime. Reload to see what."
     retryable = True
 
 
@@ -112,6 +137,8 @@ class CallConflict(Conflict):
     """The call is already started, decided or answered, or is waiting for approval."""
 
     code = "call_conflict"
+    http_status = 409
+    public_text = "That cannot be done to the action as it now stands."
     retryable = False
 
 
@@ -119,6 +146,8 @@ class SessionBusy(LedgerError):
     """Another worker's turn is running. Nothing was written."""
 
     code = "session_busy"
+    http_status = 409
+    public_text = "A reply is still being written. Try again in a moment."
     retryable = True
 
 
@@ -126,6 +155,8 @@ class TurnLost(Conflict):
     """This turn's lease ran out, and another worker has taken the session over."""
 
     code = "turn_lost"
+    http_status = 409
+    public_text = "This reply was interrupted. Reload the conversation."
     retryable = False
 
 
@@ -133,6 +164,8 @@ class TurnAnswered(LedgerError):
     """A framework's run with this key has finished already. `replies` has what the model said."""
 
     code = "turn_answered"
+    http_status = 409
+    public_text = "This request has already been answered."
     replies: Sequence[Any] = ()
 
 
@@ -140,6 +173,8 @@ class CallNotFound(InvalidMessage, LookupError):
     """The session has no call with that id or key."""
 
     code = "call_not_found"
+    http_status = 404
+    public_text = "There is no such action."
 
 
 class CallUnrecorded(LedgerError):
@@ -152,12 +187,16 @@ class KeyReused(LedgerError):
     """An idempotency key came again with other content, or after its session was erased whole."""
 
     code = "key_reused"
+    http_status = 422
+    public_text = "This request's key has been used before. A new request needs a new key."
 
 
 class WorkRuleBroken(LedgerError):
     """A work refused a command. `rule` is the stable name of the rule that it would break."""
 
     code = "work_rule_broken"
+    http_status = 409
+    public_text = "That cannot be done to the work as it now stands."
 
     def __init__(self, text: str, *, rule: str) -> None:
         super().__init__(text)
@@ -168,6 +207,8 @@ class EmptySummary(LedgerError):
     """The summarizer returned no text, so nothing was compacted."""
 
     code = "empty_summary"
+    http_status = 502
+    public_text = "The model gave no answer. Try again."
     retryable = True
 
 
@@ -175,18 +216,24 @@ class WritebackMissing(LedgerError):
     """A session that has recorded no knowledge was to be ended, and no reason was given."""
 
     code = "writeback_missing"
+    http_status = 409
+    public_text = "This conversation cannot be closed yet."
 
 
 class ContextOverflow(LedgerError):
     """A request cannot be made to fit the model's window. The text names its largest parts."""
 
     code = "context_overflow"
+    http_status = 413
+    public_text = "That is too long for the model. Start a new conversation with less."
 
 
 class ReplyIncomplete(LedgerError):
     """A stream ended early, or a reply reports a failure that its SDK does not raise."""
 
     code = "reply_incomplete"
+    http_status = 502
+    public_text = "The model did not finish its reply. Try again."
     retryable = True
 
 
@@ -200,6 +247,8 @@ class Erased(LedgerError):
     """What was asked for depends on content that has been erased."""
 
     code = "erased"
+    http_status = 410
+    public_text = "That content has been deleted."
 
 
 class SessionErased(SessionNotFound, Erased):
@@ -212,6 +261,8 @@ class Preserved(LedgerError):
     """An erasure would reach what `preservations` cover, so nothing was erased."""
 
     code = "preserved"
+    http_status = 409
+    public_text = "That cannot be deleted at present."
 
     def __init__(self, text: str, *, preservations: Sequence[str] = ()) -> None:
         super().__init__(text)
@@ -248,6 +299,8 @@ class StoreError(LedgerError):
     def __init__(self, text: str, *, retryable: bool = False) -> None:
         super().__init__(text)
         self.retryable = retryable
+        if retryable:
+            self.http_status = 503
 
 
 class StoreNotFound(StoreError):
@@ -260,6 +313,7 @@ class Unsupported(StoreError):
     """This store cannot do that. Nothing was written."""
 
     code = "unsupported"
+    http_status = 501
 
 
 class LogRewound(StoreError):

@@ -109,6 +109,22 @@ def test_a_transcript_page_reads_no_more_rows_for_the_forks_before_it(counted, c
         assert list(page(before=entry.version)) == list(whole[max(at - 3, 0) : at])
 
 
+@pytest.mark.parametrize("forks", [False, True])
+def test_paging_back_reads_no_more_rows_as_a_session_grows(counted, counts, forks):
+    alice = counted.for_user("alice")
+    session, costs = alice.create(), []
+    for length in range(1, 61):
+        session = session.fork() if forks else session
+        session.append(Message.user(f"refund {length}"), Message.assistant("Done."))
+        session.compact(keep_turns=0)
+        if length in (20, 60):
+            page = partial(alice.transcript, session.id, last=3)
+            counted.project()
+            newest = rows_for(counts, page)
+            costs.append((newest, rows_for(counts, partial(page, cursor=page().cursor))))
+    assert costs[0] == costs[1]
+
+
 def test_listing_open_calls_goes_through_their_message_once(monkeypatch):
     with Ledger("memory://") as ledger:
         calls = [ToolCall(f"c{number}", "refund") for number in range(50)]

@@ -282,6 +282,7 @@ class Ledger:
         start: int | None = None,
         version: int | None = None,
         before: int | None = None,
+        last: int | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         catch_up: bool = True,
@@ -289,6 +290,7 @@ class Ledger:
         """The history from `start`, as it stood at `version`, with what each edit replaced.
 
         It stops short of the version `before`. With that and no `start`, pages go back from there.
+        `last` gives that many of the newest entries, and a cursor that leads further back.
         """
         return transcript.transcript(
             self._scope,
@@ -296,6 +298,7 @@ class Ledger:
             start=start,
             version=version,
             before=before,
+            last=last,
             limit=limit,
             cursor=cursor,
             catch_up=catch_up,

@@ -10,6 +10,7 @@ from turnledger.core.cache import Kept
 from turnledger.core.scope import Scope
 from turnledger.queries.page import Page, number_in, one_more_than, versions_between
 from turnledger.queries.pointers import follow, rebuilding_once
+from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Recorded
 from turnledger_domain.messages import Message
 from turnledger_domain.runs import versions_in
@@ -81,21 +82,25 @@ def transcript(
     start: int | None,
     version: int | None,
     before: int | None,
+    last: int | None,
     limit: int | None,
     cursor: str | None,
     catch_up: bool,
 ) -> Page[TranscriptEntry]:
+    if last is not None and limit is not None:
+        raise InvalidArgument("Give `last` or `limit`, not both. Each is the size of a page.")
+    limit = limit if last is None else checked_count(last, "last", least=1)
     stream, head = scope.find(session_id)
-    last = head.version if version is None else checked_count(version, "version", least=1)
-    require_version(stream, last, head.version)
-    span, count = versions_between(start, before, last), one_more_than(limit)
-    backwards = before is not None and start is None
+    newest = head.version if version is None else checked_count(version, "version", least=1)
+    require_version(stream, newest, head.version)
+    span, count = versions_between(start, before, newest), one_more_than(limit)
+    backwards = last is not None or (before is not None and start is None)
     if cursor is not None and backwards:
         span = range(span.start, min(span.stop, number_in(cursor) + 1))
     elif cursor is not None:
         span = range(max(span.start, number_in(cursor)), span.stop)
     wanted = span[::-1] if backwards else span
-    view, lineage = scope.runner.view(Transcript), _Lineage(scope, stream, last)
+    view, lineage = scope.runner.view(Transcript), _Lineage(scope, stream, newest)
 
     def lines_of(versions: range, streams: Sequence[Segment]) -> list[Line]:
         named = [(segment.stream.name, segment.last) for segment in reversed(streams)]
@@ -105,7 +110,7 @@ def transcript(
 
     def find() -> list[Line]:
         """Backwards, it climbs only as many forks as it takes to fill the page."""
-        reach = _FIRST_REACH * count if backwards and count else last
+        reach = _FIRST_REACH * count if backwards and count else newest
         while True:
             low = max(span.start, span.stop - reach)
             lines = lines_of(wanted, lineage.down_to(low))

@@ -29,6 +29,28 @@ def test_a_transcript_pages_back_from_any_version_and_across_a_fork(ledger):
         ledger.event("s", 99)
 
 
+@pytest.mark.every_store
+def test_paging_back_from_the_newest_entry_is_undisturbed_by_new_ones(ledger):
+    fork = ledger.create("parent", history=turns(3)).fork("s", version=5)
+    assert ledger.transcript("s", last=2) == ledger.transcript("parent")[2:4]
+    fork.append(*turns(2))
+    fork.compact(keep_turns=1)
+    whole, pages = ledger.transcript("s"), [ledger.transcript("s", last=2)]
+    while pages[0].cursor:
+        fork.append(*turns(1))
+        pages.insert(0, ledger.transcript("s", last=2, cursor=pages[0].cursor))
+    assert [len(page) for page in pages] == [1, 2, 2, 2, 2]
+    assert [entry for page in pages for entry in page] == whole
+    for bounds in ({"version": 8}, {"before": 8}, {"start": 4, "before": 6}):
+        assert ledger.transcript("s", last=3, **bounds) == ledger.transcript("s", **bounds)[-3:]
+
+
+@pytest.mark.parametrize("options", [{"last": 0}, {"last": "2"}, {"last": 2, "limit": 2}])
+def test_a_bad_number_of_last_entries_is_refused(ledger, options):
+    with pytest.raises(InvalidArgument, match="last"):
+        ledger.transcript(ledger.create().id, **options)
+
+
 @pytest.fixture(scope="module")
 def inquiry():
     with Ledger("memory://") as ledger:
