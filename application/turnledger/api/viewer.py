@@ -24,13 +24,11 @@ def create_viewer(
     For many tenants, `ledger` is a function, sync or async, of each Starlette request. It returns
     the `Ledger` or `AsyncLedger` that this visitor may read, or raises to refuse them.
     """
-    from turnledger.web.app import build
+    from turnledger.web.app import Gate, build  # type: ignore[attr-defined]
 
     if not callable(ledger):
         return build(ledger, token, hosts)
     from starlette.requests import Request
-
-    from turnledger.web.access import Gate
 
     names = hosts if hosts is None or isinstance(hosts, str) else list(hosts)
 
