@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from turnledger.core.cache import Cache
 from turnledger.core.features import Feature, Features
 from turnledger.core.scope import Log
+from turnledger.core.watcher import Audience
 from turnledger.features.importer.feature import Importing
 from turnledger.features.memory.feature import Memory
 from turnledger.features.model_calls.feature import ModelCalls
@@ -63,7 +64,7 @@ def wire(
     mapper = RecordMapper(registry)
     feed, made, making = LogFeed(store, mapper), list[Runner](), ForkSafeLock()
 
-    cache = Cache(feed)
+    cache, audience = Cache(feed), Audience(store, feed, url if isinstance(url, str) else id(url))
 
     def runner() -> Runner:
         """Declaring the views' tables would be most of the cost of opening a ledger."""
@@ -75,6 +76,7 @@ def wire(
             return made[0]
 
     def close() -> None:
+        audience.close()
         cache.clear()
         database.close()
         store.close()
@@ -90,7 +92,7 @@ def wire(
     seam = Features([*built_in, *theirs], UsageReported)
     ties = HANDOFF_FROM, seam.part_of
     return (
-        Log(store, registry, reader, writer, feed, cache, clock or _now, runner, *ties),
+        Log(store, registry, reader, writer, feed, cache, audience, clock or _now, runner, *ties),
         seam,
         close,
     )

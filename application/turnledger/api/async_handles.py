@@ -1,7 +1,8 @@
 """Awaitable handles. Methods are awaited; properties give what the last call left in memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from datetime import datetime
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from turnledger.api.replay import Replay, SessionFacts
@@ -12,9 +13,12 @@ from turnledger.core import compaction
 from turnledger.core.aggregates import AggregateHandle, Command
 from turnledger.core.commit import Stream
 from turnledger.core.features import Features
-from turnledger.core.steps import Steps, awaited, awaited_as, drive_async, in_thread
+from turnledger.core.steps import Steps, awaited, awaited_as, drive_async, in_lane, in_thread
 from turnledger.features.memory import bridge
+from turnledger.queries.following import Follower, follow_async
+from turnledger.queries.tails import SessionTail
 from turnledger_domain.errors import SessionHeld
+from turnledger_domain.events import Recorded
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Aggregate, Fold, Receipt
 from turnledger_domain.messages import Message
@@ -101,6 +105,17 @@ class AsyncSessionHandle(AsyncReplay):
     remember = awaited(SessionHandle.remember)
     handoff = awaited_as(lambda new: AsyncSessionHandle(new), SessionHandle.handoff)
     fork = awaited_as(lambda fork: AsyncSessionHandle(fork), SessionHandle.fork)
+
+    def follow(
+        self, *, after: int | Literal["now"] = 0, timeout: float | None = None
+    ) -> AsyncIterator[Recorded]:
+        """It holds no thread while it waits, and leaves this handle free for other tasks."""
+        scope, stream = self._stream.scope, self._stream.id
+
+        def start() -> Follower:
+            return Follower(SessionTail(scope, stream, after), timeout)
+
+        return follow_async(partial(in_lane, (scope.log.audience, scope.tenant), start))
 
     def turn(
         self,

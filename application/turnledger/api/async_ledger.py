@@ -1,6 +1,5 @@
 """The way in, for asyncio."""
 
-import asyncio
 import copy
 from collections.abc import AsyncIterator, Callable, Iterable
 from datetime import datetime
@@ -21,11 +20,12 @@ from turnledger.api.ledger import Ledger
 from turnledger.core.features import Feature
 from turnledger.core.steps import awaited, awaited_as, in_lane, in_thread, queried
 from turnledger.operations.copy import Copied
-from turnledger.queries.events import Tail, cursor_from
+from turnledger.queries.following import Follower, follow_async
+from turnledger.queries.tails import LogTail, cursor_from
 from turnledger_domain.errors import InvalidArgument, SessionHeld, closed
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
-from turnledger_domain.ports import Embedder
+from turnledger_domain.ports import Embedder, Problem
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.stores.base import Store
@@ -212,15 +212,21 @@ class AsyncLedger:
             for line in some:
                 yield line
 
-    async def follow(
-        self, *, after: str | None = None, all_tenants: bool = False, timeout: float | None = None
+    def follow(
+        self,
+        *,
+        after: str | None = None,
+        all_tenants: bool = False,
+        timeout: float | None = None,
+        on_damage: Callable[[Problem], object] | None = None,
     ) -> AsyncIterator[Recorded]:
-        cursor = cursor_from(after)
-        tail = await self._run(lambda ledger: Tail(ledger._scope, cursor, all_tenants, timeout))
-        while (events := await in_thread(tail.step)) is not None:
-            for event in events:
-                yield event
-            await asyncio.sleep(tail.pause)
+        """It holds no thread while it waits. `on_damage` may be async."""
+
+        def start(ledger: Ledger) -> Follower:
+            tail = LogTail(ledger._scope, cursor_from(after), all_tenants)
+            return Follower(tail, timeout, on_damage)
+
+        return follow_async(partial(self._query, "follow", start))
 
     async def _run(self, work: Callable[[Ledger], R]) -> R:
         try:

@@ -35,9 +35,10 @@ from turnledger.operations.verify import Recovery
 from turnledger.operations.views import Health
 from turnledger.queries import catalog, search, transcript
 from turnledger.queries import events as audit
-from turnledger.queries.events import Tail, cursor_from, follow
+from turnledger.queries.following import Follower, follow
 from turnledger.queries.page import Page
 from turnledger.queries.search import Hit
+from turnledger.queries.tails import LogTail, cursor_from
 from turnledger.queries.transcript import TranscriptEntry
 from turnledger.text import user_data
 from turnledger.text.describe import describe_event
@@ -50,7 +51,7 @@ from turnledger_domain.memory.events import HANDOFF_FROM
 from turnledger_domain.memory.knowledge import Knowledge
 from turnledger_domain.messages import Message
 from turnledger_domain.model_calls.history import ModelCall
-from turnledger_domain.ports import Embedder
+from turnledger_domain.ports import Embedder, Problem
 from turnledger_domain.preservation import Preservation
 from turnledger_domain.streams import SESSION
 from turnledger_domain.values import Labels, checked_id, checked_labels
@@ -432,14 +433,20 @@ class Ledger:
         return record
 
     def follow(
-        self, *, after: str | None = None, all_tenants: bool = False, timeout: float | None = None
+        self,
+        *,
+        after: str | None = None,
+        all_tenants: bool = False,
+        timeout: float | None = None,
+        on_damage: Callable[[Problem], object] | None = None,
     ) -> Iterator[Recorded]:
-        """Every event past an event's `cursor`, then new ones until none has come for `timeout`.
+        """Every event past a `cursor`, or "now", then new ones until none has come for `timeout`.
 
-        Raises `LogRewound` if the log no longer has the event at the cursor.
+        A damaged stream is skipped, and `on_damage` is told. Raises `LogRewound` if the log no
+        longer has the event at the cursor.
         """
-        tail = Tail(self._scope, cursor_from(after), all_tenants, timeout)
-        return follow(tail)
+        tail = LogTail(self._scope, cursor_from(after), all_tenants)
+        return follow(Follower(tail, timeout, on_damage))
 
     def verify(
         self,

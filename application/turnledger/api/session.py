@@ -17,11 +17,13 @@ from turnledger.features.memory import bridge, handoff, knowledge
 from turnledger.features.memory.carry import still_quotable
 from turnledger.features.memory.handoff import Terms
 from turnledger.idempotency import fingerprint
+from turnledger.queries.following import Follower, follow
+from turnledger.queries.tails import SessionTail
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.briefing import Briefing
 from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import CallNotFound, SessionHeld, StoreError, TurnLost
-from turnledger_domain.events import Event
+from turnledger_domain.events import Event, Recorded
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Fold, Receipt
 from turnledger_domain.intake import admit
@@ -65,6 +67,15 @@ class SessionHandle(Replay):
     def refresh(self) -> None:
         """Take in what other writers have committed."""
         self._stream.refresh()
+
+    def follow(
+        self, *, after: int | Literal["now"] = 0, timeout: float | None = None
+    ) -> Iterator[Recorded]:
+        """This session's events past a version, then new ones until none has come for `timeout`.
+
+        It does not move this handle, and ends with the event that erases the session whole.
+        """
+        return follow(Follower(SessionTail(self._stream.scope, self._stream.id, after), timeout))
 
     def turn(
         self,

@@ -1,9 +1,10 @@
 """Commands that look after a store: recovery, copies, views and health."""
 
 import shlex
+import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated
 
@@ -123,15 +124,38 @@ def project(
         out.print_json(views) if as_json else out.print_views(views)
         raise typer.Exit(1 if any(view.error for view in views) else 0)
     shown: dict[str, ViewStatus] = {}
-    with suppress(KeyboardInterrupt):
-        while True:
+    with _stop_requests() as stops:
+        while not stops:
             with _outlasting_outages():
                 behind = {view.name: view.lag for view in ledger.views()}
                 for view in ledger.project():
                     if shown.get(view.name) != view:
                         _report(view, behind[view.name], as_json)
                     shown[view.name] = view
-            time.sleep(interval)
+            due = time.monotonic() + interval
+            while not stops and (left := due - time.monotonic()) > 0:
+                time.sleep(min(left, 0.1))
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM are only noted, since an exception could land anywhere in a transaction.
+
+    A second one ends the process at once, which the views survive as they do a crash.
+    """
+    stops, signals = list[int](), (signal.SIGINT, signal.SIGTERM)
+
+    def note(number: int, frame: object) -> None:
+        stops.append(number)
+        for each in signals:
+            signal.signal(each, signal.SIG_DFL)
+
+    before = {each: signal.signal(each, note) for each in signals}
+    try:
+        yield stops
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
 
 
 @contextmanager

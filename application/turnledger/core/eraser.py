@@ -1,5 +1,6 @@
 """Carries an erasure out. Every step can be repeated, so any process can finish it."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from turnledger.core import remains
 from turnledger.core.preserved import require_unpreserved, sparing
 from turnledger.core.scope import Scope
+from turnledger.core.watcher import NOTICE_SECONDS
 from turnledger_domain.erasure import ErasureBegun, ErasureFinished, Target
 from turnledger_domain.errors import (
     Conflict,
@@ -167,7 +169,7 @@ def begin(scope: Scope, begun: ErasureBegun, reach: Targets) -> None:
         head = finish(scope)
         require_unpreserved(scope, reach.listed())
         if _record(scope, ERASURES, head, begun):
-            finish(scope)
+            finish(scope, is_awaited=True)
             return
     raise _contended(ERASURES)
 
@@ -180,13 +182,16 @@ def fence(scope: Scope) -> None:
     raise _contended(ERASURES)
 
 
-def finish(scope: Scope) -> Head | None:
+def finish(scope: Scope, *, is_awaited: bool = False) -> Head | None:
     """Complete the erasure that is under way, if any, and return the journal's head."""
     store = scope.log.store
     for _ in range(_MOST_TRIES):
         head, event = latest(scope)
         if event is None or not isinstance(begun := event.data, ErasureBegun):
+            if is_awaited:  # No follower in any process is then still sure of what it has read.
+                time.sleep(NOTICE_SECONDS)
             return head
+        is_awaited = True
         author = Scope(scope.log, scope.tenant, actor=event.actor)
         if begun.idle:
             ended = tuple(_end_if_idle(author, begun))

@@ -7,6 +7,7 @@ from datetime import datetime
 import msgspec
 
 from turnledger.core.cache import Cache
+from turnledger.core.watcher import Audience
 from turnledger_domain.errors import (
     AggregateNotFound,
     InvalidArgument,
@@ -47,6 +48,7 @@ class Log:
     writer: Writer
     feed: LogFeed
     cache: Cache
+    audience: Audience
     clock: Callable[[], datetime]
     runner: Callable[[], Runner]
     continues: str

@@ -1,0 +1,253 @@
+"""A follower reads the store until it has caught up. The process's watcher then reads for it."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
+from contextlib import closing
+from functools import partial
+from inspect import isawaitable
+from time import monotonic
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+
+from turnledger.core.cache import FEW_ERASURES
+from turnledger.core.steps import in_lane, not_awaitable
+from turnledger.core.watcher import (
+    NOTICE_SECONDS,
+    RETRY_SECONDS,
+    Audience,
+    Look,
+    Shared,
+    Waiter,
+    release,
+    will_pass,
+)
+from turnledger.queries.tails import Stretch, Tail, once
+from turnledger_domain.errors import InvalidArgument, SessionQuarantined, StoreError
+from turnledger_domain.events import Recorded
+from turnledger_domain.ports import Problem
+from turnledger_infrastructure.logs import log
+
+OnDamage: TypeAlias = Callable[[Problem], object] | None
+
+_MOST_BYTES, _BYTES_AN_EVENT = 2**20, 600
+_LONGEST_WAIT = 3600.0
+
+
+class _Wait(NamedTuple):
+    """Until there is news, or if `regardless` for the whole time."""
+
+    seconds: float
+    regardless: bool = False
+
+
+_Step: TypeAlias = Recorded | Problem | _Wait | Audience | Callable[[], object]
+"""What a driver hands over, waits for or runs. An `Audience` is to look at the erasure journal."""
+
+
+class Follower:
+    """`_ahead` has what is read and not yet handed over, with the look that came before each read.
+
+    Only the watcher adds to it while this is served, and only this does otherwise.
+    """
+
+    def __init__(self, tail: Tail[Any], timeout: float | None, on_damage: OnDamage = None) -> None:
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InvalidArgument(f"timeout is a number of seconds or None, not {timeout!r}.")
+        if on_damage is not None and not callable(on_damage):
+            raise InvalidArgument("on_damage is a function that takes a Problem, or None.")
+        self.topic, self.audience = tail.topic, tail.scope.log.audience
+        self.waiter: Waiter | None = None
+        self._tail, self._place, self._watcher = tail, tail.start, self.audience.watcher
+        self._timeout = float("inf") if timeout is None else timeout
+        self.on_damage = on_damage or (lambda problem: None)
+        self.lane, self.is_timed = (self.audience, tail.scope.tenant), timeout is not None
+        self._ahead = deque[tuple[Look, Recorded | Problem]]()
+        self._bytes_ahead, self._is_over = 0, False
+        self.audience.look()  # A closed ledger is refused now.
+
+    def has_news(self) -> bool:
+        is_served = self._watcher.members.get(self)
+        return bool(self._ahead) or self._is_over or self.audience.is_closed or not is_served
+
+    def be_served(self, shared: Shared) -> bool:
+        watcher, place = self._watcher, self._place
+        if not watcher.members.get(self) or (self._ahead and self._bytes_ahead > _MOST_BYTES):
+            with watcher.lock:
+                watcher.leave(self)
+            return False
+        look = once(shared, "look", self.audience.look)
+        if (stretch := self._tail.read(place, shared)) is None:
+            return False
+        size = sum(once(shared, e.hash, partial(_size, e)) for e in stretch.events)
+        with watcher.lock:
+            if watcher.members.get(self) and self._place is place:
+                self._bytes_ahead = size + (self._bytes_ahead if self._ahead else 0)
+                self._take(look, stretch)
+        return True
+
+    def steps(self) -> Generator[_Step, None, None]:
+        audience, ahead = self.audience, self._ahead
+        asked = idle_since = monotonic()
+        try:
+            while not audience.is_closed:
+                is_over, left = self._is_over, idle_since + self._timeout - monotonic()
+                try:
+                    if ahead:
+                        if doubt := self._doubt(asked):
+                            yield doubt
+                        else:
+                            yield ahead.popleft()[1]
+                            asked = idle_since = monotonic()
+                    elif is_over:
+                        return
+                    elif left > 0 and self._watcher.members.get(self):
+                        yield _Wait(min(left, _LONGEST_WAIT))
+                        asked = monotonic()
+                    else:
+                        yield partial(self._read, is_last_chance=left <= 0)
+                except StoreError as error:
+                    if not audience.is_closed:
+                        if left <= 0 or not will_pass(error):
+                            raise
+                        yield _Wait(min(left, RETRY_SECONDS), regardless=True)
+        finally:
+            self._watcher.leave(self)
+            ahead.clear()
+
+    def _doubt(self, asked: float) -> _Step | None:
+        """What must be done before it is sure that the next event has not been erased."""
+        read, last = self._ahead[0][0], self.audience.last_look
+        since = min(asked, monotonic() - NOTICE_SECONDS)
+        if read.at >= since:
+            return None
+        if last.at < since:
+            return self.audience
+        return None if last.erasures == read.erasures else self._read_again
+
+    def _read(self, *, is_last_chance: bool) -> None:
+        with self._watcher.lock:
+            self._watcher.leave(self)
+        if self._ahead or self._is_over or self._read_on():
+            return
+        if is_last_chance:
+            self._is_over = True
+            return
+        self._watcher.join(self)
+        if not self._read_on():  # What was committed before it joined is not the watcher's to give.
+            self._watcher.settle(self)
+
+    def _read_on(self) -> bool:
+        look = self.audience.look()
+        if stretch := self._tail.read(self._place, {}):
+            self._bytes_ahead = 0
+            self._take(look, stretch)
+        return stretch is not None
+
+    def _take(self, look: Look, stretch: Stretch[Any]) -> None:
+        for problem in stretch.damage:
+            note_skipped(problem)
+        items: list[Recorded | Problem] = [*stretch.damage, *stretch.events]
+        self._ahead.extend([(look, item) for item in items])
+        self._place, self._is_over = stretch.place, stretch.is_last
+
+    def _read_again(self) -> None:
+        """Replace what an erasure may have reached with what the store has now."""
+        source, look, held = self._tail.scope.log, self.audience.look(), list(self._ahead.copy())
+        since = min(read.erasures for read, _ in held)
+        few = 0 <= look.erasures - since <= FEW_ERASURES
+        targets = source.feed.targets_since(since) if few else None
+        reached = {target.stream for target in targets or ()}
+        for index, (_, item) in enumerate(held):
+            if isinstance(item, Recorded) and (targets is None or item.stream.name in reached):
+                try:
+                    item = source.reader.at(item.stream, item.version)
+                except SessionQuarantined as damage:
+                    if self.topic == item.stream.name:
+                        raise
+                    note_skipped(item := Problem(item.stream, item.version, damage.reason))
+            self._ahead[index] = look, item
+
+
+def follow(follower: Follower) -> Iterator[Recorded]:
+    with closing(follower.steps()) as steps:
+        failure: StoreError | None = None
+        while (step := _next(steps, failure)) is not None:
+            failure = None
+            if isinstance(step, Recorded):
+                yield step
+            elif isinstance(step, Problem):
+                not_awaitable("on_damage", follower.on_damage(step))
+            elif isinstance(step, _Wait):
+                follower.waiter = woken = threading.Event()
+                if step.regardless or not follower.has_news():
+                    woken.wait(step.seconds)
+                follower.waiter = None
+            else:
+                try:
+                    step.look() if isinstance(step, Audience) else step()
+                except StoreError as error:
+                    failure = error
+
+
+async def follow_async(start: Callable[[], Awaitable[Follower]]) -> AsyncIterator[Recorded]:
+    follower = await start()
+    with closing(follower.steps()) as steps:
+        failure: StoreError | None = None
+        while (step := _next(steps, failure)) is not None:
+            failure = None
+            if isinstance(step, Recorded):
+                yield step
+            elif isinstance(step, Problem):
+                if isawaitable(told := follower.on_damage(step)):
+                    await told
+            elif isinstance(step, _Wait):
+                await _wait(follower, step)
+            else:
+                try:
+                    await (
+                        _look(step) if isinstance(step, Audience) else in_lane(follower.lane, step)
+                    )
+                except StoreError as error:
+                    failure = error
+
+
+async def _wait(follower: Follower, wait: _Wait) -> None:
+    loop = asyncio.get_running_loop()
+    follower.waiter = woken = loop.create_future()
+    is_timed = wait.regardless or follower.is_timed
+    timer = loop.call_later(wait.seconds, release, woken) if is_timed else None
+    try:
+        if wait.regardless or not follower.has_news():
+            await woken
+    finally:
+        follower.waiter = None
+        if timer:
+            timer.cancel()
+
+
+def note_skipped(problem: Problem) -> None:
+    tenant = problem.stream and problem.stream.tenant
+    log.warning("damage_skipped", tenant=tenant, detail=str(problem))
+
+
+def _next(steps: Generator[_Step, None, None], failure: StoreError | None) -> _Step | None:
+    try:
+        return steps.throw(failure) if failure else next(steps)
+    except StopIteration:
+        return None
+
+
+def _look(audience: Audience) -> asyncio.Future[Look]:
+    """One query serves all the tasks that were woken together."""
+    loop = asyncio.get_running_loop()
+    if (task := audience.looking.get(loop)) is None:
+        audience.looking[loop] = task = loop.create_task(in_lane(audience, audience.look))
+        task.add_done_callback(lambda _: audience.looking.pop(loop))
+    return asyncio.shield(task)
+
+
+def _size(event: Recorded) -> int:
+    return _BYTES_AN_EVENT + len(msgspec.json.encode(event.data, enc_hook=repr))
