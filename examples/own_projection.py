@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sqlalchemy import BigInteger, Column, Connection
 
 from turnledger import Ledger, Message, Usage
-from turnledger.extend import AnyText, Projection, Recorded, message_of
+from turnledger.extend import AnyText, Projection, Recorded, charge_of
 
 
 class TokensPerTenant(Projection):
@@ -21,8 +21,8 @@ class TokensPerTenant(Projection):
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         spent = Counter[str]()
         for event in events:
-            if (message := message_of(event)) and message.usage:
-                spent[event.tenant] += message.usage.total
+            if charge := charge_of(event):
+                spent[event.tenant] += charge.usage.total
         for tenant, tokens in spent.items():
             add = self.totals.update().values(tokens=self.totals.c.tokens + tokens)
             if not connection.execute(add.filter_by(tenant=tenant)).rowcount:

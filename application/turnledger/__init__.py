@@ -100,6 +100,8 @@ if TYPE_CHECKING:
     from turnledger_infrastructure.notes_folder import NotesReport
     from turnledger_projections.catalog import SessionInfo
     from turnledger_projections.runner.runner import ViewStatus
+    from turnledger_projections.tool_calls import ToolCallInfo
+    from turnledger_projections.usage import UsageRow
 
 __all__ = [
     "AggregateNotFound",
@@ -188,6 +190,7 @@ __all__ = [
     "SummaryRequest",
     "Text",
     "ToolCall",
+    "ToolCallInfo",
     "ToolResult",
     "TranscriptEntry",
     "Turn",
@@ -195,6 +198,7 @@ __all__ = [
     "TurnLost",
     "Unsupported",
     "Usage",
+    "UsageRow",
     "ViewStatus",
     "Work",
     "WorkHandle",
@@ -275,6 +279,8 @@ _HOMES = {
     "turnledger_infrastructure.notes_folder": ("NotesReport",),
     "turnledger_projections.catalog": ("SessionInfo",),
     "turnledger_projections.runner.runner": ("ViewStatus",),
+    "turnledger_projections.tool_calls": ("ToolCallInfo",),
+    "turnledger_projections.usage": ("UsageRow",),
 }
 
 # The classes of `turnledger.extend` that a program can be handed without importing it.

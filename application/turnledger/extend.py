@@ -14,12 +14,15 @@ from turnledger.core.features import Feature, FeatureSession
 from turnledger.core.steps import Outside, Steps, in_thread
 from turnledger.text.escape import page_name
 from turnledger.text.markdown import markdown_line, markdown_quote
+from turnledger_domain.charges import Charge
 from turnledger_domain.erasure import is_quotable
 from turnledger_domain.errors import MissingExtra
 from turnledger_domain.events import ERASED, Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.memory.events import HANDOFF_FROM, HANDOFF_TO
+from turnledger_domain.messages import STAND_IN
 from turnledger_domain.originals import original_of, with_original
+from turnledger_domain.session.billing import charge_of
 from turnledger_domain.session.events import (
     Appended,
     ApprovalRequested,
@@ -64,6 +67,7 @@ __all__ = [
     "ERASED",
     "HANDOFF_FROM",
     "HANDOFF_TO",
+    "STAND_IN",
     "Advance",
     "Aggregate",
     "AggregateHandle",
@@ -75,6 +79,7 @@ __all__ = [
     "Batch",
     "CallDecided",
     "CallStarted",
+    "Charge",
     "Cleared",
     "Clipped",
     "Compacted",
@@ -114,6 +119,7 @@ __all__ = [
     "UnknownEvent",
     "WaitEnded",
     "absolute_url",
+    "charge_of",
     "checked_id",
     "checked_text",
     "in_thread",

@@ -34,7 +34,9 @@ from turnledger_projections.projection import Projection
 from turnledger_projections.runner.runner import Runner
 from turnledger_projections.search.memory_index import MemoryIndex
 from turnledger_projections.search.passages import Coverage
+from turnledger_projections.tool_calls import ToolCallView
 from turnledger_projections.transcript import Transcript
+from turnledger_projections.usage import UsageView
 
 
 def wire(
@@ -70,7 +72,7 @@ def wire(
         """Declaring the views' tables would be most of the cost of opening a ledger."""
         with making:
             if not made:
-                core = Catalog(), Transcript(), MemoryIndex(coverage)
+                core = Catalog(), Transcript(), MemoryIndex(coverage), UsageView(), ToolCallView()
                 ours = (view for feature in built_in for view in feature.projections)
                 made.append(Runner(feed, database, [*core, *ours, *added, *vectors], log))
             return made[0]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import msgspec
 
+from turnledger_domain.charges import Charge, Verdict
 from turnledger_domain.errors import Erased, InvalidArgument
 from turnledger_domain.runs import Runs, to_runs
 from turnledger_domain.streams import StreamId
@@ -76,6 +77,8 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     schema_version: ClassVar[int] = 1
     upcasters: ClassVar[Mapping[int, Upcaster]] = {}
     permanent: ClassVar[tuple[str, ...]] = ()
+    # Whether the replies in its commit were paid for elsewhere.
+    _imports: ClassVar[bool] = False
 
     def sources(self) -> tuple[Source, ...]:
         """The events that this one's text was made from. Erasure follows them."""
@@ -92,6 +95,14 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     def _briefed(self) -> tuple[Source, ...]:
         """The sources of any briefing in it, which may have been made before an erasure."""
         return ()
+
+    def _charge(self) -> Charge | None:
+        """What it adds to usage, as far as its own fields say."""
+        return None
+
+    def _has_reply(self) -> bool:
+        """Whether it ends a model call whose reply may be stored later."""
+        return False
 
     def _facts(self) -> dict[str, Any]:
         """Permanent facts worked out from the body, for `_erased` to stand on."""
@@ -165,6 +176,8 @@ class Recorded(msgspec.Struct, frozen=True, gc=False):
     fingerprint: bytes | None = None
     salt: bytes = b""
     permanent: Mapping[str, Any] | None = None
+    _verdict: Verdict | None = None
+    _inferred: Verdict | None = None
 
     @property
     def cursor(self) -> str:

@@ -42,7 +42,11 @@ def admit(message: object) -> Message:
     _check_blocks(admitted)
     refuse_oversized(admitted, "A message")
     quotes = message.quotes if isinstance(message, Quoting) else sources_in(message.content)
-    return Quoting(*astuple(admitted), quotes) if quotes else admitted  # type: ignore[call-arg]
+    is_copy = message.is_copy if isinstance(message, Quoting) else bool(message.version)
+    is_copy = is_copy and bool(admitted.usage or admitted.tool_calls)
+    if not (quotes or is_copy):
+        return admitted
+    return Quoting(*astuple(admitted), quotes, is_copy)  # type: ignore[call-arg]
 
 
 def _simple(message: Message) -> Message | None:

@@ -8,26 +8,17 @@ from typing import Any, Literal, Self, TypeAlias
 import msgspec
 
 from turnledger_domain.blocks import Block, Reasoning, Text, ToolCall, ToolResult
+from turnledger_domain.charges import Usage as Usage
 from turnledger_domain.events import Source
 from turnledger_domain.values import checked_time
 
 Role: TypeAlias = Literal["system", "user", "context", "assistant", "tool", "summary"]
 
+STAND_IN = "turnledger.stand-in"
+"""The origin of a call that is recorded by its id and name alone."""
+
 # `Message.parse` is a convenience for hosts. No rule uses it, and the domain knows no provider.
 _PARSER = "turnledger_infrastructure.formats:parse"
-
-
-class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Tokens as the provider reported them. `input_tokens` leaves out both cache counts."""
-
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
-
-    @property
-    def total(self) -> int:
-        return sum(msgspec.structs.astuple(self))
 
 
 # A load makes thousands of these and none is in a cycle, so the collector need not look at them.
@@ -130,15 +121,19 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Quoting(Message, frozen=True, gc=False):
-    """A message that holds a briefing, on its way in. `quotes` end up in the event's header."""
+    """A message on its way in, with what ends up in the event's header.
+
+    It `quotes` a briefing, or `is_copy` of a reply that a ledger has already recorded.
+    """
 
     quotes: tuple[Source, ...] = ()
+    is_copy: bool = False
 
 
 def unquoted(message: Message) -> Message:
     if not isinstance(message, Quoting):
         return message
-    return Message(*msgspec.structs.astuple(message)[:-1])
+    return Message(*msgspec.structs.astuple(message)[:-2])
 
 
 def _time(sent_at: datetime | str | None) -> datetime | None:

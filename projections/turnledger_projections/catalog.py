@@ -27,6 +27,7 @@ from turnledger_domain.messages import Message
 from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs, includes
 from turnledger_domain.session import events as ev
+from turnledger_domain.session.billing import charge_of
 from turnledger_domain.session.events import Forked
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_projections.columns import (
@@ -59,8 +60,9 @@ _NAMING_A_USER = {cls.event_type for cls in (ev.Created, Forked, Owned, ev.Conte
 class SessionInfo(msgspec.Struct, frozen=True):
     """One row of the catalog.
 
-    A fork's counts include what it inherits, but its tokens are only those spent since. Times are
-    None only for a session that is damaged from its first event.
+    A fork's counts include what it inherits, but its tokens are only those spent since, as
+    `usage` counts them. `input_tokens` includes both cache counts. Times are None
+    only for a session that is damaged from its first event.
     """
 
     id: str
@@ -113,6 +115,9 @@ class Entry(msgspec.Struct, omit_defaults=True):
         self.version, self.position, self.updated_at = event.version, event.position, event.time
         self.exchange = ev.advance_exchange(self.exchange, event)
         self.turn = ev.advance_claim(self.turn, event)
+        if charge := charge_of(event):
+            self.input_tokens += charge.usage.total - charge.usage.output_tokens
+            self.output_tokens += charge.usage.output_tokens
         match data := event.data:
             case ev.Appended():
                 self._count(data.message, event.version)
@@ -167,9 +172,6 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
     def _count(self, message: Message, version: int) -> None:
         self.tally.add(message)
-        if usage := message.usage:
-            self.input_tokens += usage.total - usage.output_tokens
-            self.output_tokens += usage.output_tokens
         is_request = message.role == "user" and not message.erased
         if is_request and not self.first_request and (title := _title_from(message.text)):
             self.first_request = (version, title)
@@ -297,7 +299,7 @@ class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):
 
 class Catalog(Projection):
     name = "catalog"
-    version = 4
+    version = 5
     per_tenant = True
 
     def __init__(self) -> None:

@@ -127,6 +127,8 @@ class AsyncLedger:
     event = awaited(Ledger.event)
     caption = awaited(Ledger.caption)
     sessions = queried(Ledger.sessions)
+    usage = queried(Ledger.usage)
+    tool_calls = queried(Ledger.tool_calls)
     info = queried(Ledger.info)
     transcript = queried(Ledger.transcript)
     markdown = queried(Ledger.markdown)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -33,7 +33,7 @@ from turnledger.operations.erase import UNSET, Erasure, Unset
 from turnledger.operations.export import Imported
 from turnledger.operations.verify import Recovery
 from turnledger.operations.views import Health
-from turnledger.queries import catalog, search, transcript
+from turnledger.queries import catalog, search, transcript, usage
 from turnledger.queries import events as audit
 from turnledger.queries.following import Follower, follow
 from turnledger.queries.page import Page
@@ -62,6 +62,8 @@ from turnledger_infrastructure.stores.base import Store, is_only_looking
 from turnledger_projections.catalog import SessionInfo
 from turnledger_projections.projection import Projection
 from turnledger_projections.runner.runner import ViewStatus
+from turnledger_projections.tool_calls import ToolCallInfo
+from turnledger_projections.usage import UsageRow
 
 A = TypeVar("A", bound=Aggregate)
 T = TypeVar("T")
@@ -186,7 +188,7 @@ class Ledger:
     def calls(
         self, id: str, *, start: int | None = None, before: int | None = None
     ) -> list[ModelCall]:
-        """Each attempt at a model call that was recorded, and what summarizers reported.
+        """Each attempt at a model call that was recorded, and each other call that `usage` counts.
 
         Only the stretch from version `start` to just `before` another is read.
         """
@@ -195,6 +197,41 @@ class Ledger:
     def call(self, id: str, number: int) -> ModelCall:
         """One attempt, found without reading the whole history."""
         return replay.call(self._scope, id, number)
+
+    def usage(
+        self,
+        *,
+        since: datetime | date | str | None = None,
+        until: datetime | date | str | None = None,
+        by: str | Iterable[str] = ("day", "model"),
+        catch_up: bool = True,
+    ) -> list[UsageRow]:
+        """Model calls and their tokens, from `since` to just before `until`, in order of `by`.
+
+        `by` may also name "user", "session" and "purpose". Days, and times with no zone, are UTC.
+        """
+        return usage.usage(self._scope, since, until, by, catch_up)
+
+    def tool_calls(
+        self,
+        *,
+        name: str | None = None,
+        since: datetime | date | str | None = None,
+        until: datetime | date | str | None = None,
+        limit: int | None = 50,
+        cursor: str | None = None,
+        catch_up: bool = True,
+    ) -> Page[ToolCallInfo]:
+        """The tool calls made from `since` to just before `until`, newest first."""
+        return usage.tool_calls(
+            self._scope,
+            name=name,
+            since=since,
+            until=until,
+            limit=limit,
+            cursor=cursor,
+            catch_up=catch_up,
+        )
 
     def context_sizes(
         self, id: str, *, start: int | None = None, before: int | None = None

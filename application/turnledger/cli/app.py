@@ -52,6 +52,8 @@ _PANELS = {
     "Audit": {
         "events": "audit:events",
         "calls": "audit:calls",
+        "usage": "usage:usage",
+        "tool-calls": "usage:tool_calls",
         "diff": "audit:diff",
         "verify": "audit:verify",
         "recover": "store:recover",

@@ -1,7 +1,7 @@
 """The load, decide, commit loop that every aggregate shares."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from datetime import datetime
 from functools import reduce
@@ -19,7 +19,7 @@ from turnledger_domain.errors import Conflict, LedgerError, SessionHeld
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate, Receipt
 from turnledger_domain.runs import merged, to_runs, versions_in
-from turnledger_domain.session import turns
+from turnledger_domain.session import billing, turns
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.events import (
     Appended,
@@ -275,9 +275,8 @@ class Stream(Generic[A]):
         started, actor = perf_counter(), self.scope.actor
         if isinstance(self.state, Session):
             events = quotes.concealed(self.scope, self.id, self.state.user, events)
-        commit = Commit(
-            self.id, self.head, events, self._now(), self._hashes, None, actor, key, fingerprint
-        )
+        marks = actor, key, fingerprint, billing.verdicts(events, self._newest_first)
+        commit = Commit(self.id, self.head, events, self._now(), self._hashes, None, *marks)
         recorded = self.scope.log.writer.write(commit)
         if recorded:
             self._take(recorded)
@@ -287,6 +286,12 @@ class Stream(Generic[A]):
             self._log("committed", len(recorded), started)
             self._catch_erasure_race(recorded)
         return recorded is not None
+
+    def _newest_first(self) -> Iterator[Recorded]:
+        yield from reversed(self.recent)
+        if self.recent and (oldest := self.recent[0]).version > 1:
+            older = self.scope.log.reader.backward(self.id, Head(oldest.version, oldest.hash))
+            yield from (event for _, event in older if event.version < oldest.version)
 
     def _catch_erasure_race(self, recorded: list[Recorded]) -> None:
         # An eraser searches after it has begun, and we look after we have written, so at least

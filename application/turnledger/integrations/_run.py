@@ -20,15 +20,12 @@ from turnledger import (
     TurnAnswered,
     TurnLost,
 )
-from turnledger.extend import Batch, ForkSafeLock, checked_text, in_thread
+from turnledger.extend import STAND_IN, Batch, ForkSafeLock, checked_text, in_thread
 from turnledger.integrations._shared import Link, adopt, committed, first_of_each_id
 
 R = TypeVar("R")
 
 Build = Callable[[SessionHandle, Batch], R]
-
-STAND_IN = "turnledger.stand-in"
-"""The origin of a call that is recorded by its id and name alone."""
 
 
 class Terms(NamedTuple):

@@ -13,6 +13,7 @@ class FileRead(Event, frozen=True):
 
     event_type = "turnledger.file_read"
     permanent = ("format", "stored", "finished")
+    _imports = True
 
     format: str
     stored: dict[str, int] = {}

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from turnledger_domain.blocks import ToolCall
+from turnledger_domain.charges import Charge
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message, Usage
@@ -75,6 +76,9 @@ class ModelCalled(Event, frozen=True):
         versions += versions_in(self.unsalted)
         return (Source.of(*versions),) if versions else ()
 
+    def _charge(self) -> Charge:
+        return Charge("reply", self.params.get("model"), 1, attempt=self.number)
+
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     """Why an attempt failed. An error's text may quote the request, so it is never stored.
@@ -118,6 +122,12 @@ class ModelCallEnded(Event, frozen=True):
     def sources(self) -> tuple[Source, ...]:
         return self.made_from
 
+    def _charge(self) -> Charge:
+        return Charge("reply", self.model, 0, self.usage or Usage(), self.number)
+
+    def _has_reply(self) -> bool:
+        return self.outcome != "empty"
+
 
 class UsageReported(Event, frozen=True):
     """What a summarizer or an extractor said that its own model call cost."""
@@ -127,6 +137,9 @@ class UsageReported(Event, frozen=True):
     purpose: Literal["summary", "extraction"]
     usage: Usage
     model: str | None = None
+
+    def _charge(self) -> Charge:
+        return Charge(self.purpose, self.model, 1, self.usage)
 
 
 EVENTS = (ParameterStored, ModelCalled, ModelCallEnded, UsageReported)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnledger_domain.blocks import ToolCall
+from turnledger_domain.charges import Charge, Purpose
 from turnledger_domain.events import Recorded
 from turnledger_domain.folds import Fold
 from turnledger_domain.messages import Message, Usage
@@ -16,13 +17,16 @@ from turnledger_domain.model_calls.events import (
     ModelCalled,
     ModelCallEnded,
     Outcome,
-    UsageReported,
 )
+from turnledger_domain.session.billing import charge_of
 from turnledger_domain.session.events import Appended
 
 
 class ModelCall(msgspec.Struct, frozen=True):
-    """An attempt at a reply, or a summarizer's or extractor's own call, which has no `number`.
+    """An attempt at a reply, or a call with no `number` that is known only by its usage.
+
+    Those are a summarizer's or extractor's own, and the replies that were appended or imported. In
+    a fork, an inherited call has the `session_id` of the session that made it and paid for it.
 
     `outcome` is `unknown` while the call is in flight, and for good if its process died. `versions`
     are the messages that it appended. `reply` is one that was not appended, and `dropped` the tool
@@ -31,7 +35,7 @@ class ModelCall(msgspec.Struct, frozen=True):
     """
 
     number: int | None
-    purpose: Literal["reply", "summary", "extraction"]
+    purpose: Purpose
     version: int
     time: datetime
     outcome: Outcome | Literal["unknown", "erased"] = "unknown"
@@ -48,6 +52,7 @@ class ModelCall(msgspec.Struct, frozen=True):
     dropped: tuple[ToolCall, ...] = ()
     window: int | None = None
     threshold_tokens: int | None = None
+    session_id: str = ""
 
 
 class ModelCalls(Fold):
@@ -60,6 +65,7 @@ class ModelCalls(Fold):
         self._stream: object = None
 
     def apply(self, event: Recorded) -> None:
+        charge = charge_of(event)
         match data := event.data:
             case ModelCalled():
                 self._places[data.number] = len(self.calls)
@@ -67,19 +73,23 @@ class ModelCalls(Fold):
             case ModelCallEnded() if data.number in self._places:
                 self._replying = self._places[data.number]
                 self.calls[self._replying] = _ended(self.calls[self._replying], data, event.time)
-            case UsageReported():
-                billed = ModelCall(None, data.purpose, event.version, event.time, "replied")
-                self.calls.append(replace(billed, model=data.model, usage=data.usage))
+            case _ if charge and charge.calls:
+                self.calls.append(_unnumbered(charge, event))
             case Appended() if self._replying is not None and event.stream == self._stream:
                 call = self.calls[self._replying]
                 self.calls[self._replying] = replace(call, versions=(*call.versions, event.version))
+        if charge and charge.attempt in self._places:
+            place = self._places[charge.attempt]
+            self.calls[place] = _charged(self.calls[place], charge)
         self._stream = event.stream  # A fork may start in the middle of a commit.
         if event.ends_commit:
             self._replying = None
 
 
 def _begun(attempt: ModelCalled, event: Recorded) -> ModelCall:
-    call = ModelCall(attempt.number, "reply", event.version, event.time)
+    call = ModelCall(
+        attempt.number, "reply", event.version, event.time, session_id=event.session_id
+    )
     if event.erased:
         return replace(call, outcome="erased")
     model = model if isinstance(model := attempt.params.get("model"), str) else None
@@ -88,12 +98,25 @@ def _begun(attempt: ModelCalled, event: Recorded) -> ModelCall:
     return replace(call, format=attempt.format, model=model, tokens=tokens)
 
 
+def _unnumbered(charge: Charge, event: Recorded) -> ModelCall:
+    call = ModelCall(None, charge.purpose, event.version, event.time, "replied")
+    versions = (event.version,) if isinstance(event.data, Appended) else ()
+    call = replace(call, model=charge.model, usage=charge.usage)
+    return replace(call, versions=versions, session_id=event.session_id)
+
+
+def _charged(call: ModelCall, charge: Charge) -> ModelCall:
+    """The charge is all that an erasure leaves."""
+    usage = charge.usage if charge.usage.total else call.usage
+    return replace(call, model=charge.model or call.model, usage=usage)
+
+
 def _ended(call: ModelCall, ending: ModelCallEnded, time: datetime) -> ModelCall:
     return replace(
         call,
         outcome=ending.outcome or "erased",
         model=ending.model or call.model,
-        usage=ending.usage,
+        usage=call.usage or ending.usage,
         seconds=(time - call.time).total_seconds(),
         response_id=ending.response_id,
         stop_reason=ending.stop_reason,

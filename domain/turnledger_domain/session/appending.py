@@ -61,12 +61,12 @@ def append(session: SessionState, messages: Sequence[Message], *, lenient: bool)
             for version in injected:
                 add(Appended(session.known[version], delivers=version))
             injected = []
-        read = draft.state().live if message.role == "assistant" and _summarises(message) else None
+        read = draft.state().live if message.role == "assistant" and summarises(message) else None
         add(Appended(message, made_from=Source.of(*read) if read else None))
     return draft.events
 
 
-def _summarises(message: Message) -> bool:
+def summarises(message: Message) -> bool:
     """A provider's own compaction is made from what it was sent, and so is erased with that."""
     return any(
         isinstance(block, Opaque) and block.value.get("type") == "compaction"

@@ -54,6 +54,7 @@ class Created(Event, frozen=True):
     """The first event of a session."""
 
     event_type = "created"
+    _imports = True
 
     user: str | None = None
     title: str | None = None

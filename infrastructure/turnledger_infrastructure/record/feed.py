@@ -14,6 +14,7 @@ from turnledger_domain.ports import Batch, Cursor, Problem
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.record import layout
 from turnledger_infrastructure.record.erasures import ErasedVersions
+from turnledger_infrastructure.record.inference import with_charges
 from turnledger_infrastructure.record.layout import Header, hash_of, header_or_none
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.reader import Reader, is_vouched_for
@@ -119,11 +120,12 @@ class LogFeed:
                 if tenant is not None and stream and not problems:
                     self._require_none_skipped(stream, records, after)
                 damage += problems
-            events += [
+            opened = [
                 self._mapper.open(stream, header, hash, row[4], row[0])
                 for row, header, hash in records
                 if stream and header
             ]
+            events += with_charges(self._reader, opened)
         damage += self._fallen_out(tenant, after, cursor, gap=gap)
         if tenant is not None:
             damage = [each for each in damage if each.stream and each.stream.tenant == tenant]
@@ -131,7 +133,8 @@ class LogFeed:
         return Batch(events, damage, cursor, left_out)
 
     def events_of(self, stream: StreamId, first: int, last: int) -> Iterator[Recorded]:
-        return self._reader.forward(stream, first, self._reader.tip(stream, last))
+        events = self._reader.forward(stream, first, self._reader.tip(stream, last))
+        return with_charges(self._reader, events)
 
     def _in_order(
         self, after: int, limit: int, tenant: str | None

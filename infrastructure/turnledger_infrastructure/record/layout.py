@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from turnledger_domain.charges import Verdict
 from turnledger_domain.events import Source
 from turnledger_domain.runs import Runs
 
@@ -41,6 +42,7 @@ class Header(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     sources: tuple[Source, ...] = ()
     carry: Carry | None = None
     facts: msgspec.Raw = NO_FACTS
+    charge: Verdict | None = None
 
 
 class Body(msgspec.Struct, Generic[T], omit_defaults=True, gc=False):

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from eventsourcing.persistence import StoredEvent
 
+from turnledger_domain.charges import Verdict
 from turnledger_domain.errors import InvalidArgument, InvalidMessage
 from turnledger_domain.events import Event, Recorded, UnknownEvent, is_built_in
 from turnledger_domain.messages import Message
@@ -37,6 +38,7 @@ class Unsealed(msgspec.Struct, gc=False):
     actor: str | None = None
     key: str | None = None
     fingerprint: bytes | None = None
+    charge: Verdict | None = None
 
 
 class RecordMapper:
@@ -79,6 +81,7 @@ class RecordMapper:
                 event.sources(),
                 new.carry,
                 msgspec.Raw(_encode(facts)) if facts else layout.NO_FACTS,
+                new.charge,
             )
         )
         record = StoredEvent(
@@ -120,6 +123,7 @@ class RecordMapper:
             opened.fingerprint,
             opened.salt,
             self._permanent(header) if body is None else None,
+            header.charge,
         )
 
     def _permanent(self, header: Header) -> dict[str, Any]:

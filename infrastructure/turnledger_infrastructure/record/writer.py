@@ -7,6 +7,7 @@ from datetime import datetime
 import msgspec
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
+from turnledger_domain.charges import Verdict
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.runs import versions_in
 from turnledger_domain.streams import StreamId
@@ -26,6 +27,7 @@ class Commit(msgspec.Struct, frozen=True):
     """`after` is the commit token from the load: None for a new stream, the parent's for a fork.
 
     `hashes` has those of the earlier events that a resume point among `events` may carry.
+    `charges` is empty, or has one for each event.
     """
 
     stream: StreamId
@@ -37,6 +39,7 @@ class Commit(msgspec.Struct, frozen=True):
     actor: str | None = None
     key: str | None = None
     fingerprint: bytes | None = None
+    charges: Sequence[Verdict | None] = ()
 
 
 class Writer:
@@ -79,6 +82,8 @@ class Writer:
             salt = random[index * _SALT_BYTES : (index + 1) * _SALT_BYTES]
             new = Unsealed(stream, name, version, event, commit.time, prev, salt, version < last)
             new.parent, new.actor = parent, commit.actor
+            if commit.charges:
+                new.charge = commit.charges[index]
             if (runs := event._carries()) is not None:
                 hashes = (
                     recorded[v - first].hash if v >= first else commit.hashes[v]

@@ -21,6 +21,7 @@ from turnledger_domain.session.aggregate import Session
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_count
 from turnledger_infrastructure import formats
+from turnledger_infrastructure.record.inference import with_charges
 from turnledger_infrastructure.record.reader import Reader
 from turnledger_infrastructure.stores.base import Head
 
@@ -118,7 +119,7 @@ def _read(reader: Reader, stream: StreamId, span: range, furthest: int) -> list[
     fold = ModelCalls()
 
     def take(first: int, last: int) -> bool:
-        for event in reader.forward(stream, first, reader.tip(stream, last)):
+        for event in with_charges(reader, reader.forward(stream, first, reader.tip(stream, last))):
             fold._offer(event)
         return event.ends_commit
 
