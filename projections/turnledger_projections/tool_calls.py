@@ -79,7 +79,7 @@ class _Call(msgspec.Struct):
 
 
 class _Calls:
-    """Follows calls by id, since a framework may store a call and its result outside the context."""
+    """Follows calls by id, as a framework may store a call and its result outside the context."""
 
     def __init__(self, calls: Iterable[_Call] = ()) -> None:
         self.by_ref: dict[tuple[str, CallRef], _Call] = {}
@@ -213,13 +213,14 @@ class ToolCallView(Projection):
         users = self._owners.users(connection, [s for s in streams.values() if s])
         named = {stream.name: user for stream, user in users.items()}
         rows = [msgspec.structs.asdict(call) | {"user": named[call.stream]} for call in calls]
-        own = {name: bindparam(name[0]) for name in ("stream", "version", "index")}
+        own = self._calls.delete().filter_by(stream=bindparam("s"), version=bindparam("v"))
         keys = [{"s": call.stream, "v": call.version, "i": call.index} for call in calls]
-        connection.execute(self._calls.delete().filter_by(**own), keys)
+        connection.execute(own.filter_by(index=bindparam("i")), keys)
         insert(connection, self._calls, rows)
 
     def erase(self, connection: Connection, erased: Mapping[StreamId, Runs]) -> bool:
-        c, first, last = self._calls.c, bindparam("a", type_=BigInteger), bindparam("z")
+        c = self._calls.c
+        first, last = bindparam("a", type_=BigInteger), bindparam("z", type_=BigInteger)
         self._owners.erase(connection, erased)
         if runs := [{"s": s.name, "a": a, "z": z} for s, runs in erased.items() for a, z in runs]:
             own = self._calls.update().filter_by(stream=bindparam("s"))

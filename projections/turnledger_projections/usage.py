@@ -149,7 +149,7 @@ def _row(event: Recorded, charge: Charge, user: str | None) -> dict[str, Any]:
 
 
 def _total(row: Mapping[Any, Any]) -> UsageRow:
-    fields = {name: int(value) if name in _COUNTS else value for name, value in row.items()}
+    fields: dict[str, Any] = {**row, **{name: int(row[name]) for name in _COUNTS}}
     if "day" in fields:
         fields["day"] = date(1970, 1, 1) + timedelta(days=fields["day"])
     return UsageRow(**fields)

@@ -115,7 +115,7 @@ def test_prefixes_do_not_depend_on_the_databases_collation(postgres_server):
         "DROP TABLE turnledger_view_memory_v5_terms",
         "DROP TABLE turnledger_view_runner_v1_positions",
         "ALTER TABLE turnledger_view_transcript_v4_lines DROP COLUMN hash",
-        "UPDATE turnledger_view_catalog_v4_sessions SET entry = 'x'",
+        "UPDATE turnledger_view_catalog_v5_sessions SET entry = 'x'",
     ],
 )
 @pytest.mark.usefixtures("as_if_many")

@@ -69,6 +69,8 @@ def test_a_query_reads_its_own_writes_unless_told_not_to(ledger):
         ("catalog", 1, 1),
         ("transcript", 0, 2),
         ("memory", 0, 2),
+        ("usage", 0, 2),
+        ("tool_calls", 0, 2),
         ("knowledge", 0, 2),
     ]
     assert len(ledger.sessions()) == 2
@@ -88,12 +90,12 @@ def overwrite(file, offset):
         lambda views: views.write_bytes(b"not a database" * 999),
         lambda views: views.write_bytes(views.read_bytes()[:20_000]),
         lambda views: overwrite(views, 8192 * 6),
-        lambda views: sql(views, "DROP TABLE turnledger_view_catalog_v4_sessions"),
+        lambda views: sql(views, "DROP TABLE turnledger_view_catalog_v5_sessions"),
         lambda views: sql(views, "DROP TABLE turnledger_view_memory_v5_terms"),
         lambda views: sql(views, "DROP TABLE turnledger_view_memory_v5_terms_data"),
         lambda views: sql(views, "DROP TABLE turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "DELETE FROM turnledger_view_runner_v1_positions"),
-        lambda views: sql(views, "UPDATE turnledger_view_catalog_v4_sessions SET entry = x'00'"),
+        lambda views: sql(views, "UPDATE turnledger_view_catalog_v5_sessions SET entry = x'00'"),
         lambda views: sql(views, "UPDATE turnledger_view_transcript_v4_lines SET hash = x'00'"),
         lambda views: sql(
             views, "UPDATE turnledger_view_memory_v5_passages SET version = version + 1"
@@ -160,7 +162,7 @@ def test_a_failing_projection_holds_up_nothing_and_goes_on_once_fixed(url):
             with pytest.raises(ProjectionFailed, match="ValueError"):
                 attempt()
         *built_in, failed = ledger.views()
-        assert [view.lag for view in built_in] == [0, 0, 0, 0]
+        assert [view.lag for view in built_in] == [0] * 6
         assert (failed.position, failed.error) == (500, "ValueError after position 500")
         projection.fail_at = None
         assert ledger.query(projection, projection.count, catch_up=False) == 801

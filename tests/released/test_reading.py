@@ -10,12 +10,22 @@ from turnledger import Ledger
 from turnledger_infrastructure.formats import REVISION
 
 
+def as_first_counted(answer):
+    """The first release left tokens out of a session's row, and plain replies out of its calls."""
+    if isinstance(answer, list):
+        calls = [a for a in answer if isinstance(a, dict) and a.get("$") == "ModelCall"]
+        return [a for a in answer if a not in calls or "number" in a or "versions" not in a]
+    if isinstance(answer, dict) and answer.get("$") == "SessionInfo":
+        return {name: value for name, value in answer.items() if not name.endswith("tokens")}
+    return answer
+
+
 def assert_as_recorded(recorded, ask, ledger):
     then, now = recorded[ask.__name__], answers.as_json(dict(ask(ledger)), recorded["fields"])
     for question, answer in then.items():
         # A new revision may render a context anew. Old requests must replay all the same.
         if ": rendering for " not in question or recorded["rendering"]["revision"] == REVISION:
-            assert now[question] == answer, question
+            assert as_first_counted(now[question]) == as_first_counted(answer), question
 
 
 def test_it_verifies_against_its_anchor_and_is_followed_from_its_cursor(
@@ -36,6 +46,20 @@ def test_its_views_answer_as_they_did_when_found_and_when_rebuilt(old, recorded)
     assert_as_recorded(recorded, answers.from_the_views, old)
     assert not any(view.error for view in old.rebuild())
     assert_as_recorded(recorded, answers.from_the_views, old)
+
+
+def test_its_usage_is_counted_and_every_figure_agrees(old):
+    rows = {row.session: row for row in old.usage(by="session")}
+    assert (rows["calls-anthropic"].total, rows["calls-anthropic"].output_tokens) == (294, 34)
+    for info in old.sessions(limit=None):
+        own = [call for call in old.calls(info.id) if call.session_id == info.id]
+        tokens = sum(call.usage.total for call in own if call.usage)
+        row = rows.get(info.id)
+        assert (row.total if row else 0) == info.tokens == tokens, info.id
+    purposes = {
+        r.purpose for r in old.usage(by=("session", "purpose")) if r.session == "claude-code"
+    }
+    assert purposes == {"import"}
 
 
 def test_each_adapter_gives_back_what_it_did(old, recorded):

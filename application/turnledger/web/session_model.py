@@ -233,7 +233,7 @@ def window(subject: Subject, after: int | None, before: int | None, around: int 
 
 
 def of_entries(entries: Sequence[TranscriptEntry], calls: Sequence[ModelCall] = ()) -> list[Row]:
-    replies = {call.versions[0]: call for call in calls if call.versions}
+    replies = {call.versions[0]: call for call in calls if call.number and call.versions}
     rows = [Row(e.version, e.message, e, replies.get(e.version)) for e in entries]
     rows += [Row(call.version, call=call) for call in calls if call.number and not call.versions]
     return _with_tools(sorted(rows, key=lambda row: row.version))

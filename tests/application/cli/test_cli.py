@@ -87,7 +87,7 @@ def test_json_outputs_have_the_promised_keys(cli, ledger):
     assert [e["version"] for e in cli("events", "chat", "--json").json] == list(range(1, 8))
     added = cli("diff", "chat", "--from", "5", "--json").json["added"]
     assert [message["text"] for message in added] == ["q1", "a1"]
-    assert [view["lag"] for view in cli("rebuild", "--json").json] == [0, 0, 0, 0]
+    assert [view["lag"] for view in cli("rebuild", "--json").json] == [0] * 6
 
 
 def test_a_time_printed_by_events_names_that_moment(cli):

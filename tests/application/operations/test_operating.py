@@ -135,11 +135,9 @@ def test_health_reports_without_catching_up(cli, durable_url):
     assert health["schema_version"] == (2 if durable_url.startswith("postgres") else 1)
     assert [(view["lag"], view["error"]) for view in health["views"]] == [
         (0, None),
-        (1, None),
-        (1, None),
-        (1, None),
+        *[(1, None)] * 5,
     ]
-    assert [view["lag"] for view in cli("project", "--json", store=durable_url).json] == [0] * 4
+    assert [view["lag"] for view in cli("project", "--json", store=durable_url).json] == [0] * 6
 
 
 def test_two_workers_keep_the_views_warm_and_no_reader_sees_them_half_built(durable_url):

@@ -19,8 +19,8 @@ from agents import (
 )
 
 from turnledger import CallConflict, InvalidArgument, Message, SessionHandle
-from turnledger.extend import Batch, checked_text, in_thread
-from turnledger.integrations._run import STAND_IN, Run, answer_to
+from turnledger.extend import STAND_IN, Batch, checked_text, in_thread
+from turnledger.integrations._run import Run, answer_to
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
 from turnledger.integrations.openai_agents.messages import Item, to_items
 from turnledger.integrations.openai_agents.recorder import Recorder, pending_calls
