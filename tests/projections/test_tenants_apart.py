@@ -54,7 +54,8 @@ def fed(monkeypatch):
 def answers(ledger):
     listed = ledger.sessions()
     histories = [ledger.transcript(info.id) for info in listed]
-    return listed, histories, ledger.search("zebra train", limit=50), ledger.knowledge()
+    found = ledger.search("zebra train", limit=50)
+    return listed, histories, found, ledger.knowledge(), ledger.usage(), ledger.tool_calls()
 
 
 def test_a_query_reads_no_other_tenants_events(any_url, fed):
@@ -63,7 +64,7 @@ def test_a_query_reads_no_other_tenants_events(any_url, fed):
             ledger.for_tenant("big").create().append(*turns(20))
             ledger.create().append(user("zebra"))
             answers(ledger)
-        assert fed == {"default": 4 * 5}
+        assert fed == {"default": 4 * 7}
         assert {view.lag for view in ledger.views()} == {82}
         answers(ledger.for_tenant("big"))
         assert {view.lag for view in ledger.views()} == {0}

@@ -81,7 +81,8 @@ def test_an_export_is_restored_with_its_hashes(release, url, id):
         assert new.verify().ok
         now = answers.as_json(dict(answers.of_a_session(new, id)), recorded["fields"])
         for question in ("facts", "history", "context", "model calls"):
-            assert now[question] == recorded["from_the_log"][f"acme/{id}: {question}"]
+            then = recorded["from_the_log"][f"acme/{id}: {question}"]
+            assert as_first_counted(now[question]) == as_first_counted(then)
         heads = json.loads(file.read_bytes().partition(b"\n")[0])["heads"]
         again = json.loads(next(new.export(session_id=id)))["heads"]
         # A fork's parents stop at the fork, where the first release gave them whole.

@@ -50,7 +50,7 @@ def test_a_check_makes_nothing_and_fails_until_all_is_migrated(url, schema, admi
     views = f"{url}_views"
     assert run_migrate(url, "--check") == (1, {"missing": ["the log"]})
     Ledger(url).close()
-    missing = ["catalog", "transcript", "memory", "knowledge"]
+    missing = ["catalog", "transcript", "memory", "usage", "tool_calls", "knowledge"]
     assert run_migrate(url, "--check", views=views) == (1, {"missing": missing})
     assert admin.execute("SELECT to_regnamespace(%s)", [f"{schema}_views"]).fetchone() == (None,)
     assert run_migrate(url, views=views) == (0, {"created": missing})
@@ -59,7 +59,7 @@ def test_a_check_makes_nothing_and_fails_until_all_is_migrated(url, schema, admi
 
 
 def test_any_store_can_be_migrated(path):
-    created = ["the log", "catalog", "transcript", "memory", "knowledge"]
+    created = ["the log", "catalog", "transcript", "memory", "usage", "tool_calls", "knowledge"]
     assert run_migrate(f"sqlite:///{path}") == (0, {"created": created})
     assert run_migrate(f"sqlite:///{path}", "--check") == (0, {"missing": []})
 

@@ -36,11 +36,11 @@ def test_every_view_works_under_a_publication_of_all_tables(url, admin, schema):
         session = ledger.create("s", user="ann", labels={"a": "1"})
         session.append(user("zebra"))
         session.remember("fact")
-        assert [view.error for view in ledger.project()] == [None] * 6
+        assert [view.error for view in ledger.project()] == [None] * 8
         session.label({"a": "2"})
         assert len(ledger.search("zebra", labels={"a": "2"})) == 1
         ledger.erase(user="ann")
-        assert [view.error for view in ledger.rebuild()] == [None] * 6
+        assert [view.error for view in ledger.rebuild()] == [None] * 8
 
 
 FREEZING = """
