@@ -8,6 +8,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.core
 	@$(BIN)/turnledger demo
 
+.PHONY: service
+service: $(VENV)/.service
+	@$(BIN)/python -m examples.service
+
 test: $(VENV)/.dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal
 
@@ -62,6 +66,10 @@ $(BIN)/python:
 $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e .
 	@touch $@
+
+$(VENV)/.service: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[anthropic,postgres,web]' fastapi pyjwt
+	@touch $@ $(VENV)/.core
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[dev]'
