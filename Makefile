@@ -36,6 +36,8 @@ bench: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.peers
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.postgres
 	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.neighbours
+	PYTHONPATH=tests $(BIN)/python -m support.with_postgres $(BIN)/python -m benchmarks.followers
+	$(BIN)/python -m benchmarks.telemetry
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.million
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.tenants

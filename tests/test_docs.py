@@ -7,6 +7,7 @@ import turnledger
 from support.manual import PAGES, ROOT, TUTORIAL, anchors, blocks, prose
 from support.provider_server import Call, ProviderServer, Said
 from turnledger.cli.app import app
+from turnledger.testing.workers import Worker
 
 LANGUAGES = {"python", "console", "sh", "sql", "json", "toml", "mermaid", ""}
 LIKE_PYTHON = re.compile(r"^(from \S+ )?import \w|^(def|class|assert) |^[\w.]+ = \w.*\(", re.M)
@@ -47,7 +48,12 @@ def test_the_examples_on_a_page_run_in_order_and_check_their_results(page, reque
     for need, fixture in {"DATABASE_URL": "database", "Anthropic()": "model"}.items():
         if need in program:
             request.getfixturevalue(fixture)
-    exec(compile(program, page.name, "exec"), {"__name__": __name__})
+    code = compile(program, page.name, "exec")
+    if "set_tracer_provider" in program:  # That cannot be undone in a process.
+        with Worker(lambda report: exec(code, {"__name__": __name__})) as worker:
+            assert list(worker.reports()) == []
+    else:
+        exec(code, {"__name__": __name__})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

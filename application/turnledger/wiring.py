@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
 
+from turnledger.core import telemetry
 from turnledger.core.cache import Cache
 from turnledger.core.features import Feature, Features
 from turnledger.core.scope import Log
@@ -10,6 +11,7 @@ from turnledger.core.watcher import Audience
 from turnledger.features.importer.feature import Importing
 from turnledger.features.memory.feature import Memory
 from turnledger.features.model_calls.feature import ModelCalls
+from turnledger.features.model_calls.spans import model_calls
 from turnledger.features.work.feature import SharedWork
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
@@ -92,12 +94,12 @@ def wire(
         raise
     reader, writer = Reader(store, mapper), Writer(store, mapper)
     seam = Features([*built_in, *theirs], UsageReported)
-    ties = HANDOFF_FROM, seam.part_of
-    return (
-        Log(store, registry, reader, writer, feed, cache, audience, clock or _now, runner, *ties),
-        seam,
-        close,
+    ties = HANDOFF_FROM, seam.part_of, model_calls
+    opened = Log(
+        store, registry, reader, writer, feed, cache, audience, clock or _now, runner, *ties
     )
+    telemetry.watch_views(opened)
+    return opened, seam, close
 
 
 def _checked(features: Iterable[Feature]) -> list[Feature]:

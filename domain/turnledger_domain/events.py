@@ -159,6 +159,7 @@ class Recorded(msgspec.Struct, frozen=True, gc=False):
     If `erased`, `permanent` has the fields that are left. `data` is then None if it cannot do
     without the others, and otherwise has `ERASED` for each of them (or, if built in, nothing).
     A commit's idempotency `key`, and the `fingerprint` of its content, are on its last event.
+    `traceparent` names the span of its commit, if its writer was tracing.
     """
 
     stream: StreamId
@@ -176,6 +177,7 @@ class Recorded(msgspec.Struct, frozen=True, gc=False):
     fingerprint: bytes | None = None
     salt: bytes = b""
     permanent: Mapping[str, Any] | None = None
+    traceparent: str | None = None
     _verdict: Verdict | None = None
     _inferred: Verdict | None = None
 

@@ -90,4 +90,6 @@ class Embedder(Protocol):
 class Logger(Protocol):
     """Takes a short name for what happened, and fields that hold no message content."""
 
+    def info(self, event: str, **fields: object) -> None: ...
+
     def warning(self, event: str, **fields: object) -> None: ...

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,9 @@ class Log:
 
     def debug(self, event: str, **fields: object) -> None:
         self._emit(logging.DEBUG, event, fields)
+
+    def info(self, event: str, **fields: object) -> None:
+        self._emit(logging.INFO, event, fields)
 
     def warning(self, event: str, **fields: object) -> None:
         self._emit(logging.WARNING, event, fields)
@@ -33,9 +37,28 @@ def _through_standard() -> Any:
     as_text = structlog.processors.KeyValueRenderer(key_order=["event"])
 
     def render(logger: Any, method: str, fields: Any) -> dict[str, Any]:
-        return {"msg": as_text(logger, method, fields.copy()), "extra": fields}
+        extra = {name: value for name, value in fields.items() if name not in taken}
+        return {"msg": as_text(logger, method, fields.copy()), "extra": extra}
 
-    return structlog.wrap_logger(_standard, [render], structlog.stdlib.BoundLogger)
+    # The standard library refuses a field that a record has already, and a host may bind any name.
+    taken = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+    processors = [structlog.contextvars.merge_contextvars, render]
+    return structlog.wrap_logger(_standard, processors, structlog.stdlib.BoundLogger)
+
+
+def bind(**fields: object) -> Callable[[], None]:
+    """Add to structlog's context, and return what undoes that in whichever context it is called."""
+    context = getattr(sys.modules.get("structlog"), "contextvars", None)
+    if context is None:
+        return lambda: None
+    before = context.get_contextvars()
+    context.bind_contextvars(**fields)
+
+    def undo() -> None:
+        context.unbind_contextvars(*fields)
+        context.bind_contextvars(**{name: before[name] for name in fields if name in before})
+
+    return undo
 
 
 log = Log()

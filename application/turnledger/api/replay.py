@@ -183,4 +183,5 @@ class Replay(SessionFacts):
     def _held(self) -> SessionHeld:
         error = turns.held(self.id, self.open_calls)
         error.session = self
+        self._stream.refused(error)
         return error

@@ -4,15 +4,17 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
-from turnledger.core import turns
+from turnledger.core import telemetry, turns
 from turnledger.core.steps import Run
 from turnledger_domain.errors import InvalidArgument, SessionBusy, SessionHeld
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message
 from turnledger_domain.values import checked_choices, checked_id, checked_list, checked_text
+from turnledger_infrastructure import logs
 
 _SHORTEST_LEASE = 0.01
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
@@ -23,10 +25,14 @@ class Turn:
 
     `answered` says that it had its reply on entering, so that no model need be called, and
     `repeated` that its key had come before.
+
+    In the block, its span is the current one, and structlog's context names its session. A host
+    that will leave it in another task or thread sets `is_current` to false before entering.
     """
 
     answered = False
     repeated = False
+    is_current = True
 
     def __init__(
         self,
@@ -53,6 +59,8 @@ class Turn:
         self._heartbeat: turns.Heartbeat | None = None
         self._replies: list[Message] = []
         self._entered_on: object = None
+        self._activity: telemetry.Activity | None = None
+        self._unbind: Callable[[], None] = lambda: None
 
     @property
     def replies(self) -> list[Message]:
@@ -87,20 +95,62 @@ class Turn:
 
     def __enter__(self) -> Self:
         pauses = self._pauses()
-        while (pause := self._try(pauses)) is not None:
-            time.sleep(pause)
+        with self._entering():
+            while (pause := self._try(pauses)) is not None:
+                time.sleep(pause)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self._leave(kind)
+        finally:
+            self._step_out()
+
+    @contextmanager
+    def _entering(self) -> Iterator[None]:
+        """It runs in the host's own task or thread. The span includes any wait."""
+        stream = self._session._stream
+        self._activity = activity = telemetry.turn(stream)
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, SessionBusy):
+                telemetry.refused(stream, error)
+            self._end_span(type(error))
+            raise
+        if activity:
+            activity.span.set_attribute("turnledger.first_version", stream.version)
+        if self.is_current:
+            self._unbind = logs.bind(tenant=stream.id.tenant, session=stream.id.id)
+            if activity:
+                activity.make_current()
+
+    def _leave(self, kind: type[BaseException] | None) -> None:
         self._session._stream.is_exact = False
-        if self._heartbeat:
-            self._heartbeat.stop()
-            self._heartbeat = None
-            turns.leave(self._session._stream, failed=kind is not None)
+        try:
+            if self._heartbeat:
+                self._heartbeat.stop()
+                self._heartbeat = None
+                turns.leave(self._session._stream, failed=kind is not None)
+        finally:
+            self._end_span(kind)
+
+    def _end_span(self, error: type[BaseException] | None) -> None:
+        if self._activity:
+            self._activity.end(self._session._stream, error, {"turnledger.repeated": self.repeated})
+
+    def _step_out(self) -> None:
+        self._unbind()
+        self._unbind = lambda: None
+        if self._activity:
+            self._activity.step_out()
 
     def _try(self, pauses: Iterator[float]) -> float | None:
         """Enter, or say how long to wait before trying again."""
         session = self._session
+        if not session._stream.owner:
+            session._stream.activity = self._activity
+        session._stream.is_entering = True
         try:
             self.answered, self._replies, self.repeated = turns.enter(
                 session._stream, self._request
@@ -113,6 +163,8 @@ class Turn:
             session._stream.behind_since = None
             held.session = session
             raise
+        finally:
+            session._stream.is_entering = False
         self._watch_for_erasure()
         if session._stream.owner:
             self._heartbeat = turns.Heartbeat(lambda: session._stream, self._request.lease)
@@ -153,16 +205,20 @@ class AsyncTurn:
 
     async def __aenter__(self) -> Self:
         attempt = partial(self._turn._try, self._turn._pauses())
-        try:
-            while (pause := await self._run(attempt)) is not None:
-                await asyncio.sleep(pause)
-        except asyncio.CancelledError:  # The claim may have been committed all the same.
-            await self.__aexit__(asyncio.CancelledError)
-            raise
+        with self._turn._entering():
+            try:
+                while (pause := await self._run(attempt)) is not None:
+                    await asyncio.sleep(pause)
+            except asyncio.CancelledError:  # The claim may have been committed all the same.
+                await self.__aexit__(asyncio.CancelledError)
+                raise
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._run(partial(self._turn.__exit__, kind))
+        try:
+            await self._run(partial(self._turn._leave, kind))
+        finally:
+            self._turn._step_out()
 
 
 def _call_ids(given: Iterable[str]) -> set[str]:

@@ -60,7 +60,8 @@ def events(
 
 def _event_json(event: Recorded) -> dict[str, object]:
     names = ("session_id", "version", "position", "type", "time", "actor", "hash", "key", "sources")
-    return {"kind": event.stream.kind, **{n: getattr(event, n) for n in names}, "data": event.data}
+    fields = {name: getattr(event, name) for name in (*names, "traceparent")}
+    return {"kind": event.stream.kind, **fields, "data": event.data}
 
 
 def calls(context: typer.Context, id: Id, as_json: AsJson = False) -> None:

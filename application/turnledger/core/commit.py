@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from turnledger.core import eraser, quotes, remains
+from turnledger.core import eraser, quotes, remains, telemetry
 from turnledger.core.cache import FEW_ERASURES, Kept
 from turnledger.core.scope import Scope
 from turnledger.idempotency import KeyWindow, key_digest, key_of_earlier_use, repeat_of
@@ -30,6 +30,7 @@ from turnledger_domain.session.events import (
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_id
 from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.otel import is_configured
 from turnledger_infrastructure.record.erasures import erasures_of, has_ended
 from turnledger_infrastructure.record.writer import Commit
 from turnledger_infrastructure.stores.base import Head
@@ -55,7 +56,11 @@ class Stream(Generic[A]):
     `owner` is set while this handle is in a turn, whose rules then stand in for `behind_since`.
     A turn, claimed or not, takes a reload to mean that its text was erased, and so `is_exact`:
     it never reloads just to save reading about the erasures of others.
+    `activity` is the turn or compaction that is being traced. A turn that `is_entering` may wait.
     """
+
+    activity: telemetry.Activity | None = None
+    is_entering = False
 
     def __init__(self, scope: Scope, id: StreamId, aggregate: type[A], end: Head | None) -> None:
         self.scope, self.id, self._aggregate = scope, id, aggregate
@@ -72,7 +77,7 @@ class Stream(Generic[A]):
         """A stream at the same version, which shares nothing that either will change."""
         twin = copy(self)
         twin.scope, twin.folds, twin.owner, twin.behind_since = scope, {}, None, None
-        twin.is_exact = False
+        twin.is_exact, twin.is_entering, twin.activity = False, False, None
         twin.state, twin._keys = copy(self.state), copy(self._keys)
         twin._hashes, twin.recent = dict(self._hashes), copy(self.recent)
         return twin
@@ -170,7 +175,7 @@ class Stream(Generic[A]):
             unseen = self._unseen()
             if not unseen:
                 if refusal or events:
-                    raise refusal or self.scope.log.reader.damage(self.id)
+                    raise self.refused(refusal or self.scope.log.reader.damage(self.id))
                 if decide is not _nothing:  # It may be a retry, which finds its work done.
                     self._confirm(self.head)
                 return Receipt(self.version)
@@ -179,16 +184,25 @@ class Stream(Generic[A]):
             moved = any(map(self.state._moved_by, unseen))
             if moved and exclusive and not self.owner:
                 busy = None if events and turns.only_reports(events) else self._busy(unseen)
-                raise busy or self._conflict()
+                raise self.refused(busy or self._conflict())
             before = self.head
             self._take(unseen)
             if moved and not (self.owner and self.owner.holds(self._claim())):
                 self.behind_since = self.behind_since or before
 
+    def refused(self, error: LedgerError) -> LedgerError:
+        """Report an error that is about to be raised."""
+        telemetry.refused(self, error, will_retry=self.is_entering)
+        return error
+
     def require_current(self) -> None:
         """Meet any conflict now, before paying for a model call or acting on what was read."""
         self.commit(_nothing, exclusive=True)
-        self.require_free()
+        try:
+            self.require_free()
+        except LedgerError as error:
+            self.refused(error)
+            raise
 
     def require_free(self) -> None:
         """Raise if, as far as this handle has read, the conversation is another worker's."""
@@ -206,7 +220,11 @@ class Stream(Generic[A]):
         # If this version is itself inherited, the link goes to the stream that holds it.
         holder = self.scope.log.reader.holder(self.id, self.version).stream
         commit = Commit(id, self.head, opening, self._now(), {}, holder, self.scope.actor)
-        recorded = self.scope.log.writer.write(commit)
+        recorded = (
+            telemetry.write(self, commit)
+            if is_configured()
+            else self.scope.log.writer.write(commit)
+        )
         if recorded is None:
             return None
         eraser.require_inheritance(self.scope, id, self.id)
@@ -272,14 +290,21 @@ class Stream(Generic[A]):
         )
 
     def _write(self, events: Sequence[Event], key: str | None, fingerprint: bytes | None) -> bool:
-        started, actor = perf_counter(), self.scope.actor
+        started, actor, claim = perf_counter(), self.scope.actor, None
         if isinstance(self.state, Session):
+            claim = self.state.turn
             events = quotes.concealed(self.scope, self.id, self.state.user, events)
         marks = actor, key, fingerprint, billing.verdicts(events, self._newest_first)
         commit = Commit(self.id, self.head, events, self._now(), self._hashes, None, *marks)
-        recorded = self.scope.log.writer.write(commit)
+        recorded = (
+            telemetry.write(self, commit)
+            if is_configured()
+            else self.scope.log.writer.write(commit)
+        )
         if recorded:
             self._take(recorded)
+            if claim and claim.outcome is None:
+                telemetry.note_takeover(self, claim, self._claim())
             self._confirmed = self.head
             if self.owner:
                 self.owner.note(recorded)

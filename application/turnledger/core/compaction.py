@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from turnledger.core import eraser
+from turnledger.core import eraser, telemetry
 from turnledger.core.commit import Stream
 from turnledger.core.features import Features
 from turnledger.core.originals import from_the_log
@@ -155,13 +155,14 @@ def compact(
     plan = stream.state.plan_compaction(keep_turns, budget)
     if plan is None:
         return None
-    yield from features.before_compaction(stream, extractor)
-    carry = partial(carried, stream, features, max(budget, LEAST_CARRIED))
-    if summarizer is None or summarizer is plain_summary:
-        return commit(stream, plan, plain_summary(plan.request), "plain", carry)
-    plan = from_the_log(stream, features, plan)
-    summary = yield from summarise(stream, features, summarizer, plan.request)
-    return commit(stream, plan, summary, "summarizer", carry)
+    with telemetry.compaction(stream):
+        yield from features.before_compaction(stream, extractor)
+        carry = partial(carried, stream, features, max(budget, LEAST_CARRIED))
+        if summarizer is None or summarizer is plain_summary:
+            return commit(stream, plan, plain_summary(plan.request), "plain", carry)
+        plan = from_the_log(stream, features, plan)
+        summary = yield from summarise(stream, features, summarizer, plan.request)
+        return commit(stream, plan, summary, "summarizer", carry)
 
 
 def restore(

@@ -8,7 +8,7 @@ from contextlib import suppress
 from eventsourcing.persistence import Notification
 from msgspec.structs import replace
 
-from turnledger.core import remains
+from turnledger.core import remains, telemetry
 from turnledger.core.preserved import require_unpreserved, sparing
 from turnledger.core.scope import Scope
 from turnledger.core.watcher import NOTICE_SECONDS
@@ -211,8 +211,18 @@ def finish(scope: Scope, *, is_awaited: bool = False) -> Head | None:
             continue
         store.scrub([target.stream for target in begun.targets])
         scope.runner.purge(sparing=True)
-        _record(author, ERASURES, head, ErasureFinished())
+        if _record(author, ERASURES, head, ErasureFinished()):
+            _note_finished(targets, event.version)
     raise _contended(ERASURES)
+
+
+def _note_finished(targets: Targets, entry: int) -> None:
+    """A log is beyond erasure, so it is told neither whose the data was nor the reason."""
+    tenants, ended = sorted({s.tenant for s, _, _ in targets}), sum(w for _, _, w in targets)
+    if tenants:
+        counts = {"streams": len(targets.listed()), "whole": ended}
+        log.info("erased", tenant=",".join(tenants), journal_version=entry, **counts)
+        telemetry.count("turnledger.erasures")
 
 
 def settle(scope: Scope) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 import msgspec
 
@@ -39,6 +40,7 @@ class Log:
 
     `continues` is the label by which a session names the one that it carries on from.
     `part_of` gives the kind and id of each stream that a session with these labels goes with.
+    `model_calls` describes those that a commit ends, for telemetry.
     `ended` has the last erased use of each reused id, so that the earlier ones are read only once.
     """
 
@@ -53,6 +55,7 @@ class Log:
     runner: Callable[[], Runner]
     continues: str
     part_of: Callable[[Mapping[str, str]], Iterable[tuple[str, str]]]
+    model_calls: Callable[..., Iterable[Any]]
     ended: dict[StreamId, StreamId] = field(default_factory=dict, compare=False)
 
 

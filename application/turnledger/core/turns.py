@@ -61,7 +61,7 @@ def enter(stream: Stream[Session], request: Request) -> Entered:
     """It makes `stream` the owner, unless the request's key has its answer."""
     messages, key, lease, _, opening, _ = request
     if stream.owner:  # Another task is using this same handle.
-        raise turns.busy(stream.id.id, stream.state.turn)
+        raise stream.refused(turns.busy(stream.id.id, stream.state.turn))
     now, content = stream.scope.now, fingerprint(["turn", messages]) if key else None
     stream.heed_erasures()
 
@@ -141,6 +141,7 @@ def leave(stream: Stream[Session], *, failed: bool) -> None:
 
 def start_successor(old: Stream[Session], new: Stream[Session], opening: list[Event]) -> bool:
     """Start a session that goes on in mid-turn, with the same owner and key."""
+    new.activity = old.activity
     if (owner := old.owner) is None:
         return new.start(opening)
     claim = TurnStarted(lease_end(old.scope.now(), owner.lease))
@@ -173,6 +174,7 @@ def _beat(current: Callable[[], Stream[Session]], every: float, stopped: threadi
         try:
             if own is None or own.id != theirs.id:
                 own = Stream(theirs.scope, theirs.id, Session, theirs.head)
+            own.activity = theirs.activity
             _renew(own, owner)
         except StoreError as error:
             log.warning("turn_not_renewed", session=theirs.id.id, detail=str(error))

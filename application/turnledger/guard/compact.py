@@ -1,11 +1,12 @@
 """Chooses a compaction and carries it out: the hooks, the bridge, the summary and the commit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from turnledger.core import telemetry
 from turnledger.core.compaction import LEAST_CARRIED, carried, commit, restore, stand_in, summarise
 from turnledger.core.originals import from_the_log
 from turnledger.core.steps import Outside, Steps
@@ -150,28 +151,36 @@ class Compactor:
         # A hook or a summarizer may itself call the guard on this session.
         session._compacting = True
         try:
-            if settings.before_compaction:
-                news = Compaction(self._caller, option.plan.request, self._budget.tokens(), needed)
-                yield Outside("before_compaction", partial(settings.before_compaction, news))
-            yield from session._features.before_compaction(session._stream, settings.extractor)
-            if settings.before_compaction or settings.extractor:
-                option = choose()
-            awaited_reply = self._budget.state.exchange.unreplied
-            if option is None:
-                return False
-            request = option.plan.request
-            if settings.summarizer not in (None, plain_summary):
-                plan = from_the_log(session._stream, session._features, option.plan)
-                option = option._replace(plan=plan)
-            if not (written := (yield from self._summary(option, needed, request))):
-                return False
-            self._commit(option, *written, awaited_reply)
-            if settings.after_compaction:
-                tokens = self._budget.tokens()
-                news = Compaction(self._caller, option.plan.request, tokens, needed, *written)
-                yield Outside("after_compaction", partial(settings.after_compaction, news))
+            with telemetry.compaction(session._stream):
+                return (yield from self._replace(option, choose, needed))
         finally:
             session._compacting = False
+
+    def _replace(
+        self, first_choice: Option, choose: Callable[[], Option | None], needed: bool
+    ) -> Steps[bool]:
+        session, settings = self._budget.session, self._settings
+        if settings.before_compaction:
+            news = Compaction(
+                self._caller, first_choice.plan.request, self._budget.tokens(), needed
+            )
+            yield Outside("before_compaction", partial(settings.before_compaction, news))
+        yield from session._features.before_compaction(session._stream, settings.extractor)
+        option = choose() if settings.before_compaction or settings.extractor else first_choice
+        awaited_reply = self._budget.state.exchange.unreplied
+        if option is None:
+            return False
+        request = option.plan.request
+        if settings.summarizer not in (None, plain_summary):
+            plan = from_the_log(session._stream, session._features, option.plan)
+            option = option._replace(plan=plan)
+        if not (written := (yield from self._summary(option, needed, request))):
+            return False
+        self._commit(option, *written, awaited_reply)
+        if settings.after_compaction:
+            tokens = self._budget.tokens()
+            news = Compaction(self._caller, option.plan.request, tokens, needed, *written)
+            yield Outside("after_compaction", partial(settings.after_compaction, news))
         return True
 
     def _summary(

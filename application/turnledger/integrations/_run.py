@@ -236,6 +236,7 @@ class Run:
             opening=self._opening,
             answering=lambda: self._answering(self.session),
         )
+        self._turn.is_current = False  # A framework ends its run in whatever thread it likes.
         return self._turn
 
     def _entered(self) -> Self:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from time import perf_counter
 
 import msgspec
 
@@ -12,6 +13,7 @@ from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import InvalidArgument, StoreError
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import ERASURES, SESSION, StreamId
+from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record import anchors
 from turnledger_infrastructure.record.erasures import is_written_off
 from turnledger_infrastructure.record.ownership import owner_of
@@ -123,7 +125,10 @@ def rebuild(scope: Scope, name: str | None) -> list[ViewStatus]:
     if name is None:
         with suppress(StoreError):  # Views can be rebuilt from a log that is read-only.
             scope.log.store.reindex()
+    started = perf_counter()
     runner.rebuild(*chosen)
+    took = round((perf_counter() - started) * 1000, 3)
+    log.info("views_rebuilt", views=[projection.name for projection in chosen], ms=took)
     if name is None:
         runner.clear_notices(reported)
     return [runner.status(projection) for projection in chosen]

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from turnledger.core import eraser
+from turnledger.core import eraser, telemetry
 from turnledger.core.scope import Scope
 from turnledger_domain.errors import ProjectionFailed
 from turnledger_projections.runner.runner import ViewStatus
@@ -31,6 +31,7 @@ def health(scope: Scope) -> Health:
 
 
 def views(scope: Scope) -> list[ViewStatus]:
+    telemetry.wake()
     runner = scope.runner
     return [runner.status(projection) for projection in runner.projections.values()]
 

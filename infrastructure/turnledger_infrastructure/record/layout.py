@@ -53,6 +53,7 @@ class Body(msgspec.Struct, Generic[T], omit_defaults=True, gc=False):
     actor: str | None = None
     key: str | None = None
     fingerprint: bytes | None = None
+    traceparent: str | None = None
 
 
 decode_header = msgspec.json.Decoder(Header).decode

@@ -39,6 +39,7 @@ class Unsealed(msgspec.Struct, gc=False):
     key: str | None = None
     fingerprint: bytes | None = None
     charge: Verdict | None = None
+    traceparent: str | None = None
 
 
 class RecordMapper:
@@ -62,10 +63,14 @@ class RecordMapper:
         if type(event) is Appended:  # Its message was cleaned and measured on the way in.
             facts = event._facts()
             kept = event if type(event.message) is Message else event._as_stored()
-            body = _encode(Body(new.salt, kept, new.actor, new.key, new.fingerprint))
+            body = _encode(
+                Body(new.salt, kept, new.actor, new.key, new.fingerprint, new.traceparent)
+            )
         else:
             fields, facts = self._fields(event)
-            body = _encode(Body(new.salt, fields, new.actor, new.key, new.fingerprint))
+            body = _encode(
+                Body(new.salt, fields, new.actor, new.key, new.fingerprint, new.traceparent)
+            )
             refuse_oversized(body, "An event")
         stored = _encode(
             Header(
@@ -123,6 +128,7 @@ class RecordMapper:
             opened.fingerprint,
             opened.salt,
             self._permanent(header) if body is None else None,
+            opened.traceparent,
             header.charge,
         )
 

@@ -40,6 +40,7 @@ class Commit(msgspec.Struct, frozen=True):
     key: str | None = None
     fingerprint: bytes | None = None
     charges: Sequence[Verdict | None] = ()
+    traceparent: str | None = None
 
 
 class Writer:
@@ -81,7 +82,7 @@ class Writer:
             version += 1
             salt = random[index * _SALT_BYTES : (index + 1) * _SALT_BYTES]
             new = Unsealed(stream, name, version, event, commit.time, prev, salt, version < last)
-            new.parent, new.actor = parent, commit.actor
+            new.parent, new.actor, new.traceparent = parent, commit.actor, commit.traceparent
             if commit.charges:
                 new.charge = commit.charges[index]
             if (runs := event._carries()) is not None:

@@ -186,6 +186,10 @@ class Builder:
                 self._log.warning("view_disagrees_with_log", view=projection.name, detail=doubt)
             positions.empty(connection, projection)
             positions.restart(connection, projection, self._feed.log_id, erasures)
+        cause = "log_changed" if doubt else "erasure" if at and at.erasures != erasures else "new"
+        self._log.info(
+            "view_rebuilding", view=projection.name, cause="requested" if even_if_moved else cause
+        )
 
     def _advance(
         self,

@@ -178,6 +178,19 @@ def test_two_workers_keep_the_views_warm_and_no_reader_sees_them_half_built(dura
         ] * 2
 
 
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_worker_that_is_told_to_stop_first_finishes_its_pass(cli, monkeypatch, stop):
+    def interrupted(ledger, project=Ledger.project):
+        signal.raise_signal(stop)
+        return project(ledger)
+
+    cli("new", "s")
+    monkeypatch.setattr(Ledger, "project", interrupted)
+    before, ran = signal.getsignal(stop), cli("project", "--follow", "--interval=86400")
+    assert (ran.status, ran.err, signal.getsignal(stop)) == (0, "", before)
+    assert "catalog: position 1, lag 0" in ran.out
+
+
 def test_the_command_that_a_lost_order_file_suggests_puts_it_back(cli, tmp_path):
     url = "jsonl:///my logs"
     cli("new", "s", store=url)

@@ -14,6 +14,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.prebuilt import ToolNode, tools_condition
 
 from support.graphs import a_task_for_each_call, chain
+from support.telemetry import TracedRuns
 from turnledger.integrations.langgraph import LedgerSaver, with_ledger
 from turnledger.testing import AdapterConformance, Scene
 
@@ -39,7 +40,7 @@ class State(MessagesState):
     kept: object
 
 
-class TestGraph(AdapterConformance):
+class TestGraph(AdapterConformance, TracedRuns):
     route = staticmethod(tools_condition)
 
     def tools(self, scene):

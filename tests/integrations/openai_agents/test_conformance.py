@@ -7,6 +7,7 @@ from agents import Agent, Runner, RunState, Usage, function_tool
 from agents.extensions.memory.encrypt_session import EncryptedSession
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
+from support.telemetry import TracedRuns
 from turnledger import LedgerError
 from turnledger.integrations._run import Run
 from turnledger.integrations.openai_agents import LedgerRunner, LedgerSession
@@ -38,7 +39,7 @@ def encrypted(session):
     return EncryptedSession(session.session_id, session, "a key")
 
 
-class TestRunner(AdapterConformance):
+class TestRunner(AdapterConformance, TracedRuns):
     lacks = {"state": "A session holds only JSON items."}
 
     async def drive(self, agent, input, **options):

@@ -5,6 +5,7 @@ from pydantic_ai import Agent, Conversation, DeferredToolRequests, RequestUsage,
 from pydantic_ai import messages as m
 from pydantic_ai.models.function import FunctionModel
 
+from support.telemetry import TracedRuns
 from turnledger.integrations.pydantic_ai import LedgerConversationStore
 from turnledger.testing import AdapterConformance
 
@@ -27,7 +28,7 @@ def agent_for(scene):
     return Agent(FunctionModel(model), tools=[tool], output_type=[str, DeferredToolRequests])
 
 
-class TestStoreRun(AdapterConformance):
+class TestStoreRun(AdapterConformance, TracedRuns):
     lacks = {"encryption": "Pydantic AI has no store that encrypts."}
 
     def store(self, scene):

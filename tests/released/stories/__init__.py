@@ -23,6 +23,7 @@ STORIES = (
     sessions.foreign_histories,
     sessions.another_tenant,
     turns.answered_and_cleared,
+    turns.traced,
     model_calls.guarded,
     model_calls.handed_off,
     model_calls.hosted,

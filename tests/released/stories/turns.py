@@ -1,5 +1,6 @@
-"""Turns, and a chat that was cleared."""
+"""Turns, a chat that was cleared, and one that was traced."""
 
+from support.telemetry import collecting
 from turnledger import Message
 from turnledger.core import turns
 
@@ -11,3 +12,10 @@ def answered_and_cleared(ledger):
         session.append(Message.assistant("Until six."))
     session.commit(lambda batch: batch.clear(reason="The user asked"))
     session.append(Message.user("And on Sunday?"))
+
+
+def traced(ledger):
+    with collecting():
+        session = ledger.create("traced", user="alice")
+        with session.turn(Message.user("Where is my parcel?")):
+            session.append(Message.assistant("In Lyon."))
