@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
+from turnledger.core.steps import in_lane
 from turnledger_domain.errors import StoreError
 from turnledger_infrastructure import forks
 from turnledger_infrastructure.logs import log
@@ -30,7 +31,8 @@ EVERYTHING = ""
 _POLL_SECONDS, _CLOSING_SECONDS = 0.025, 2
 _MOST_SCANNED = 10_000
 
-Waiter: TypeAlias = "threading.Event | asyncio.Future[None]"
+Waiter: TypeAlias = "threading.Event | asyncio.Future[float]"
+"""A future is given the time at which its event loop heard the news."""
 Shared: TypeAlias = dict[Hashable, Any]
 """What has been read for one follower, which serves the others that are at the same place."""
 
@@ -63,12 +65,33 @@ class Audience:
         self.store, self._feed = store, feed
         self.watcher = _watchers.setdefault((place, store.log_id, store._file()), Watcher())
         self.last_look = Look(float("-inf"), 0)
-        self.looking: dict[asyncio.AbstractEventLoop, asyncio.Task[Look]] = {}
+        self._looking: dict[asyncio.AbstractEventLoop, asyncio.Task[Look]] = {}
         self.is_closed = False
 
     def look(self) -> Look:
         self.last_look = look = Look(time.monotonic(), self._feed.erasures())
         return look
+
+    def look_soon(self) -> asyncio.Task[Look]:
+        """One query serves all of an event loop's tasks that ask together."""
+        loop = asyncio.get_running_loop()
+
+        def forget(task: asyncio.Task[Look]) -> None:
+            del self._looking[loop]
+            _ = task.cancelled() or task.exception()  # Whoever needs the answer asks again.
+
+        if (task := self._looking.get(loop)) is None:
+            self._looking[loop] = task = loop.create_task(in_lane(self, self.look))
+            task.add_done_callback(forget)
+        return task
+
+    def wake(self, futures: list[asyncio.Future[float]]) -> None:
+        """Each task would wake only to wait for a look at the journal, so that comes first."""
+        heard = time.monotonic()
+        if self.is_closed:
+            release(futures, heard)
+        else:
+            self.look_soon().add_done_callback(lambda _: release(futures, heard))
 
     def close(self) -> None:
         self.is_closed = True
@@ -193,18 +216,18 @@ def will_pass(error: Exception) -> bool:
 
 def _wake(members: Iterable[Member]) -> None:
     """An event loop is called once, however many of its tasks are waiting."""
-    futures = defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]](list)
+    futures: dict[tuple[asyncio.AbstractEventLoop, Audience], list[asyncio.Future[float]]] = {}
     for member in members:
         if isinstance(waiter := member.waiter, threading.Event):
             waiter.set()
         elif waiter is not None:
-            futures[waiter.get_loop()].append(waiter)
-    for loop, waiting in futures.items():
+            futures.setdefault((waiter.get_loop(), member.audience), []).append(waiter)
+    for (loop, audience), waiting in futures.items():
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(release, *waiting)
+            loop.call_soon_threadsafe(audience.wake, waiting)
 
 
-def release(*futures: asyncio.Future[None]) -> None:
+def release(futures: Iterable[asyncio.Future[float]], at: float) -> None:
     for future in futures:
         if not future.done():
-            future.set_result(None)
+            future.set_result(at)

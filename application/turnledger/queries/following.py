@@ -60,6 +60,7 @@ class Follower:
             raise InvalidArgument("on_damage is a function that takes a Problem, or None.")
         self.topic, self.audience = tail.topic, tail.scope.log.audience
         self.waiter: Waiter | None = None
+        self.woken_at = 0.0
         self._tail, self._place, self._watcher = tail, tail.start, self.audience.watcher
         self._timeout = float("inf") if timeout is None else timeout
         self.on_damage = on_damage or (lambda problem: None)
@@ -81,7 +82,7 @@ class Follower:
         look = once(shared, "look", self.audience.look)
         if (stretch := self._tail.read(place, shared)) is None:
             return False
-        size = sum(once(shared, e.hash, partial(_size, e)) for e in stretch.events)
+        size = sum([once(shared, e.hash, _size, e) for e in stretch.events])
         with watcher.lock:
             if watcher.members.get(self) and self._place is place:
                 self._bytes_ahead = size + (self._bytes_ahead if self._ahead else 0)
@@ -105,7 +106,7 @@ class Follower:
                         return
                     elif left > 0 and self._watcher.members.get(self):
                         yield _Wait(min(left, _LONGEST_WAIT))
-                        asked = monotonic()
+                        asked = max(asked, self.woken_at)
                     else:
                         yield partial(self._read, is_last_chance=left <= 0)
                 except StoreError as error:
@@ -163,7 +164,7 @@ class Follower:
         for index, (_, item) in enumerate(held):
             if isinstance(item, Recorded) and (targets is None or item.stream.name in reached):
                 try:
-                    item = source.reader.at(item.stream, item.version)
+                    [item] = source.feed.events_of(item.stream, item.version, item.version)
                 except SessionQuarantined as damage:
                     if self.topic == item.stream.name:
                         raise
@@ -184,7 +185,7 @@ def follow(follower: Follower) -> Iterator[Recorded]:
                 follower.waiter = woken = threading.Event()
                 if step.regardless or not follower.has_news():
                     woken.wait(step.seconds)
-                follower.waiter = None
+                follower.waiter, follower.woken_at = None, monotonic()
             else:
                 try:
                     step.look() if isinstance(step, Audience) else step()
@@ -208,7 +209,9 @@ async def follow_async(start: Callable[[], Awaitable[Follower]]) -> AsyncIterato
             else:
                 try:
                     await (
-                        _look(step) if isinstance(step, Audience) else in_lane(follower.lane, step)
+                        asyncio.shield(step.look_soon())
+                        if isinstance(step, Audience)
+                        else in_lane(follower.lane, step)
                     )
                 except StoreError as error:
                     failure = error
@@ -218,10 +221,14 @@ async def _wait(follower: Follower, wait: _Wait) -> None:
     loop = asyncio.get_running_loop()
     follower.waiter = woken = loop.create_future()
     is_timed = wait.regardless or follower.is_timed
-    timer = loop.call_later(wait.seconds, release, woken) if is_timed else None
+    timer = (
+        loop.call_later(wait.seconds, release, [woken], monotonic() + wait.seconds)
+        if is_timed
+        else None
+    )
     try:
         if wait.regardless or not follower.has_news():
-            await woken
+            follower.woken_at = min(await woken, monotonic())
     finally:
         follower.waiter = None
         if timer:
@@ -238,15 +245,6 @@ def _next(steps: Generator[_Step, None, None], failure: StoreError | None) -> _S
         return steps.throw(failure) if failure else next(steps)
     except StopIteration:
         return None
-
-
-def _look(audience: Audience) -> asyncio.Future[Look]:
-    """One query serves all the tasks that were woken together."""
-    loop = asyncio.get_running_loop()
-    if (task := audience.looking.get(loop)) is None:
-        audience.looking[loop] = task = loop.create_task(in_lane(audience, audience.look))
-        task.add_done_callback(lambda _: audience.looking.pop(loop))
-    return asyncio.shield(task)
 
 
 def _size(event: Recorded) -> int:

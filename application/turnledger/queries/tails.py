@@ -17,6 +17,7 @@ from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId, require_version
 from turnledger_domain.values import checked_count
 from turnledger_infrastructure.record.erasures import has_ended
+from turnledger_infrastructure.record.inference import with_charges
 from turnledger_infrastructure.record.ownership import owner_of
 from turnledger_infrastructure.stores.base import Head, prefix_of
 
@@ -49,9 +50,9 @@ class Tail(Protocol[P]):
         """None if nothing is new."""
 
 
-def once(shared: Shared, key: object, read: Callable[[], T]) -> T:
+def once(shared: Shared, key: object, read: Callable[..., T], *arguments: object) -> T:
     if key not in shared:
-        shared[key] = read()
+        shared[key] = read(*arguments)
     found: T = shared[key]
     return found
 
@@ -76,7 +77,7 @@ class SessionTail:
     def read(self, place: Head, shared: Shared) -> Stretch[Head] | None:
         if self._was_over:
             return Stretch((), place, is_last=True)
-        return once(shared, place, partial(self._read, place))
+        return once(shared, place, self._read, place)
 
     def _read(self, place: Head) -> Stretch[Head] | None:
         reader, stream = self.scope.log.reader, self._stream
@@ -87,7 +88,8 @@ class SessionTail:
             raise reader.damage(stream)
         if end.version > place.version + _FIRST_BATCH:
             end = reader.tip(stream, place.version + _FIRST_BATCH)
-        events = list(reader.forward(stream, place.version + 1, end, place.hash or None))
+        read = reader.forward(stream, place.version + 1, end, place.hash or None)
+        events = list(with_charges(reader, read))
         return Stretch(events, end, is_last=ends_stream(events[-1]))
 
 
@@ -164,7 +166,7 @@ class LogTail:
         self.start = Place(after, seen)
 
     def read(self, place: Place, shared: Shared) -> Stretch[Place] | None:
-        page = once(shared, place.cursor, partial(self._read, place.cursor))
+        page = once(shared, place.cursor, self._read, place.cursor)
         if page is None:
             return None
         user, stops, damage = self.scope.user, place.stops, []

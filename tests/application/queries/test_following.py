@@ -173,6 +173,9 @@ def test_many_async_followers_cost_one_read_and_leave_nothing_when_cancelled(mon
             await asyncio.wait(tabs[1:])
             assert len(members(ledger._sync())) == 1
         assert await asyncio.wait_for(tabs[0], PATIENCE) is None
+        await asyncio.to_thread(
+            until, lambda: not ledger._opened._ledger._scope.log.audience._looking
+        )
         assert len(asyncio.all_tasks()) == 1
 
     asyncio.run(scenario())
