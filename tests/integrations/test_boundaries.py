@@ -13,7 +13,8 @@ SHARED_WITH_THE_IMPORTER = "turnledger_infrastructure.formats.openai_agents"
 
 
 @pytest.mark.parametrize(
-    "files", ["langgraph/*.py", "openai_agents/*.py", "pydantic_ai/*.py", "*.py"]
+    "files",
+    ["eventsourcing/*.py", "langgraph/*.py", "openai_agents/*.py", "pydantic_ai/*.py", "*.py"],
 )
 def test_an_adapter_is_built_on_public_names_alone(files):
     public = {"turnledger": turnledger.__all__, "turnledger.extend": extend.__all__}

@@ -28,6 +28,7 @@ NOW = "now"
 
 _FIRST_BATCH, _LARGEST_BATCH = 64, 512
 _MOST_REMEMBERED = 10_000
+_SHORT_HASH = 3  # So many bytes fit beside a position in one 64-bit integer.
 
 
 class Stretch(NamedTuple, Generic[P]):
@@ -156,6 +157,9 @@ class LogTail:
         self._limit = _FIRST_BATCH
         self._owners: tuple[Cursor | None, dict[StreamId, str | None]] = None, {}
         feed, seen = scope.log.feed, None
+        if after and len(after.hash) == _SHORT_HASH:
+            whole = feed.cursor_at(after.position)
+            after = whole if whole and whole.hash.startswith(after.hash) else after
         if after is None:
             after = feed.cursor_at(feed.last_position(self._tenant)) or Cursor()
             if scope.user is not None:
@@ -200,7 +204,9 @@ class LogTail:
 def cursor_from(after: str | None) -> Cursor | None:
     if after is None or after == NOW:
         return None if after else Cursor()
-    found = isinstance(after, str) and re.fullmatch(r"([0-9]{1,18})\.([0-9a-f]{64})", after)
+    found = isinstance(after, str) and re.fullmatch(
+        r"([0-9]{1,18})\.([0-9a-f]{64}|[0-9a-f]{6})", after
+    )
     if not found:
         raise InvalidArgument(
             'That is not a cursor. Pass the `cursor` of the last event you took, or "now".'

@@ -26,6 +26,7 @@ from turnledger.extend import (
 
 EXAMPLES = ROOT / "examples"
 PRINTED = {
+    "forward_events.py": "{'acme': 24, 'globex': 12}",
     "own_event.py": "{3: 4}",
     "own_aggregate.py": "Only 30 cents are left.",
     "own_feature.py": "## Refunds so far\n30 cents, in 3 refunds.",
