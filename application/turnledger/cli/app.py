@@ -163,7 +163,7 @@ def choose_store(
         typer.Option(
             metavar="MODULE:NAME",
             envvar=features.VARIABLE,
-            help="A feature of your own. May be repeated.",
+            help="A feature or a projection of your own. May be repeated.",
         ),
     ] = None,
     feature_dir: Annotated[

@@ -26,6 +26,13 @@ VARIABLE = "TURNLEDGER_FEATURES"
 _NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 
 
+class _Viewing(Feature):
+    """A projection that is named alone."""
+
+    def __init__(self, projection: Projection) -> None:
+        self.projections = (projection,)
+
+
 def names_from(given: Iterable[str]) -> tuple[str, ...]:
     """The option adds to the variable, or naming one feature would lose the others' views."""
     listed = " ".join([os.environ.get(VARIABLE, ""), *given])
@@ -68,15 +75,21 @@ def _listed(what: str, found: object) -> Iterator[tuple[str, Feature | type[Feat
     for each in found if isinstance(found, list | tuple) else [found]:
         if isinstance(each, Feature) or (isinstance(each, type) and issubclass(each, Feature)):
             yield what, each
+        elif isinstance(each, Projection):
+            yield what, _Viewing(each)
+        elif isinstance(each, type) and issubclass(each, Projection):
+            yield what, _Viewing(_instance(what, each))
         else:
             kind = each if isinstance(each, type) else type(each)
             raise InvalidArgument(
                 f"{what} could not be loaded: {kind.__name__} is not a turnledger.extend.Feature. "
-                "Name an instance of one, its class, or a list of those."
+                "Name an instance of one, its class, or a list of those. A Projection will also do."
             )
 
 
 def _is_same(one: Feature, other: Feature) -> bool:
+    if isinstance(one, _Viewing) and isinstance(other, _Viewing):
+        return type(*one.projections) is type(*other.projections)
     return type(one) is type(other) and vars(one) == vars(other)
 
 

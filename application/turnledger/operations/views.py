@@ -27,7 +27,8 @@ class Health(msgspec.Struct, frozen=True):
 def health(scope: Scope) -> Health:
     unfinished = eraser.latest(scope)[1] is not None
     head, warnings = scope.log.feed.last_position(), scope.runner.notices()
-    return Health(scope.log.store.schema_version, head, views(scope), int(unfinished), warnings)
+    every = views(scope) + scope.runner.of_others()
+    return Health(scope.log.store.schema_version, head, every, int(unfinished), warnings)
 
 
 def views(scope: Scope) -> list[ViewStatus]:

@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 from turnledger_domain.erasure import versions_by_stream
 from turnledger_domain.errors import InvalidArgument, ProjectionFailed, StoreError
+from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Batch, Logger, Problem
 from turnledger_domain.runs import Runs
 from turnledger_domain.streams import StreamId
@@ -57,6 +58,18 @@ class View(Generic[P]):
 
     def query(self, read: Callable[[Connection], T], *, catch_up: bool = True) -> T:
         return self.runner.query(self.projection, read, catch_up=catch_up)
+
+
+class _Unknown(Projection):
+    """All that is needed to read a view's position."""
+
+    @classmethod
+    def named(cls, name: str, version: int) -> Projection:
+        view: Projection = type(name, (cls,), {"name": name, "version": version})()
+        return view
+
+    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        raise NotImplementedError
 
 
 class Runner:
@@ -281,8 +294,15 @@ class Runner:
             read = max(at.cursor.position, events + at.erasures if events else 0)
         read = min(read, head)
         if at and not projection.per_tenant:
-            error = at.error
+            error = at.error or error
         return ViewStatus(projection.name, projection.version, read, head - read, error)
+
+    def of_others(self) -> list[ViewStatus]:
+        """The latest version of each view that is kept here by processes with other projections."""
+        keys = (key.partition("/") for key in self._views.read(positions.keys))
+        found = sorted((name, int(version)) for name, _, version in keys if version.isdigit())
+        others = {name: version for name, version in found if name not in self.projections}
+        return [self.status(_Unknown.named(name, version)) for name, version in others.items()]
 
     def notices(self) -> list[str]:
         """Every sign that the log was replaced or set back, seen now or since the last clearing."""

@@ -77,6 +77,14 @@ def test_erase_spares_the_view_of_a_feature_that_it_has(team):
     assert (team.tickets(), team.view.applied) == (["yak is late"], 2)
 
 
+def test_a_projection_can_be_named_alone_and_health_lists_it_unasked(team):
+    assert "tickets" not in team.views()
+    assert len(team.tickets()) == 2
+    assert "tickets" in team.views()
+    team.run("--feature", "acme_desk:Tickets", "erase", "--user", "alice", "--yes")
+    assert (team.tickets(), team.view.applied) == (["yak is late"], 2)
+
+
 def test_a_process_that_lacks_the_feature_purges_its_view_and_breaks_nothing(team):
     other = team.ledger.for_tenant("other")
     team.file(other.create("alice", user="alice"), "gnu")
