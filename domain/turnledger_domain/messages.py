@@ -130,6 +130,14 @@ class Quoting(Message, frozen=True, gc=False):
     is_copy: bool = False
 
 
+def as_copy(message: Message) -> Message:
+    """Mark a reply that was paid for elsewhere, so that storing it adds nothing to usage."""
+    if not (message.usage or message.tool_calls):
+        return message
+    quotes = message.quotes if isinstance(message, Quoting) else ()
+    return Quoting(*msgspec.structs.astuple(unquoted(message)), quotes, True)  # type: ignore[call-arg]
+
+
 def unquoted(message: Message) -> Message:
     if not isinstance(message, Quoting):
         return message

@@ -72,6 +72,13 @@ def is_postgres(connection: Connection) -> bool:
     return connection.dialect.name == "postgresql"
 
 
+def keep_to_indexes(connection: Connection) -> None:
+    """Views have no planner statistics, so PostgreSQL may sort or scan all of a tenant's rows."""
+    if is_postgres(connection):
+        settings = ("enable_seqscan", "enable_sort", "jit")
+        connection.execute(select(*(func.set_config(name, "off", True) for name in settings)))
+
+
 def row_limit(count: int | None) -> ColumnElement[int] | None:
     """A plain number would go to PostgreSQL as a 32-bit integer."""
     return None if count is None else literal(count, BigInteger)

@@ -31,6 +31,7 @@ from turnledger_projections.columns import (
     AnyText,
     digest,
     insert,
+    keep_to_indexes,
     microseconds,
     of_sessions,
     row_limit,
@@ -172,6 +173,7 @@ class ToolCallView(Projection):
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         events, c = of_sessions(events), self._calls.c
+        keep_to_indexes(connection)
         calls = _Calls(self._concerned(connection, events))
         for event in events:
             calls.apply(event)
@@ -238,6 +240,7 @@ class ToolCallView(Projection):
         before: Place | None,
         limit: int | None,
     ) -> list[tuple[Place, ToolCallInfo]]:
+        keep_to_indexes(connection)
         rows = connection.execute(self._newest(period, name, before, limit)).mappings()
         return [((row["time"], row["position"], row["index"]), _info(row)) for row in rows]
 

@@ -129,6 +129,24 @@ class AdapterConformance:
         assert [(call.outcome, call.usage) for call in calls] == [("replied", Scene.usage)] * 2
         assert "Paid by the tool." in repr(stage.ledger.request(Scene.id, 2))
 
+    def test_each_model_call_and_tool_call_is_counted_once(self, stage: "_Stage") -> None:
+        self.run(stage.scene(_refund(), "Done."), "Refund order 17")
+        paused = self.run(stage.scene(_refund("c2"), needs_approval=True), "And again")
+        assert [call.state for call in stage.ledger.tool_calls()] == ["waiting", "succeeded"]
+        self.approve(stage.scene("Done.", needs_approval=True), paused)
+        assert [call.state for call in stage.ledger.tool_calls()] == ["succeeded"] * 2
+        self._failed(stage)
+        (row,) = stage.ledger.usage(by="user")
+        assert (row.user, row.calls, row.total) == (Scene.user, 5, 4 * Scene.usage.total)
+        assert stage.ledger.info(Scene.id).tokens == row.total
+
+    def test_what_the_host_encrypts_is_counted_once(self, stage: "_Stage") -> None:
+        self._needs("encryption")
+        self.run_encrypted(stage.scene(_refund(), "Done."), "Refund order 17")
+        (row,) = stage.ledger.usage(by=())
+        assert (row.calls, row.total) == (2, 2 * Scene.usage.total)
+        assert [(c.name, c.state) for c in stage.ledger.tool_calls()] == [("refund", "succeeded")]
+
     def test_a_tool_is_on_disk_as_started_before_it_runs(self, stage: "_Stage") -> None:
         self._killed_in_the_tool(stage)
         calls = stage.ledger.session(Scene.id).open_calls

@@ -126,7 +126,8 @@ class ModelCallEnded(Event, frozen=True):
         return Charge("reply", self.model, 0, self.usage or Usage(), self.number)
 
     def _has_reply(self) -> bool:
-        return self.outcome != "empty"
+        was_refused = self.outcome in ("failed", "overflow") and not self.usage
+        return self.outcome != "empty" and not was_refused
 
 
 class UsageReported(Event, frozen=True):

@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 
 from turnledger_domain.charges import Charge, Usage, Verdict
 from turnledger_domain.events import Event, Recorded
-from turnledger_domain.messages import Message, Quoting
+from turnledger_domain.messages import STAND_IN, Message, Quoting
 from turnledger_domain.session.appending import summarises
 from turnledger_domain.session.events import Appended, TurnStarted
 from turnledger_domain.values import MAX_ID_LENGTH, clean_text
@@ -91,30 +91,56 @@ def _of_reply(event: Appended, earlier: Iterator[Earlier], imports: bool) -> Ver
         return "paid"
     if imports:
         return Charge("import", message.model, 1, usage)
-    in_commit, in_turn, is_answered, taken = True, True, False, 0
-    for data, other, ends_commit in earlier:
-        in_commit = in_commit and not ends_commit
-        is_answered = is_answered and not ends_commit
-        if isinstance(data, TurnStarted) or _role(data) == "user":
-            in_turn = False
-        elif _role(data) == "assistant":
-            if isinstance(other, Charge):
-                break
-            is_answered = True
-            # Within a turn, a framework may hand over the same reply more than once.
-            taken += other == "paid" and not in_turn and _usage(data) in (usage, None)
-        elif isinstance(other, Charge) and other.attempt and not other.calls:
-            if in_commit and in_turn and other.usage.total:
+    own = Charge("reply", message.model, 1, usage)
+    taken = 0
+    for ending in _endings(earlier, usage):
+        if ending is None:
+            taken += 1
+        elif not ending.charge.usage.total:
+            if ending.is_open and own.calls:
+                own = replace(ending.charge, model=ending.charge.model or own.model, usage=usage)
+        elif ending.in_commit:
+            return "paid"
+        elif ending.charge.usage == usage and (ending.has_reply or _is_blank(message)):
+            if not taken:
                 return "paid"
-            if in_commit and in_turn:
-                return replace(other, model=other.model or message.model, usage=usage)
+            taken -= 1
+    return own
+
+
+class _Ending(NamedTuple):
+    """It `is_open` if it may have a reply, and no message has come since."""
+
+    charge: Charge
+    has_reply: bool
+    in_commit: bool
+    is_open: bool
+
+
+def _endings(earlier: Iterator[Earlier], usage: Usage) -> Iterator[_Ending | None]:
+    """The ends of attempts whose replies may be stored apart, as a framework does, newest first.
+
+    None stands for a reply of an earlier turn, which has taken one that had this `usage`. Within a
+    turn, a framework may hand over the same reply more than once.
+    """
+    in_commit, in_turn, is_open, is_answered = True, True, True, False
+    for data, other, ends_commit in earlier:
+        if ends_commit:
+            in_commit = is_answered = False
+        message = data.message if isinstance(data, Appended) else None
+        if isinstance(data, TurnStarted) or (message and message.role == "user"):
+            in_commit = in_turn = is_open = False
+        elif message and message.role == "assistant" and message.origin != STAND_IN:
+            if isinstance(other, Charge) or not (in_turn or other or message.origin):
+                return  # The host stores its own replies, in order.
+            is_open, is_answered = is_open and in_commit, not in_commit
+            if other == "paid" and not in_turn and message.usage in (usage, None):
+                yield None
+        elif isinstance(other, Charge) and other.attempt and not other.calls:
             if is_answered:
-                break
-            if other.usage == usage and _may_be_its_reply(data, message):
-                if not taken:
-                    return "paid"
-                taken -= 1
-    return Charge("reply", message.model, 1, usage)
+                return  # It had its reply in its own commit, as the guard's do.
+            has_reply = data is None or data._has_reply()
+            yield _Ending(other, has_reply, in_commit, is_open and has_reply)
 
 
 def _is_copy(event: Appended) -> bool:
@@ -124,16 +150,8 @@ def _is_copy(event: Appended) -> bool:
     return bool(event.made_from) and (event.staged or not summarises(event.message))
 
 
-def _may_be_its_reply(ending: Event | None, message: Message) -> bool:
-    return ending is None or ending._has_reply() or not (message.text or message.tool_calls)
-
-
-def _role(event: Event | None) -> str | None:
-    return event.message.role if isinstance(event, Appended) else None
-
-
-def _usage(event: Event | None) -> Usage | None:
-    return event.message.usage if isinstance(event, Appended) else None
+def _is_blank(message: Message) -> bool:
+    return not (message.text or message.tool_calls)
 
 
 def _bounded(charge: Charge) -> Charge:

@@ -11,7 +11,7 @@ from langgraph.types import Send
 from msgspec.structs import replace
 
 from turnledger import SessionHandle
-from turnledger.extend import Batch, is_quotable
+from turnledger.extend import Batch, as_copy, is_quotable
 from turnledger.integrations.langgraph import live_context
 from turnledger.integrations.langgraph.events import Checkpointed, Wrote
 from turnledger.integrations.langgraph.live_context import Update, read_update, updated, with_writes
@@ -65,6 +65,8 @@ class Recording:
         said = held
         if START in values:
             said = updated(held, self._input(values[START], held), intake.id_of)
+            if namespace == ROOT:  # A reply that comes as input was made by some earlier run.
+                intake.new.update({v: as_copy(message) for v, message in intake.new.items()})
         kept = self._kept(checkpoint, parent, changed)
         frame = {k: v for k, v in checkpoint.items() if k not in ("id", "channel_values")}
         event = Checkpointed(

@@ -23,8 +23,9 @@ from turnledger import (
     Message,
     SessionHandle,
     SummaryRequest,
+    ToolCall,
 )
-from turnledger.extend import Batch, ForkSafeLock, checked_id, in_thread, original_of
+from turnledger.extend import Batch, ForkSafeLock, as_copy, checked_id, in_thread, original_of
 from turnledger.integrations._run import Run, Terms
 from turnledger.integrations._shared import Link, adopt
 from turnledger.integrations.openai_agents import callers, live_context
@@ -89,6 +90,7 @@ class LedgerSession(SessionABC):
         self._hooks = LedgerHooks(lambda run: None if self._claimed() else self._recorder(run))
         self._unclaimed: dict[int, Recorder] = {}
         self._lock, self._items_lock = ForkSafeLock(), ForkSafeLock()
+        self._removed: set[int] = set()  # A call that is put back was not made again.
         self._above, self._keep_turns, self._summarizer = compact_above, keep_turns, summarizer
         self._considered: Message | None = None
 
@@ -154,6 +156,7 @@ class LedgerSession(SessionABC):
                         check(items[-1])
                     live = [m.version for m in batch.context()]
                     batch.retract(live[live.index(message.version) :], reason="pop_item")
+                    self._removed.update(map(_identity, message.tool_calls))
                     return items[-1]
             return None
 
@@ -165,7 +168,12 @@ class LedgerSession(SessionABC):
 
         The history stays: to remove it, use `ledger.erase`.
         """
-        await self._edit(lambda _, batch: batch.clear(reason="clear_session"), wrapper)
+
+        def clear(_: SessionHandle, batch: Batch) -> None:
+            self._removed.update(_identity(c) for m in batch.context() for c in m.tool_calls)
+            batch.clear(reason="clear_session")
+
+        await self._edit(clear, wrapper)
 
     async def run_compaction(self, args: Mapping[str, Any] | None = None) -> None:
         """Compact if the context is large, or with `{"force": True}` whatever its size.
@@ -248,7 +256,10 @@ class LedgerSession(SessionABC):
         recorder.run.__exit__(None)
 
     def _add_directly(self, items: list[Item]) -> list[Message]:
-        messages = list(map(to_message, items))
+        messages = [
+            as_copy(m) if self._removed.intersection(map(_identity, m.tool_calls)) else m
+            for m in map(to_message, items)
+        ]
 
         def add(session: SessionHandle, batch: Batch, *, is_checked: bool = False) -> bool:
             # Under a wrapper that passes no context, this may be how a run begins.
@@ -313,8 +324,12 @@ class LedgerSession(SessionABC):
 
 def _replace(batch: Batch, versions: list[int], items: list[Item]) -> bool:
     batch.retract(versions, reason="The host compacted.")
-    adopt(batch, list(map(to_message, items)))
+    adopt(batch, [as_copy(to_message(item)) for item in items])
     return True
+
+
+def _identity(call: ToolCall) -> int:
+    return hash((call.id, call.name, call.arguments))
 
 
 def _forget(session: "weakref.ref[LedgerSession]", key: int) -> None:

@@ -123,7 +123,9 @@ def catch_up(view: View, batch: Batch, messages: Sequence[ModelMessage], run_id:
     gone = {v for v, m in later.items() if m.result and m.result.call_id in echoed}
     gone |= {m.version for m in view.unsaved if m.origin == FORMAT and m.version in later}
     kept = [version for version in live if version not in gone]
-    settle(batch, [*kept, *stored_once(view, new[::-1])], "The run's history changed.")
+    # The responses of earlier runs were paid for then.
+    wanted = stored_once(view, new[::-1], lambda envelope: envelope.get("run_id") != run_id)
+    settle(batch, [*kept, *wanted], "The run's history changed.")
 
 
 def request_of(context: ModelRequestContext) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,7 +16,7 @@ from pydantic_ai.conversation_store import (
     ConversationRecord,
 )
 
-from turnledger import Ledger, SessionErased, SessionNotFound
+from turnledger import InvalidArgument, Ledger, SessionErased, SessionNotFound
 from turnledger.extend import Batch, in_thread
 from turnledger.integrations._run import Run, Terms
 from turnledger.integrations._shared import Link, Links
@@ -145,7 +145,7 @@ class Conversations:
             if (unseen := SAVING.get().unseen) is not None:
                 unseen[:] = save.unseen_tools(view, batch, new, WATCHED)
             placed = borrow(view, batch, loan) if loan else None
-            save.add_entries(view, batch, record.head_id, new, placed)
+            save.add_entries(view, batch, record.head_id, new, placed, self._is_stored)
             save.write_record(view, batch, record)
 
         self.write(id, record.scope, build)
@@ -182,6 +182,11 @@ class Conversations:
             return self.with_entry(entry_id, record.forked_from, borrowed_from)
         except LookupError:
             raise ConversationConflict(id) from None
+
+    def _is_stored(self, id: str) -> bool:
+        with suppress(InvalidArgument):  # A message may name any conversation at all.
+            return self._links.ledger.exists(id)
+        return False
 
     def _still_lends(self, loan: Loan) -> bool:
         entry_id = loan.line[-1].id

@@ -1,6 +1,7 @@
 """Writes a record with its new entries, and makes its history the session's live context."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import cache
 from itertools import islice
 
 from pydantic_ai import DeferredToolRequests
@@ -11,7 +12,7 @@ from pydantic_ai.conversation_store import (
 )
 
 from turnledger import Erased, Message
-from turnledger.extend import Batch
+from turnledger.extend import Batch, as_copy
 from turnledger.integrations._run import unrecorded
 from turnledger.integrations._shared import first_of_each_id, settle
 from turnledger.integrations.pydantic_ai import messages
@@ -50,8 +51,13 @@ def add_entries(
     head_id: str | None,
     new: Sequence[ConversationEntry],
     placed: Sequence[int] | None,
+    is_stored: Callable[[str], bool],
 ) -> None:
-    """`placed` has the messages that lead up to the new ones, if they come from elsewhere."""
+    """`placed` has the messages that lead up to the new ones, if they come from elsewhere.
+
+    `is_stored` says whether the ledger has the conversation with some id.
+    """
+    is_repeat = _repeats(view, is_stored)
     by_id, on_line, parent_id = {entry.id: entry for entry in new}, [], head_id
     while parent_id in by_id:
         on_line.append(by_id.pop(parent_id))
@@ -60,13 +66,16 @@ def add_entries(
         batch.clear(reason="The host emptied the conversation.")
     before = _leading_to(view, parent_id) if placed is None else placed
     cut = [(entry, *messages.split(entry.message)) for entry in reversed(on_line)]
-    wanted = stored_once(view, [(envelope, piece) for _, envelope, own in cut for piece in own])
+    wanted = stored_once(
+        view, [(envelope, piece) for _, envelope, own in cut for piece in own], is_repeat
+    )
     versions = iter(settle(batch, [*before, *wanted], "The host saved.")[len(before) :])
     for entry, envelope, own in cut:
         batch.record(_stored(entry, envelope, islice(versions, len(own))))
     for entry in by_id.values():
         envelope, own = messages.split(entry.message)
-        batch.record(_stored(entry, envelope, [batch.stage(to_message(envelope, p)) for p in own]))
+        staged = [batch.stage(_message(envelope, piece, is_repeat)) for piece in own]
+        batch.record(_stored(entry, envelope, staged))
 
 
 def require_unerased(view: View, new: Sequence[ConversationEntry]) -> None:
@@ -102,11 +111,39 @@ def unseen_tools(
 
 
 def stored_once(
-    view: View, new: Sequence[tuple[messages.Json, messages.Json]]
+    view: View,
+    new: Sequence[tuple[messages.Json, messages.Json]],
+    is_repeat: Callable[[messages.Json], bool] = lambda _: False,
 ) -> list[int | Message]:
     """Each envelope and piece as a message, or as its version if the capability has recorded it."""
     recorded = view.recorded() if new else {}
-    return [recorded.pop(messages.key_of(piece), 0) or to_message(e, piece) for e, piece in new]
+    return [recorded.pop(messages.key_of(p), 0) or _message(e, p, is_repeat) for e, p in new]
+
+
+def _message(
+    envelope: messages.Json, piece: messages.Json, is_repeat: Callable[[messages.Json], bool]
+) -> Message:
+    message = to_message(envelope, piece)
+    return as_copy(message) if message.role == "assistant" and is_repeat(envelope) else message
+
+
+def _repeats(view: View, is_stored: Callable[[str], bool]) -> Callable[[messages.Json], bool]:
+    """A response keeps its time and its conversation, however the host edits or moves it."""
+
+    def stamp(envelope: messages.Json) -> tuple[object, ...]:
+        names = "kind", "timestamp", "run_id", "provider_response_id"
+        return messages.usage_of(envelope.get("usage", {})), *map(envelope.get, names)
+
+    # Only a response that no capability has recorded is worth a look at every entry.
+    stamps = cache(lambda: {stamp(e.stored.envelope or {}) for e in view.tree.entries.values()})
+    is_kept_elsewhere = cache(lambda id: id not in (None, view.session.id) and is_stored(id))
+
+    def is_repeat(envelope: messages.Json) -> bool:
+        is_seen = stamp(envelope) in stamps()
+        stamps().add(stamp(envelope))
+        return is_seen or is_kept_elsewhere(envelope.get("conversation_id"))
+
+    return is_repeat
 
 
 def write_record(view: View, batch: Batch, record: ConversationRecord) -> None:
