@@ -1,4 +1,7 @@
 PYTHON ?= python3
+LOCOMO ?= ../shared/locomo
+BEAM ?= ../shared/BEAM
+REALTALK ?= ../shared/REALTALK
 SAMPLES ?= ../shared/samples
 VENV := .venv
 BIN := $(VENV)/bin
@@ -45,8 +48,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/viewer.py
 
 recall: $(VENV)/.dev
-	$(BIN)/python benchmarks/recall.py
-	$(BIN)/python benchmarks/recall.py --hybrid
+	$(BIN)/python -m benchmarks.recall --hybrid --beam "$(BEAM)" --realtalk "$(REALTALK)" --locomo "$(LOCOMO)"
 
 survival: $(VENV)/.dev
 	$(BIN)/python benchmarks/survival.py $(SAMPLES)

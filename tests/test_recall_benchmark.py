@@ -1,9 +1,7 @@
 import json
-import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
-
-BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "recall.py"
 
 
 def test_recall_is_the_mean_share_of_evidence_found(tmp_path, monkeypatch, capsys):
@@ -19,6 +17,7 @@ def test_recall_is_the_mean_share_of_evidence_found(tmp_path, monkeypatch, capsy
     questions = [{"question": "zebra?", "category": c, "evidence": turns} for c, turns in asked]
     sample = {"sample_id": "c", "conversation": conversation, "qa": questions}
     (tmp_path / "data.json").write_text(json.dumps([sample]))
-    monkeypatch.setattr(sys, "argv", ["recall.py", str(tmp_path)])
-    runpy.run_path(str(BENCHMARK), run_name="__main__")
-    assert capsys.readouterr().out.endswith("75.0% of the evidence for 2 questions\n")
+    monkeypatch.setattr(sys, "argv", ["recall", "--locomo", str(tmp_path)])
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    import_module("benchmarks.recall.__main__").main()
+    assert "all 2 75.0% 75.0%" in " ".join(capsys.readouterr().out.split())

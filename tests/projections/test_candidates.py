@@ -5,7 +5,7 @@ import pytest
 from support.conversation import assistant, user
 from support.facts import note
 from turnledger import Ledger
-from turnledger_projections.search import analyzer, inverted_index, memory_index
+from turnledger_projections.search import analyzer, bm25, inverted_index, memory_index
 
 pytestmark = pytest.mark.every_store
 
@@ -76,7 +76,8 @@ def test_common_words_bring_candidates_when_together_they_could_win(ledger):
     assert ledger.search("explain postgres vacuum", limit=1)[0].text == "postgres vacuum"
 
 
-def test_passing_over_common_words_loses_none_of_the_best_scores(as_if_many, monkeypatch):
+def test_passing_over_common_words_loses_none_of_the_best_by_bm25(as_if_many, monkeypatch):
+    monkeypatch.setattr(bm25, "_PAIR", 0)
     chance, words = random.Random(3), [f"word{letter}" for letter in "abcdefghijkl"]
     often = [1 / rank for rank in range(1, len(words) + 1)]
     ledger = Ledger("memory://")
@@ -114,5 +115,4 @@ def test_stems_do_not_depend_on_what_the_stemmer_remembers(monkeypatch):
 
     remembering = answers()
     monkeypatch.setattr(analyzer, "_MOST_CHARACTERS_REMEMBERED", 10)
-    monkeypatch.setattr(analyzer, "_PIECES_AT_ONCE", 3)
     assert answers() == remembering

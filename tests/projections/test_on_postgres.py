@@ -10,6 +10,9 @@ from support.conversation import turns, user
 from support.postgres import with_options
 from turnledger import Ledger, ProjectionFailed
 from turnledger.extend import Projection
+from turnledger_projections.search.memory_index import MemoryIndex
+
+MEMORY = f"turnledger_view_memory_v{MemoryIndex.version}_"
 
 pytestmark = pytest.mark.every_store
 
@@ -112,7 +115,7 @@ def test_prefixes_do_not_depend_on_the_databases_collation(postgres_server):
     "harm",
     [
         "DROP SCHEMA {schema} CASCADE",
-        "DROP TABLE turnledger_view_memory_v5_terms",
+        f"DROP TABLE {MEMORY}terms",
         "DROP TABLE turnledger_view_runner_v1_positions",
         "ALTER TABLE turnledger_view_transcript_v4_lines DROP COLUMN hash",
         "UPDATE turnledger_view_catalog_v5_sessions SET entry = 'x'",

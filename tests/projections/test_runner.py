@@ -17,6 +17,9 @@ from turnledger import (
     StoreError,
 )
 from turnledger.extend import Projection
+from turnledger_projections.search.memory_index import MemoryIndex
+
+MEMORY = f"turnledger_view_memory_v{MemoryIndex.version}_"
 
 pytestmark = pytest.mark.every_store
 
@@ -91,15 +94,13 @@ def overwrite(file, offset):
         lambda views: views.write_bytes(views.read_bytes()[:20_000]),
         lambda views: overwrite(views, 8192 * 6),
         lambda views: sql(views, "DROP TABLE turnledger_view_catalog_v5_sessions"),
-        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v5_terms"),
-        lambda views: sql(views, "DROP TABLE turnledger_view_memory_v5_terms_data"),
+        lambda views: sql(views, f"DROP TABLE {MEMORY}terms"),
+        lambda views: sql(views, f"DROP TABLE {MEMORY}terms_data"),
         lambda views: sql(views, "DROP TABLE turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "DELETE FROM turnledger_view_runner_v1_positions"),
         lambda views: sql(views, "UPDATE turnledger_view_catalog_v5_sessions SET entry = x'00'"),
         lambda views: sql(views, "UPDATE turnledger_view_transcript_v4_lines SET hash = x'00'"),
-        lambda views: sql(
-            views, "UPDATE turnledger_view_memory_v5_passages SET version = version + 1"
-        ),
+        lambda views: sql(views, f"UPDATE {MEMORY}passages SET version = version + 1"),
     ],
 )
 @pytest.mark.usefixtures("as_if_many")

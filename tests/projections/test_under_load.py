@@ -247,22 +247,22 @@ def test_a_long_message_is_indexed_and_found_in_a_few_times_its_size(url, monkey
     assert peak < 8 * len(text)
 
 
-def test_cutting_a_text_into_slices_changes_none_of_its_stems(monkeypatch):
+def test_cutting_a_text_into_excerpts_changes_none_of_its_stems(monkeypatch):
     texts = [("Ann", "Running getUserName in src/café.py, 申请退款。 " * 9), ("", ""), ("", "a b")]
-    whole = analyzer.Stemmer().passages(texts)
-    monkeypatch.setattr(analyzer, "_SLICE", 17)
-    monkeypatch.setattr(analyzer, "_PIECES_AT_ONCE", 3)
-    assert analyzer.Stemmer().passages(texts) == whole
+    whole = [stems.split() for stems in analyzer.Stemmer().passages(texts)]
+    monkeypatch.setattr(analyzer, "_EXCERPT", 7)
+    assert [stems.split() for stems in analyzer.Stemmer().passages(texts)] == whole
 
 
 def test_past_its_first_part_a_text_adds_only_so_many_new_words(monkeypatch):
     for name, value in {
-        "_SLICE": 4,
+        "_EXCERPT": 4,
         "_CHARACTERS_IN_FULL": 8,
         "_CHARACTERS_OF_NEW_WORDS": 3,
     }.items():
         monkeypatch.setattr(analyzer, name, value)
-    assert analyzer.Stemmer().passages([("", "1 1 1 1 2 2 2 3 3 4 5 6 7 8")]) == ["1 1 1 1 2 3 4"]
+    [stems] = analyzer.Stemmer().passages([("", "1 1 1 1 2 2 2 3 3 4 5 6 7 8")])
+    assert "".join(stems.split()) == "1111234"
 
 
 def test_a_query_past_the_limit_is_refused():

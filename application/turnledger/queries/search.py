@@ -27,7 +27,7 @@ from turnledger_projections.search.analyzer import snippet
 from turnledger_projections.search.memory_index import MemoryIndex
 from turnledger_projections.search.passage_index import PassageIndex
 from turnledger_projections.search.passages import FACT
-from turnledger_projections.search.query import Pointer, SearchQuery
+from turnledger_projections.search.query import Near, Pointer, SearchQuery
 from turnledger_projections.search.ranking import rank
 
 if TYPE_CHECKING:
@@ -54,16 +54,19 @@ class Hit(msgspec.Struct, frozen=True):
     after: tuple["Hit", ...] = ()
 
 
-def read_hit(scope: Scope, query: SearchQuery, pointer: Pointer, score: float) -> Hit | None:
+def read_hit(
+    scope: Scope, query: SearchQuery, pointer: Pointer, score: float, excerpt: int = 0
+) -> Hit | None:
     """None for an event of a type that another process indexed and this one does not know."""
     stream = _stream_of(scope, pointer)
     [event] = follow(scope, stream, {pointer.version: pointer.hash})
     if (passage := _words(scope).coverage.passage_of(event)) is None:
         return None
     text, role, time = passage.text, passage.role, passage.time
+    shown = snippet(text, query.phrases, excerpt=excerpt)
     if role == FACT and not scope.sees(stream):  # Sharing a fact does not share its source.
-        return Hit("", 0, score, text, snippet(text, query.phrases), role, time)
-    return Hit(stream.id, event.version, score, text, snippet(text, query.phrases), role, time)
+        return Hit("", 0, score, text, shown, role, time)
+    return Hit(stream.id, event.version, score, text, shown, role, time)
 
 
 def widened(scope: Scope, query: SearchQuery, pointer: Pointer, hit: Hit, count: int) -> Hit:
@@ -98,7 +101,7 @@ _WORD = re.compile(r"(\w+)(?:['\u2019]s\b)?")
 
 def by_meaning(
     scope: Scope, query: SearchQuery, by_words: Iterable[Pointer], catch_up: bool
-) -> dict[Pointer, float]:
+) -> dict[Pointer, Near]:
     index, runner = _vectors(scope), scope.runner
     if index is None or not query.text.strip():
         return {}
@@ -106,7 +109,7 @@ def by_meaning(
         # Finishing a first build could take hours, which the caller asked not to wait for.
         if not catch_up and not runner.is_built(index):
             return {}
-        vector = index.embed(_without_speakers(query.text, by_words))
+        vector = index.embed(_without_speakers(index, query, by_words))
         return runner.query(index, lambda db: index.search(db, query, vector), catch_up=catch_up)
     except Exception as error:  # A team's embedder may raise anything.
         cause = error.__cause__ if isinstance(error, ProjectionFailed) else None
@@ -118,11 +121,14 @@ def by_meaning(
         return {}
 
 
-def _without_speakers(text: str, candidates: Iterable[Pointer]) -> str:
+def _without_speakers(
+    index: PassageIndex, query: SearchQuery, candidates: Iterable[Pointer]
+) -> str:
     """A name draws a model to those who greet that person, and away from the topic."""
     names = {name for pointer in candidates for name in pointer.speaker.split()}
-    rest = _WORD.sub(lambda word: "" if word[1].casefold() in names else word[0], text)
-    return rest if _WORD.search(rest) else text
+    stored = partial(index.stored_terms, query.tenant)
+    rest = _WORD.sub(lambda w: "" if stored(w[1].casefold()) in names else w[0], query.text)
+    return rest if _WORD.search(rest) else query.text
 
 
 def _said(error: BaseException) -> str:
@@ -205,16 +211,21 @@ def _roles(scope: Scope, role: str | Iterable[str] | None) -> list[str]:
 def _hits(scope: Scope, query: SearchQuery, neighbours: int, catch_up: bool) -> list[Hit]:
     index, runner = _words(scope), scope.runner
     damaged = set[str]()
+    speakers = {index.stored_terms(query.tenant, phrase) for phrase in query.phrases}
     while True:
         by_words = runner.query(index, lambda db: index.search(db, query), catch_up=catch_up)
-        ranked = rank(query.text, by_words, by_meaning(scope, query, by_words, catch_up))
+        near = by_meaning(scope, query, by_words, catch_up)
+        ranked = rank(query, speakers, by_words, near)
         hits: list[Hit] = []
         known = len(damaged)
         for pointer, score in ranked:
             if len(hits) == query.limit:
                 break
+            if pointer.stream in damaged:
+                continue
             try:
-                hit = None if pointer.stream in damaged else read_hit(scope, query, pointer, score)
+                excerpt = near[pointer].excerpt if pointer in near else 0
+                hit = read_hit(scope, query, pointer, score, excerpt)
                 if hit and neighbours:
                     hit = widened(scope, query, pointer, hit, neighbours)
                 hits += [hit] if hit else []

@@ -1,22 +1,32 @@
 """Turns text into terms, stems and snippets, so that no string is read as query syntax."""
 
 import re
-import sqlite3
 import unicodedata
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from itertools import chain, filterfalse, pairwise
+from functools import cache
+from itertools import chain, filterfalse, islice, pairwise
+from typing import NamedTuple
+
+from turnledger_projections.search.stemming import IRREGULAR, stem
 
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
 _UNSPACED = (
-    "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff"
+    "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff"
     "\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003134f"
 )
-_TOKEN = re.compile(f"([{_UNSPACED}]+)|([^\\W{_UNSPACED}]+)")
+# They change only how a word is drawn. In Persian, though, a non-joiner parts a word from an affix.
+_UNSEEN = re.compile(
+    "[\u00ad\u034f\u200d\u2060\ufe00-\ufe0f\U000e0100-\U000e01ef]|(?<![\u0600-\u06ff])\u200c"
+)
+_NAME_WITH_SIGNS = r"[A-Za-z](?:#|\+\+)(?![A-Za-z])"  # C#, C++ and g++.
+_ASCII_TOKEN = re.compile(rf"()({_NAME_WITH_SIGNS}|\w+)")
 _HUMP = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _CODE = re.compile(r"\w\w[_/\\.]\w|\w[_/\\]\w|[a-z][A-Z]")
-_SPACES = bytes(n if n > 127 or _TOKEN.match(chr(n)) else ord(" ") for n in range(256))
+_HASH = re.compile(r"(?=.*\d)(?=.*[a-fA-F])(?:[0-9a-f]{6,}|[0-9A-F]{6,})")
+# Terms are only ever compared whole, so each start of a hash that people quote is a term too.
+_SHORTEST_START, _GIT_START, _LONGEST_START = 6, 7, 12
+_SPACES = bytes(n if n > 127 or re.match(r"[\w#+]", chr(n)) else ord(" ") for n in range(256))
 _LONGEST_TERM = 64
 _MOST_QUERY_TERMS = 128
 _COUNTED_CHARACTERS = 500
@@ -30,37 +40,74 @@ _STOP_WORDS = frozenset(
     )
 )
 
-_TOKENIZER = "porter unicode61 remove_diacritics 2"
 _MOST_CHARACTERS_REMEMBERED = 4_000_000
-_PIECES_AT_ONCE = 2_000
+_NONE = frozenset[str]()
 
 # Past the part of a text that is indexed in full, each new word counts once, until there are many.
 _CHARACTERS_IN_FULL = 1_000_000
 _CHARACTERS_OF_NEW_WORDS = 4_000_000
 _SLICE = 50_000
-_LAST_BREAK = re.compile(r".*[^\w\x80-\U0010ffff]", re.DOTALL)
+_LAST_BREAK = re.compile(r".*[^\w#+\x80-\U0010ffff]", re.DOTALL)
 _LAST_SPACE = re.compile(r".*\s", re.DOTALL)
+
+_EXCERPT = 1_000  # Characters. About as much English as a small embedder reads.
+_ENDS = [
+    re.compile(r".*\n\s*\n", re.DOTALL),
+    re.compile(r".*(?:\n|[.!?]\s|[\u3002\uff01\uff1f])", re.DOTALL),
+    _LAST_SPACE,
+    _LAST_BREAK,
+]
+_BREAK = re.compile(r"[^\w#+\x80-\U0010ffff]|[\u3001\u3002\uff01\uff0c\uff1f]")
+
+
+class Match(NamedTuple):
+    """A stretch of a text, and which of a query's stems it has."""
+
+    start: int
+    end: int
+    stems: frozenset[str]
+
+
+def excerpts(text: str) -> Iterator[str]:
+    """A long text in parts that add up to it. Each ends with a paragraph if it can, or a sentence.
+
+    A word is cut only if it is longer than any that is indexed.
+    """
+    start = 0
+    while len(text) - start > _EXCERPT:
+        half, full = start + _EXCERPT // 2, start + _EXCERPT
+        found = next(filter(None, (end.match(text, half, full) for end in _ENDS)), None)
+        found = found or _BREAK.search(text, full, start + _SLICE)
+        if (end := found.end() if found else start + _SLICE) >= len(text):
+            break
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def pieces(text: str) -> list[str]:
     """Cut at spaces and ASCII punctuation, which is quick, and leaves most words on their own."""
-    spaced = unicodedata.normalize("NFKC", text).encode(errors="replace").translate(_SPACES)
-    return spaced.decode().split()
+    return _spaced(text).split()
 
 
 def terms_of(piece: str) -> tuple[str, str]:
-    """Its words in order, so phrases match; and its whole identifiers and single characters."""
+    """Its words in order, so phrases match; and the extra terms by which it is found.
+
+    Those are whole identifiers, the starts of hashes, and single characters of unspaced scripts.
+    """
     if piece.isascii() and piece.isalpha() and piece[1:].islower():
         return piece[:_LONGEST_TERM].lower(), ""
     words: list[str] = []
     extras: list[str] = []
-    for unspaced, word in _TOKEN.findall(piece):
+    for unspaced, word in _tokens(piece):
         parts = _bigrams(unspaced) if unspaced else _parts(word)
         words += parts
         if len(unspaced) > 1:
             extras += unspaced
         elif len(parts) > 1:
             extras.append("".join(parts)[:_LONGEST_TERM])
+        for part in filter(_HASH.fullmatch, parts):
+            extras += (part[:n] for n in range(_SHORTEST_START, min(len(part), _LONGEST_START + 1)))
     return " ".join(words).casefold(), " ".join(extras).casefold()
 
 
@@ -69,23 +116,27 @@ def name_terms(name: str) -> str:
 
 
 def word_count(text: str) -> int:
-    """Rough, and only of the start of the text. Two unspaced characters make a word."""
+    """Rough, as it goes by the start of the text. Two unspaced characters make a word."""
     if (start := text[:_COUNTED_CHARACTERS]).isascii():
-        return len(pieces(start))
-    return sum(len(run) // 2 or 1 for run, _ in _TOKEN.findall(start))
+        count = len(pieces(start))
+    else:
+        count = sum(len(run) // 2 or 1 for run, _ in _tokens(start))
+    return count * len(text) // (len(start) or 1)
 
 
 def query_phrases(query: str) -> list[str]:
     """Any of these may match. A path or identifier also counts whole, so exact hits lead."""
     terms: list[str] = []
     wholes: list[str] = []
-    for chunk in unicodedata.normalize("NFKC", query).split():
+    for chunk in query.split():
         run: list[str] = []
-        for unspaced, word in _TOKEN.findall(chunk):
+        for unspaced, word in _tokens(chunk):
             parts = _bigrams(unspaced) if unspaced else _parts(word)
             run += parts
             if word and len(parts) > 1:
                 wholes.append("".join(parts)[:_LONGEST_TERM])
+            elif len(word) > _LONGEST_START and _HASH.fullmatch(word):
+                wholes += [word[:_GIT_START], word[:_LONGEST_START]]
         terms += run
         if 1 < len(run) <= _MOST_QUERY_TERMS:
             wholes.append(" ".join(run))
@@ -94,24 +145,159 @@ def query_phrases(query: str) -> list[str]:
     return list(phrases)[:_MOST_QUERY_TERMS]
 
 
+def query_words(query: str) -> list[tuple[str, bool]]:
+    """Its first words in order, each with whether it is too common to be searched for."""
+    words = (word for piece in pieces(query) for word in terms_of(piece)[0].split())
+    return [(word, word in _STOP_WORDS) for word in islice(words, _MOST_QUERY_TERMS)]
+
+
 def identifier_phrases(query: str) -> set[str]:
-    """The phrases that stand for a whole identifier or path of the query."""
+    """The phrases that stand for a whole identifier, path or hash of the query."""
     found = set()
-    for chunk in filter(_CODE.search, unicodedata.normalize("NFKC", query).split()):
-        words = [_parts(word) for _, word in _TOKEN.findall(chunk)]
+    for chunk in unicodedata.normalize("NFKC", query).split():
+        words = [_parts(word) for _, word in _tokens(chunk)]
         parts = [part for word in words for part in word]
-        found.add("".join(parts)[:_LONGEST_TERM] if len(words) == 1 else " ".join(parts))
+        if _CODE.search(chunk):
+            found.add("".join(parts)[:_LONGEST_TERM] if len(words) == 1 else " ".join(parts))
+        else:
+            found.update(filter(_HASH.fullmatch, parts))
     return {phrase.casefold() for phrase in found}
 
 
-def snippet(text: str, phrases: Sequence[str], width: int = 160) -> str:
-    """One line of the text, around the longest of a query's phrases that appears in it as typed."""
-    line = " ".join(filter(None, (" ".join(part.split()) for part in _slices(text, _LAST_SPACE))))
-    terms = sorted(phrases, key=len, reverse=True)
-    found = next(filter(None, (re.search(re.escape(t), line, re.I) for t in terms)), None)
-    start = max(0, min(found.start() - width // 3, len(line) - width)) if found else 0
+def stems(phrases: Sequence[str]) -> list[str]:
+    """The stems of each phrase, in order, with a space between them."""
+    return [_stemmed(phrase.casefold()) for phrase in phrases]
+
+
+class Stemmer:
+    """Remembers what it made of each piece of text, as nearly all of them come again."""
+
+    def __init__(self) -> None:
+        self._forget()
+
+    def passages(self, texts: Iterable[tuple[str, str]]) -> list[str]:
+        """For each speaker and text, the stems of their words and then those of the extra terms.
+
+        A text of several excerpts has a line for the words of each, and then one for the extra
+        terms of each. So a phrase may run from one excerpt into the next.
+        """
+        found = []
+        for speaker, text in texts:
+            cuts = _indexed_pieces(text)
+            pairs = [self._cut(pieces(speaker) + next(cuts)), *filter(any, map(self._cut, cuts))]
+            lines = chain(*zip(*pairs, strict=True))
+            found.append("\n".join(lines) if len(pairs) > 1 else _joined(lines))
+        return found
+
+    def _cut(self, cut: Sequence[str]) -> tuple[str, str]:
+        words, extras = self._known
+        for piece in filterfalse(words.__contains__, cut):
+            own, extra = map(_stemmed, terms_of(piece))
+            if extra:  # First, as another thread takes a piece that is in `words` to be done.
+                extras[piece] = extra
+            words[piece] = own
+            self._characters += len(piece)
+        if self._characters > _MOST_CHARACTERS_REMEMBERED:
+            self._forget()
+        return _joined(map(words.get, cut)), _joined(map(extras.get, cut))
+
+    def _forget(self) -> None:
+        # Replaced as a pair and never cleared, as they may be in use.
+        self._known = dict[str, str](), dict[str, str]()
+        self._characters = 0
+
+
+def matches(text: str, phrases: Sequence[str]) -> Iterator[Match]:
+    """Each word of the text by which it is found for one of a query's phrases, in order."""
+    wanted = frozenset(" ".join(stems([p for p in phrases if " " not in p])).split())
+    initials, at = {each[0] for each in wanted}, 0
+
+    def held(word: str) -> frozenset[str]:
+        # Stemming every word would take most of a search's time.
+        is_plain = word.isascii() and word.isalpha() and word.islower() and word not in IRREGULAR
+        if is_plain and word[0] not in initials:
+            return _NONE
+        return wanted.intersection(map(stem, " ".join(terms_of(word)).split()))
+
+    for part in _slices(text, _LAST_BREAK):
+        if part.isascii():
+            spaced = f" {_spaced(part)} "
+            found = [
+                Match(start, start + len(piece), some)
+                for piece in set(spaced.split())
+                if (some := held(piece))
+                for start in _places(f" {piece} ", spaced)
+            ]
+        else:
+            found, known = [], cache(held)
+            for token in _any_token().finditer(part):
+                for each in known(token[0]) if token[1] else ():
+                    starts = (token.start() + start for start in _places(each, token[1]))
+                    found += (Match(n, n + len(each), frozenset([each])) for n in starts)
+                if token[2] and (some := known(token[2])):
+                    found.append(Match(*token.span(), some))
+        yield from (Match(at + start, at + end, some) for start, end, some in sorted(found))
+        at += len(part)
+
+
+def snippet(text: str, phrases: Sequence[str], width: int = 160, *, excerpt: int = 0) -> str:
+    """One line of the text, around the place where most of a query's words stand closest.
+
+    If the text has none of them, the line starts with the excerpt of that number.
+    """
+    line = _one_line(text)
+    if len(line) <= width:
+        return line
+    near, best, start = deque[Match](), (0, 0), None
+    for match in matches(line, phrases):
+        near.append(match)
+        while len(near) > 1 and (
+            match.end - near[0].start > width
+            or any(near[0].stems <= later.stems for later in islice(near, 1, None))
+        ):
+            near.popleft()
+        # The longer a word is, the rarer it tends to be.
+        weight = sum(map(len, _NONE.union(*(each.stems for each in near))))
+        if (weight, -(span := match.end - near[0].start)) > best:
+            best, start = (weight, -span), near[0].start - max(width - span, 0) // 3
+    if start is None:
+        before = _one_line("".join(islice(excerpts(text), excerpt)))
+        start = len(before) + bool(before)
+    start = max(0, min(start, len(line) - width))
     end = start + width
     return ("…" if start else "") + line[start:end] + ("…" if end < len(line) else "")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(filter(None, (" ".join(part.split()) for part in _slices(text, _LAST_SPACE))))
+
+
+def _places(part: str, text: str) -> Iterator[int]:
+    at = -1
+    while (at := text.find(part, at + 1)) >= 0:
+        yield at
+
+
+def _spaced(text: str) -> str:
+    """Each character keeps its place."""
+    return text.encode(errors="replace").translate(_SPACES).decode()
+
+
+def _tokens(text: str) -> list[tuple[str, str]]:
+    """Each is a run of an unspaced script, or else a word."""
+    if text.isascii():
+        return _ASCII_TOKEN.findall(text)
+    return _any_token().findall(unicodedata.normalize("NFKC", _UNSEEN.sub("", text)))
+
+
+@cache
+def _any_token() -> re.Pattern[str]:
+    """To `re`, a vowel sign or an accent is no part of a word. Listing them takes a moment."""
+    every = map(chr, range(0x300, 0x1F000))
+    marks = "".join(each for each in every if unicodedata.category(each)[0] == "M")
+    letters = f"[^\\W{_UNSPACED}]"
+    word = f"{letters}+(?:(?![\\w{_UNSPACED}])[{marks}]{letters}*)*"
+    return re.compile(f"([{_UNSPACED}]+)|({_NAME_WITH_SIGNS}|{word})")
 
 
 def _slices(text: str, last_break: re.Pattern[str]) -> Iterator[str]:
@@ -127,7 +313,7 @@ def _slices(text: str, last_break: re.Pattern[str]) -> Iterator[str]:
 
 def _indexed_pieces(text: str) -> Iterator[list[str]]:
     read, room, seen = 0, _CHARACTERS_OF_NEW_WORDS, set[str]()
-    for part in _slices(text, _LAST_BREAK):
+    for part in excerpts(text):
         cut = pieces(part)
         if read >= _CHARACTERS_IN_FULL:
             cut = list(filterfalse(seen.__contains__, dict.fromkeys(cut)))
@@ -140,86 +326,17 @@ def _indexed_pieces(text: str) -> Iterator[list[str]]:
 
 
 def _parts(word: str) -> list[str]:
-    return [part[:_LONGEST_TERM] for part in _HUMP.split(word) if part]
+    parts = [word] if _HASH.fullmatch(word) else _HUMP.split(word)
+    return [part[:_LONGEST_TERM] for part in parts if part]
 
 
 def _bigrams(run: str) -> list[str]:
     return [a + b for a, b in pairwise(run)] or [run]
 
 
-class Stemmer:
-    """Remembers what it made of each piece of text, as nearly all of them come again."""
-
-    def __init__(self) -> None:
-        self._forget()
-
-    def passages(self, texts: Iterable[tuple[str, str]]) -> list[str]:
-        """For each speaker and text, the stems of their words and then those of the extra terms."""
-        found = defaultdict[int, list[tuple[str, str]]](list)
-        with _scratch() as scratch:
-            for run in _runs(texts):
-                stemmed = self._run(scratch, [cut for _, cut in run])
-                for (number, _), pair in zip(run, stemmed, strict=True):
-                    found[number].append(pair)
-        return [_joined(chain(*zip(*pairs, strict=True))) for pairs in found.values()]
-
-    def _run(
-        self, scratch: sqlite3.Connection, cuts: Sequence[Sequence[str]]
-    ) -> list[tuple[str, str]]:
-        words, extras = self._known
-        if new := set(filterfalse(words.__contains__, chain(*cuts))):
-            found = _stems(scratch, [terms for piece in new for terms in terms_of(piece)])
-            extras.update(pair for pair in zip(new, found[1::2], strict=True) if pair[1])
-            words.update(zip(new, found[::2], strict=True))
-            self._characters += sum(map(len, new))
-            if self._characters > _MOST_CHARACTERS_REMEMBERED:
-                self._forget()
-        return [(_joined(map(words.get, cut)), _joined(map(extras.get, cut))) for cut in cuts]
-
-    def _forget(self) -> None:
-        # Replaced as a pair and never cleared, as they may be in use.
-        self._known = dict[str, str](), dict[str, str]()
-        self._characters = 0
-
-
-def stems(phrases: Sequence[str]) -> list[str]:
-    """The stems of each phrase, in order, with a space between them."""
-    with _scratch() as scratch:
-        return _stems(scratch, phrases)
+def _stemmed(terms: str) -> str:
+    return _joined(map(stem, terms.split()))
 
 
 def _joined(stems: Iterable[str | None]) -> str:
     return " ".join(filter(None, stems))
-
-
-def _runs(texts: Iterable[tuple[str, str]]) -> Iterator[list[tuple[int, list[str]]]]:
-    """A few thousand pieces at a time, each list of them with the number of its text."""
-    run, size = list[tuple[int, list[str]]](), 0
-    for number, (speaker, text) in enumerate(texts):
-        for cut in chain([pieces(speaker)] if speaker else (), _indexed_pieces(text)):
-            run.append((number, cut))
-            if (size := size + len(cut)) >= _PIECES_AT_ONCE:
-                yield run
-                run, size = [], 0
-    yield run
-
-
-@contextmanager
-def _scratch() -> Iterator[sqlite3.Connection]:
-    with closing(sqlite3.connect(":memory:")) as scratch:
-        # The stemmer works on bytes, and can cut a character short.
-        scratch.text_factory = lambda raw: raw.decode(errors="replace")
-        options = f"content = '', columnsize = 0, tokenize = '{_TOKENIZER}'"
-        scratch.execute(f"CREATE VIRTUAL TABLE phrases USING fts5(phrase, {options})")
-        scratch.execute("CREATE VIRTUAL TABLE stems USING fts5vocab(phrases, instance)")
-        yield scratch
-
-
-def _stems(scratch: sqlite3.Connection, phrases: Sequence[str]) -> list[str]:
-    given = [pair for pair in enumerate(phrases) if pair[1]]
-    scratch.executemany("INSERT INTO phrases (rowid, phrase) VALUES (?, ?)", given)
-    found: list[list[str]] = [[] for _ in phrases]
-    for number, stem in scratch.execute("SELECT doc, term FROM stems ORDER BY offset"):
-        found[number].append(stem)
-    scratch.rollback()
-    return list(map(" ".join, found))

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from math import log
+from math import inf, log
+from typing import Any
 
 import msgspec
 from sqlalchemy import (
@@ -14,6 +15,7 @@ from sqlalchemy import (
     Double,
     Integer,
     MetaData,
+    Row,
     Table,
     Text,
     TextClause,
@@ -67,6 +69,22 @@ _SCORES = f"""{_COUNTED}
     FROM counted GROUP BY position HAVING bool_or((CAST(:leads AS boolean[]))[phrase + 1])
 """
 
+_TIMES = f"""{_COUNTED}
+    SELECT phrase, position, times FROM counted WHERE position = ANY(CAST(:among AS bigint[]))
+"""
+# From each place of the rarest stem, the others are looked up by key, however common they are.
+_HOLDING = """
+    SELECT position FROM {postings} AS rarest WHERE stem = :rarest AND EXISTS (
+        SELECT FROM unnest(rarest.places) AS place WHERE NOT EXISTS (
+            SELECT FROM unnest(CAST(:stems AS text[])) WITH ORDINALITY AS wanted (stem, step)
+            WHERE NOT coalesce((
+                SELECT place - :step + wanted.step - 1 = ANY(other.places) FROM {postings} AS other
+                WHERE other.stem = wanted.stem COLLATE "C" AND other.position = rarest.position
+            ), false)
+        )
+    )
+"""
+
 # A query's rarest phrases bring the first candidates, until they have this many holders.
 ENOUGH_HOLDERS = 5_000
 
@@ -113,6 +131,25 @@ class Postings:
         )
         return statement.columns(position=BigInteger, score=Double)
 
+    def holding(self, stems: Sequence[str], rarest: int) -> TextualSelect:
+        """The `position` of each passage that has these stems in a row."""
+        statement = text(_HOLDING.format(postings=self._postings.name))
+        statement = statement.bindparams(stems=stems, rarest=stems[rarest], step=rarest)
+        return statement.columns(position=BigInteger)
+
+    def times(
+        self,
+        connection: Connection,
+        sought: Sequence[Sought],
+        lengths: Mapping[int, int],
+        store: Totals,
+    ) -> list[dict[int, int]]:
+        statement = self._asking(_TIMES, [each.phrase for each in sought])
+        found: list[dict[int, int]] = [{} for _ in sought]
+        for number, position, times in connection.execute(statement, {"among": list(lengths)}):
+            found[number][position] = times
+        return found
+
     def _write(self, connection: Connection, sql: str, texts: Mapping[int, str]) -> None:
         statement, rows = text(sql.format(postings=self._postings.name)), _rows(texts)
         while some := list(islice(rows, _ROWS_AT_ONCE)):
@@ -143,8 +180,9 @@ class FullText:
         self._name = name
 
     def create(self, connection: Connection) -> None:
+        options = """content = '', tokenize = "ascii tokenchars '#+'" """
         connection.exec_driver_sql(
-            f"CREATE VIRTUAL TABLE {self._name} USING fts5(stems, content = '', tokenize = ascii)"
+            f"CREATE VIRTUAL TABLE {self._name} USING fts5(stems, {options})"
         )
         # Merging eight parts at a time, in place of four, rewrites each stem fewer times.
         name = self._name
@@ -194,6 +232,35 @@ class FullText:
         """
         return text(statement).bindparams(**given).columns(position=BigInteger, score=Double)
 
+    def holding(self, stems: Sequence[str], rarest: int) -> TextualSelect:
+        """The `position` of each passage that has these stems in a row."""
+        statement = text(f"SELECT rowid AS position FROM {self._name}(:quote)")
+        return statement.bindparams(quote=f'"{" ".join(stems)}"').columns(position=BigInteger)
+
+    def times(
+        self,
+        connection: Connection,
+        sought: Sequence[Sought],
+        lengths: Mapping[int, int],
+        store: Totals,
+    ) -> list[dict[int, int]]:
+        """FTS5 does not say how often a row has a phrase, so that is worked back from its score."""
+        name, among = self._name, msgspec.json.encode(list(lengths)).decode()
+        scores = f"""
+            SELECT rowid, -bm25({name}) FROM {name}(?)
+            WHERE +rowid IN (SELECT value FROM json_each(?))
+        """
+        found: list[dict[int, int]] = [{} for _ in sought]
+        for each, times in zip(sought, found, strict=True):
+            most = (K1 + 1) * _own_weight(each.holders, store)
+            asked = f'"{each.phrase}"', among
+            for at, score in (
+                connection.exec_driver_sql(scores, asked).all() if each.holders else ()
+            ):
+                half = K1 * (1 - B_TO_PICK + B_TO_PICK * lengths[at] / store.average)
+                times[at] = round(half * score / (most - score))
+        return found
+
 
 def _own_weight(holders: int, store: Totals) -> float:
     """What `bm25()` multiplies by. It counts the passages of every tenant, so it is divided out."""
@@ -226,9 +293,7 @@ class InvertedIndex:
     def look_up(
         self, connection: Connection, tenant: str, phrases: Sequence[str]
     ) -> tuple[Totals, list[Sought]]:
-        row = connection.execute(select(self._tenants).filter_by(tenant=tenant)).first()
-        if row is None:
-            raise BadRows("The memory index has lost a tenant. Rebuild it.")
+        row = self._row(connection, tenant)
         totals = Totals(row.passages, row.stems)
         marked = [_marked(phrase, row.number) for phrase in phrases]
         counts = self.stored(connection).holders(connection, marked)
@@ -238,9 +303,33 @@ class InvertedIndex:
         ]
 
     def scores(self, connection: Connection, sought: Sequence[Sought]) -> TextualSelect:
+        return self.stored(connection).scores(sought, self._store(connection))
+
+    def holding(
+        self, connection: Connection, tenant: str, phrase: str, sought: Sequence[Sought]
+    ) -> TextualSelect:
+        """Who has a phrase, which may have common words. `sought` has its telling ones."""
+        stems = _marked(phrase, self._row(connection, tenant).number).split()
+        holders = {each.phrase: each.holders for each in sought}
+        rarest = min(range(len(stems)), key=lambda step: holders.get(stems[step], inf))
+        return self.stored(connection).holding(stems, rarest)
+
+    def times(
+        self, connection: Connection, sought: Sequence[Sought], lengths: Mapping[int, int]
+    ) -> list[dict[int, int]]:
+        """For each phrase, how often it is in each passage whose length is given, by position."""
+        return self.stored(connection).times(connection, sought, lengths, self._store(connection))
+
+    def _row(self, connection: Connection, tenant: str) -> Row[*tuple[Any, ...]]:
+        row = connection.execute(select(self._tenants).filter_by(tenant=tenant)).first()
+        if row is None:
+            raise BadRows("The memory index has lost a tenant. Rebuild it.")
+        return row
+
+    def _store(self, connection: Connection) -> Totals:
         c = self._tenants.c
         sums = connection.execute(select(func.sum(c.passages), func.sum(c.stems))).one()
-        return self.stored(connection).scores(sought, Totals(*map(int, sums)))
+        return Totals(*map(int, sums))
 
     def _count(
         self, connection: Connection, tenants: Mapping[str, Mapping[int, str]], sign: int
@@ -262,11 +351,16 @@ class InvertedIndex:
 
 
 def length(stems: str) -> int:
-    return stems.count(" ") + bool(stems)
+    return _in_a_row(stems).count(" ") + bool(stems.strip())
 
 
 def _marked(stems: str, tenant: int) -> str:
+    stems = _in_a_row(stems)
     return stems and f"{tenant}x" + stems.replace(" ", f" {tenant}x")
+
+
+def _in_a_row(stems: str) -> str:
+    return " ".join(filter(None, stems.split("\n")))
 
 
 def _leads(count: int, counts: Sequence[int]) -> bool:

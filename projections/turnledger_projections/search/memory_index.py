@@ -17,12 +17,20 @@ from sqlalchemy.exc import OperationalError
 from turnledger_domain.events import Recorded
 from turnledger_projections.columns import AnyText, insert, of_sessions, position_key, row_limit
 from turnledger_projections.projection import Apply, BadRows, Projection
-from turnledger_projections.search.analyzer import Stemmer, stems
-from turnledger_projections.search.bm25 import Candidates, Sought, Tally, leading_down_to
+from turnledger_projections.search.analyzer import Stemmer
+from turnledger_projections.search.bm25 import (
+    Candidates,
+    Sought,
+    Tally,
+    Totals,
+    leading_down_to,
+    picked,
+)
 from turnledger_projections.search.inverted_index import InvertedIndex, length
 from turnledger_projections.search.passage_index import PassageIndex, VectorTables
 from turnledger_projections.search.passages import Coverage
-from turnledger_projections.search.query import Pointer, SearchQuery
+from turnledger_projections.search.query import Pointer, SearchQuery, Wording
+from turnledger_projections.search.stemming import RELEASE
 
 FEW_PASSAGES = 5_000
 _SPARE_CANDIDATES = 1_000
@@ -30,7 +38,8 @@ _ROWS_AT_ONCE = 2_000
 
 
 class MemoryIndex(PassageIndex):
-    version = 5
+    # Two releases of Snowball may stem a word differently, so each has tables of its own.
+    version = 6_000 + RELEASE
 
     def __init__(self, coverage: Coverage) -> None:
         # Two views, so that ledgers which cover different text can share a store.
@@ -61,10 +70,14 @@ class MemoryIndex(PassageIndex):
         self._prepare(events)(connection, events)
 
     def _prepare(self, events: Sequence[Recorded]) -> Apply:
-        found = ((e.position, self.coverage.passage_of(e)) for e in of_sessions(events))
-        texts = {at: (passage.speaker or "", passage.text) for at, passage in found if passage}
-        stemmed = self._stemmer.passages(texts.values())
-        return partial(self._store, dict(zip(texts, stemmed, strict=True)))
+        found = ((e, self.coverage.passage_of(e)) for e in of_sessions(events))
+        passages = [(event, passage) for event, passage in found if passage]
+        stemmed = self._stemmer.passages((p.speaker or "", p.text) for _, p in passages)
+        stored = {
+            e.position: "\n".join(self.stored_terms(e.tenant, line) for line in stems.split("\n"))
+            for (e, _), stems in zip(passages, stemmed, strict=True)
+        }
+        return partial(self._store, stored)
 
     def _stand_in(self, name: str) -> Projection | None:
         if name in ("memory", "memory_tools"):
@@ -102,16 +115,22 @@ class MemoryIndex(PassageIndex):
     def search(self, connection: Connection, query: SearchQuery) -> Candidates:
         """The best candidates, each with its BM25 score for each phrase that it holds."""
         self._unread.require_none_searchable(connection, query.tenant)
-        stemmed = enumerate(stems(query.phrases))
-        if not (phrases := {number: phrase for number, phrase in stemmed if phrase}):
+        if not query.wording.phrases:
             return {}
+        stored, (phrases, pairs, quote, exact) = (
+            partial(self.stored_terms, query.tenant),
+            query.wording,
+        )
+        pairs = [(stored(pair), first, last) for pair, first, last in pairs]
+        wording = Wording(list(map(stored, phrases)), pairs, stored(quote), exact)
         reach = self._reach(query)
         counted = select(func.count()).select_from(reach.limit(FEW_PASSAGES + 1).subquery())
         if connection.execute(counted).scalar_one() <= FEW_PASSAGES:
-            found = Tally(phrases, self._read(connection, query, [reach]))
-            return found.best(query.limit + _SPARE_CANDIDATES, found.totals, found.holders)
+            found = Tally(wording, self._read(connection, query, [reach]))
+            return found.best(query.limit + _SPARE_CANDIDATES, found.totals, {})
         try:
-            return self._among_many(connection, query, phrases)
+            among = self._among_many if query.user is None else self._among_a_users
+            return among(connection, query, wording)
         except OperationalError as error:
             # FTS5 reports some damage to its own tables as if the statement were wrong.
             if getattr(error.orig, "sqlite_errorname", None) != "SQLITE_ERROR":
@@ -119,9 +138,10 @@ class MemoryIndex(PassageIndex):
             raise BadRows("The memory index cannot be read. Rebuild it.") from None
 
     def _among_many(
-        self, connection: Connection, query: SearchQuery, phrases: Mapping[int, str]
+        self, connection: Connection, query: SearchQuery, wording: Wording
     ) -> Candidates:
-        totals, sought = self._inverted.look_up(connection, query.tenant, list(phrases.values()))
+        totals, sought = self._inverted.look_up(connection, query.tenant, wording.phrases)
+        quoting = self._quoting(connection, query, wording, sought)
         p, most = self._passages.c, query.limit + _SPARE_CANDIDATES
 
         def pick(sought: Sequence[Sought], *, filtering: bool) -> tuple[int, Tally]:
@@ -129,21 +149,50 @@ class MemoryIndex(PassageIndex):
             passing = self._select(query, p.position).join(scores, p.position == scores.c.position)
             best = passing if filtering else select(scores.c.position)
             best = best.order_by(scores.c.score.desc(), scores.c.position.desc())
-            picked = connection.scalars(best.limit(row_limit(most))).all()
-            return len(picked), Tally(phrases, self._read(connection, query, _groups(picked)))
+            taken = connection.scalars(best.limit(row_limit(most))).all()
+            read = self._read(connection, query, _groups(sorted({*taken, *quoting})))
+            return len(taken), Tally(wording, read)
 
-        holders = {number: each.holders for number, each in zip(phrases, sought, strict=True)}
+        holders = {number: each.holders for number, each in enumerate(sought)}
         enough = most - _SPARE_CANDIDATES // 2
         # Looking up a passage costs more than scoring it, and with no filter nearly all would pass.
-        picked, found = pick(sought, filtering=query.is_filtered)
+        taken, found = pick(sought, filtering=query.is_filtered)
         if found.totals.passages >= enough:
             wider = leading_down_to(found.score_at(query.limit, totals, holders), sought)
             if wider != sought:
-                picked, found = pick(sought := wider, filtering=query.is_filtered)
-        others_remain = picked == most or not all(each.leads for each in sought)
+                taken, found = pick(sought := wider, filtering=query.is_filtered)
+        others_remain = taken == most or not all(each.leads for each in sought)
         if others_remain and found.totals.passages < enough:
             _, found = pick([each._replace(leads=True) for each in sought], filtering=True)
         return found.best(most, totals, holders)
+
+    def _among_a_users(
+        self, connection: Connection, query: SearchQuery, wording: Wording
+    ) -> Candidates:
+        """Everything is counted among what the user may see, or a score would tell of the rest."""
+        p, s, most = self._passages.c, self._stems.c, query.limit + _SPARE_CANDIDATES
+        seen = self._select(query, p.position, s.length).join(self._stems, s.position == p.position)
+        rows = connection.execute(seen.where(p.position.in_(self._reach(query)))).all()
+        if not (lengths := dict[int, int](rows)):
+            return {}
+        _, sought = self._inverted.look_up(connection, query.tenant, wording.phrases)
+        times = self._inverted.times(connection, sought, lengths)
+        taken = {*picked(most, times, lengths), *self._quoting(connection, query, wording, sought)}
+        found = Tally(wording, self._read(connection, query, _groups(sorted(taken))))
+        totals = Totals(len(lengths), sum(lengths.values()))
+        return found.best(most, totals, dict(enumerate(map(len, times))))
+
+    def _quoting(
+        self, connection: Connection, query: SearchQuery, wording: Wording, sought: Sequence[Sought]
+    ) -> Sequence[int]:
+        """The newest that hold the quote. Its words may be too common to get a long one picked."""
+        if not wording.quote:
+            return []
+        p = self._passages.c
+        holding = self._inverted.holding(connection, query.tenant, wording.quote, sought).subquery()
+        seen = self._select(query, p.position).where(p.position.in_(select(holding.c.position)))
+        newest = seen.order_by(p.position.desc()).limit(row_limit(query.limit))
+        return connection.scalars(newest).all()
 
     def _read(
         self,

@@ -175,6 +175,14 @@ class PassageIndex(Projection):
         )
         self._pointer = [self._passages.c[name] for name in Pointer._fields]
 
+    def stored_terms(self, tenant: str, terms: str) -> str:
+        """Terms with a space between them, as they are stored and looked up. All pass through here.
+
+        An index only asks whether two stored terms are equal, so any form will do in which a term
+        is always the same run of lower-case letters and digits, and no other term's.
+        """
+        return terms
+
     def create(self, connection: Connection) -> None:
         if is_postgres(connection):  # Naming the option imports the dialect, which slows a start.
             self._shared.dialect_kwargs["postgresql_where"] = _IS_SHARED
@@ -225,7 +233,7 @@ class PassageIndex(Projection):
                     "place": places.get(event.position),
                     "time": microseconds(passage.time),
                     "words": word_count(passage.text),
-                    "speaker": name_terms(passage.speaker or ""),
+                    "speaker": self.stored_terms(event.tenant, name_terms(passage.speaker or "")),
                     "fact": None if fact.id is None else _fact_key(event.tenant, fact.id),
                     "role": passage.role,
                     "shared_in": event.tenant if fact.shared else None,
@@ -335,13 +343,16 @@ class PassageIndex(Projection):
 class VectorTables(PassageIndex):
     """A vector index apart from its model and numpy, which is enough to erase from it."""
 
-    version = 4
+    version = 5
 
     def __init__(self, coverage: Coverage, name: str) -> None:
         self.name = name  # type: ignore[misc]
         super().__init__(coverage)
         self._vectors = self.table(
-            "vectors", position_key(), Column("vector", LargeBinary, nullable=False)
+            "vectors",
+            position_key(),
+            Column("excerpts", BigInteger, nullable=False),
+            Column("vector", LargeBinary, nullable=False),  # That of each excerpt, end to end.
         )
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:

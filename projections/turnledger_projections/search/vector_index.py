@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Mapping, Sequence
 from functools import partial
 from hashlib import sha256
+from itertools import islice
 
 import numpy as np
 from sqlalchemy import Connection
@@ -14,16 +15,19 @@ from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_id
 from turnledger_projections.columns import insert, of_sessions
 from turnledger_projections.projection import Apply
+from turnledger_projections.search.analyzer import excerpts
 from turnledger_projections.search.passage_index import VectorTables
 from turnledger_projections.search.passages import Coverage
-from turnledger_projections.search.query import Pointer, SearchQuery
+from turnledger_projections.search.query import Near, Pointer, SearchQuery
 
 # Models read only the start of a text, and a service may refuse a long one.
 _MOST_CHARACTERS = 2000
+_MOST_EXCERPTS = 50  # Of one passage, so that a pasted log does not cost minutes.
+_TEXTS_AT_ONCE = 500
 _STORED = "<f4"
 
 _CANDIDATES = 100
-_ROWS_AT_ONCE = 2000
+_ROWS_AT_ONCE = 500
 
 
 def embed(embedder: Embedder, texts: Sequence[str]) -> list[bytes]:
@@ -42,16 +46,18 @@ def embed(embedder: Embedder, texts: Sequence[str]) -> list[bytes]:
     return [row.tobytes() for row in (matrix / np.where(lengths, lengths, 1)).astype(_STORED)]
 
 
-def cosines_between(query: bytes, vectors: Sequence[bytes]) -> list[float]:
-    if any(not isinstance(vector, bytes) or len(vector) != len(query) for vector in vectors):
+def cosines_between(query: bytes, vectors: Sequence[tuple[int, bytes]]) -> list[tuple[float, int]]:
+    """For each count of excerpts with their vectors, the best cosine and which excerpt has it."""
+    if any(not isinstance(some, bytes) or len(some) != n * len(query) for n, some in vectors):
         raise InvalidArgument(
             "The stored vectors are not of the size that the embedder now returns. "
             "Give a changed model a new name, or rebuild the views."
         )
-    matrix = np.frombuffer(b"".join(vectors), _STORED).reshape(len(vectors), -1)
+    asked = np.frombuffer(query, _STORED)
+    matrix = np.frombuffer(b"".join(some for _, some in vectors), _STORED).reshape(-1, len(asked))
     # A matrix product may round equal rows differently, and so break ties by chance.
-    found: list[float] = (matrix * np.frombuffer(query, _STORED)).sum(axis=1).tolist()
-    return found
+    found = iter((matrix * asked).sum(axis=1).tolist())
+    return [max(zip(islice(found, n), range(n), strict=True)) for n, _ in vectors]
 
 
 class VectorIndex(VectorTables):
@@ -74,40 +80,56 @@ class VectorIndex(VectorTables):
 
     def _prepare(self, events: Sequence[Recorded]) -> Apply:
         passages = ((e.position, self.coverage.passage_of(e)) for e in of_sessions(events))
-        texts = {
-            position: passage.text[:_MOST_CHARACTERS]
+        cut = {
+            position: list(islice(excerpts(passage.text), _MOST_EXCERPTS))
             for position, passage in passages
             if passage and passage.text and not passage.text.isspace()
         }
-        embedded = embed(self._embedder, list(texts.values()))
-        return partial(self._store, dict(zip(texts, embedded, strict=True)))
+        texts = list(dict.fromkeys(text for some in cut.values() for text in some if text.strip()))
+        vectors = dict[str, bytes]()
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[start : start + _TEXTS_AT_ONCE]
+            vectors.update(zip(some, embed(self._embedder, some), strict=True))
+        blank = bytes(len(next(iter(vectors.values()), b"")))
+        embedded = {
+            position: [vectors.get(text, blank) for text in some]
+            for position, some in cut.items()
+            if any(map(vectors.get, some))
+        }
+        return partial(self._store, embedded)
 
     def _store(
-        self, embedded: Mapping[int, bytes], connection: Connection, events: Sequence[Recorded]
+        self,
+        embedded: Mapping[int, Sequence[bytes]],
+        connection: Connection,
+        events: Sequence[Recorded],
     ) -> None:
-        added = [at for at in self._add(connection, events) if at in embedded]
-        rows = [{"position": at, "vector": embedded[at]} for at in added]
+        added = [(at, embedded[at]) for at in self._add(connection, events) if at in embedded]
+        rows = [{"position": at, "excerpts": len(v), "vector": b"".join(v)} for at, v in added]
         insert(connection, self._vectors, rows)
 
     def search(
         self, connection: Connection, query: SearchQuery, vector: bytes
-    ) -> dict[Pointer, float]:
+    ) -> dict[Pointer, Near]:
         """The nearest passages, each with how much nearer it is than the first that was left out.
 
         Models differ in what cosine they give to unrelated texts, and this needs no threshold.
         """
         self._unread.require_none_searchable(connection, query.tenant)
         p, v, most = self._passages.c, self._vectors.c, max(_CANDIDATES, query.limit)
-        every = self._select(query, v.vector, *self._pointer)
+        every = self._select(query, v.excerpts, v.vector, *self._pointer)
         every = every.join(self._vectors, v.position == p.position)
         every = every.where(p.position.in_(self._reach(query)))
-        nearest: list[tuple[float, Pointer]] = []
+        nearest: list[tuple[float, Pointer, int]] = []
         with connection.execute(every.execution_options(yield_per=_ROWS_AT_ONCE)) as result:
             for rows in result.partitions():
-                cosines = cosines_between(vector, [row[0] for row in rows])
-                pointers = (Pointer._make(row[1:]) for row in rows)
-                nearest = heapq.nlargest(most + 1, [*nearest, *zip(cosines, pointers, strict=True)])
+                cosines = cosines_between(vector, [(row[0], row[1]) for row in rows])
+                nearest += (
+                    (cosine, Pointer._make(row[2:]), excerpt)
+                    for row, (cosine, excerpt) in zip(rows, cosines, strict=True)
+                )
+                nearest = heapq.nlargest(most + 1, nearest)
         # Strictly below the best, or a hundred repeats of one passage would cancel each other out.
         crowded = len(nearest) > most and nearest[-1][0] < nearest[0][0]
         floor = max(nearest[-1][0], 0) if crowded else 0
-        return {pointer: cosine - floor for cosine, pointer in nearest if cosine > floor}
+        return {at: Near(cosine - floor, n) for cosine, at, n in nearest if cosine > floor}
