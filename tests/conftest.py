@@ -10,7 +10,7 @@ import pytest
 from turnledger import Ledger
 from turnledger.cli.app import run as run_command
 
-pytest_plugins = ["support.postgres", "support.quickening"]
+pytest_plugins = ["support.encryption", "support.postgres", "support.quickening"]
 
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite,jsonl,postgres").split(",")
 

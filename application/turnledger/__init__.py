@@ -21,6 +21,7 @@ from turnledger_domain.errors import (
     InvalidMessage,
     InvalidTranscript,
     KeyReused,
+    KeyringError,
     LedgerError,
     LogRewound,
     MissingExtra,
@@ -94,6 +95,8 @@ if TYPE_CHECKING:
         WorkTask,
     )
     from turnledger_infrastructure.embedding import MiniLM
+    from turnledger_infrastructure.encryption.keyring import Keyring
+    from turnledger_infrastructure.encryption.masters import KeyService
     from turnledger_infrastructure.llm.extractors import AnthropicExtractor, OpenAIExtractor
     from turnledger_infrastructure.llm.streams import text_delta
     from turnledger_infrastructure.llm.summarizers import AnthropicSummarizer, OpenAISummarizer
@@ -143,6 +146,9 @@ __all__ = [
     "InvalidMessage",
     "InvalidTranscript",
     "KeyReused",
+    "KeyService",
+    "Keyring",
+    "KeyringError",
     "Knowledge",
     "Ledger",
     "LedgerError",
@@ -272,6 +278,8 @@ _HOMES = {
         "WorkReview",
         "WorkTask",
     ),
+    "turnledger_infrastructure.encryption.keyring": ("Keyring",),
+    "turnledger_infrastructure.encryption.masters": ("KeyService",),
     "turnledger_infrastructure.embedding": ("MiniLM",),
     "turnledger_infrastructure.llm.extractors": ("AnthropicExtractor", "OpenAIExtractor"),
     "turnledger_infrastructure.llm.streams": ("text_delta",),

@@ -57,7 +57,7 @@ from turnledger_infrastructure.record.layout import split as split_record
 from turnledger_infrastructure.stores.base import Advance, Head, Row, Store, TenantPage, prefix_of
 from turnledger_infrastructure.stores.recorder import RecorderStore
 from turnledger_infrastructure.stores.urls import absolute_url
-from turnledger_projections.columns import AnyText
+from turnledger_projections.columns import AnyText, SecretBytes, SecretText
 from turnledger_projections.projection import Projection
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ __all__ = [
     "Rewritten",
     "Row",
     "Searchable",
+    "SecretBytes",
+    "SecretText",
     "Source",
     "Steps",
     "Store",

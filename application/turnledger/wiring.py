@@ -20,8 +20,11 @@ from turnledger_domain.model_calls.events import UsageReported
 from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_list
 from turnledger_infrastructure.embedding import require_semantic_extra
+from turnledger_infrastructure.encryption.keyring import Keyring
+from turnledger_infrastructure.encryption.opening import encrypted
 from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.record.encrypted import require_plain
 from turnledger_infrastructure.record.feed import LogFeed
 from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.reader import Reader
@@ -45,6 +48,7 @@ def wire(
     url: str | Store,
     *,
     views: str | None,
+    keyring: Keyring | None,
     create: bool,
     features: Iterable[Feature],
     events: Iterable[type[Event]],
@@ -66,9 +70,22 @@ def wire(
     database = named_views or store._default_views() or SqliteViews(None)
     database.like = store._file()
     mapper = RecordMapper(registry)
+    cipher = None
+    try:
+        _require_apart(store, database)
+        if keyring is None:
+            require_plain(store)
+        else:
+            store = encrypted(store, keyring, mapper, clock or _now)
+            cipher = store.view_keys
+    except BaseException:
+        database.close()
+        store.close()
+        raise
     feed, made, making = LogFeed(store, mapper), list[Runner](), ForkSafeLock()
 
-    cache, audience = Cache(feed), Audience(store, feed, url if isinstance(url, str) else id(url))
+    place = url if isinstance(url, str) else id(url)
+    cache, audience = Cache(feed), Audience(store._headers(), feed, place)
 
     def runner() -> Runner:
         """Declaring the views' tables would be most of the cost of opening a ledger."""
@@ -76,7 +93,7 @@ def wire(
             if not made:
                 core = Catalog(), Transcript(), MemoryIndex(coverage), UsageView(), ToolCallView()
                 ours = (view for feature in built_in for view in feature.projections)
-                made.append(Runner(feed, database, [*core, *ours, *added, *vectors], log))
+                made.append(Runner(feed, database, [*core, *ours, *added, *vectors], log, cipher))
             return made[0]
 
     def close() -> None:
@@ -86,13 +103,12 @@ def wire(
         store.close()
 
     try:
-        _require_apart(store, database)
         if added:  # A bad one is refused now, and not at the first query.
             runner()
     except InvalidArgument:
         close()
         raise
-    reader, writer = Reader(store, mapper), Writer(store, mapper)
+    reader, writer = Reader(store, mapper), Writer(store, mapper, keyless=keyring is None)
     seam = Features([*built_in, *theirs], UsageReported)
     ties = HANDOFF_FROM, seam.part_of, model_calls
     opened = Log(

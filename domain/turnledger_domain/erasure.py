@@ -74,3 +74,12 @@ class ErasureBegun(Event, frozen=True):
 
 class ErasureFinished(Event, frozen=True):
     event_type = "turnledger.erasure_finished"
+
+
+class Encrypted(Event, frozen=True):
+    """Opens the journal of an encrypted store. `key` tells the store's own key from any other."""
+
+    event_type = "turnledger.encrypted"
+    permanent = ("key",)
+
+    key: str

@@ -322,5 +322,11 @@ class LogRewound(StoreError):
     code = "log_rewound"
 
 
+class KeyringError(StoreError):
+    """A key is missing, wrong or out of reach. The log is neither damaged nor erased."""
+
+    code = "keyring_error"
+
+
 def closed() -> StoreError:
     return StoreError("This ledger is closed. Open a new one.")

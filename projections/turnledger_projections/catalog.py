@@ -12,7 +12,6 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Index,
-    LargeBinary,
     Select,
     exists,
     select,
@@ -32,6 +31,8 @@ from turnledger_domain.session.events import Forked
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_projections.columns import (
     AnyText,
+    SecretBytes,
+    SecretText,
     digest,
     few_joins,
     insert,
@@ -222,8 +223,8 @@ class LabelIndex:
         self._table = catalog.table(
             "labels",
             Column("stream", AnyText, primary_key=True),
-            Column("name", LargeBinary, primary_key=True),
-            Column("value", LargeBinary, nullable=False),
+            Column("name", SecretBytes(comparable=True), primary_key=True),
+            Column("value", SecretBytes(comparable=True), nullable=False),
             Index(None, "name", "value"),
             sqlite_with_rowid=False,
         )
@@ -307,13 +308,13 @@ class Catalog(Projection):
             "sessions",
             Column("stream", AnyText, primary_key=True),
             Column("tenant", AnyText, nullable=False),
-            Column("user", AnyText),
+            Column("user", SecretText),
             Column("status", AnyText, nullable=False),
             Column("parent", AnyText),
             Column("position", BigInteger, nullable=False),
             Column("updated_at", BigInteger),
             Column("running_until", BigInteger),
-            Column("entry", LargeBinary, nullable=False),
+            Column("entry", SecretBytes, nullable=False),
             # With the stream too, an entry could be over PostgreSQL's limit of 2,704 bytes.
             Index(None, "tenant", "position"),
             Index(None, "tenant", "user", "position"),

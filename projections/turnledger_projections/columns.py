@@ -1,5 +1,6 @@
 """Columns and conditions that more than one built-in view uses."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
@@ -32,7 +33,8 @@ from sqlalchemy import (
 from turnledger_domain.events import Recorded
 from turnledger_domain.session.events import Created, Forked, Labelled
 from turnledger_domain.streams import SESSION
-from turnledger_projections.projection import Projection
+from turnledger_projections.cipher import cipher_of
+from turnledger_projections.projection import BadRows, Projection
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SHORT_LINEAGE = 16
@@ -66,6 +68,68 @@ class AnyText(_Escaped):
     def coerce_compared_value(self, op: object, value: object) -> _Escaped:
         # SQLAlchemy would repeat COLLATE on each parameter, where BETWEEN does not allow it.
         return _Escaped()
+
+
+class _SecretValue(_Escaped):
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        if value is None or (cipher := cipher_of(dialect)) is None:
+            return super().process_bind_param(value, dialect)
+        return b64encode(cipher.encrypt_alike(value.encode())).decode()
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        if value is None or (cipher := cipher_of(dialect)) is None:
+            return super().process_result_value(value, dialect)
+        try:
+            return _sound(cipher.decrypt_alike(b64decode(value))).decode()
+        except (ValueError, TypeError):
+            raise _unreadable() from None
+
+
+class SecretText(_SecretValue, AnyText):
+    """Text that SQL may compare for equality, join on and group by, but not sort or look inside.
+
+    An encrypted store's views encrypt it, and show only its length and which rows share it.
+    """
+
+    cache_ok = True
+
+    def coerce_compared_value(self, op: object, value: object) -> _Escaped:
+        return _SecretValue()
+
+
+class SecretBytes(TypeDecorator[bytes]):
+    """Bytes that SQL only stores and gives back, unless they are `comparable` for equality."""
+
+    impl = LargeBinary
+    cache_ok = True
+
+    def __init__(self, comparable: bool = False) -> None:
+        super().__init__()
+        self.comparable = comparable
+
+    def process_bind_param(self, value: bytes | None, dialect: Dialect) -> bytes | None:
+        if value is None or (cipher := cipher_of(dialect)) is None:
+            return value
+        return cipher.encrypt_alike(value) if self.comparable else cipher.encrypt(value)
+
+    def process_result_value(self, value: bytes | None, dialect: Dialect) -> bytes | None:
+        if value is None or (cipher := cipher_of(dialect)) is None:
+            return value
+        if not isinstance(value, bytes):
+            raise _unreadable()
+        return _sound(cipher.decrypt_alike(value) if self.comparable else cipher.decrypt(value))
+
+
+def _sound(plain: bytes | None) -> bytes:
+    if plain is None:
+        raise _unreadable()
+    return plain
+
+
+def _unreadable() -> BadRows:
+    return BadRows("A view holds a value that does not decrypt. Rebuild it.")
 
 
 def is_postgres(connection: Connection) -> bool:
@@ -138,8 +202,8 @@ class LabelTable:
             "labels",
             Column("stream", AnyText, primary_key=True),
             # The longest stream and name together would not fit in a PostgreSQL index entry.
-            Column("name", LargeBinary, primary_key=True),
-            Column("value", AnyText, nullable=False),
+            Column("name", SecretBytes(comparable=True), primary_key=True),
+            Column("value", SecretText, nullable=False),
             sqlite_with_rowid=False,
         )
 

@@ -10,7 +10,6 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Index,
-    LargeBinary,
     select,
     true,
     union,
@@ -23,7 +22,14 @@ from turnledger_domain.ports import Batch, Problem
 from turnledger_domain.runs import Runs, includes
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
-from turnledger_projections.columns import AnyText, digest, insert, of_sessions
+from turnledger_projections.columns import (
+    AnyText,
+    SecretBytes,
+    SecretText,
+    digest,
+    insert,
+    of_sessions,
+)
 from turnledger_projections.projection import BadRows, Projection
 
 _decoder = msgspec.json.Decoder(Record)
@@ -43,14 +49,14 @@ class KnowledgeView(Projection):
             "records",
             Column("position", BigInteger, primary_key=True, autoincrement=False),
             Column("tenant", AnyText, nullable=False),
-            Column("user", AnyText),
+            Column("user", SecretText),
             Column("shared", Boolean, nullable=False),
             Column("stream", AnyText, nullable=False),
             Column("version", BigInteger, nullable=False),
-            Column("identity", LargeBinary, nullable=False),
-            Column("key", LargeBinary),
+            Column("identity", SecretBytes(comparable=True), nullable=False),
+            Column("key", SecretBytes(comparable=True)),
             Column("supersedes", Boolean, nullable=False),
-            Column("record", LargeBinary, nullable=False),
+            Column("record", SecretBytes, nullable=False),
             Index(None, "tenant", "user", "supersedes"),
             Index(None, "tenant", "shared", "supersedes"),
             Index(None, "identity"),

@@ -11,7 +11,7 @@ from turnledger_domain.folds import Owned
 from turnledger_domain.runs import Runs, includes
 from turnledger_domain.session.events import ContentErased, Created, Forked
 from turnledger_domain.streams import StreamId
-from turnledger_projections.columns import AnyText, insert, microseconds
+from turnledger_projections.columns import AnyText, SecretText, insert, microseconds
 from turnledger_projections.projection import Projection
 
 _AT_A_TIME = 500
@@ -41,7 +41,7 @@ class Owners:
         self._table = projection.table(
             "owners",
             Column("stream", AnyText, primary_key=True),
-            Column("user", AnyText, nullable=False),
+            Column("user", SecretText, nullable=False),
             Column("named_at", BigInteger, nullable=False),
             sqlite_with_rowid=False,
         )

@@ -29,6 +29,7 @@ from turnledger_domain.streams import StreamId
 from turnledger_domain.values import MAX_ID_LENGTH
 from turnledger_projections.columns import (
     AnyText,
+    SecretText,
     digest,
     insert,
     keep_to_indexes,
@@ -157,12 +158,12 @@ class ToolCallView(Projection):
             Column("session", AnyText, nullable=False),
             Column("position", BigInteger, nullable=False),
             Column("time", BigInteger, nullable=False),
-            Column("name", AnyText),
+            Column("name", SecretText),
             Column("state", AnyText, nullable=False),
             Column("listed", Boolean, nullable=False),
             Column("stands_in", Boolean, nullable=False),
             Column("answered_at", BigInteger),
-            Column("user", AnyText),
+            Column("user", SecretText),
             Index(None, "key", "version"),
             *(
                 Index(self.table_name(f"by_{label}"), "tenant", *first, "time", "position", "index")

@@ -23,7 +23,14 @@ from turnledger_domain.events import Recorded
 from turnledger_domain.runs import Runs
 from turnledger_domain.session.billing import charge_of
 from turnledger_domain.streams import StreamId
-from turnledger_projections.columns import AnyText, insert, microseconds, of_sessions, position_key
+from turnledger_projections.columns import (
+    AnyText,
+    SecretText,
+    insert,
+    microseconds,
+    of_sessions,
+    position_key,
+)
 from turnledger_projections.owners import Owners, Period
 from turnledger_projections.projection import Projection
 
@@ -68,9 +75,9 @@ class UsageView(Projection):
             Column("tenant", AnyText, nullable=False),
             Column("time", BigInteger, nullable=False),
             Column("purpose", AnyText, nullable=False),
-            Column("model", AnyText),
+            Column("model", SecretText),
             *(Column(name, BigInteger, nullable=False) for name in _COUNTS),
-            Column("user", AnyText),
+            Column("user", SecretText),
             Column("stream", AnyText),
             Column("session", AnyText),
             Column("version", BigInteger),

@@ -69,7 +69,7 @@ def warm_parent(kind, tmp_path):
 
 
 def test_kills_lose_no_acknowledged_event_and_leave_no_partial_commit(
-    kind, store_url, times, chance, figures
+    kind, store_url, times, chance, figures, first_position
 ):
     kills, acknowledged, sessions = times(short=12, full=1000), {}, set()
     for first in range(0, kills, AT_ONCE):
@@ -88,7 +88,7 @@ def test_kills_lose_no_acknowledged_event_and_leave_no_partial_commit(
         ledger.create("after")
         report = ledger.verify()
         assert report.problems == []
-        assert ledger.events(session_id="after")[0].position == report.events
+        assert ledger.events(session_id="after")[0].position == report.events + first_position - 1
 
     given, kept = (sum(map(len, each.values())) for each in (acknowledged, stored))
     figures(

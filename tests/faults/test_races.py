@@ -31,7 +31,7 @@ def race(report, meet, url, racer, sessions, turns):
 
 @pytest.mark.parametrize("sessions", [1, 20])
 def test_racing_processes_never_lose_double_or_interleave_a_turn(
-    kind, store_url, sessions, times, figures
+    kind, store_url, sessions, times, figures, first_position
 ):
     turns = times(short=4, full=100)
     with team(race, [(store_url, racer, sessions, turns) for racer in range(RACERS)]) as racers:
@@ -44,7 +44,8 @@ def test_racing_processes_never_lose_double_or_interleave_a_turn(
         stored = [(i.id, m.version, m.text) for i in infos for m in ledger.resume(i.id).history()]
         assert sorted(stored) == expected
         assert sum(info.messages for info in infos) == 2 * RACERS * turns
-        assert [e.position for e in ledger.events()] == [*range(1, len(stored) + len(infos) + 1)]
+        positions = [e.position - first_position for e in ledger.events()]
+        assert positions == [*range(len(stored) + len(infos))]
         assert ledger.verify().problems == []
     figures(
         f"{kind}: {RACERS} processes on {sessions} session(s), {len(written)} commits, "

@@ -154,7 +154,7 @@ def test_a_session_that_is_found_made_or_claimed_waits_for_the_standby(primary, 
         assert [retry.result(30).user for retry in retries] == ["alice", None, "bob"]
 
 
-def test_commits_wait_for_the_standby_side_by_side(primary, standby, pool):
+def test_commits_wait_for_the_standby_side_by_side(primary, standby, pool, first_position):
     with Ledger(primary.url) as ledger:
         sessions = [ledger.create() for _ in range(4)]
         standby.stop()
@@ -162,7 +162,7 @@ def test_commits_wait_for_the_standby_side_by_side(primary, standby, pool):
         assert waits_for_the_standby(primary, *appends)
         standby.start()
         assert [append.result(30).version for append in appends] == [2] * 4
-        assert [event.position for event in ledger.events()] == list(range(1, 9))
+        assert [event.position - first_position for event in ledger.events()] == list(range(8))
 
 
 @pytest.mark.parametrize("is_read_only", ["off", "on"])
@@ -187,11 +187,11 @@ def test_no_follower_is_given_an_event_that_the_standby_lacks(primary, standby, 
         assert len(second.result(30)) == 2
 
 
-def test_a_replica_is_given_the_last_commits_of_a_burst(primary, standby):
+def test_a_replica_is_given_the_last_commits_of_a_burst(primary, standby, first_position):
     url = with_options(primary.url, options="-csynchronous_commit=remote_apply")
     options = "-csearch_path=turnledger"
     with Ledger(url) as ledger, psycopg.connect(primary.url, options=options) as admin:
         with order_locked(admin):
             ledger.create("s")
         with Ledger(standby.url, views="memory://") as replica:
-            assert [event.position for event in replica.events()] == [1]
+            assert [event.position for event in replica.events()] == [first_position]

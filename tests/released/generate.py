@@ -16,9 +16,11 @@ from tempfile import TemporaryDirectory
 
 from released import answers, stores
 from released.stories import STORIES
+from support.encryption import MASTER
 from support.postgres import PostgresServer, program
-from turnledger import Ledger
+from turnledger import Keyring, Ledger, Message
 from turnledger_infrastructure.formats import REVISION
+from turnledger_infrastructure.stores.opening import open_store
 
 
 def main(arguments=None):
@@ -59,6 +61,7 @@ def _write(release):
             (release / "exports" / f"{id}.jsonl").write_bytes(
                 b"".join(ledger.export(session_id=id))
             )
+    write_encrypted(release / "encrypted")
     _tidy(release)
 
     common = set.intersection(*map(set, given.values()))
@@ -66,6 +69,22 @@ def _write(release):
     for kind, lines in given.items():
         (release / kind / "answers.jsonl").write_text("".join(sorted(set(lines) - common)))
     (release / stores.CHECKSUMS).write_text(stores.checksums(release))
+
+
+def write_encrypted(folder):
+    """A backup of a log, and its keyring as it stood after two more erasures."""
+    keyring = Keyring(f"sqlite:///{folder}/keys.db", master=MASTER)
+    with TemporaryDirectory() as scratch:
+        store = open_store(f"jsonl:///{scratch}/ledger", create=True)
+        store._compresses_from = 1500  # As PostgreSQL's does.
+        with Ledger(store, keyring=keyring, views="memory://", clock=stores.Clock()) as ledger:
+            for id in ("kept", "erased before", "erased after"):
+                said = map(Message.user, ["hello", "long " * 400, "regretted"])
+                ledger.create(id, user="alice").append(*said, key="request-1")
+            ledger.erase(session_id="erased before", reason="ticket 1")
+            shutil.copytree(f"{scratch}/ledger", folder / "ledger")
+            ledger.erase(session_id="erased after")
+            ledger.erase(session_id="kept", versions=[4])
 
 
 def _tell_stories(url):

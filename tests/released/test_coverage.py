@@ -4,6 +4,7 @@ import importlib
 import json
 import pkgutil
 import re
+import shutil
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -53,6 +54,9 @@ def released():
     for release in stores.releases():
         with TemporaryDirectory() as folder:
             found += map(parsed, records_of(stores.copy_files(release, "jsonl", Path(folder))))
+            if (release / "encrypted").exists():  # Only its first event is plain.
+                copy = shutil.copytree(release / "encrypted" / "ledger", Path(folder, "encrypted"))
+                found.append(parsed(records_of(f"jsonl:///{copy}")[0]))
     return found
 
 

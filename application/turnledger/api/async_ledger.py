@@ -27,6 +27,7 @@ from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
 from turnledger_domain.ports import Embedder, Problem
 from turnledger_domain.values import checked_id
+from turnledger_infrastructure.encryption.keyring import Keyring
 from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.stores.base import Store
 from turnledger_projections.projection import Projection
@@ -66,6 +67,7 @@ class AsyncLedger:
         *,
         tenant: str = "default",
         views: str | None = None,
+        keyring: Keyring | None = None,
         create: bool = True,
         features: Iterable[Feature] = (),
         events: Iterable[type[Event]] = (),
@@ -80,6 +82,7 @@ class AsyncLedger:
                 Ledger,
                 url,
                 views=views,
+                keyring=keyring,
                 create=create,
                 features=list(features),
                 events=list(events),

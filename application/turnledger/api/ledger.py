@@ -26,7 +26,7 @@ from turnledger.features.model_calls import replay
 from turnledger.features.model_calls.sizes import ContextPoint, sizes_between
 from turnledger.features.work import feature as shared_work
 from turnledger.operations import copy as copying
-from turnledger.operations import erase, erasure_list, preserve, verify
+from turnledger.operations import erase, erasure_list, preserve, restored, verify
 from turnledger.operations import views as health
 from turnledger.operations.copy import Copied
 from turnledger.operations.erase import UNSET, Erasure, Unset
@@ -57,6 +57,7 @@ from turnledger_domain.streams import SESSION
 from turnledger_domain.values import Labels, checked_id, checked_labels
 from turnledger_domain.work import values
 from turnledger_domain.work.aggregate import Work
+from turnledger_infrastructure.encryption.keyring import Keyring
 from turnledger_infrastructure.notes_folder import NotesReport
 from turnledger_infrastructure.stores.base import Store, is_only_looking
 from turnledger_projections.catalog import SessionInfo
@@ -76,6 +77,7 @@ class Ledger:
     unless `views` names a database. With `create=False`, a missing store is `StoreNotFound`.
     `features`, `events` and `projections` are a team's own. Queries first bring their view up to
     date unless `catch_up` is false. An `embedder` makes search go by meaning as well as by words.
+    With a `keyring`, a new store is encrypted, and from then on it opens only with that keyring.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Ledger:
         *,
         tenant: str = "default",
         views: str | None = None,
+        keyring: Keyring | None = None,
         create: bool = True,
         features: Iterable[Feature] = (),
         events: Iterable[type[Event]] = (),
@@ -96,6 +99,7 @@ class Ledger:
         log, self._features, self._close = wiring.wire(
             url,
             views=views,
+            keyring=keyring,
             create=create,
             features=features,
             events=events,
@@ -107,6 +111,11 @@ class Ledger:
         self._scope = Scope(log, tenant)
         if not is_only_looking():
             eraser.finish_on_open(self._scope)
+            try:
+                restored.catch_up(self._scope)
+            except BaseException:
+                self.close()
+                raise
 
     def __enter__(self) -> Self:
         return self

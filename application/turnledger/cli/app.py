@@ -71,6 +71,7 @@ _PANELS = {
         "project": "store:project",
         "migrate": "store:migrate",
         "rebuild": "store:rebuild",
+        "keys": "keys:app",
     },
     "Connect an agent": {"mcp": "serve:mcp", "hook": "claude_code:app"},
 }
@@ -142,6 +143,14 @@ def choose_store(
         str | None,
         typer.Option(metavar="URL", envvar="TURNLEDGER_VIEWS", help="If not beside the log."),
     ] = None,
+    keyring: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="TURNLEDGER_KEYRING",
+            help="An encrypted store's keys. Also set TURNLEDGER_MASTER_KEY.",
+        ),
+    ] = None,
     actor: Annotated[
         str | None,
         typer.Option(metavar="NAME", envvar="TURNLEDGER_ACTOR", help="Who new events will name."),
@@ -180,7 +189,7 @@ def choose_store(
 ) -> None:
     names = features.names_from(feature or ())
     context.obj = Target(
-        store, tenant, views, actor, embedder, search_tool_output, names, feature_dir
+        store, tenant, views, actor, embedder, search_tool_output, names, feature_dir, keyring
     )
 
 

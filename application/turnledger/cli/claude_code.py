@@ -125,6 +125,7 @@ def config(context: typer.Context, user: options.User = None, budget: Budget = B
         "--store": absolute_url(target.store),
         "--tenant": checked_id(target.tenant, "tenant"),
         "--views": target.views and absolute_url(target.views),
+        "--keyring": target.keyring_url and absolute_url(target.keyring_url),
         "--actor": target.actor,
     }
     target.features()  # A bad name is refused now, and not in each of the host's sessions.
@@ -138,7 +139,11 @@ def config(context: typer.Context, user: options.User = None, budget: Budget = B
     out.note("Merge this into ~/.claude/settings.json, or a project's .claude/settings.local.json.")
     if is_default:
         _note_per_user_store(target)
-    if re.search(r"://[^/@]*:[^/@]*@|[?&]password=", f"{target.store} {target.views}"):
+    if target.keyring_url:
+        out.note(f"Start Claude Code with {options.MASTER_KEY} set. The settings do not hold it.")
+    if re.search(
+        r"://[^/@]*:[^/@]*@|[?&]password=", f"{target.store} {target.views} {target.keyring_url}"
+    ):
         out.note("Warning: The settings hold a password. Keep them out of version control.")
 
 

@@ -71,6 +71,17 @@ def projection(name: str, folder: str | None) -> Projection:
     return found
 
 
+def key_service(name: str, folder: str | None) -> object:
+    """An instance, or a class that takes no arguments."""
+    what = f"The key service {name}"
+    found = _named(what, name, folder)
+    return _instance(what, found) if isinstance(found, type) else found
+
+
+def names_an_object(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
 def _listed(what: str, found: object) -> Iterator[tuple[str, Feature | type[Feature]]]:
     for each in found if isinstance(found, list | tuple) else [found]:
         if isinstance(each, Feature) or (isinstance(each, type) and issubclass(each, Feature)):

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from base64 import b64decode
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ import typer
 
 from turnledger import (
     InvalidArgument,
+    Keyring,
+    KeyringError,
     Ledger,
     MiniLM,
     Replay,
@@ -34,6 +37,7 @@ from turnledger_infrastructure.stores.urls import path_in
 _FOLDER, _FILE = ".turnledger", "ledger.db"
 
 DEFAULT_STORE = f"sqlite:///{_FOLDER}/{_FILE}"
+MASTER_KEY = "TURNLEDGER_MASTER_KEY"
 PER_USER = "per-user"
 """It stands for the URL of the store in this account's data folder."""
 
@@ -151,6 +155,7 @@ class Target:
     search_tool_output: bool = False
     feature_names: tuple[str, ...] = ()
     feature_dir: str | None = None
+    keyring_url: str | None = None
 
     @property
     def store(self) -> str:
@@ -175,7 +180,17 @@ class Target:
         words = [word for name in self.feature_names for word in ("--feature", name)]
         return words and [*words, "--feature-dir", str(Path(self.feature_dir or "").absolute())]
 
-    def open(self, *, create: bool, projections: Iterable[Projection] = ()) -> Ledger:
+    def keyring(self) -> Keyring | None:
+        """A master key with no keyring would leave a new store plain, against its owner's wish."""
+        if self.keyring_url:
+            return Keyring(self.keyring_url, master=master_keys(self.feature_dir))
+        if os.environ.get(MASTER_KEY):
+            raise KeyringError(f"{MASTER_KEY} is set, but no keyring. Set TURNLEDGER_KEYRING too.")
+        return None
+
+    def open(
+        self, *, create: bool, projections: Iterable[Projection] = (), plain: bool = False
+    ) -> Ledger:
         theirs = self.features()
         keep_out_of_git(self.store, create=create)
         folder = None if self.embedder == "minilm" else self.embedder
@@ -183,6 +198,7 @@ class Target:
             self.store,
             tenant=self.tenant,
             views=self.views,
+            keyring=None if plain else self.keyring(),
             create=create,
             features=theirs,
             projections=projections,
@@ -195,6 +211,27 @@ class Target:
         ledger = ledger if user is None else ledger.for_user(user)
         actor = actor if self.actor is None else self.actor
         return ledger if actor is None else ledger.acting_as(actor)
+
+
+def master_keys(folder: str | None) -> list[Any]:
+    """They come from no option, which `ps` would show, and no error repeats one."""
+    if not (given := os.environ.get(MASTER_KEY, "").replace(",", " ").split()):
+        raise KeyringError(
+            f"A keyring needs its master key. Set {MASTER_KEY}, or make both with "
+            "`turnledger keys init`."
+        )
+    return [_master_key(each, folder) for each in given]
+
+
+def _master_key(text: str, folder: str | None) -> object:
+    if features.names_an_object(text):
+        return features.key_service(text, folder)
+    if not re.fullmatch("[A-Za-z0-9+/]{43}=", text):
+        raise KeyringError(
+            f"{MASTER_KEY} must be 32 bytes in base64, as `turnledger keys` prints them, or the "
+            "MODULE:NAME of a key service."
+        )
+    return b64decode(text)
 
 
 def open_ledger(

@@ -4,7 +4,7 @@ import shlex
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -12,6 +12,7 @@ import msgspec
 import typer
 
 from turnledger import (
+    KeyringError,
     Ledger,
     Recovery,
     StoreError,
@@ -71,12 +72,18 @@ def copy(
     context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SRC", help="A store's URL.")],
     destination: Annotated[str, typer.Argument(metavar="DST", help="Made if it is missing.")],
+    decrypt: Annotated[
+        bool, typer.Option("--decrypt", help="Use the keyring for SRC alone, and leave DST plain.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Copy every tenant to another store, with the same hashes. Run it again to go on."""
+    """Copy every tenant to another store, with the same hashes. Run it again to go on.
+
+    With a keyring, the copy is encrypted, whether or not its source is.
+    """
     with (
-        _opened(context.obj, source, create=False) as old,
-        _opened(context.obj, destination, create=True) as new,
+        _source(context.obj, source) as old,
+        _bare(context.obj, destination).open(create=True, plain=decrypt) as new,
         out.progress("Copying") as report,
     ):
         copied = old.copy_to(new, all_tenants=True, progress=report)
@@ -98,12 +105,16 @@ def copy(
         raise typer.Exit(4 if copied.damaged else 1)
 
 
-def _opened(target: Target, store: str, *, create: bool) -> Ledger:
-    """Of the options, only the features hold for both stores."""
-    names, folder = target.feature_names, target.feature_dir
-    return Target(store, None, None, None, feature_names=names, feature_dir=folder).open(
-        create=create
-    )
+def _source(target: Target, store: str) -> Ledger:
+    with suppress(KeyringError):
+        return _bare(target, store).open(create=False, plain=True)
+    return _bare(target, store).open(create=False)
+
+
+def _bare(target: Target, store: str) -> Target:
+    """Of the options, only the features and the keyring hold for both stores."""
+    unset = Target(store, None, None, None, keyring_url=target.keyring_url)
+    return replace(unset, feature_names=target.feature_names, feature_dir=target.feature_dir)
 
 
 def _open_store(context: typer.Context) -> Ledger:

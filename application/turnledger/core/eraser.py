@@ -210,6 +210,7 @@ def finish(scope: Scope, *, is_awaited: bool = False) -> Head | None:
             _record(author, ERASURES, head, replace(begun, targets=grown, searched=searched))
             continue
         store.scrub([target.stream for target in begun.targets])
+        store._destroy_keys(() if begun.withheld else begun.targets, quiet=begun.quiet)
         scope.runner.purge(sparing=True)
         if _record(author, ERASURES, head, ErasureFinished()):
             _note_finished(targets, event.version)

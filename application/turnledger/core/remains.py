@@ -25,6 +25,8 @@ def noted(scope: Scope, stream: StreamId, erasure: ContentErased) -> ContentEras
         keys = dict.fromkeys(earlier_keys(store, stream), 0)
         for earlier in erasures_of(store, stream):
             keys |= earlier.keys
+        if lost := store._lost_ending(stream):
+            keys, retired = lost.keys | keys, set(lost.retired)
     for _, version, topic, _, body in _rows(store, stream, erasure.versions):
         if body is not None:
             if (key := marks_in(body).key) is not None:

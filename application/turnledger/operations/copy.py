@@ -19,6 +19,7 @@ from turnledger_domain.preservation import PRESERVATION
 from turnledger_domain.runs import includes, to_runs, versions_in
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
+from turnledger_infrastructure.encryption.store import EncryptedStore
 from turnledger_infrastructure.record.copier import Copier
 from turnledger_infrastructure.record.erasures import (
     ErasedVersions,
@@ -206,6 +207,7 @@ def copy(
             )
         return decided[name]
 
+    destination.log.writer.require_writable()
     damaged = verify_log(source, wanted).problems
     left_out, total = {problem.stream for problem in damaged}, source.max_notification_id() or 0
 
@@ -245,11 +247,22 @@ def copy(
         _skip_earlier_generations(destination, stream)
         if stream not in copier.refused:
             damaged += filter(None, [diagnosis.of(stream)])
+    _destroy_keys_of_ended(destination, copied)
     conflicts = [
         p for s, p in copier.refused.items() if not (has_ended(source, s) and has_ended(target, s))
     ]
     target.confirm()  # What it seemed to have already was not written again.
     return Copied(copier.events, damaged, conflicts)
+
+
+def _destroy_keys_of_ended(scope: Scope, names: set[str]) -> None:
+    """A stream's end is copied after its bodies were erased, when it still needed its key."""
+    store = scope.log.store
+    if isinstance(store, EncryptedStore) and store.erases:
+        streams = filter(None, map(StreamId.parse, sorted(names)))
+        ended = (s for s in streams if has_ended(store, s) and not store._lost_ending(s))
+        if targets := Targets(store, (Target(stream.name, (), True) for stream in ended)):
+            eraser.run(scope, targets, store.max_notification_id() or 0, quiet=True)
 
 
 def _preservations_behind(source: Store, target: Store) -> list[StreamId]:

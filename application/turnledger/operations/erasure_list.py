@@ -25,13 +25,12 @@ from turnledger_infrastructure.record.erasures import (
     ErasedVersions,
     ending_of,
     has_ended,
+    mark_of,
     streams_erased_in,
     withheld_in,
 )
-from turnledger_infrastructure.record.layout import UNREADABLE, hash_of
+from turnledger_infrastructure.record.layout import UNREADABLE
 from turnledger_infrastructure.stores.base import FIRST, LAST, Store, rows_of
-
-_HASH_BYTES = 12
 
 
 class _Format(msgspec.Struct):
@@ -58,10 +57,10 @@ def export(scope: Scope, all_tenants: bool) -> Iterator[bytes]:
     erased, withheld, lines = ErasedVersions(store), withheld_in(store), list[_Line]()
     for stream in filter(scope.visible(all_tenants), streams_erased_in(store)):
         if ending := ending_of(store, stream):
-            first = {row[1]: _mark(row[3]) for row in store.read(stream.name, FIRST, LAST, 8)}
+            first = {row[1]: mark_of(row[3]) for row in store.read(stream.name, FIRST, LAST, 8)}
             lines.append(_Line(stream.name, first, True, tuple(ending.keys)))
         elif events := {
-            version: _mark(stored)
+            version: mark_of(stored)
             for _, version, _, stored, body in rows_of(store, stream.name)
             if body is None
             and erased.include(stream, version)
@@ -109,7 +108,7 @@ def _add(store: Store, targets: Targets, stream: StreamId, line: _Line) -> None:
     rows = (
         row for version in sorted(line.events) for row in store.read(stream.name, version, version)
     )
-    same = [row for row in rows if _mark(row[3]) == line.events[row[1]]]
+    same = [row for row in rows if mark_of(row[3]) == line.events[row[1]]]
     if line.whole:
         targets.add(stream, (), whole=bool(same) and not has_ended(store, stream))
     else:
@@ -120,10 +119,6 @@ def _mark_as_erased(scope: Scope, stream: StreamId, line: _Line) -> None:
     """It began after the backup was made. A retry or an import must still find that it went."""
     ending = ContentErased((), whole=True, keys=dict.fromkeys(line.keys, 0))
     scope.log.writer.write_regardless(stream, None, ending, scope.now(), scope.actor)
-
-
-def _mark(stored_header: bytes) -> bytes:
-    return hash_of(stored_header)[:_HASH_BYTES]
 
 
 def _read(path: Path) -> dict[StreamId, _Line]:

@@ -43,12 +43,21 @@ def rows_backward(store: Store, stream: StreamId, first: int = FIRST) -> Iterato
 def ending_of(store: Store, stream: StreamId) -> ContentErased | None:
     """The event that erased the stream whole, if one has."""
     head = store.head(stream.name)
-    rows = store.read(stream.name, head.version, head.version) if head else ()
+    rows = store._headers().read(stream.name, head.version, head.version) if head else ()
     for _, _, topic, stored, _ in rows:
         if head and topic == ContentErased.event_type and hash_of(stored) == head.hash:
-            erasure = _erasure_in(stored)
-            return erasure if erasure and erasure.whole else None
+            return ending_in(stored)
     return None
+
+
+def ending_in(stored_header: bytes) -> ContentErased | None:
+    erasure = _erasure_in(stored_header)
+    return erasure if erasure and erasure.whole else None
+
+
+def mark_of(stored_header: bytes) -> bytes:
+    """How a list of erasures names an event. The hash is salted, so it tells nothing."""
+    return hash_of(stored_header)[:12]
 
 
 def has_ended(store: Store, stream: StreamId) -> bool:
@@ -116,7 +125,7 @@ class ErasedVersions:
             if includes(merged(runs), version):
                 found.runs = merged(met)
                 return True
-        return False
+        return self._store._lost_ending(stream) is not None
 
     def _in_stream(self, stream: StreamId, version: int) -> Iterator[Runs]:
         for _, _, topic, stored, _ in rows_backward(self._store, stream, version + 1):

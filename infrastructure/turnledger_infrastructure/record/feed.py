@@ -82,11 +82,11 @@ class LogFeed:
     def cursor_at(self, position: int) -> Cursor | None:
         if position == 0:
             return Cursor()
-        found = self._store.select_notifications(position, 1, stop=position)
+        found = self._store._headers().select_notifications(position, 1, stop=position)
         return Cursor(found[0].id, hash_of(layout.split(found[0].state)[0])) if found else None
 
     def ends_at(self, cursor: Cursor, tenant: str) -> bool:
-        found = self._store.events_of(tenant, max(cursor.position - 1, 0), 2).events
+        found = self._store._headers().events_of(tenant, max(cursor.position - 1, 0), 2).events
         ends = [Cursor(each.id, hash_of(layout.split(each.state)[0])) for each in found]
         return ends == ([cursor] if cursor.position else [])
 

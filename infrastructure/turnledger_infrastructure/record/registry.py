@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from turnledger_domain.erasure import ErasureBegun, ErasureFinished
+from turnledger_domain.erasure import Encrypted, ErasureBegun, ErasureFinished
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.folds import Owned
@@ -31,7 +31,7 @@ class Registry:
         self.get = self._entries.get
         for cls in CORE_EVENTS:
             self._add(cls)
-        self.register([ErasureBegun, ErasureFinished, Owned])
+        self.register([Encrypted, ErasureBegun, ErasureFinished, Owned])
         self.register([PreservationPlaced, PreservationReleased])
         self.register(extensions)
 

@@ -11,6 +11,7 @@ from turnledger_domain.charges import Verdict
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.runs import versions_in
 from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.record.encrypted import is_encrypted, needs_keyring, require_plain
 from turnledger_infrastructure.record.layout import (
     Carry,
     carry_digest,
@@ -44,9 +45,18 @@ class Commit(msgspec.Struct, frozen=True):
 
 
 class Writer:
-    def __init__(self, store: Store, mapper: RecordMapper) -> None:
+    """A `keyless` one is of a process with no keyring. Until the store has an event, another
+    process may make it an encrypted one, so this looks before and after its first commit.
+    """
+
+    def __init__(self, store: Store, mapper: RecordMapper, *, keyless: bool = False) -> None:
         self._store = store
         self._mapper = mapper
+        self._is_unsure = keyless
+
+    def require_writable(self) -> None:
+        if self._is_unsure:
+            require_plain(self._store)
 
     def write(self, commit: Commit) -> list[Recorded] | None:
         """Return the events as a reader will see them, or None if the stream has moved on."""
@@ -98,11 +108,22 @@ class Writer:
             stored.append(record)
             recorded.append(read_back)
             prev, parent = read_back.hash, None
+        self.require_writable()
         try:
             advance = Advance(name, expected, Head(version, prev))
             positions = self._store.insert_events(stored, advance=advance)
         except IntegrityError:
             return None
+        if self._is_unsure:
+            self._settle(name, first, last)
         for event_read, position in zip(recorded, positions or (), strict=False):
             msgspec.structs.force_setattr(event_read, "position", position)
         return recorded
+
+    def _settle(self, stream: str, first: int, last: int) -> None:
+        if is_encrypted(self._store):
+            if self._store.erases:
+                self._store.blank(stream, ((first, last),))
+                self._store.scrub([stream])
+            raise needs_keyring()
+        self._is_unsure = False

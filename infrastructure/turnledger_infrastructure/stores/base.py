@@ -13,7 +13,9 @@ from uuid import UUID
 
 from eventsourcing.persistence import ApplicationRecorder, Notification, StoredEvent, Subscription
 
+from turnledger_domain.erasure import Target
 from turnledger_domain.runs import Runs
+from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record.layout import hash_of, join, split
 from turnledger_infrastructure.stores.views import Views
@@ -91,6 +93,8 @@ class Store(ApplicationRecorder):
 
     schema_version = 1
     erases = True
+    _compresses_from = LAST
+    """The size from which the store would compress a body."""
 
     @property
     @abstractmethod
@@ -211,6 +215,20 @@ class Store(ApplicationRecorder):
         They will be of the stream's head, of its last rows from `first`, and the journal's head.
         """
         return nullcontext()
+
+    def _headers(self) -> "Store":
+        """This store, for reads that use no body. Those of an encrypted one then need no key."""
+        return self
+
+    def _destroy_keys(self, targets: Iterable[Target], *, quiet: bool = False) -> None:
+        """An encrypted store records these erasures, and destroys the keys of ended streams."""
+
+    def _lost_ending(self, stream: StreamId) -> ContentErased | None:
+        """The end of a stream whose key has been destroyed. A restored backup has yet to get it."""
+        return None
+
+    def _shut_out_first_release(self) -> None:
+        """It knows no encryption, and would write plain text into a store that has it."""
 
     def _file(self) -> Path | None:
         """The file whose permissions say who may read the log."""

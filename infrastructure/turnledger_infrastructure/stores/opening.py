@@ -8,7 +8,7 @@ from typing import TypeAlias, cast
 from turnledger_domain.errors import InvalidArgument
 from turnledger_infrastructure.stores.base import Store
 from turnledger_infrastructure.stores.sqlite.views import SqliteViews
-from turnledger_infrastructure.stores.urls import EXAMPLES, path_in
+from turnledger_infrastructure.stores.urls import EXAMPLES, POSTGRES, path_in
 from turnledger_infrastructure.stores.views import Views
 
 ENTRY_POINT_GROUP = "turnledger.stores"
@@ -25,7 +25,6 @@ _BUILT_IN = {
     "postgresql+psycopg": "postgres.store",
     "postgres": "postgres.store",
 }
-_POSTGRES = ("postgresql://", "postgresql+psycopg://", "postgres://")
 
 
 def open_store(url: object, *, create: bool) -> Store:
@@ -53,7 +52,7 @@ def open_views(url: object) -> Views:
         return SqliteViews(None)
     if isinstance(url, str) and url.startswith("sqlite://"):
         return SqliteViews(path_in(url), ours=False)
-    if isinstance(url, str) and url.startswith(_POSTGRES):
+    if isinstance(url, str) and url.startswith(POSTGRES):
         # psycopg is an extra, and slow to import.
         from turnledger_infrastructure.stores.postgres.database import Database
         from turnledger_infrastructure.stores.postgres.views import PostgresViews

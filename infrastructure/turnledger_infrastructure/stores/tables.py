@@ -12,6 +12,8 @@ from sqlalchemy import (
 )
 
 SCHEMA_VERSION = 1
+ENCRYPTED_SCHEMA = 101
+"""The same tables, under a number that the first release refuses."""
 
 metadata = MetaData()
 

@@ -12,6 +12,7 @@ EXAMPLES = (
     "sqlite:///relative.db, sqlite:////absolute/path.db, jsonl:///folder, "
     "postgresql://host/database or memory://"
 )
+POSTGRES = ("postgresql://", "postgresql+psycopg://", "postgres://")
 
 
 def path_in(url: str) -> Path:

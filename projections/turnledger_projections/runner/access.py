@@ -13,6 +13,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from turnledger_domain.errors import LedgerError, StoreError
 from turnledger_domain.ports import Logger
+from turnledger_projections.cipher import Cipher, use_cipher
 from turnledger_projections.projection import BadRows, Projection
 from turnledger_projections.runner import positions
 
@@ -70,8 +71,8 @@ class _Turn:
 
 
 class ViewAccess:
-    def __init__(self, database: ViewDatabase, log: Logger) -> None:
-        self._database, self._log = database, log
+    def __init__(self, database: ViewDatabase, log: Logger, cipher: Cipher | None = None) -> None:
+        self._database, self._log, self.cipher = database, log, cipher
         self._turns = WeakValueDictionary[tuple[str, str | None], _Turn]()
 
     def reading(self) -> AbstractContextManager[Connection]:
@@ -87,8 +88,9 @@ class ViewAccess:
         """None after any fault, which a transaction will meet again and deal with."""
         try:
             with self._database.glance() as connection:
+                use_cipher(connection, self.cipher)
                 return work(connection)
-        except DBAPIError:
+        except (DBAPIError, BadRows):
             return None
         except PoolTimeout as error:
             raise self._database.failure(DBAPIError(None, None, error)) or error from None
@@ -123,6 +125,7 @@ class ViewAccess:
                 connection = stack.enter_context(self._database.connect(_longest_wait.get()))
             except PoolTimeout as error:
                 raise DBAPIError(None, None, error) from None
+            use_cipher(connection, self.cipher)
             with connection.execution_options(**options, patience=_patience.get()).begin():
                 yield connection
 

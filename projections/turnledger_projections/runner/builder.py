@@ -177,6 +177,8 @@ class Builder:
 
     def _reset(self, projection: Projection, at: Position | None, *, even_if_moved: bool) -> None:
         doubt, erasures = at and self.doubt(at), self._feed.erasures()
+        if self._views.cipher:
+            self._clear_other_logs()
         with self._views.writing(projection) as connection:
             now = positions.read(connection, projection)
             if not even_if_moved and now and not (at and at.build == now.build):
@@ -190,6 +192,15 @@ class Builder:
         self._log.info(
             "view_rebuilding", view=projection.name, cause="requested" if even_if_moved else cause
         )
+
+    def _clear_other_logs(self) -> None:
+        """A plain store's views may be handed on to its encrypted copy, with all their text."""
+        with self._views.reading() as connection:
+            if positions.log_ids(connection) <= {self._feed.log_id}:
+                return
+        with self._views.writing() as connection:
+            positions.empty_every_view(connection, ())
+        self._views.scrub()
 
     def _advance(
         self,

@@ -231,6 +231,10 @@ def keys(connection: Connection) -> list[str]:
     return list(connection.scalars(select(_positions.c.view)))
 
 
+def log_ids(connection: Connection) -> set[str]:
+    return set(connection.scalars(select(_positions.c.log_id)))
+
+
 def forget(connection: Connection, projection: Projection) -> None:
     for kept in (_positions, _tenants, _damage):
         connection.execute(kept.delete().filter_by(view=key_of(projection)))

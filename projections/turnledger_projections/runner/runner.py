@@ -18,6 +18,7 @@ from turnledger_domain.events import Recorded
 from turnledger_domain.ports import Batch, Logger, Problem
 from turnledger_domain.runs import Runs
 from turnledger_domain.streams import StreamId
+from turnledger_projections.cipher import Cipher
 from turnledger_projections.projection import BadRows, Projection, StreamFeed
 from turnledger_projections.runner import positions
 from turnledger_projections.runner.access import ViewAccess, ViewDatabase
@@ -76,11 +77,16 @@ class Runner:
     """One that is `for_tenant` catches up only that tenant to answer a query, where a view may."""
 
     def __init__(
-        self, feed: StreamFeed, views: ViewDatabase, projections: Iterable[Projection], log: Logger
+        self,
+        feed: StreamFeed,
+        views: ViewDatabase,
+        projections: Iterable[Projection],
+        log: Logger,
+        cipher: Cipher | None = None,
     ) -> None:
         self._feed = feed
         self._tenant: str | None = None
-        self._views = ViewAccess(views, log)
+        self._views = ViewAccess(views, log, cipher)
         self._builder = Builder(feed, self._views, log)
         self.projections: dict[str, Projection] = {}
         for projection in projections:

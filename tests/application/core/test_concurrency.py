@@ -113,7 +113,7 @@ def test_a_key_holds_for_1000_commits_whatever_was_compacted():
         assert ledger.resume("s").append(user("first"), key="first") == Receipt(2, duplicate=True)
 
 
-def test_threads_share_a_ledger(ledger):
+def test_threads_share_a_ledger(ledger, first_position):
     ledger.create("shared")
 
     def work(name):
@@ -129,7 +129,7 @@ def test_threads_share_a_ledger(ledger):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, "abcdef"))
     assert len(set(texts(ledger.resume("shared").context()))) == 60
-    assert [event.position for event in ledger.events()] == list(range(1, 128))
+    assert [event.position - first_position for event in ledger.events()] == list(range(127))
 
 
 def python(program, *arguments):

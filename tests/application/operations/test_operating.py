@@ -99,7 +99,7 @@ def test_the_feed_gives_one_tenant_or_all_and_goes_on_from_a_cursor(ledger):
 
 
 @pytest.mark.every_store
-def test_the_feed_waits_for_new_events_and_misses_none(ledger):
+def test_the_feed_waits_for_new_events_and_misses_none(ledger, first_position):
     def write(id):
         session = ledger.create(id)
         for message in turns(10):
@@ -108,7 +108,7 @@ def test_the_feed_waits_for_new_events_and_misses_none(ledger):
     feed, writers = ledger.follow(timeout=60), [Thread(target=write, args=[id]) for id in "abc"]
     for writer in writers:
         writer.start()
-    assert [event.position for event in islice(feed, 63)] == list(range(1, 64))
+    assert [event.position - first_position for event in islice(feed, 63)] == list(range(63))
     for writer in writers:
         writer.join()
 

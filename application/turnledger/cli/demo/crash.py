@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from turnledger import Ledger, Message, ToolCall
+from turnledger.cli.options import Target
 
 EARLIER_TURNS = [
     (
@@ -17,7 +18,9 @@ EARLIER_TURNS = [
 
 
 def run(store: str, tenant: str, session_id: str, bank: Path) -> None:
-    with Ledger(store, tenant=tenant) as ledger:
+    keyring, folder = (os.environ.get(f"TURNLEDGER_{name}") for name in ("KEYRING", "FEATURE_DIR"))
+    keys = Target(store, tenant, None, None, feature_dir=folder, keyring_url=keyring).keyring()
+    with Ledger(store, tenant=tenant, keyring=keys) as ledger:
         session = ledger.acting_as("support-agent").resume(session_id)
         session.append(Message.system("You are a shop's support agent."))
         for request, reply in EARLIER_TURNS:

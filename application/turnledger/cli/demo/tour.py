@@ -61,6 +61,8 @@ def _crash(target: Target, id: str, bank: Path) -> None:
     # -P keeps the working directory, and any module that happens to be in it, off the path.
     command = [sys.executable, "-P", "-m", "turnledger.cli.demo.crash", *arguments]
     hidden = {**os.environ, "TURNLEDGER_STORE": target.store}  # Arguments show in `ps`.
+    hidden["TURNLEDGER_KEYRING"] = target.keyring_url or ""
+    hidden["TURNLEDGER_FEATURE_DIR"] = target.feature_dir or ""
     with subprocess.Popen(
         command, env=hidden, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as agent:

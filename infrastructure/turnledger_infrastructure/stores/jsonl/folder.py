@@ -29,6 +29,7 @@ BUSY_SECONDS = 30.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.005
 
 SCHEMA_VERSION = 1
+_ENCRYPTED_SCHEMA = 101  # The same files, under a number that the first release refuses.
 _READABLE_PART = 64
 _CHUNK = 1 << 20
 
@@ -134,13 +135,18 @@ class Folder:
             "damaged. Restore that file from a backup."
         )
 
+    def mark_as_encrypted(self, log_id: str) -> None:
+        with self.lock.held():
+            identity = _Identity(_ENCRYPTED_SCHEMA, log_id)
+            files.replace(self.identity, [checked.encode(identity)], like=self.identity)
+
     def _has_events(self) -> bool:
         return bool(files.size_of(self.order) or files.listing(self.streams, ".jsonl"))
 
     def _refuse_newer(self, identity: bytes) -> None:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
             schema = msgspec.json.decode(identity, type=_Identity).schema_version
-            if schema > SCHEMA_VERSION:
+            if SCHEMA_VERSION < schema != _ENCRYPTED_SCHEMA:
                 raise NewerFormat(
                     f"The store at {self.path} has schema {schema}, and this release reads "
                     f"schema {SCHEMA_VERSION}. Upgrade Turnledger."

@@ -204,6 +204,10 @@ class JsonlStore(Store):
                 self._streams.extent(stream)  # A torn tail may not have been set aside yet.
             self._folder.remove_copies(set(map(file_name, streams)))
 
+    def _shut_out_first_release(self) -> None:
+        with self._using("written"):
+            self._folder.mark_as_encrypted(self._log_id)
+
     def _file(self) -> Path:
         return self._folder.identity
 

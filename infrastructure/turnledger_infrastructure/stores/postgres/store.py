@@ -106,6 +106,7 @@ class PostgresStore(Store):
     """
 
     schema_version = schema.VERSION
+    _compresses_from = 1500  # The server does from about 2 kB for the whole row.
 
     def __init__(
         self, target: str | Engine, *, create: bool = True, **options: Unpack[Options]

@@ -111,7 +111,7 @@ class SqliteStore(Store):
         rows = self._query("SELECT log_id, CAST(schema_version AS INTEGER) FROM turnledger_log")
         if not rows:
             raise StoreError(f"The store at {self.path} has lost its log id. Restore a backup.")
-        if rows[0][1] > tables.SCHEMA_VERSION:
+        if tables.SCHEMA_VERSION < rows[0][1] != tables.ENCRYPTED_SCHEMA:
             raise NewerFormat(
                 f"The store at {self.path} has schema {rows[0][1]}, and this release reads "
                 f"schema {tables.SCHEMA_VERSION}. Upgrade Turnledger."
@@ -165,6 +165,10 @@ class SqliteStore(Store):
             self._database.empty_write_ahead_log()
         except sqlite3.Error as error:
             raise self._failure(error, "scrubbed") from None
+
+    def _shut_out_first_release(self) -> None:
+        statement = f"UPDATE turnledger_log SET schema_version = {tables.ENCRYPTED_SCHEMA}"
+        self._transact(lambda cursor: cursor.execute(statement).rowcount)
 
     def _file(self) -> Path:
         return self.path

@@ -1,0 +1,75 @@
+"""Makes a restored backup of an encrypted log catch up with the erasures in its keyring.
+
+Without their keys, sessions that were erased whole are unreadable from the start. This ends them,
+and removes what other keys still open: single messages, and what other sessions quoted.
+"""
+
+from collections import defaultdict
+
+from turnledger.core import eraser
+from turnledger.core.eraser import Targets
+from turnledger.core.scope import Scope
+from turnledger_domain.erasure import ErasureBegun
+from turnledger_domain.errors import InvalidArgument, KeyringError, StoreError
+from turnledger_domain.runs import to_runs
+from turnledger_domain.session.events import ContentErased
+from turnledger_domain.streams import StreamId
+from turnledger_infrastructure.encryption.store import EncryptedStore
+from turnledger_infrastructure.logs import log
+from turnledger_infrastructure.record.erasures import has_ended
+
+_REASON = "It was erased after this backup was made."
+
+
+def catch_up(scope: Scope) -> None:
+    """It can be killed and repeated. A reader that may not write still opens the store."""
+    if not isinstance(store := scope.log.store, EncryptedStore):
+        return
+    try:
+        done = set[str]()
+        while not store.has_caught_up(seen := store.keys.standing()):
+            if not _erase_again(scope, store, done):
+                eraser.fence(scope)  # No other backup has this event.
+                store.keys.record(seen, store.journal_head(), (), ())
+    except KeyringError:
+        raise
+    except StoreError as error:
+        detail = f"This store lacks erasures that its keyring has recorded. {error}"
+        log.warning("erasure_unfinished", detail=detail)
+
+
+def write_off(scope: Scope, *, dry_run: bool) -> list[str]:
+    """Erase each stream, of any tenant, whose key has been lost. Return their names."""
+    if not isinstance(store := scope.log.store, EncryptedStore):
+        raise InvalidArgument("This store is not encrypted, so it has no keys to lose.")
+    eraser.require_erasable(scope)
+    lost = store.write_off(dry_run=dry_run)
+    catch_up(scope)
+    return lost
+
+
+def _erase_again(scope: Scope, store: EncryptedStore, done: set[str]) -> bool:
+    """Return whether there was anything to erase."""
+    eraser.finish(scope)
+    due = defaultdict[tuple[bool, str], Targets](lambda: Targets(store))
+    for erased in store.keys.erasures():
+        if (stream := StreamId.parse(erased.stream)) is None or repr(erased) in done:
+            continue
+        done.add(repr(erased))
+        if not erased.whole:
+            due[erased.quiet, stream.tenant].add(
+                stream, to_runs(store.versions_of(erased, held=True))
+            )
+        elif not scope.last_version(stream):
+            # It began after the backup was made. A retry or an import must still find that it went.
+            ending = ContentErased((), whole=True, keys=dict.fromkeys(erased.keys, 0))
+            scope.log.writer.write_regardless(stream, None, ending, scope.now(), None)
+        elif not has_ended(store, stream) and store.versions_of(erased):
+            due[False, stream.tenant].add(stream, (), whole=True)
+    for (quiet, _), targets in sorted(due.items()):
+        if targets:
+            searched = scope.log.feed.last_position() if quiet else targets.first_position() - 1
+            # A preservation that the backup shows in force had been released by then.
+            begun = ErasureBegun(targets.listed(), searched, _REASON, quiet)
+            eraser.begin(scope, begun, Targets(store))
+    return any(due.values())

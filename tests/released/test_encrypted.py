@@ -1,0 +1,52 @@
+"""An encrypted store and its keyring, as a release wrote them, go on opening."""
+
+import json
+import shutil
+import zlib
+from base64 import b64decode
+from hashlib import sha256
+
+import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from released import stores
+from support.conversation import sql, texts, user
+from support.encryption import MASTER
+from turnledger import Keyring, Ledger
+from turnledger.extend import split_record
+
+
+@pytest.fixture(params=sorted(stores.HOME.glob("*/encrypted")), ids=lambda path: path.parent.name)
+def folder(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "encrypted")
+
+
+def test_it_opens_catches_up_with_its_keyring_and_goes_on(folder):
+    keyring = Keyring(f"sqlite:///{folder}/keys.db", master=MASTER)
+    with Ledger(f"jsonl:///{folder}/ledger", keyring=keyring, create=False) as ledger:
+        assert [(info.id, info.user) for info in ledger.sessions()] == [("kept", "alice")]
+        session = ledger.resume("kept")
+        assert texts(session.context()) == ["hello", "long " * 400, "[erased]"]
+        assert ledger.events(session_id="erased before")[-1].data.reason == "ticket 1"
+        session.append(user("more"))
+        assert keyring.rotate(bytes(32)) == 2 and ledger.verify().ok
+
+
+def test_the_reference_says_enough_to_decrypt_it(folder):
+    def decrypt(key, stored, context):
+        return AESGCM(key).decrypt(stored[:12], stored[12:], context)
+
+    rows = sql(folder / "keys.db", "SELECT stream, wrapped FROM turnledger_keyring_keys")
+    keys = {stream: decrypt(MASTER, wrapped, b"turnledger key") for stream, wrapped in rows}
+    forms, shut = set(), set()
+    for record in stores.records_of(f"jsonl:///{folder}/ledger")[1:]:
+        (header, body), stream = split_record(record.state), record.originator_id
+        if body and (key := keys.get("/erasure/journal" if body[0] & 4 else stream)):
+            context = body[:1] + f"{record.originator_version} {stream}".encode()
+            plain = decrypt(key, body[1:], context)
+            plain = zlib.decompress(plain) if body[0] & 2 else plain
+            assert sha256(plain).digest() == b64decode(json.loads(header)["digest"])
+            forms.add(body[0])
+        elif body:
+            shut.add(stream)
+    assert (forms, shut) == ({1, 3, 5}, {"default/session/erased after"})
