@@ -42,7 +42,7 @@ def admit(message: object) -> Message:
     _check_blocks(admitted)
     refuse_oversized(admitted, "A message")
     quotes = message.quotes if isinstance(message, Quoting) else sources_in(message.content)
-    is_copy = message.is_copy if isinstance(message, Quoting) else bool(message.version)
+    is_copy = bool(message.version) or (isinstance(message, Quoting) and message.is_copy)
     is_copy = is_copy and bool(admitted.usage or admitted.tool_calls)
     if not (quotes or is_copy):
         return admitted

@@ -18,7 +18,7 @@ from turnledger.core.scope import Scope
 from turnledger_domain.blocks import Block, ToolCall
 from turnledger_domain.errors import SessionQuarantined
 from turnledger_domain.intake import admit
-from turnledger_domain.messages import Message
+from turnledger_domain.messages import Message, unquoted
 from turnledger_domain.session.events import Appended, Compacted, message_of
 from turnledger_domain.streams import SESSION, StreamId
 from turnledger_infrastructure.record.ownership import owner_of
@@ -140,7 +140,7 @@ def _is_same(stored: Message, read: Message) -> bool:
         or (stored.result and stored.result.outcome == "late")
     ):
         return stored.role == read.role
-    return _canonical(admit(stored)) == _canonical(admit(read))
+    return _canonical(unquoted(admit(stored))) == _canonical(admit(read))
 
 
 def _numbered(start: str) -> Iterator[str]:
