@@ -50,7 +50,7 @@ from turnledger_infrastructure import forks as _forks  # noqa: F401  It guards t
 if TYPE_CHECKING:
     from turnledger.api.async_handles import AsyncReplay, AsyncSessionHandle, AsyncWorkHandle
     from turnledger.api.async_ledger import AsyncLedger
-    from turnledger.api.diff import Diff
+    from turnledger.api.diff import Clip, Diff
     from turnledger.api.ledger import Ledger
     from turnledger.api.replay import Replay
     from turnledger.api.session import SessionHandle
@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from turnledger.operations.export import Imported
     from turnledger.operations.verify import Recovery, Report, rebuild_order
     from turnledger.operations.views import Health
+    from turnledger.queries.damage import Hits, Verification
     from turnledger.queries.page import Page
     from turnledger.queries.search import Hit
     from turnledger.queries.transcript import TranscriptEntry
@@ -75,7 +76,7 @@ if TYPE_CHECKING:
     from turnledger_domain.events import Recorded
     from turnledger_domain.extractions import ExtractionRequest, Extractor
     from turnledger_domain.folds import Receipt
-    from turnledger_domain.memory.knowledge import Knowledge
+    from turnledger_domain.memory.knowledge import Evidence, Knowledge
     from turnledger_domain.memory.note import Note
     from turnledger_domain.memory.snapshots import Snapshot, SnapshotItem
     from turnledger_domain.messages import Message, Usage
@@ -121,6 +122,7 @@ __all__ = [
     "CallNotFound",
     "CallUnrecorded",
     "CallsOpen",
+    "Clip",
     "Compaction",
     "Conflict",
     "ContextGuard",
@@ -136,11 +138,13 @@ __all__ = [
     "Erased",
     "ErasedPart",
     "Erasure",
+    "Evidence",
     "ExtractionRequest",
     "Extractor",
     "Failure",
     "Health",
     "Hit",
+    "Hits",
     "Imported",
     "InvalidArgument",
     "InvalidMessage",
@@ -205,6 +209,7 @@ __all__ = [
     "Unsupported",
     "Usage",
     "UsageRow",
+    "Verification",
     "ViewStatus",
     "Work",
     "WorkHandle",
@@ -226,7 +231,10 @@ __all__ = [
 _HOMES = {
     "turnledger.api.async_handles": ("AsyncReplay", "AsyncSessionHandle", "AsyncWorkHandle"),
     "turnledger.api.async_ledger": ("AsyncLedger",),
-    "turnledger.api.diff": ("Diff",),
+    "turnledger.api.diff": (
+        "Clip",
+        "Diff",
+    ),
     "turnledger.api.ledger": ("Ledger",),
     "turnledger.api.replay": ("Replay",),
     "turnledger.api.session": ("SessionHandle",),
@@ -242,6 +250,10 @@ _HOMES = {
     "turnledger.operations.verify": ("Recovery", "Report", "rebuild_order"),
     "turnledger.operations.views": ("Health",),
     "turnledger.queries.page": ("Page",),
+    "turnledger.queries.damage": (
+        "Verification",
+        "Hits",
+    ),
     "turnledger.queries.search": ("Hit",),
     "turnledger.queries.transcript": ("TranscriptEntry",),
     "turnledger.text.public": ("to_public",),
@@ -259,7 +271,10 @@ _HOMES = {
     "turnledger_domain.events": ("Recorded",),
     "turnledger_domain.extractions": ("ExtractionRequest", "Extractor"),
     "turnledger_domain.folds": ("Receipt",),
-    "turnledger_domain.memory.knowledge": ("Knowledge",),
+    "turnledger_domain.memory.knowledge": (
+        "Evidence",
+        "Knowledge",
+    ),
     "turnledger_domain.memory.note": ("Note",),
     "turnledger_domain.memory.snapshots": ("Snapshot", "SnapshotItem"),
     "turnledger_domain.messages": ("Message", "Usage"),

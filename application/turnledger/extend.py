@@ -14,6 +14,7 @@ from turnledger.core.features import Feature, FeatureSession
 from turnledger.core.steps import Outside, Steps, in_thread
 from turnledger.text.escape import page_name
 from turnledger.text.markdown import markdown_line, markdown_quote
+from turnledger_domain.captions import Caption, Link
 from turnledger_domain.charges import Charge
 from turnledger_domain.erasure import is_quotable
 from turnledger_domain.errors import MissingExtra
@@ -79,6 +80,7 @@ __all__ = [
     "Batch",
     "CallDecided",
     "CallStarted",
+    "Caption",
     "Charge",
     "Cleared",
     "Clipped",
@@ -95,6 +97,7 @@ __all__ = [
     "Injected",
     "Labelled",
     "LeaseRenewed",
+    "Link",
     "Outside",
     "Owned",
     "Pinned",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
 
-from turnledger.core import telemetry
+from turnledger.core import damage, telemetry
 from turnledger.core.cache import Cache
 from turnledger.core.features import Feature, Features
 from turnledger.core.scope import Log
@@ -108,7 +108,8 @@ def wire(
     except InvalidArgument:
         close()
         raise
-    reader, writer = Reader(store, mapper), Writer(store, mapper, keyless=keyring is None)
+    reader = Reader(store, mapper, lambda found: damage.mark(store, cache, runner(), found))
+    writer = Writer(store, mapper, keyless=keyring is None)
     seam = Features([*built_in, *theirs], UsageReported)
     ties = HANDOFF_FROM, seam.part_of, model_calls
     opened = Log(

@@ -11,7 +11,7 @@ import msgspec
 class OpenCall(msgspec.Struct, frozen=True):
     """A call with no result. `key` is unique for good: give it to the tool as its idempotency key.
 
-    `version` is that of the message that made the call.
+    `version` is that of the message that made the call. `reason` is why approval was asked for.
     """
 
     id: str
@@ -23,6 +23,7 @@ class OpenCall(msgspec.Struct, frozen=True):
     approved: bool | None = None
     started_at: datetime | None = None
     lease_until: datetime | None = None
+    reason: str = ""
 
     def is_leased(self, now: datetime) -> bool:
         """Whether a worker may still be running it."""

@@ -283,13 +283,14 @@ def _decode(stored: bytes) -> Entry:
 class CatalogQuery(msgspec.Struct, frozen=True, kw_only=True):
     """`before` is the position and id of the last entry on the previous page.
 
-    `statuses` are as of `now`.
+    `statuses` are as of `now`. The streams in `unmarked` are damaged, whatever their rows say.
     """
 
     tenant: str
     user: str | None = None
     statuses: Collection[str] = ()
     now: datetime | None = None
+    unmarked: Collection[str] = ()
     labels: Mapping[str, str] = {}
     parent: str | None = None
     id_prefix: str | None = None
@@ -438,7 +439,7 @@ class Catalog(Projection):
         where.append(c.tenant == query.tenant if few is None else c.stream.in_(few))
         if query.user is not None:
             where.append(c.user == query.user)
-        where.append(self._has_status(query) if query.statuses else c.status != "erased")
+        where.append(self._is_wanted(query))
         if query.parent is not None:
             where.append(c.parent == query.parent)
         if query.id_prefix:
@@ -451,6 +452,17 @@ class Catalog(Projection):
             where.append(tuple_(c.position, c.stream) < (query.before[0], last))
         newest = select(c.entry).where(*where).order_by(c.position.desc(), c.stream.desc())
         return newest.limit(row_limit(query.limit))
+
+    def _is_wanted(self, query: CatalogQuery) -> ColumnElement[bool]:
+        c = self._sessions.c
+        if not query.statuses:
+            return c.status != "erased"
+        if not query.unmarked:
+            return self._has_status(query)
+        unmarked = c.stream.in_(query.unmarked) & (c.status != "erased")
+        if "damaged" in query.statuses:
+            return self._has_status(query) | unmarked
+        return self._has_status(query) & ~unmarked
 
     def _has_status(self, query: CatalogQuery) -> ColumnElement[bool]:
         c, now = self._sessions.c, microseconds(query.now) if query.now else 0

@@ -137,6 +137,7 @@ class AsyncLedger:
     markdown = queried(Ledger.markdown)
     html = queried(Ledger.html)
     search = queried(Ledger.search)
+    last_verification = queried(Ledger.last_verification)
     knowledge = queried(Ledger.knowledge)
     briefing = queried(Ledger.briefing)
     notes = queried(Ledger.notes)

@@ -33,17 +33,18 @@ from turnledger.operations.erase import UNSET, Erasure, Unset
 from turnledger.operations.export import Imported
 from turnledger.operations.verify import Recovery
 from turnledger.operations.views import Health
-from turnledger.queries import catalog, search, transcript, usage
+from turnledger.queries import catalog, damage, search, transcript, usage
 from turnledger.queries import events as audit
+from turnledger.queries.damage import Hits, Verification
 from turnledger.queries.following import Follower, follow
 from turnledger.queries.page import Page
-from turnledger.queries.search import Hit
 from turnledger.queries.tails import LogTail, cursor_from
 from turnledger.queries.transcript import TranscriptEntry
 from turnledger.text import user_data
-from turnledger.text.describe import describe_event
+from turnledger.text.captions import caption
 from turnledger.text.markdown import to_markdown
 from turnledger_domain.briefing import Briefing
+from turnledger_domain.captions import Caption
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.folds import Aggregate
@@ -287,9 +288,9 @@ class Ledger:
         """The verified event at a version of a session's history, even one that a fork inherits."""
         return audit.event(self._scope, id, version)
 
-    def caption(self, event: Recorded) -> str:
+    def caption(self, event: Recorded) -> Caption:
         """An event in words, as `turnledger events` and the viewer show it."""
-        return self._features.caption(event) or describe_event(event)
+        return caption(event, self._features.caption(event))
 
     def sessions(
         self,
@@ -375,13 +376,13 @@ class Ledger:
         limit: int = 10,
         neighbours: int = 0,
         catch_up: bool = True,
-    ) -> list[Hit]:
+    ) -> Hits:
         """Find what users and assistants said, the calls made and recorded facts.
 
         Any string is a valid query. Its words need not all match, and the best hits come first.
         Each hit brings up to `neighbours` messages from either side of it.
         """
-        return search.search(
+        hits = search.search(
             self._scope,
             query,
             user=user,
@@ -394,6 +395,8 @@ class Ledger:
             neighbours=neighbours,
             catch_up=catch_up,
         )
+        left_out = damage.unsearched(self._scope, user, labels, catch_up)
+        return Hits(hits, (id for id in left_out if session_id in (None, id)))
 
     def knowledge(
         self,
@@ -510,6 +513,10 @@ class Ledger:
         paths = (None if path is None else Path(path) for path in (anchor, save_anchor))
         return verify.verify(self._scope, session_id, *paths, all_tenants=all_tenants)
 
+    def last_verification(self) -> Verification | None:
+        """When any process last verified this whole tenant. It is kept with the views."""
+        return damage.last_verification(self._scope)
+
     def recover(self, id: str, *, salvage: bool = False, new_id: str | None = None) -> Recovery:
         """Explain a quarantine. With `salvage`, fork the sound part into a new session."""
         return verify.recover(self._scope, id, salvage, new_id)
@@ -612,7 +619,9 @@ class Ledger:
             raise InvalidArgument("The destination is a Ledger. Open one with Ledger(url).")
         sees = self._scope.visible(all_tenants)
         store, settle = self._scope.log.store, partial(eraser.settle, self._scope)
-        return copying.copy(store, destination._scope, sees, settle=settle, progress=progress)
+        copied = copying.copy(store, destination._scope, sees, settle=settle, progress=progress)
+        damage.look_into(self._scope, copied.damaged)
+        return copied
 
     def rebuild(self, view: str | None = None) -> list[ViewStatus]:
         """Build every view, or the one named, afresh from the log. Views hold all tenants."""

@@ -11,7 +11,7 @@ from turnledger import InvalidArgument, ModelCall, Recorded, Report
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, mistaken_tenant, open_ledger, replay_at
-from turnledger.text.escape import counted, one_line
+from turnledger.text.escape import counted, one_line, printable
 
 OptionalId = Annotated[str | None, typer.Argument(metavar="[ID]", help="By default, all sessions.")]
 
@@ -72,7 +72,8 @@ def calls(context: typer.Context, id: Id, as_json: AsJson = False) -> None:
         out.print_json(made)
     elif made:
         headings = ["CALL", "TIME", "OUTCOME", "INPUT", "CACHED", "OUTPUT", "MODEL"]
-        out.print_table(headings, map(_call_row, made))
+        rows = list(map(_call_row, made))
+        out.print_table([*headings, "NOTES" if any(row[-1] for row in rows) else ""], rows)
     else:
         out.note("No model calls.")
 
@@ -83,7 +84,13 @@ def _call_row(call: ModelCall) -> Sequence[object]:
     tokens: Sequence[int | None] = [None] * 3
     if usage:
         tokens = usage.total - usage.output_tokens, usage.cache_read_tokens, usage.output_tokens
-    return call.number or call.purpose, out.when(call.time), outcome, *tokens, call.model
+    notes = [
+        f"about {call.tokens} expected" if call.tokens and call.outcome == "overflow" else "",
+        "after an overflow" if call.after_overflow else "",
+        f"sent clipped: {', '.join(map(str, call.clipped))}" if call.clipped else "",
+    ]
+    said = "; ".join(filter(None, notes))
+    return call.number or call.purpose, out.when(call.time), outcome, *tokens, call.model, said
 
 
 def diff(
@@ -110,7 +117,15 @@ def diff(
     if as_json:
         sides = {"removed": found.removed, "added": found.added}
         messages = {name: list(map(out.message_json, side)) for name, side in sides.items()}
-        out.print_json(msgspec.structs.asdict(found) | messages)
+        clipped = [
+            {
+                "before": out.message_json(c.before),
+                "after": out.message_json(c.after),
+                "cuts": c.cuts,
+            }
+            for c in found.clipped
+        ]
+        out.print_json(msgspec.structs.asdict(found) | messages | {"clipped": clipped})
         return
     for sign, side in (("---", before), ("+++", after)):
         out.say(one_line(f"{sign} {side.id} at version {side.version}"), "bold")
@@ -119,7 +134,14 @@ def diff(
     for sign, changed in (("- ", found.removed), ("+ ", found.added)):
         for message in changed:
             out.print_message(message, sign=sign)
-    out.say(f"{len(found.removed)} removed, {len(found.added)} added, {found.kept} kept")
+    for clip in found.clipped:
+        out.say(f"~ [{clip.before.version}] {clip.before.role}  ·  clipped", "bold")
+        for cut in clip.cuts:
+            for sign, text in zip("-+", cut, strict=True):
+                if text:
+                    out.say("\n".join(f"{sign}   {line}" for line in printable(text).split("\n")))
+    clips = f"{len(found.clipped)} clipped, " if found.clipped else ""
+    out.say(f"{len(found.removed)} removed, {len(found.added)} added, {clips}{found.kept} kept")
 
 
 def verify(

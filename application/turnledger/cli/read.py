@@ -9,7 +9,8 @@ from turnledger import Ledger
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, labels_from, open_ledger, replay_at
-from turnledger.text.escape import one_line
+from turnledger.text.describe import describe_verification
+from turnledger.text.escape import counted, one_line
 
 _TABLE_ROWS = 50
 _PAGE = 500
@@ -51,6 +52,8 @@ def list_sessions(
         out.print_table(["ID", "STATUS", "USER", "MESSAGES", "UPDATED", "TITLE"], rows)
     else:
         out.note("No sessions.")
+    if page and not as_json and (last := ledger.last_verification()):
+        out.note(describe_verification(last))
     out.note_more(page)
 
 
@@ -82,8 +85,11 @@ def search(
         limit=limit,
         neighbours=neighbours,
     )
+    if hits.damaged:
+        named = one_line(", ".join(hits.damaged), 200)
+        out.note(f"Warning: {counted(len(hits.damaged), 'damaged session')} left out: {named}")
     if as_json:
-        out.print_json(hits)
+        out.print_json(list(hits))
         return
     for hit in hits:
         out.say(one_line(f"{hit.session_id} [{hit.version}] {hit.role}"), "bold")

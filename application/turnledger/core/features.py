@@ -11,6 +11,7 @@ from turnledger.core.aggregates import Command, following, state_for
 from turnledger.core.commit import Stream
 from turnledger.core.steps import Steps
 from turnledger_domain.briefing import Briefing, Line, Place, fitted
+from turnledger_domain.captions import Caption, Link
 from turnledger_domain.errors import (
     AggregateNotFound,
     InvalidArgument,
@@ -80,7 +81,10 @@ class Feature:
         return None
 
     def caption(self, event: Recorded) -> str | None:
-        """One of its events in words, for `turnledger events` and the viewer."""
+        """One of its events in words, for `turnledger events` and the viewer.
+
+        Return a `Caption` to make links of some of them.
+        """
         return None
 
 
@@ -272,7 +276,14 @@ def _caption(feature: Feature, event: Recorded) -> str | None:
         detail = f"{name}.caption gave no text for {event.type} ({kind}), so its fields are shown."
         log.warning("caption_failed", feature=name, error=kind, detail=detail)
         return None
-    return caption and clean_text(caption)
+    return Caption(
+        *(
+            replace(part, text=clean_text(part.text))
+            if isinstance(part, Link)
+            else clean_text(part)
+            for part in Caption(caption).parts
+        )
+    )
 
 
 def _refuse(feature: Feature, hook: str, returned: object, wanted: str) -> NoReturn:

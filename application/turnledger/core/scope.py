@@ -15,12 +15,9 @@ from turnledger_domain.errors import (
     LedgerError,
     SessionErased,
     SessionNotFound,
-    SessionQuarantined,
 )
-from turnledger_domain.ports import Problem
 from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_domain.values import checked_id, checked_time
-from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.feed import LogFeed
 from turnledger_infrastructure.record.ownership import owner_of
@@ -28,7 +25,6 @@ from turnledger_infrastructure.record.reader import Reader
 from turnledger_infrastructure.record.registry import Registry
 from turnledger_infrastructure.record.writer import Writer
 from turnledger_infrastructure.stores.base import FIRST, LAST, Head, Store
-from turnledger_projections.runner.access import waiting_at_most
 from turnledger_projections.runner.runner import Runner
 
 _MOST_ENDED = 10_000
@@ -164,10 +160,3 @@ class Scope:
     def lineage(self, stream: StreamId, last: int) -> list[tuple[str, int]]:
         segments = self.log.reader.lineage(stream, last)
         return [(segment.stream.name, segment.last) for segment in reversed(segments)]
-
-    def report(self, stream: StreamId, error: SessionQuarantined) -> None:
-        """Let the views show damage that lies behind their positions."""
-        log.warning("quarantined", tenant=self.tenant, session=stream.id, version=error.version)
-        self.log.cache.clear()
-        with waiting_at_most(1):
-            self.runner.mark_damaged([Problem(stream, error.version, error.reason)])

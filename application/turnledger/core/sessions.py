@@ -122,11 +122,7 @@ def _reading_ahead(scope: Scope, id: str) -> AbstractContextManager[None]:
 
 
 def _load_afresh(scope: Scope, id: str) -> Stream[Session]:
-    try:
-        stream = load_at(scope, id, None)
-    except SessionQuarantined as error:
-        scope.report(scope.stream(id), error)
-        raise
+    stream = load_at(scope, id, None)
     stream.keep()
     return stream
 

@@ -69,6 +69,7 @@ def export(
     for stream in in_order:
         head = _head_for(store, stream, holders[stream])
         if problem := diagnosis.of(stream):
+            scope.log.reader.found([problem])
             raise quarantine(problem)
         heads |= {stream.name: head} if head else {}
     shown = {stream.name: last for stream, last in holders.items() if not has_ended(store, stream)}

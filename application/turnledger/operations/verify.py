@@ -1,7 +1,9 @@
 """Verifying the log, and getting out of a quarantine."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from time import perf_counter
 
@@ -17,10 +19,18 @@ from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record import anchors
 from turnledger_infrastructure.record.erasures import is_written_off
 from turnledger_infrastructure.record.ownership import owner_of
-from turnledger_infrastructure.record.verification import diagnose, verify_log, verify_tenant
+from turnledger_infrastructure.record.verification import (
+    diagnose,
+    verify_log,
+    verify_tenant,
+    with_origin,
+)
 from turnledger_infrastructure.stores.urls import path_in
 from turnledger_projections.catalog import Catalog
+from turnledger_projections.runner.access import waiting_at_most
 from turnledger_projections.runner.runner import ViewStatus
+
+_PATIENCE = 2
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -55,6 +65,7 @@ def verify(
     anchored = anchor and anchors.load(anchor, scope.tenant)
     # The heads are read first, so that the new anchor vouches for nothing unverified.
     fresh = save_anchor and anchors.take(store, scope.tenant, scope.sees)
+    began = scope.now(), scope.log.feed.last_position()
     if session_id is None:
         problems, streams, events = (
             verify_log(store, sees, indexed=lambda _: True)
@@ -67,7 +78,8 @@ def verify(
         stream = scope.locate(session_id, even_erased=True)
         problems = list(filter(None, [diagnose(store, stream)]))
         streams, events = 1, scope.last_version(stream)
-        warnings = _tell_views(scope, problems, lambda s: s == stream)
+        origins = [each for problem in problems for each in with_origin(store, problem)]
+        warnings = _tell_views(scope, origins, lambda s: s == stream)
     if problems:
         scope.log.cache.clear()
     named = {problem.stream for problem in problems}
@@ -78,7 +90,22 @@ def verify(
         problems += anchors.check(store, anchored, lambda stream: stream not in named)
     if fresh and save_anchor and not problems:
         anchors.save(fresh, save_anchor)
+    if session_id is None and scope.user is None:
+        _note(scope, *began, problems, all_tenants)
     return Report(problems, streams, events, warnings)
+
+
+def _note(
+    scope: Scope, time: datetime, position: int, problems: list[Problem], all_tenants: bool
+) -> None:
+    """Views that cannot be written keep an earlier time, which claims less than is true."""
+    counts = Counter(problem.stream and problem.stream.tenant for problem in problems)
+    tenants = {scope.tenant, *(scope.tenants() if all_tenants else ())}
+    with suppress(StoreError), waiting_at_most(_PATIENCE):
+        if end := scope.log.feed.cursor_at(position):
+            scope.runner.note_verification(
+                time, end, {t: counts[t] + counts[None] for t in tenants}
+            )
 
 
 def tenants_instead(scope: Scope) -> list[str]:
@@ -105,6 +132,7 @@ def _tell_views(
 ) -> list[str]:
     """Have the views mark new damage and forget what was repaired. Return their warnings."""
     runner = scope.runner
+    runner.mark_damaged(problems)
     try:
         warnings = runner.notices()
         still_damaged = {problem.stream for problem in problems}
@@ -112,7 +140,6 @@ def _tell_views(
         if any(s and checked(s) for s in marked - still_damaged):
             for projection in runner.projections.values():
                 runner.forget(projection)
-        runner.mark_damaged(problems)
     except StoreError as error:
         return [str(error)]
     return warnings
@@ -159,7 +186,7 @@ def recover(scope: Scope, session_id: str, salvage: bool, new_id: str | None) ->
         if salvage:
             raise InvalidArgument(f"{stream} is not damaged. Resume it, or fork it.")
         return Recovery(stream.id, None, last, 0)
-    scope.runner.mark_damaged([problem])
+    scope.runner.mark_damaged(with_origin(store, problem))
     sound = _last_whole_step(scope, stream, (problem.version or 1) - 1)
     if not sound:
         if salvage:

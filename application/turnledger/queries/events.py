@@ -65,5 +65,6 @@ def _of_tenant(scope: Scope, after: int) -> Iterator[Recorded]:
     while stretch := tail.read(place, {}):
         for problem in stretch.damage:
             note_skipped(problem)
+            scope.runner.mark_damaged([problem], wait=1)
         yield from stretch.events
         place = stretch.place

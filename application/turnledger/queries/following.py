@@ -150,6 +150,7 @@ class Follower:
     def _take(self, look: Look, stretch: Stretch[Any]) -> None:
         for problem in stretch.damage:
             note_skipped(problem)
+            self._tail.scope.runner.mark_damaged([problem], wait=1)
         items: list[Recorded | Problem] = [*stretch.damage, *stretch.events]
         self._ahead.extend([(look, item) for item in items])
         self._place, self._is_over = stretch.place, stretch.is_last

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from turnledger.core.scope import Scope
-from turnledger_domain.errors import LogRewound, SessionQuarantined
+from turnledger_domain.errors import LogRewound
 from turnledger_domain.events import Recorded
 from turnledger_domain.runs import to_runs
 from turnledger_domain.streams import StreamId
@@ -19,14 +19,10 @@ def follow(
 ) -> list[Recorded]:
     """`holder` is the stream in the lineage that has the last of them, if that is known."""
     reader = scope.log.reader
-    try:
-        events = reader.pick(stream, to_runs(sorted(hashes)), holder)
-        if all(event.hash == hashes[event.version] for event in events):
-            return events
+    events = reader.pick(stream, to_runs(sorted(hashes)), holder)
+    if any(event.hash != hashes[event.version] for event in events):
         raise reader.damage(stream)
-    except SessionQuarantined as error:
-        scope.report(stream, error)
-        raise
+    return events
 
 
 def rebuilding_once(scope: Scope, projection: Projection, answer: Callable[[], T]) -> T:

@@ -8,7 +8,9 @@ from hashlib import sha256
 # invisible characters in which a model can be told what a person cannot see.
 UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
-    "\u200b\u2060-\u2064\U000e0000-\U000e007f]"
+    "\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180e\u200b\u200e\u200f\u2060-\u2065\u206a-\u206f\u3164"
+    "\ufeff\uffa0\ufff0-\ufffb\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e00ff"
+    "\U000e01f0-\U000e0fff]"
 )
 
 _PLAIN = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")

@@ -66,14 +66,26 @@ class Record(NamedTuple):
     """It was superseded, by a record that has since been erased."""
 
 
+class Evidence(msgspec.Struct, frozen=True):
+    """One time that an entry was recorded, and the messages of that session that it rested on."""
+
+    session_id: str
+    version: int
+    time: datetime
+    cites: tuple[int, ...]
+    extracted: bool
+
+
 class Knowledge(msgspec.Struct, frozen=True):
     """An entry, first recorded at `version` of `session_id` and `count` times in all.
 
     `cites` are the messages there that it rests on. `extracted` says that only a model vouches for
     it. `conflicts` has the ids of live entries that give the same `key` other text.
-    `superseded_by` is `[erased]` if the entry that replaced this one has been.
+    `superseded_by` is `[erased]` if the entry that replaced this one has been. `evidence` has the
+    first record and each repeat, oldest first.
 
-    Under `for_user`, another user's has no `user`, `session_id`, `version` or `cites`.
+    Under `for_user`, another user's entry or evidence has no `user`, `session_id`, `version` or
+    `cites`.
     """
 
     id: str
@@ -94,6 +106,7 @@ class Knowledge(msgspec.Struct, frozen=True):
     last_time: datetime
     superseded_by: str | None = None
     conflicts: tuple[str, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
 
 
 class Entry:
@@ -153,6 +166,10 @@ class Entry:
             last_time=self.records[-1].time,
             superseded_by=self.superseded_by.id if self.superseded_by else gone,
             conflicts=tuple(other.id for other in self.conflicts),
+            evidence=tuple(
+                Evidence(r.stream.id, r.version, r.time, r.data.cites, r.data.extracted)
+                for r in self.records
+            ),
         )
 
 

@@ -31,7 +31,9 @@ class ModelCall(msgspec.Struct, frozen=True):
     `outcome` is `unknown` while the call is in flight, and for good if its process died. `versions`
     are the messages that it appended. `reply` is one that was not appended, and `dropped` the tool
     calls that were cut off. `tokens` is what the guard expected the input to count, and
-    `threshold_tokens` the count past which it would compact, within `window`.
+    `threshold_tokens` the count past which it would compact, within `window`. `clipped` are
+    the messages that it was sent clipped, and `after_overflow` says that the attempt before it
+    overflowed.
     """
 
     number: int | None
@@ -53,6 +55,8 @@ class ModelCall(msgspec.Struct, frozen=True):
     window: int | None = None
     threshold_tokens: int | None = None
     session_id: str = ""
+    clipped: tuple[int, ...] = ()
+    after_overflow: bool = False
 
 
 class ModelCalls(Fold):

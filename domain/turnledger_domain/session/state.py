@@ -29,6 +29,7 @@ class Progress(msgspec.Struct):
     started_at: datetime | None = None
     lease_until: datetime | None = None
     versions: list[int] = []
+    reason: str = ""
 
     @property
     def waiting(self) -> bool:
@@ -160,7 +161,9 @@ class SessionState(Aggregate):
             case ev.ApprovalRequested():
                 # A tool that stops to ask is no longer running, and needs a new decision.
                 versions = self._progress(data.call, event).versions
-                self.progress[data.call] = Progress(asked=True, versions=versions)
+                self.progress[data.call] = Progress(
+                    asked=True, versions=versions, reason=data.reason
+                )
             case ev.WaitEnded():
                 self._progress(data.call, event).asked = False
             case ev.CallDecided():
@@ -338,6 +341,7 @@ class SessionState(Aggregate):
             progress.approved,
             progress.started_at,
             progress.lease_until,
+            progress.reason,
         )
 
     @property

@@ -5,7 +5,7 @@ is decoded. Anything amiss is handed to `diagnose`, which names the version.
 """
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from hashlib import sha256
 from typing import NamedTuple
@@ -45,7 +45,15 @@ class Segment(NamedTuple):
 
 
 class Reader:
-    def __init__(self, store: Store, mapper: RecordMapper) -> None:
+    """`found` is told of damage before it is raised, whoever was reading."""
+
+    def __init__(
+        self,
+        store: Store,
+        mapper: RecordMapper,
+        found: Callable[[Sequence[Problem]], None] = lambda _: None,
+    ) -> None:
+        self.found = found
         self._store = store
         self._mapper = mapper
         self._erased = ErasedVersions(store)
@@ -194,6 +202,7 @@ class Reader:
 
     def damage(self, stream: StreamId) -> LedgerError:
         if problem := diagnose(self._store, stream):
+            self.found([problem])
             return quarantine(problem)
         return LogRewound(
             f"{stream} no longer has the history that was read from it. The store may have been "
@@ -228,6 +237,7 @@ class Reader:
             # The fault may lie in what follows, and the history before a fault is still good.
             problem = diagnose(self._store, stream)
             if problem and (problem.version or 0) <= found.version:
+                self.found([problem])
                 raise quarantine(problem)
         return found
 

@@ -97,6 +97,19 @@ def diagnose_own(store: Store, stream: StreamId) -> Problem | None:
     return _check(store, stream, head, rows, ErasedVersions(store))
 
 
+def with_origin(store: Store, problem: Problem) -> list[Problem]:
+    """The problem, and the same in the stream that holds the bad event, if a fork inherits it."""
+    holder, passed = problem.stream, set[StreamId]()
+    while holder and holder not in passed:
+        passed.add(holder)
+        opening = opening_of(store, holder)
+        if not (opening and opening.parent and (problem.version or 0) < opening.version):
+            break
+        holder = StreamId.parse(opening.parent)
+    origin = diagnose_own(store, holder) if holder and holder != problem.stream else None
+    return [problem, origin] if origin else [problem]
+
+
 def opening_of(store: Store, stream: StreamId) -> Header | None:
     """The header of the first row that the stream holds, unverified."""
     rows = store.read(stream.name, FIRST, LAST, 1)

@@ -33,8 +33,16 @@ _MOST_FAILURES_IN_A_ROW = 10
 
 
 class Builder:
-    def __init__(self, feed: StreamFeed, views: ViewAccess, log: Logger) -> None:
-        self._feed, self._views, self._log = feed, views, log
+    """`found` is told of damage that one view meets, which the others may have read past."""
+
+    def __init__(
+        self,
+        feed: StreamFeed,
+        views: ViewAccess,
+        log: Logger,
+        found: Callable[[Sequence[Problem]], None],
+    ) -> None:
+        self._feed, self._views, self._log, self._found = feed, views, log, found
 
     def catch_up(self, projection: Projection, tenant: str | None = None) -> int:
         """Read one tenant's events, or the whole log. Return the position reached."""
@@ -57,6 +65,7 @@ class Builder:
                 else:
                     batch = self._feed.read(at.cursor.position, _BATCH, tenant)
                     reached = self._advance(projection, tenant, at, batch, target)
+                    self._found(batch.damage if batch else ())
                     if reached is not None:
                         return reached
 
@@ -105,6 +114,7 @@ class Builder:
                         self._advance(projection, None, at, batch, target)
                 except ProjectionFailed as failure:
                     failures[projection.name] = failure
+            self._found(batch.damage if batch else ())
             after = batch.cursor.position if batch else target
         return failures
 
@@ -267,6 +277,10 @@ class Builder:
                     f"{event.stream}, version {event.version}: {event.data.problem}"
                 )
         apply(connection, events)
+        # A view that was told of damage before it read the stream had no row to mark.
+        for stream in {event.stream for event in events if event.stream.name in stops}:
+            problem = Problem(stream, stops[stream.name], "a read found it damaged")
+            projection.mark_damaged(connection, problem)
         self.mark(connection, projection, damage)
 
     def mark(

@@ -7,6 +7,7 @@ rows, which needs no DDL rights and leaves a reader with the whole view that it 
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -76,6 +77,18 @@ _damage = Table(
 
 _notices = Table(f"{PREFIX}runner_v1_notices", _metadata, Column("text", AnyText, primary_key=True))
 
+# No view derives this, so a rebuild leaves it.
+_verifications = Table(
+    f"{PREFIX}runner_v1_verifications",
+    _metadata,
+    Column("tenant", AnyText, primary_key=True),
+    Column("log_id", AnyText, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("hash", LargeBinary, nullable=False),
+    Column("time", AnyText, nullable=False),
+    Column("problems", BigInteger, nullable=False),
+)
+
 TABLES = frozenset(_metadata.tables)
 
 _WITHOUT_IDENTITY = text("""
@@ -129,6 +142,15 @@ class Progress(NamedTuple):
     events: int = 0
     built: bool = False
     error: str | None = None
+
+
+class Verified(NamedTuple):
+    """A tenant's last verification, and where the log ended when it began."""
+
+    log_id: str
+    end: Cursor
+    time: datetime
+    problems: int
 
 
 def key_of(projection: Projection) -> str:
@@ -313,6 +335,24 @@ def save_damage(connection: Connection, projection: Projection, stream: str, ver
     key = {"view": key_of(projection), "stream": stream}
     connection.execute(_damage.delete().filter_by(**key))
     connection.execute(_damage.insert(), {**key, "version": version})
+
+
+def verification(connection: Connection, tenant: str) -> Verified | None:
+    if row := connection.execute(_verifications.select().filter_by(tenant=tenant)).first():
+        end = Cursor(row.position, row.hash)
+        return Verified(row.log_id, end, datetime.fromisoformat(row.time), row.problems)
+    return None
+
+
+def save_verifications(connection: Connection, notes: Mapping[str, Verified]) -> None:
+    rows = [
+        {"tenant": tenant, "log_id": log_id, "position": end.position, "hash": end.hash}
+        | {"time": time.isoformat(), "problems": problems}
+        for tenant, (log_id, end, time, problems) in notes.items()
+    ]
+    earlier = _verifications.delete().where(_verifications.c.tenant == bindparam("name"))
+    connection.execute(earlier, [{"name": tenant} for tenant in notes])
+    insert(connection, _verifications, rows)
 
 
 def notices(connection: Connection) -> list[str]:

@@ -3,8 +3,9 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -15,13 +16,13 @@ from sqlalchemy.exc import DBAPIError
 from turnledger_domain.erasure import versions_by_stream
 from turnledger_domain.errors import InvalidArgument, ProjectionFailed, StoreError
 from turnledger_domain.events import Recorded
-from turnledger_domain.ports import Batch, Logger, Problem
+from turnledger_domain.ports import Batch, Cursor, Logger, Problem
 from turnledger_domain.runs import Runs
 from turnledger_domain.streams import StreamId
 from turnledger_projections.cipher import Cipher
 from turnledger_projections.projection import BadRows, Projection, StreamFeed
 from turnledger_projections.runner import positions
-from turnledger_projections.runner.access import ViewAccess, ViewDatabase
+from turnledger_projections.runner.access import ViewAccess, ViewDatabase, waiting_at_most
 from turnledger_projections.runner.builder import Builder
 from turnledger_projections.runner.positions import Position
 
@@ -87,7 +88,9 @@ class Runner:
         self._feed = feed
         self._tenant: str | None = None
         self._views = ViewAccess(views, log, cipher)
-        self._builder = Builder(feed, self._views, log)
+        self._builder = Builder(feed, self._views, log, partial(self.mark_damaged, wait=1))
+        self.unmarked: dict[StreamId, Problem] = {}
+        """Damage that this process found and could not write, to busy or read-only views."""
         self.projections: dict[str, Projection] = {}
         for projection in projections:
             name = getattr(projection, "name", "")
@@ -328,17 +331,43 @@ class Runner:
     def damaged(self, projection: Projection) -> dict[str, int]:
         return self._views.read(lambda connection: positions.damaged(connection, projection))
 
-    def mark_damaged(self, problems: Sequence[Problem]) -> None:
+    def mark_damaged(self, problems: Sequence[Problem], *, wait: float | None = None) -> None:
         """Pass on damage found behind the views' positions, as far as the views will take it."""
+        with nullcontext() if wait is None else waiting_at_most(wait):
+            taken = self._mark(problems)
+        for problem in problems:
+            if problem.stream and taken:
+                self.unmarked.pop(problem.stream, None)
+            elif problem.stream:
+                self.unmarked[problem.stream] = problem
+
+    def _mark(self, problems: Sequence[Problem]) -> bool:
+        taken = True
         for projection in self.projections.values() if problems else ():
 
             def mark(connection: Connection, projection: Projection = projection) -> None:
                 if positions.read(connection, projection):
                     self._builder.mark(connection, projection, problems)
 
-            with suppress(Exception):
+            with suppress(Exception):  # A team's own view may raise anything.
                 try:
                     self._views.write(mark, projection)
                 except StoreError as error:
+                    taken = False
                     if error.retryable:  # The next view would wait as long.
-                        return
+                        break
+        return taken
+
+    def note_verification(self, time: datetime, end: Cursor, problems: Mapping[str, int]) -> None:
+        """`problems` has a count for each tenant that was verified, when the log had this `end`."""
+        note = positions.Verified(self._feed.log_id, end, time, 0)
+        notes = {tenant: note._replace(problems=count) for tenant, count in problems.items()}
+        self._views.write(partial(positions.save_verifications, notes=notes))
+
+    def last_verification(self, tenant: str) -> tuple[datetime, int] | None:
+        """It says nothing of a log that has since been replaced or set back."""
+        note = self._views.read(partial(positions.verification, tenant=tenant))
+        if note is None or note.log_id != self._feed.log_id:
+            return None
+        is_same_log = self._feed.cursor_at(note.end.position) == note.end
+        return (note.time, note.problems) if is_same_log else None

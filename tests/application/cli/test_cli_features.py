@@ -113,7 +113,7 @@ def test_search_finds_its_facts_and_events_shows_its_captions(team):
     team.file(team.ledger.session("bob"), "a curse")
     assert "zebra escaped" in team.run(*NAMED, "search", "zebra")
     ran = team.start(team.command(*NAMED, "events"))
-    assert "filed <zebra escaped>" in ran.stdout and "text='a curse'" in ran.stdout
+    assert "filed <zebra escaped>" in ran.stdout and 'text: "a curse"' in ran.stdout
     assert "Desk.caption" in ran.stderr and "curse" not in ran.stderr
 
 

@@ -281,7 +281,7 @@ def test_a_carry_cannot_write():
 def test_a_broken_caption_gives_way_to_the_fields_and_logs_no_content(caption, caplog):
     ledger = carrying(the_case, caption=caption)
     ledger.aggregate(Case, "c").execute(lambda _: [Noted("parcel")])
-    assert ledger.caption(ledger.events()[0]) == "text='parcel'"
+    assert ledger.caption(ledger.events()[0]) == 'text: "parcel"'
     assert "Carrying.caption" in caplog.text and "parcel" not in caplog.text
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 from turnledger.core.features import Feature
+from turnledger.text.escape import counted
+from turnledger_domain.captions import Caption, Link, listed
 from turnledger_domain.events import Recorded
 from turnledger_domain.importer.events import FileRead
 from turnledger_domain.streams import SESSION
@@ -19,4 +21,6 @@ class Importing(Feature):
     def caption(self, event: Recorded) -> str | None:
         read = event.data
         assert isinstance(read, FileRead)
-        return f"{read.format}, {len(read.stored)} new parts"
+        children = listed(Link(id, id) for id in read.children)
+        said = f"imported {counted(len(read.stored), 'new part')} of a {read.format} file"
+        return listed([said, children and Caption("sub-agents: ", children), *read.warnings], "; ")

@@ -5,8 +5,9 @@ from functools import cached_property
 
 from turnledger.core.features import Feature, FeatureSession
 from turnledger.core.steps import Steps
-from turnledger.features.memory import bridge, carry
+from turnledger.features.memory import bridge, captions, carry
 from turnledger_domain.briefing import Line, Place
+from turnledger_domain.events import Recorded
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.memory.events import EVENTS
 from turnledger_domain.messages import Message
@@ -34,3 +35,6 @@ class Memory(Feature):
         self, session: FeatureSession, extractor: Extractor | None
     ) -> Steps[None]:
         return bridge.extract_before(session._stream, session._features, "compaction", extractor)
+
+    def caption(self, event: Recorded) -> str | None:
+        return captions.caption(event.data)

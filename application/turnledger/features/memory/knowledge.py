@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import get_args
 
 from msgspec.structs import replace
@@ -55,9 +55,16 @@ def knowledge(
 def as_seen(scope: Scope, entry: Entry) -> Knowledge:
     """Sharing a fact with another user does not share who said it, or where."""
     known = entry.knowledge()
-    if known.shared and not scope.sees(entry.records[0].stream):
-        return replace(known, user=None, session_id="", version=0, cites=())
-    return known
+    if not known.shared or scope.user is None:
+        return known
+    sees = cache(scope.sees)
+    evidence = tuple(
+        each if sees(record.stream) else replace(each, session_id="", version=0, cites=())
+        for each, record in zip(known.evidence, entry.records, strict=True)
+    )
+    if not sees(entry.records[0].stream):
+        known = replace(known, user=None, session_id="", version=0, cites=())
+    return replace(known, evidence=evidence)
 
 
 def entries(scope: Scope, user: str | None, *, everyone: bool = False) -> list[Entry]:

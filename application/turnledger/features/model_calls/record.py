@@ -4,6 +4,7 @@ The host's input is written as ranges over a pool: the live context in the call'
 whatever else was sent. Recorded calls depend on every detail of that pool.
 """
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,7 +16,7 @@ from turnledger.core.commit import Stream
 from turnledger.features.model_calls import parameters, requests
 from turnledger.features.model_calls.credentials import Credentials
 from turnledger.features.model_calls.parameters import recordable
-from turnledger_domain.blocks import Block, Opaque
+from turnledger_domain.blocks import Block, Opaque, Text, ToolResult
 from turnledger_domain.errors import (
     Conflict,
     InvalidArgument,
@@ -204,6 +205,28 @@ def build(
     arguments = {name: value for name, value in params.items() if not _is_block(name)} | context
     digest = requests.digest(session, arguments, attempt.unsalted)
     return requests.Request(context, arguments, digest)
+
+
+def clipped_in(session: SessionState, attempt: ModelCalled) -> tuple[int, ...]:
+    """The clipped messages that an attempt sent. A host may have left some out of its own."""
+    clipped = [version for version, message in session.live.items() if message.clipped]
+    runs = next(iter(attempt.sent.values()), None)
+    if not clipped or runs is None or (len(runs) == 1 and runs[0][0] == 0):
+        return tuple(clipped)
+    sent = json.dumps(_taken(_context(session, attempt.format, attempt.revision), runs))
+    return tuple(
+        v
+        for v in clipped
+        if all(json.dumps(t)[1:-1] in sent for t in _texts(session.live[v].content))
+    )
+
+
+def _texts(blocks: Sequence[Block]) -> Iterator[str]:
+    for block in blocks:
+        if isinstance(block, ToolResult):
+            yield from _texts(block.content)
+        elif isinstance(block, Text):
+            yield block.text
 
 
 def _in_blocks(others: list[Any]) -> dict[str, list[Any]]:

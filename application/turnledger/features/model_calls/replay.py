@@ -1,7 +1,10 @@
 """Reads recorded model calls back: a list of attempts, or one's exact request."""
 
 from contextlib import suppress
+from itertools import chain
 from typing import Any
+
+from msgspec.structs import replace
 
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
@@ -15,9 +18,10 @@ from turnledger_domain.errors import (
     SessionQuarantined,
 )
 from turnledger_domain.events import Recorded
-from turnledger_domain.model_calls.events import ModelCalled, ParameterStored
+from turnledger_domain.model_calls.events import ModelCalled, ModelCallEnded, ParameterStored
 from turnledger_domain.model_calls.history import ModelCall, ModelCalls
 from turnledger_domain.session.aggregate import Session
+from turnledger_domain.session.events import Clipped
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_count
 from turnledger_infrastructure import formats
@@ -102,25 +106,27 @@ def _latest(
 def calls(scope: Scope, session_id: str, start: int | None, before: int | None) -> list[ModelCall]:
     stream, head = scope.find(session_id)
     span = versions_between(start, before, head.version)
-    return _read(scope.log.reader, stream, span, min(span.stop + _LOOK_AHEAD, head.version))
+    return _read(scope, stream, span, min(span.stop + _LOOK_AHEAD, head.version))
 
 
 def call(scope: Scope, session_id: str, number: int) -> ModelCall:
     number, reader = checked_count(number, "An attempt's number", least=1), scope.log.reader
     stream, head = scope.find(session_id)
     version = find(reader, stream, head, number)[0].version
-    return _read(reader, stream, range(version, version + 1), head.version)[0]
+    return _read(scope, stream, range(version, version + 1), head.version)[0]
 
 
-def _read(reader: Reader, stream: StreamId, span: range, furthest: int) -> list[ModelCall]:
+def _read(scope: Scope, stream: StreamId, span: range, furthest: int) -> list[ModelCall]:
     """The calls that begin in `span`. Their endings and replies may lie beyond it."""
     if not span:
         return []
-    fold = ModelCalls()
+    reader, fold, clips = scope.log.reader, ModelCalls(), list[int]()
 
     def take(first: int, last: int) -> bool:
         for event in with_charges(reader, reader.forward(stream, first, reader.tip(stream, last))):
             fold._offer(event)
+            if isinstance(event.data, Clipped):
+                clips.append(event.version)
         return event.ends_commit
 
     at, whole = span[-1], take(span[0], span[-1])
@@ -129,7 +135,45 @@ def _read(reader: Reader, stream: StreamId, span: range, furthest: int) -> list[
         while at < furthest and count and not (whole and _all_ended(fold.calls[:count])):
             first, at = at + 1, min(at + _STEP, furthest)
             whole = take(first, at)
-    return fold.calls[:count]
+    found = fold.calls[:count]
+    if not (attempts := [call for call in found if call.number]):
+        return found
+    clipped = _sent_clipped(scope, stream, attempts[0].version, attempts[-1].version, clips)
+    before = [_outcome_before(reader, stream, attempts[0]), *(call.outcome for call in attempts)]
+    retries = {c.version for c, was in zip(attempts, before, strict=False) if was == "overflow"}
+    return [
+        replace(call, clipped=clipped.get(call.version, ()), after_overflow=call.version in retries)
+        for call in found
+    ]
+
+
+def _outcome_before(reader: Reader, stream: StreamId, call: ModelCall) -> str | None:
+    if (previous := (call.number or 0) - 1) > 0:
+        for _, event in reader.backward(stream, reader.tip(stream, call.version), page=8):
+            if (
+                isinstance(data := event.data, ModelCalled | ModelCallEnded)
+                and data.number == previous
+            ):
+                return data.outcome if isinstance(data, ModelCallEnded) else None
+    return None
+
+
+def _sent_clipped(
+    scope: Scope, stream: StreamId, first: int, last: int, clips: list[int]
+) -> dict[int, tuple[int, ...]]:
+    """For each attempt from version `first` to `last`. It costs what one live context costs."""
+    reader, found = scope.log.reader, dict[int, tuple[int, ...]]()
+    opening = reader.at(stream, first)
+    moment = Stream(scope, stream, Session, Head(first, opening.hash))
+    if not any(m.clipped for m in moment.state.known.values()) and not clips:
+        return found
+    later = reader.forward(stream, first + 1, reader.tip(stream, last), opening.hash)
+    for event in chain([opening], later):
+        if event is not opening:
+            moment._take([event])
+        if isinstance(event.data, ModelCalled):
+            found[event.version] = record.clipped_in(moment.state, event.data)
+    return found
 
 
 def _all_ended(found: list[ModelCall]) -> bool:

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from turnledger.core.aggregates import state_for
 from turnledger.core.features import Feature, FeatureSession
 from turnledger.core.scope import Scope
+from turnledger.features.work import captions
 from turnledger.features.work.briefing import brief
 from turnledger_domain.briefing import Briefing, Line, fitted
 from turnledger_domain.errors import AggregateNotFound, SessionQuarantined
+from turnledger_domain.events import Recorded
 from turnledger_domain.tokens import estimate_tokens
 from turnledger_domain.values import checked_id
 from turnledger_domain.work.aggregate import Work
@@ -25,6 +27,9 @@ class SharedWork(Feature):
     def part_of(self, labels: Mapping[str, str]) -> tuple[str, str] | None:
         """A delegate exists for its task. A session that is only tied to the work does not."""
         return (Work.kind, labels[WORK]) if WORK in labels and TASK in labels else None
+
+    def caption(self, event: Recorded) -> str | None:
+        return captions.caption(event)
 
     def carry(self, session: FeatureSession, budget: int) -> Briefing | None:
         if not (name := session.labels.get(WORK)):
