@@ -2,6 +2,7 @@
 
 import html
 import os
+import random
 import re
 import subprocess
 import sys
@@ -60,3 +61,32 @@ def served(app):
         finally:
             running.should_exit = True
             thread.join()
+
+
+AWKWARD = [
+    *("2*3*4", "a/*.log b/*.log", "src/__init__.py", "- 500", "+ 20", "* 3", "> 5", "# of rows"),
+    *("2**3**4", "f(**a, **b)", "**/*.py **/*.js", "rm *tmp*", "_private_", "~~5~~", "07) x"),
+    *(
+        "C:\\*\\_x\\[1]",
+        "&lt; &#65;",
+        "<b>x</b>",
+        "a[i](j)",
+        "![x](y 't')",
+        "[a]: http://localhost",
+    ),
+    *("a  b", "    indented", "x\n===", "---", "a | b\n- | -", "A=`date`", "it`s and it`s"),
+]
+_OTHERS = [
+    *("**bold words**", "`some code`", "*stress*", "http://localhost/a", "\n|a|b|\n|-|-|\n|1|2|\n"),
+    *("\n```py\nx\n```\n", "\r\n", "\r", "\t", "\0", "\x1b[2J", "\x85", "\xa0", "\xad", "\u2028"),
+    *("\u202e", "\u2067", "\u200f", "\u061c", "\ufeff", "\u200d", "\U000e0041", "\\u202e", "שלום"),
+    *"*`_|#>-\\\"'<&",
+]
+
+
+def awkward_texts(count, seed=0):
+    choose = random.Random(seed)
+    for _ in range(count):
+        pieces = choose.choices([*AWKWARD, *_OTHERS], k=choose.randint(1, 9))
+        gaps = choose.choices(["", " ", " ", "  ", "\n", "\n\n"], k=len(pieces))
+        yield "".join(gap + piece for gap, piece in zip(gaps, pieces, strict=True)) + gaps[0]

@@ -9,8 +9,8 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 
-from support.conversation import sql, turns
-from support.viewer import TOKEN, served, serving
+from support.conversation import calls, result, sql, turns
+from support.viewer import TOKEN, awkward_texts, served, serving
 from turnledger import Ledger, Media, Message, Reasoning, Text, ToolCall, create_viewer
 from turnledger.cli.demo import inquiry
 
@@ -73,8 +73,8 @@ def test_a_reader_goes_from_the_list_through_search_and_time_to_a_request(page, 
     page.get_by_role("searchbox").fill("brittle night")
     page.keyboard.press("Enter")
     page.get_by_role("link", name="all night").click()
-    expect(page.locator("article:target")).to_contain_text("leaves plastic brittle")
-    expect(page.locator("article:target")).to_be_in_viewport()
+    expect(page.locator("article:has(mark:target)")).to_contain_text("leaves plastic brittle")
+    expect(page.locator("mark:target")).to_be_in_viewport()
 
     page.get_by_text(re.compile(r"Replaced \d+ messages")).click()
     expect(page.locator(".replaced")).to_contain_text("Is this bad luck")
@@ -195,7 +195,7 @@ def test_the_printed_address_signs_in_and_another_port_learns_nothing(browser, o
     )
     with served(neighbour) as next_door, serving(url) as address, browser.new_context() as context:
         plain, token = address.split("?token=")
-        on_disk.create("s").append(Message.user(f"See [next door]({next_door}sessions/s)"))
+        on_disk.create("s").append(Message.assistant(f"See next door: {next_door}sessions/s"))
         page = context.new_page()
         page.goto(f"{plain}sessions/s")
         expect(page.get_by_label("Token")).to_be_visible()
@@ -210,9 +210,9 @@ def test_the_printed_address_signs_in_and_another_port_learns_nothing(browser, o
         page.goto(f"{plain}sessions/s?around=2#v2")
         expect(page.locator("article:target")).to_contain_text("next door")
         [cookie] = context.cookies()
-        page.get_by_role("link", name="next door").evaluate("link => link.target = ''")
+        page.get_by_role("link", name=next_door).evaluate("link => link.target = ''")
         with page.expect_response(f"{next_door}sessions/s"):
-            page.get_by_role("link", name="next door").click()
+            page.get_by_role("link", name=next_door).click()
         context.new_page().goto(next_door)
     assert len(heard) >= 2
     for secret in (token, cookie["value"], cookie["path"]):
@@ -237,3 +237,39 @@ def test_the_chart_follows_the_slider_to_another_stretch(page, site, monkeypatch
     page.get_by_role("slider").fill("5")
     expect(page.locator(".chart")).to_have_attribute("data-first", "2")
     expect(page.locator(".now")).to_have_attribute("visibility", "visible")
+
+
+def test_a_browser_shows_what_users_and_tools_said_as_it_is_stored(page, site, tmp_path):
+    texts, session = list(awkward_texts(32, seed=1)), site.ledger.create("exact")
+    for said, given in zip(texts[::2], texts[1::2], strict=True):
+        session.append(Message.user(said), calls("c"), result("c", given))
+    exported = tmp_path / "exact.html"
+    exported.write_text(site.ledger.html("exact"), "utf-8")
+    # innerText is what is drawn, so it loses any space that a style lets collapse.
+    read = """texts => texts.map(text => {
+        text.closest("details")?.setAttribute("open", "");
+        for (const box of text.querySelectorAll(".control")) {
+            if (!box.offsetWidth) return null;
+            box.textContent = `{${box.title}}`;
+        }
+        return text.innerText;
+    })"""
+    for url in ("/audit/sessions/exact", exported.as_uri()):
+        page.goto(url)
+        shown = page.locator(".row:is(.user, .tool) .text").evaluate_all(read)
+        assert [re.sub(r"{U\+(\w+)}", lambda m: chr(int(m[1], 16)), t) for t in shown] == texts
+
+
+def test_no_page_is_wider_than_a_small_phone(browser, site):
+    paths = [
+        "",
+        "knowledge",
+        "usage",
+        "tool-calls",
+        *(f"sessions/demo-inquiry{end}" for end in ("", "/at/30", "/calls/5")),
+    ]
+    with browser.new_context(viewport={"width": 320, "height": 640}) as context:
+        page = context.new_page()
+        for path in paths:
+            page.goto(f"{site.url}audit/{path}")
+            assert page.evaluate("document.documentElement.scrollWidth") == 320, path

@@ -127,7 +127,7 @@ def test_a_long_message_is_cut_short_and_whole_one_link_away(memory, client):
     memory.create("s").append(user("word " * 4000 + "**ending** \u202e"))
     page = client.get("/sessions/s")
     assert "**ending**" not in page.text
-    assert "**ending** \\u202e" in client.get(*links(page, "Read all 20,012 characters")).text
+    assert "**ending** \\u202e" in words(client.get(*links(page, "Read all 20,012 characters")))
 
 
 @pytest.mark.parametrize(

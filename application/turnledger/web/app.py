@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Iterable
 
 import uvicorn
+from msgspec.structs import replace
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -11,10 +12,20 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from turnledger import Erased, InvalidArgument, Ledger, LedgerError, SessionQuarantined
-from turnledger.web import retention_pages, session_model, session_pages, tenant_pages
+from turnledger import (
+    Clip,
+    Erased,
+    InvalidArgument,
+    Ledger,
+    LedgerError,
+    SessionQuarantined,
+    TranscriptEntry,
+)
+from turnledger.extend import Clipped
+from turnledger.web import retention_pages, session_model, session_pages, tenant_pages, usage_pages
 from turnledger.web.access import Gate
 from turnledger.web.html import asset, render
+from turnledger.web.knowledge_model import Related
 from turnledger.web.request import Anchors, Visit
 from turnledger.web.session_model import Subject
 
@@ -23,6 +34,8 @@ PAGES: dict[str, Callable[[Visit], Response]] = {
     "/sessions": tenant_pages.sessions,
     "/search": tenant_pages.search,
     "/knowledge": tenant_pages.knowledge,
+    "/usage": usage_pages.usage,
+    "/tool-calls": usage_pages.tool_calls,
     "/retention": retention_pages.retention,
     "/works": tenant_pages.works,
     "/works/{slug}": tenant_pages.work,
@@ -34,8 +47,10 @@ PAGES: dict[str, Callable[[Visit], Response]] = {
     "/sessions/{slug}/calls": session_pages.calls,
     "/sessions/{slug}/calls/{number}": session_pages.call,
     "/sessions/{slug}/calls/{number}/json": session_pages.request_json,
+    "/sessions/{slug}/calls/{number}/diff": session_pages.request_diff,
     "/sessions/{slug}/knowledge": session_pages.knowledge,
     "/sessions/{slug}/integrity": session_pages.integrity,
+    "/sessions/{slug}/origin": session_pages.origin,
     "/sessions/{slug}/hold": session_pages.hold,
     "/viewer.css": lambda _: Response(asset("viewer.css"), media_type="text/css"),
     "/viewer.js": lambda _: Response(asset("viewer.js"), media_type="text/javascript"),
@@ -114,12 +129,26 @@ def page(ledger: Ledger, id: str) -> str:
     chart = subject.chart(whole=True)
     return render(
         "standalone.html",
-        links=Anchors(),
+        links=Anchors(subject.ends),
         tenant=ledger.tenant,
         subject=subject,
         chart=chart,
-        rows=session_model.of_entries(entries, chart.calls if chart else ()),
+        rows=session_model.of_entries(subject, entries, chart.calls if chart else ()),
+        related=Related(subject.knowledge),
         by_version={entry.version: entry for entry in entries},
+        cuts=_cuts(ledger, id, entries),
         entries=subject.knowledge,
         head=ledger.event(id, subject.last),
     )
+
+
+def _cuts(ledger: Ledger, id: str, entries: Iterable[TranscriptEntry]) -> dict[int, Clip]:
+    """A file has no time travel, so each clipped message brings what its last clip cut."""
+    found = {}
+    for entry in entries:
+        if entry.clipped_by and entry.message:
+            clip = ledger.event(id, entry.clipped_by).data
+            if isinstance(clip, Clipped) and clip.content is not None:
+                shown = replace(entry.message, content=clip.content, clipped=True)
+                found[entry.version] = Clip.between(entry.message, shown)
+    return found

@@ -14,6 +14,9 @@ _MOST_STEPS, _MOST_MARKS = 500, 100
 
 
 class Chart:
+    width = 96
+    """The last version stops short of the edge, so that the size which it leaves is drawn too."""
+
     def __init__(self, span: range, sizes: list[ContextPoint], calls: list[ModelCall]) -> None:
         self.first, self.last, self.sizes, self.calls = span[0], span[-1], sizes, calls
         attempts = [call for call in calls if call.number and call.outcome != "erased"]
@@ -23,6 +26,8 @@ class Chart:
         )
         edits = [size for size in sizes if size.change not in (None, "message")]
         self.edits = self._thinned(edits, _MOST_MARKS, lambda size: size.change != "clip")
+        if edits and edits[-1] not in self.edits:
+            self.edits.append(edits[-1])
         self.peak = max(size.tokens for size in sizes)
         highest = max([self.peak, *map(self.tokens, attempts)])
         limits = [(c.version, c.threshold_tokens) for c in attempts if c.threshold_tokens]
@@ -37,7 +42,7 @@ class Chart:
         return (call.usage and input_tokens(call.usage)) or call.tokens or 0
 
     def x(self, version: int) -> float:
-        return round(100 * (version - self.first) / max(self.last - self.first, 1), 2)
+        return round(self.width * (version - self.first) / max(self.last - self.first, 1), 2)
 
     def y(self, tokens: int) -> float:
         return round(100 - 100 * tokens / self.ticks[-1], 2)

@@ -1,7 +1,7 @@
 """One request to the viewer: its parameters, and the links and page that answer it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
 from urllib.parse import quote, unquote, urlencode
@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from turnledger import InvalidArgument, Ledger, Page
+from turnledger.extend import Link
 from turnledger.web.html import render
 
 T = TypeVar("T")
@@ -47,6 +48,27 @@ class Links:
     def message(self, id: str, version: int) -> str:
         return f"{self.session(id, around=version)}#v{version}"
 
+    def hit(self, id: str, version: int, query: str) -> str:
+        return f"{self.session(id, around=version, q=query)}#hit"
+
+    def knowledge(self, id: str) -> str:
+        return self.page("knowledge", id=id)
+
+    def reach(self, id: str, version: int) -> bool:
+        """Whether that event may be named here."""
+        return True
+
+    def to(self, link: Link, id: str) -> str:
+        """Where some words of a caption lead, for an event in the history of session `id`."""
+        id = link.session_id or id
+        if link.work is not None:
+            return self.work(link.work)
+        if link.knowledge is not None:
+            return self.knowledge(link.knowledge)
+        if link.call is not None:
+            return self.call(id, link.call)
+        return self.session(id) if link.version is None else self.message(id, link.version)
+
     def moment(self, id: str, version: int) -> str:
         return self.session(id, "at", version)
 
@@ -61,6 +83,16 @@ class Anchors(Links):
     """The links of an exported page, which has only itself."""
 
     live = False
+
+    def __init__(self, ends: Mapping[str, int]) -> None:
+        """`ends` has each session of its history, with the last version that it takes from it."""
+        self._ends = ends
+
+    def reach(self, id: str, version: int) -> bool:
+        return version <= self._ends.get(id, 0)
+
+    def knowledge(self, id: str) -> str:
+        return f"#k-{id}"
 
     def page(self, path: str = "", /, **query: object) -> str:
         return ""

@@ -1,6 +1,6 @@
 """What the pages show of one session: its facts, its relatives and its transcript's rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -16,26 +16,36 @@ from turnledger import (
     Preservation,
     Problem,
     Report,
+    SessionErased,
     SessionInfo,
     SessionNotFound,
     SessionQuarantined,
+    Text,
+    ToolCall,
+    ToolResult,
     TranscriptEntry,
 )
-from turnledger.extend import HANDOFF_FROM, HANDOFF_TO
+from turnledger.extend import HANDOFF_FROM, HANDOFF_TO, Forked
+from turnledger.web import sub_agents
 from turnledger.web.chart import Chart
+from turnledger.web.html import arguments
+from turnledger.web.knowledge_model import Related
+from turnledger.web.stored_text import Sought
+from turnledger.web.sub_agents import PARENT, Start
 
 _WORK = "turnledger.work"
 _TASK = "turnledger.task"
-_PARENT = "parent"  # An import ties a sub-agent to the session that started it.
 _MOST = 12
 
 
 class Relative(NamedTuple):
-    """`info` is None for a session that is gone, or that this ledger may not see."""
+    """`info` is None for a session that is `erased`, missing, or not this ledger's to see."""
 
     id: str
     info: SessionInfo | None
     detail: str = ""
+    erased: bool = False
+    reused: bool = False
 
 
 class Relatives(NamedTuple):
@@ -48,9 +58,10 @@ class Relatives(NamedTuple):
 
 def relatives(ledger: Ledger, info: SessionInfo) -> list[Relatives]:
     def one(id: str, detail: str = "") -> Relative:
-        with suppress(SessionNotFound):
+        try:
             return Relative(id, ledger.info(id), detail)
-        return Relative(id, None, detail)
+        except SessionNotFound as error:
+            return Relative(id, None, detail, isinstance(error, SessionErased))
 
     def labelled(relation: str, label: str) -> Relatives:
         return Relatives(relation, [one(other)] if (other := info.labels.get(label)) else [])
@@ -62,7 +73,10 @@ def relatives(ledger: Ledger, info: SessionInfo) -> list[Relatives]:
         return Relatives(relation, found, {"label": f"{label}={info.id}"} if page.cursor else None)
 
     parent = [one(info.parent, f"at version {info.forked_at}")] if info.parent else []
+    if parent and parent[0].info and _lost_its_parent(ledger, info, parent[0].info):
+        parent = [parent[0]._replace(info=None, erased=True, reused=True)]
     forks = ledger.sessions(parent=info.id, limit=_MOST)
+    heirs = [fork for fork in forks if not _lost_its_parent(ledger, fork, info)]
     handed_to = Relatives("Handed off to", [])
     if info.status in ("archived", "damaged"):
         handed_to = pointing_here(handed_to.relation, HANDOFF_FROM)
@@ -72,14 +86,14 @@ def relatives(ledger: Ledger, info: SessionInfo) -> list[Relatives]:
     groups = [
         Relatives("Forked from", parent),
         labelled("Handed off from", HANDOFF_FROM),
-        labelled("Child of", _PARENT),
+        labelled("Child of", PARENT),
         handed_to,
         Relatives(
             "Forks",
-            [Relative(fork.id, fork, f"at version {fork.forked_at}") for fork in forks],
+            [Relative(fork.id, fork, f"at version {fork.forked_at}") for fork in heirs],
             {"parent": info.id} if forks.cursor else None,
         ),
-        pointing_here("Children", _PARENT),
+        pointing_here("Children", PARENT),
         Relatives(
             "Delegates of its work",
             [one(id, detail) for id, detail in delegated[:_MOST]],
@@ -87,6 +101,15 @@ def relatives(ledger: Ledger, info: SessionInfo) -> list[Relatives]:
         ),
     ]
     return [group for group in groups if group.sessions]
+
+
+def _lost_its_parent(ledger: Ledger, fork: SessionInfo, namesake: SessionInfo) -> bool:
+    """An erased session's id can be used again, by one that is no relative."""
+    with suppress(LedgerError):
+        forked = ledger.event(fork.id, (fork.forked_at or 0) + 1).data
+        now = ledger.event(namesake.id, namesake.version).stream.generation
+        return isinstance(forked, Forked) and forked.generation != now
+    return False
 
 
 def _delegations(ledger: Ledger, info: SessionInfo) -> list[tuple[str, str]]:
@@ -100,6 +123,7 @@ def _delegations(ledger: Ledger, info: SessionInfo) -> list[tuple[str, str]]:
 _SHORT = 500
 _QUICK = 20_000
 _CHARTED = 2000
+_SCANNED = 5000
 
 
 class Subject:
@@ -111,6 +135,8 @@ class Subject:
         self.report: Report | None = None
         if verify or self.short or self.info.status == "damaged":
             self.report = ledger.verify(session_id=id)
+        if self.info.status == "damaged" and not self.problem:  # It has been repaired.
+            self.info = ledger.info(id)
 
     @property
     def problem(self) -> Problem | None:
@@ -159,15 +185,41 @@ class Subject:
         return relatives(self.ledger, self.info)
 
     @cached_property
-    def knowledge(self) -> list[Knowledge]:
-        """What was first recorded in this history, which for a fork begins in its parent."""
+    def origin(self) -> Start | bool | None:
+        """The call that started it, or True if its parent is too long to search on every page."""
+        if PARENT not in self.info.labels or self.info.parent:
+            return None
+        with suppress(SessionNotFound):
+            is_long = self.ledger.info(self.info.labels[PARENT]).version > _SCANNED
+            return is_long or sub_agents.origin_of(self.ledger, self.info)
+        return None
+
+    @cached_property
+    def ends(self) -> dict[str, int]:
+        """Each session of this history, which for a fork begins in its parent, and how far."""
         info, ends = self.info, {self.id: self.last}
         with suppress(SessionNotFound):
             while info.parent and info.parent not in ends:
                 ends[info.parent] = min(info.forked_at or 0, ends[info.id])
                 info = self.ledger.info(info.parent)
-        known = self.ledger.knowledge(user=self.info.user, superseded=True)
-        return [entry for entry in known if entry.version <= ends.get(entry.session_id, 0)]
+        return ends
+
+    @cached_property
+    def _known(self) -> list[Knowledge]:
+        return self.ledger.knowledge(user=self.info.user, superseded=True)
+
+    @cached_property
+    def knowledge(self) -> list[Knowledge]:
+        """What was recorded in this history, first or again."""
+        return [
+            entry
+            for entry in self._known
+            if any(0 < each.version <= self.ends.get(each.session_id, 0) for each in entry.evidence)
+        ]
+
+    @property
+    def related(self) -> Related:
+        return Related(self._known)
 
     def chart(self, before: int | None = None, *, whole: bool = False) -> Chart | None:
         """The whole history, or the stretch of it that ends just `before` a version."""
@@ -186,16 +238,21 @@ class Subject:
 PAGE = 50
 _LEAD = 8
 _FURTHEST_CALL = 2000
+_MOST_PAGES_BACK = 40
 
 
 class Row(NamedTuple):
-    """A message or an edit, or alone a `call` that added no message. `tool` gave this result."""
+    """A message or an edit, or alone a `call` that added no message. `tool` gave this result.
+
+    `started` has the sub-agents that its tool calls started.
+    """
 
     version: int
     message: Message | None = None
     entry: TranscriptEntry | None = None
     call: ModelCall | None = None
     tool: str | None = None
+    started: Sequence[Start] = ()
 
 
 class Window(NamedTuple):
@@ -228,26 +285,68 @@ def window(subject: Subject, after: int | None, before: int | None, around: int 
     previous, following = read(1, before=first), read(1, start=final + 1)
     end = final if following else last
     start = max(previous[0].version if previous else 0, end - _FURTHEST_CALL)
-    rows = of_entries(entries, ledger.calls(id, start=start + 1, before=end + 1))
+    rows = of_entries(subject, entries, ledger.calls(id, start=start + 1, before=end + 1))
     return Window(rows, first if previous else None, final if following else None)
 
 
-def of_entries(entries: Sequence[TranscriptEntry], calls: Sequence[ModelCall] = ()) -> list[Row]:
+def of_entries(
+    subject: Subject, entries: Sequence[TranscriptEntry], calls: Sequence[ModelCall] = ()
+) -> list[Row]:
     replies = {call.versions[0]: call for call in calls if call.number and call.versions}
-    rows = [Row(e.version, e.message, e, replies.get(e.version)) for e in entries]
+    started = sub_agents.started_by(subject.ledger, entries)
+    rows = [
+        Row(e.version, e.message, e, replies.get(e.version), started=started.get(e.version, ()))
+        for e in entries
+    ]
     rows += [Row(call.version, call=call) for call in calls if call.number and not call.versions]
-    return _with_tools(sorted(rows, key=lambda row: row.version))
+    rows = _with_tools(sorted(rows, key=lambda row: row.version), {})
+    unnamed = {
+        r.message.result.call_id for r in rows if r.message and r.message.result and not r.tool
+    }
+    return _with_tools(rows, _tools_before(subject, rows[0].version, unnamed)) if unnamed else rows
 
 
 def of_messages(messages: Iterable[Message]) -> list[Row]:
-    return _with_tools([Row(message.version, message) for message in messages])
+    return _with_tools([Row(message.version, message) for message in messages], {})
 
 
-def _with_tools(rows: list[Row]) -> list[Row]:
-    names: dict[str, str] = {}
+def _with_tools(rows: list[Row], names: dict[str, str]) -> list[Row]:
     for index, row in enumerate(rows):
         if row.message:
             names |= {call.id: call.name for call in row.message.tool_calls}
             if result := row.message.result:
                 rows[index] = row._replace(tool=names.get(result.call_id))
     return rows
+
+
+def _tools_before(subject: Subject, before: int, wanted: set[str]) -> dict[str, str]:
+    """The names of calls that were made before the first row, which is usually just before."""
+    names, limit = dict[str, str](), _LEAD
+    for _ in range(_MOST_PAGES_BACK):
+        page = subject.ledger.transcript(
+            subject.id, version=subject.last, before=before, limit=limit
+        )
+        messages = (entry.message for entry in page if entry.message)
+        names = {call.id: call.name for message in messages for call in message.tool_calls} | names
+        if not page.cursor or wanted <= names.keys():
+            break
+        before, limit = page[0].version, PAGE
+    return names
+
+
+def sought(rows: Iterable[Row], version: int | None, query: str | None) -> Sought | None:
+    """The message that a search led to, whose matches are marked."""
+    for row in rows:
+        if query and row.message and row.version == version:
+            return Sought(query, _texts(row.message.content))
+    return None
+
+
+def _texts(blocks: Iterable[object]) -> Iterator[str]:
+    for block in blocks:
+        if isinstance(block, ToolResult):
+            yield from _texts(block.content)
+        elif isinstance(block, ToolCall):
+            yield arguments(block.arguments)
+        elif isinstance(block, Text):
+            yield block.text

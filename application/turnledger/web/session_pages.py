@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from typing import Any
 
 from starlette.responses import RedirectResponse, Response
 
@@ -15,9 +16,11 @@ from turnledger import (
     SessionQuarantined,
     TranscriptEntry,
 )
-from turnledger.web import session_model
+from turnledger.text.request_diff import compare_requests
+from turnledger.web import session_model, sub_agents
 from turnledger.web.html import as_json
 from turnledger.web.request import Visit
+from turnledger.web.request_changes import changes
 from turnledger.web.session_model import Subject
 
 
@@ -50,7 +53,17 @@ def _erased(visit: Visit) -> Response:
 def transcript(visit: Visit, subject: Subject) -> Response:
     around = visit.number("around")
     window = session_model.window(subject, visit.number("after"), visit.number("before"), around)
-    return visit.show("transcript", subject=subject, window=window, around=around)
+    hit = session_model.sought(window.rows, around, visit.text("q"))
+    return visit.show("transcript", subject=subject, window=window, around=around, hit=hit)
+
+
+@_of_session
+def origin(visit: Visit, subject: Subject) -> Response:
+    if (parent := subject.info.labels.get(sub_agents.PARENT)) is None:
+        raise InvalidArgument(f"Session {subject.id} is not a sub-agent's.")
+    start, links = sub_agents.origin_of(visit.ledger, subject.info), visit.links
+    url = links.message(parent, start.call.version) if start else links.session(parent)
+    return RedirectResponse(url, 303)
 
 
 @_of_session
@@ -73,7 +86,7 @@ def moment(visit: Visit, subject: Subject) -> Response:
         event=ledger.event(id, version),
         change=change,
         added={message.version for message in change.added} if change else set(),
-        rows=session_model.of_messages(live[start:end]),
+        rows=session_model.of_messages(live)[start:end],
         live=len(live),
         earlier=len(live) - start if start else None,
     )
@@ -82,7 +95,7 @@ def moment(visit: Visit, subject: Subject) -> Response:
 @_of_session
 def message(visit: Visit, subject: Subject) -> Response:
     return visit.show(
-        "message", subject=subject, rows=session_model.of_entries([_entry(visit, subject)])
+        "message", subject=subject, rows=session_model.of_entries(subject, [_entry(visit, subject)])
     )
 
 
@@ -103,7 +116,7 @@ def replaced(visit: Visit, subject: Subject) -> Response:
         subject=subject,
         edit=edit,
         rows=session_model.of_entries(
-            [entry for entry in page if entry.replaced_by == edit.version]
+            subject, [entry for entry in page if entry.replaced_by == edit.version]
         ),
         later=page[-1].version if page and page[-1].version < left[-1] else None,
     )
@@ -140,17 +153,39 @@ def call(visit: Visit, subject: Subject) -> Response:
 
 @_of_session
 def request_json(visit: Visit, subject: Subject) -> Response:
-    number = visit.number("number") or 0
-    subject.require_sound(visit.ledger.call(subject.id, number).version)
-    request = visit.ledger.request(subject.id, number)
+    request = _request(subject, visit.number("number") or 0)
     return Response(as_json(request), media_type="application/json")
+
+
+@_of_session
+def request_diff(visit: Visit, subject: Subject) -> Response:
+    number, id = visit.number("number") or 0, visit.text("session") or subject.id
+    other = subject if id == subject.id else Subject(visit.ledger, id)
+    other_number = visit.number("from") or max(number - 1, 1)
+    before, after = _request(other, other_number), _request(subject, number)
+    return visit.show(
+        "call_diff",
+        subject=subject,
+        number=number,
+        other=other,
+        other_number=other_number,
+        differences=compare_requests(before, after),
+        changes=changes(before, after),
+    )
+
+
+def _request(subject: Subject, number: int) -> dict[str, Any]:
+    subject.require_sound(subject.ledger.call(subject.id, number).version)
+    return subject.ledger.request(subject.id, number)
 
 
 @_of_session
 def knowledge(visit: Visit, subject: Subject) -> Response:
     entries = visit.page_of(subject.knowledge)
     note = visit.ledger.replay(subject.id, version=subject.last).note() if subject.last else None
-    return visit.show("session_knowledge", subject=subject, entries=entries, note=note)
+    return visit.show(
+        "session_knowledge", subject=subject, entries=entries, note=note, related=subject.related
+    )
 
 
 @_of_session

@@ -1,11 +1,14 @@
 """The pages that span sessions: the list, search, knowledge and work."""
 
 from contextlib import suppress
+from functools import partial
 
 from starlette.responses import Response
 
 from turnledger import SessionNotFound
 from turnledger.api.existing_work import existing_work
+from turnledger.text.describe import describe_verification
+from turnledger.web.knowledge_model import Related
 from turnledger.web.request import ROWS, Visit
 
 _HITS, _MOST_HITS = 20, 200
@@ -22,9 +25,10 @@ def sessions(visit: Visit) -> Response:
         cursor=visit.text("cursor"),
         limit=ROWS,
     )
+    verified = describe_verification(visit.ledger.last_verification())
     names = ("user", "status", "prefix", "label", "parent")
     filters = {name: text for name in names if (text := visit.text(name))}
-    return visit.show("sessions", sessions=found, filters=filters)
+    return visit.show("sessions", sessions=found, filters=filters, verified=verified)
 
 
 def search(visit: Visit) -> Response:
@@ -38,10 +42,12 @@ def search(visit: Visit) -> Response:
 
 
 def knowledge(visit: Visit) -> Response:
-    known = visit.ledger.knowledge(
-        user=visit.text("user"), kind=visit.text("kind"), area=visit.text("area"), superseded=True
-    )
-    return visit.show("knowledge", entries=visit.page_of(known[::-1]))
+    kind, area = visit.text("kind"), visit.text("area")
+    ask = partial(visit.ledger.knowledge, user=visit.text("user"), superseded=True)
+    known = ask()
+    wanted = ask(kind=kind, area=area) if kind or area else known
+    wanted = [entry for entry in reversed(wanted) if visit.text("id") in (None, entry.id)]
+    return visit.show("knowledge", entries=visit.page_of(wanted), related=Related(known))
 
 
 def works(visit: Visit) -> Response:

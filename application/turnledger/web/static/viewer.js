@@ -75,11 +75,11 @@ function isModified(event) {
 function markChart() {
   const chart = document.querySelector(".chart");
   if (!chart || !slider) return;
-  const { first, last } = chart.dataset;
+  const { first, last, width } = chart.dataset;
   const share = (slider.value - first) / Math.max(last - first, 1);
   const line = chart.querySelector(".now");
-  line.setAttribute("x1", `${share * 100}%`);
-  line.setAttribute("x2", `${share * 100}%`);
+  line.setAttribute("x1", `${share * width}%`);
+  line.setAttribute("x2", `${share * width}%`);
   line.setAttribute("visibility", share < 0 || share > 1 ? "hidden" : "visible");
 }
 
