@@ -1,12 +1,14 @@
 """Every event type has words. The released stores hold each type, as test_coverage demands."""
 
 import pytest
+from msgspec.structs import replace
 
 from released import stores
 from released.test_coverage import event_classes
 from turnledger import Ledger
 from turnledger.extend import Link
 from turnledger.text import captions
+from turnledger_domain.erasure import Encrypted
 from turnledger_domain.streams import ERASURES
 
 
@@ -20,6 +22,8 @@ def events(tmp_path):
             reader = ledger._scope.log.reader
             found += ledger.follow(all_tenants=True, timeout=0)
             found += reader.forward(ERASURES, 1, reader.head(ERASURES))
+    # No plain store can hold this one.
+    found.append(replace(found[-1], type=Encrypted.event_type, data=Encrypted("key")))
     return [event for event in found if event.type in event_classes()]
 
 

@@ -93,7 +93,7 @@ def test_a_spelled_character_is_told_from_its_spelling_and_joined_emoji_stay():
 @pytest.mark.parametrize(
     ("text", "query", "marks"),
     [
-        ("She runs; they ran a runway", "running", ["runs"]),
+        ("She runs; they ran a runway", "running", ["runs", "ran"]),
         ("Two policies, one Policy", "the policy", ["policies", "Policy"]),
         ("call parseHttpHeader now", "headers", ["parseHttpHeader"]),
         ("我想退款订单", "退款", ["退款"]),

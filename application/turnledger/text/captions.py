@@ -10,7 +10,7 @@ from turnledger.text.adapter_captions import adapter_caption
 from turnledger.text.describe import parts
 from turnledger.text.escape import counted
 from turnledger_domain.captions import Caption, Link, listed, saying, version_link, version_links
-from turnledger_domain.erasure import ErasureBegun, ErasureFinished
+from turnledger_domain.erasure import Encrypted, ErasureBegun, ErasureFinished
 from turnledger_domain.events import ERASED, Event, Recorded, UnknownEvent, is_built_in
 from turnledger_domain.folds import Owned
 from turnledger_domain.preservation import PreservationPlaced, PreservationReleased
@@ -98,6 +98,8 @@ def _of_core(event: Recorded) -> str | None:
             return f"an erasure of {reach} began{saying(data.reason)}"
         case ErasureFinished():
             return "the erasure finished"
+        case Encrypted():
+            return "the store is encrypted"
         case PreservationPlaced():
             return Caption("preserved ", _preserved(data), saying(data.reason))
         case PreservationReleased():
