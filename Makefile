@@ -45,6 +45,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.million
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.tenants
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.compacted
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.encryption
 	$(BIN)/python benchmarks/viewer.py
 
 recall: $(VENV)/.dev

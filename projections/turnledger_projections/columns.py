@@ -1,7 +1,8 @@
 """Columns and conditions that more than one built-in view uses."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Mapping, Sequence
+from binascii import a2b_base64
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import Any
@@ -74,12 +75,14 @@ class _SecretValue(_Escaped):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        if value is None or (cipher := cipher_of(dialect)) is None:
+        if not value or (cipher := cipher_of(dialect)) is None:
             return super().process_bind_param(value, dialect)
         return b64encode(cipher.encrypt_alike(value.encode())).decode()
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
-        if value is None or (cipher := cipher_of(dialect)) is None:
+        if not value:
+            return value
+        if (cipher := cipher_of(dialect)) is None:
             return super().process_result_value(value, dialect)
         try:
             return _sound(cipher.decrypt_alike(b64decode(value))).decode()
@@ -120,6 +123,34 @@ class SecretBytes(TypeDecorator[bytes]):
         if not isinstance(value, bytes):
             raise _unreadable()
         return _sound(cipher.decrypt_alike(value) if self.comparable else cipher.decrypt(value))
+
+
+class SecretDocument(TypeDecorator[str]):
+    """Text with no NUL that SQL only stores and gives back. A search reads thousands of them."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> Any:
+        if value is None or (cipher := cipher_of(dialect)) is None:
+            return value
+        stored = cipher.encrypt(value.encode())
+        # SQLite lets a column of text hold bytes.
+        return stored if dialect.name == "sqlite" else b64encode(stored).decode()
+
+    def result_processor(self, dialect: Dialect, coltype: object) -> Callable[[Any], Any] | None:
+        if (cipher := cipher_of(dialect)) is None:
+            return None
+        decrypt = cipher.decrypt
+
+        def opened(value: Any) -> str:
+            try:
+                plain: Any = decrypt(value if type(value) is bytes else a2b_base64(value))
+                return plain.decode()  # type: ignore[no-any-return]
+            except (AttributeError, ValueError, TypeError):
+                raise _unreadable() from None
+
+        return opened
 
 
 def _sound(plain: bytes | None) -> bytes:

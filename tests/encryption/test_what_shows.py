@@ -11,14 +11,16 @@ from sqlalchemy import Column, Integer, select
 
 from support.conversation import assistant, calls, result, sql, turns, user
 from support.embedder import Topics
+from support.encryption import MASTER
 from support.postgres import program
 from turnledger import Ledger, Message, ToolCall, Usage
 from turnledger.extend import Projection, SecretBytes, SecretText, message_of
 from turnledger_projections.columns import digest
+from turnledger_projections.search import memory_index
 
 WORDS = (  # noqa: SIM905
     "mktext mktitle mklabel mkvalue mkuser mkactor mkkey mkspeaker mktool mkargument mkresult "
-    "mkfact mkarea mktopic mknote mkgoal mkreason mkheld mklong mkmodel mkclaimer mkrelabel"
+    "mkfact mkarea mktopic mknote mkgoal mkreason mkheld mklong mkclaimer mkrelabel"
 ).split()
 
 
@@ -53,7 +55,7 @@ def tell(ledger):
     session.append(Message.user("mktext zebra refund", name="mkspeaker"), key="mkkey")
     call = ToolCall("c1", "mktool", '{"city": "mkargument"}')
     usage = Usage(input_tokens=5, output_tokens=2)
-    session.append(Message.assistant("", tool_calls=[call], model="mkmodel", usage=usage))
+    session.append(Message.assistant("", tool_calls=[call], model="m1", usage=usage))
     session.append(result("c1", "mkresult"), assistant("mklong " * 2000), *turns(3))
     session.remember("mkfact about a horse", area="mkarea", key="mktopic", shared=True)
     session.checkpoint(goal="mkgoal")
@@ -108,14 +110,34 @@ def marks_in(content):
     return found | ({"a vector"} if bytes.fromhex("f304353f" * 2) in content else set())
 
 
-@pytest.mark.parametrize("embedder", [None, Topics()], ids=["words", "meaning"])
-def test_an_encrypted_copy_has_the_same_hashes_and_gives_the_same_answers(
-    any_url, keyring, embedder
+@pytest.mark.parametrize("is_locked", [True, False], ids=["encrypted", "plain"])
+def test_no_word_can_be_read_in_any_file_or_dump(
+    durable_url, keyring, tmp_path, request, is_locked
 ):
+    view = Said()
+    options = {"projections": [view], "embedder": Topics(), "search_tool_output": True}
+    with Ledger(durable_url, keyring=keyring if is_locked else None, **options) as ledger:
+        tell(ledger)
+        ask(ledger, view)
+        assert not any(status.error or status.lag for status in ledger.project())
+        found = stored(durable_url, tmp_path, request)  # While the write-ahead logs are there.
+    assert marks_in(found) == (set() if is_locked else {*WORDS, "a digest", "a vector"})
+    assert MASTER not in found
+
+
+@pytest.mark.parametrize(
+    ("store", "embedder", "few"),
+    [("memory", Topics(), 5000), ("sqlite", None, 0), ("postgres", Topics(), 0)],
+)
+def test_an_encrypted_copy_has_the_same_hashes_and_gives_the_same_answers(
+    store, request, keyring, embedder, few, monkeypatch
+):
+    monkeypatch.setattr(memory_index, "FEW_PASSAGES", few)  # Past these, the index picks.
+    url = request.getfixturevalue(f"{store}_url")
     views = Said(), Said()
     with (
         Ledger("memory://", projections=views[:1], embedder=embedder) as plain,
-        Ledger(any_url, keyring=keyring, projections=views[1:], embedder=embedder) as copy,
+        Ledger(url, keyring=keyring, projections=views[1:], embedder=embedder) as copy,
     ):
         tell(plain)
         assert plain.copy_to(copy).ok
@@ -132,7 +154,7 @@ def test_the_views_of_a_plain_store_are_cleared_when_its_encrypted_copy_takes_th
         plain.project()
         with Ledger("memory://", keyring=keyring, views=views) as copy:
             plain.copy_to(copy)
-            assert len(copy.sessions()) == 3
+            assert len(copy.sessions()) == 3 and copy.search("mktext")
             assert marks_in(stored("", tmp_path, request)) == set()
 
 

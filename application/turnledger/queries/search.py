@@ -109,7 +109,7 @@ def by_meaning(
         # Finishing a first build could take hours, which the caller asked not to wait for.
         if not catch_up and not runner.is_built(index):
             return {}
-        vector = index.embed(_without_speakers(index, query, by_words))
+        vector = index.embed(_without_speakers(query, by_words))
         return runner.query(index, lambda db: index.search(db, query, vector), catch_up=catch_up)
     except Exception as error:  # A team's embedder may raise anything.
         cause = error.__cause__ if isinstance(error, ProjectionFailed) else None
@@ -121,13 +121,10 @@ def by_meaning(
         return {}
 
 
-def _without_speakers(
-    index: PassageIndex, query: SearchQuery, candidates: Iterable[Pointer]
-) -> str:
+def _without_speakers(query: SearchQuery, candidates: Iterable[Pointer]) -> str:
     """A name draws a model to those who greet that person, and away from the topic."""
     names = {name for pointer in candidates for name in pointer.speaker.split()}
-    stored = partial(index.stored_terms, query.tenant)
-    rest = _WORD.sub(lambda w: "" if stored(w[1].casefold()) in names else w[0], query.text)
+    rest = _WORD.sub(lambda w: "" if w[1].casefold() in names else w[0], query.text)
     return rest if _WORD.search(rest) else query.text
 
 
@@ -211,7 +208,7 @@ def _roles(scope: Scope, role: str | Iterable[str] | None) -> list[str]:
 def _hits(scope: Scope, query: SearchQuery, neighbours: int, catch_up: bool) -> list[Hit]:
     index, runner = _words(scope), scope.runner
     damaged = set[str]()
-    speakers = {index.stored_terms(query.tenant, phrase) for phrase in query.phrases}
+    speakers = set(query.phrases)
     while True:
         by_words = runner.query(index, lambda db: index.search(db, query), catch_up=catch_up)
         near = by_meaning(scope, query, by_words, catch_up)

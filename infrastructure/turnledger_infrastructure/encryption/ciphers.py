@@ -29,11 +29,11 @@ class Key:
 
         self.gcm, self.refusals = AESGCM(secret), (InvalidTag, ValueError)
 
-    def encrypt(self, plain: bytes, context: bytes) -> bytes:
+    def encrypt(self, plain: bytes, context: bytes = b"") -> bytes:
         nonce = os.urandom(NONCE_BYTES)
         return nonce + self.gcm.encrypt(nonce, plain, context)
 
-    def decrypt(self, stored: bytes, context: bytes) -> bytes | None:
+    def decrypt(self, stored: bytes, context: bytes = b"") -> bytes | None:
         """None if it was changed, or is not from this key and context."""
         try:
             return self.gcm.decrypt(stored[:NONCE_BYTES], stored[NONCE_BYTES:], context)
@@ -58,14 +58,9 @@ class ViewKeys:
             return HKDF(SHA256(), length, None, b"turnledger views " + use).derive(store_secret)
 
         self._key = Key(derived(b"bytes", KEY_BYTES))
+        self.encrypt, self.decrypt = self._key.encrypt, self._key.decrypt
         self._siv: AESSIV = AESSIV(derived(b"text", 2 * KEY_BYTES))
         self._mac = hmac.new(derived(b"digests", KEY_BYTES), digestmod="sha256")
-
-    def encrypt(self, plain: bytes) -> bytes:
-        return self._key.encrypt(plain, b"")
-
-    def decrypt(self, stored: bytes) -> bytes | None:
-        return self._key.decrypt(stored, b"")
 
     def encrypt_alike(self, plain: bytes) -> bytes:
         return self._siv.encrypt(b"\1" + plain, None)  # Some releases refuse an empty text.

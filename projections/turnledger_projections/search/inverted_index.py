@@ -1,7 +1,8 @@
 """Which passages of a tenant hold a phrase. No tenant's stems are another's."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import islice
 from math import inf, log
 from typing import Any
@@ -25,6 +26,7 @@ from sqlalchemy import (
     text,
 )
 
+from turnledger_projections.cipher import cipher_of
 from turnledger_projections.columns import AnyText, is_postgres
 from turnledger_projections.projection import BadRows, Projection
 from turnledger_projections.search.bm25 import B_TO_PICK, K1, Sought, Totals
@@ -295,7 +297,7 @@ class InvertedIndex:
     ) -> tuple[Totals, list[Sought]]:
         row = self._row(connection, tenant)
         totals = Totals(row.passages, row.stems)
-        marked = [_marked(phrase, row.number) for phrase in phrases]
+        marked = list(map(_marking(connection, row.number), phrases))
         counts = self.stored(connection).holders(connection, marked)
         return totals, [
             Sought(phrase, count, totals.weight(count), _leads(count, counts))
@@ -309,7 +311,7 @@ class InvertedIndex:
         self, connection: Connection, tenant: str, phrase: str, sought: Sequence[Sought]
     ) -> TextualSelect:
         """Who has a phrase, which may have common words. `sought` has its telling ones."""
-        stems = _marked(phrase, self._row(connection, tenant).number).split()
+        stems = _marking(connection, self._row(connection, tenant).number)(phrase).split()
         holders = {each.phrase: each.holders for each in sought}
         rarest = min(range(len(stems)), key=lambda step: holders.get(stems[step], inf))
         return self.stored(connection).holding(stems, rarest)
@@ -345,13 +347,26 @@ class InvertedIndex:
                 number = min(texts)  # No other tenant has that position, even one added at once.
                 connection.execute(self._tenants.insert().values((tenant, number, 0, 0)))
             connection.execute(counted)
-            marked |= {position: _marked(text, number) for position, text in texts.items()}
+            mark = _marking(connection, number)
+            marked |= {position: mark(text) for position, text in texts.items()}
         # FTS5 starts a new part of its index whenever it is given a lower position.
         return dict(sorted(marked.items()))
 
 
 def length(stems: str) -> int:
     return _in_a_row(stems).count(" ") + bool(stems.strip())
+
+
+def _marking(connection: Connection, tenant: int) -> Callable[[str], str]:
+    """What gives a tenant's stems as the index has them. An encrypted store's are keyed digests."""
+    if (cipher := cipher_of(connection.dialect)) is None:
+        return partial(_marked, tenant=tenant)
+
+    @cache
+    def hidden(stem: str) -> str:
+        return f"{tenant}x{cipher.digest(f'{tenant}x{stem}'.encode())[:8].hex()}"
+
+    return lambda stems: " ".join(map(hidden, stems.split()))
 
 
 def _marked(stems: str, tenant: int) -> str:

@@ -11,11 +11,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Connection, SelectBase, Text, func, select
+from sqlalchemy import BigInteger, Column, Connection, SelectBase, func, select
 from sqlalchemy.exc import OperationalError
 
 from turnledger_domain.events import Recorded
-from turnledger_projections.columns import AnyText, insert, of_sessions, position_key, row_limit
+from turnledger_projections.columns import (
+    AnyText,
+    SecretDocument,
+    insert,
+    of_sessions,
+    position_key,
+    row_limit,
+)
 from turnledger_projections.projection import Apply, BadRows, Projection
 from turnledger_projections.search.analyzer import Stemmer
 from turnledger_projections.search.bm25 import (
@@ -51,7 +58,7 @@ class MemoryIndex(PassageIndex):
             position_key(),
             Column("tenant", AnyText, nullable=False),
             Column("length", BigInteger, nullable=False),
-            Column("stems", Text, nullable=False),
+            Column("stems", SecretDocument, nullable=False),
         )
 
     def create(self, connection: Connection) -> None:
@@ -73,10 +80,7 @@ class MemoryIndex(PassageIndex):
         found = ((e, self.coverage.passage_of(e)) for e in of_sessions(events))
         passages = [(event, passage) for event, passage in found if passage]
         stemmed = self._stemmer.passages((p.speaker or "", p.text) for _, p in passages)
-        stored = {
-            e.position: "\n".join(self.stored_terms(e.tenant, line) for line in stems.split("\n"))
-            for (e, _), stems in zip(passages, stemmed, strict=True)
-        }
+        stored = {e.position: stems for (e, _), stems in zip(passages, stemmed, strict=True)}
         return partial(self._store, stored)
 
     def _stand_in(self, name: str) -> Projection | None:
@@ -115,14 +119,8 @@ class MemoryIndex(PassageIndex):
     def search(self, connection: Connection, query: SearchQuery) -> Candidates:
         """The best candidates, each with its BM25 score for each phrase that it holds."""
         self._unread.require_none_searchable(connection, query.tenant)
-        if not query.wording.phrases:
+        if not (wording := query.wording).phrases:
             return {}
-        stored, (phrases, pairs, quote, exact) = (
-            partial(self.stored_terms, query.tenant),
-            query.wording,
-        )
-        pairs = [(stored(pair), first, last) for pair, first, last in pairs]
-        wording = Wording(list(map(stored, phrases)), pairs, stored(quote), exact)
         reach = self._reach(query)
         counted = select(func.count()).select_from(reach.limit(FEW_PASSAGES + 1).subquery())
         if connection.execute(counted).scalar_one() <= FEW_PASSAGES:

@@ -40,6 +40,8 @@ from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import (
     AnyText,
     LabelTable,
+    SecretBytes,
+    SecretText,
     in_history,
     insert,
     is_postgres,
@@ -65,7 +67,7 @@ class SessionTables:
             "sessions",
             Column("stream", AnyText, primary_key=True),
             Column("tenant", AnyText, nullable=False),
-            Column("user", AnyText),
+            Column("user", SecretText),
             Column("version", BigInteger, nullable=False),  # Of the event that named the user.
             Column("places", BigInteger, nullable=False, default=0),
             Column("damaged", Boolean, nullable=False, default=False),
@@ -78,7 +80,7 @@ class SessionTables:
             "labelled",
             Column("stream", AnyText, primary_key=True),
             Column("version", BigInteger, primary_key=True),
-            Column("changes", LargeBinary, nullable=False),
+            Column("changes", SecretBytes, nullable=False),
         )
 
     def apply(
@@ -154,8 +156,8 @@ class PassageIndex(Projection):
             Column("place", BigInteger),
             Column("time", BigInteger, nullable=False),
             Column("words", BigInteger, nullable=False),
-            Column("speaker", AnyText, nullable=False),
-            Column("fact", LargeBinary),
+            Column("speaker", SecretText, nullable=False),
+            Column("fact", SecretBytes(comparable=True)),
             Column("role", AnyText, nullable=False),
             Column("shared_in", AnyText),  # The tenant, for a fact that all its users find.
             Index(None, "stream", "version"),
@@ -163,7 +165,7 @@ class PassageIndex(Projection):
         )
         self._replaced = self.table(
             "replaced",
-            Column("fact", LargeBinary, primary_key=True),
+            Column("fact", SecretBytes(comparable=True), primary_key=True),
             Column("position", BigInteger, primary_key=True),
             Column("stream", AnyText, nullable=False),
             Index(None, "position"),
@@ -174,14 +176,6 @@ class PassageIndex(Projection):
             Column("version", BigInteger, primary_key=True),
         )
         self._pointer = [self._passages.c[name] for name in Pointer._fields]
-
-    def stored_terms(self, tenant: str, terms: str) -> str:
-        """Terms with a space between them, as they are stored and looked up. All pass through here.
-
-        An index only asks whether two stored terms are equal, so any form will do in which a term
-        is always the same run of lower-case letters and digits, and no other term's.
-        """
-        return terms
 
     def create(self, connection: Connection) -> None:
         if is_postgres(connection):  # Naming the option imports the dialect, which slows a start.
@@ -233,7 +227,7 @@ class PassageIndex(Projection):
                     "place": places.get(event.position),
                     "time": microseconds(passage.time),
                     "words": word_count(passage.text),
-                    "speaker": self.stored_terms(event.tenant, name_terms(passage.speaker or "")),
+                    "speaker": name_terms(passage.speaker or ""),
                     "fact": None if fact.id is None else _fact_key(event.tenant, fact.id),
                     "role": passage.role,
                     "shared_in": event.tenant if fact.shared else None,
@@ -352,7 +346,7 @@ class VectorTables(PassageIndex):
             "vectors",
             position_key(),
             Column("excerpts", BigInteger, nullable=False),
-            Column("vector", LargeBinary, nullable=False),  # That of each excerpt, end to end.
+            Column("vector", SecretBytes, nullable=False),  # That of each excerpt, end to end.
         )
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:

@@ -86,7 +86,7 @@ class Pointer(NamedTuple):
     """A passage in the log, and what ranking needs to know of it.
 
     `place` counts the messages of its stream. A fact has none, as it is nobody's neighbour.
-    `speaker` has the terms of a name, as they are stored.
+    `speaker` has the terms of a name.
     """
 
     position: int

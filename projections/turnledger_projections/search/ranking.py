@@ -88,7 +88,7 @@ def rank(
 ) -> list[tuple[Pointer, float]]:
     """Best first, and of equals the newest. Facts with one id are there once.
 
-    `speakers` has the query's words as a speaker's name is stored.
+    `speakers` has the query's words, any of which may be a speaker's name.
     """
     evidence = _scaled(by_words, by_meaning)
     placed = defaultdict[str, dict[int | None, dict[int, float]]](dict)
