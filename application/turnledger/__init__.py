@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from turnledger.guard.guard import ContextGuard
     from turnledger.operations.copy import Copied
     from turnledger.operations.erase import ErasedPart, Erasure
-    from turnledger.operations.export import Imported
+    from turnledger.operations.export import ExportReport, Imported, verify_export
     from turnledger.operations.verify import Recovery, Report, rebuild_order
     from turnledger.operations.views import Health
     from turnledger.queries.damage import Hits, Verification
@@ -139,6 +139,7 @@ __all__ = [
     "ErasedPart",
     "Erasure",
     "Evidence",
+    "ExportReport",
     "ExtractionRequest",
     "Extractor",
     "Failure",
@@ -226,6 +227,7 @@ __all__ = [
     "rebuild_order",
     "text_delta",
     "to_public",
+    "verify_export",
 ]
 
 _HOMES = {
@@ -246,7 +248,7 @@ _HOMES = {
     "turnledger.guard.guard": ("ContextGuard",),
     "turnledger.operations.copy": ("Copied",),
     "turnledger.operations.erase": ("ErasedPart", "Erasure"),
-    "turnledger.operations.export": ("Imported",),
+    "turnledger.operations.export": ("ExportReport", "Imported", "verify_export"),
     "turnledger.operations.verify": ("Recovery", "Report", "rebuild_order"),
     "turnledger.operations.views": ("Health",),
     "turnledger.queries.page": ("Page",),

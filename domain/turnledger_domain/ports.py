@@ -14,19 +14,22 @@ class Problem(msgspec.Struct, frozen=True):
     """Damage: the first bad event of a stream. With no `stream`, damage to the log as a whole.
 
     `reason` is for people, and `cause` for programs: the event was `changed`, is `missing`, was
-    `moved` in the log's order, or its history has `diverged` from a copy or an anchor.
+    `moved` in the log's order, or its history has `diverged` from a copy or an anchor. An anchor
+    or an export that lacks the right signature is `unproven`.
     """
 
     stream: StreamId | None
     version: int | None
     reason: str
-    cause: Literal["changed", "missing", "moved", "diverged", "unknown"] = "unknown"
+    cause: Literal["changed", "missing", "moved", "diverged", "unproven", "unknown"] = "unknown"
 
     @property
     def session_id(self) -> str | None:
         return self.stream.id if self.stream else None
 
     def __str__(self) -> str:
+        if self.cause == "unproven":
+            return f"Nothing is proven: {self.reason}."
         if self.stream is None:
             return f"The log is damaged: {self.reason}."
         return f"{self.stream} is damaged at version {self.version}: {self.reason}."

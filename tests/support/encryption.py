@@ -17,7 +17,12 @@ from turnledger import Keyring, KeyringError, wiring
 EVERYWHERE = bool(os.environ.get("TURNLEDGER_TEST_KEYRING"))
 MASTER = bytes(range(32))
 
-TELLING = ("tests/faults/test_kills.py",)
+TELLING = (
+    "tests/faults/test_kills.py",
+    "tests/application/operations/test_removals.py::test_the_last_session",
+    "tests/application/operations/test_signed_anchors.py::test_a_signed_anchor",
+    "tests/application/operations/test_signed_exports.py::test_a_signed_export",
+)
 
 _LISTED = Path(__file__).with_name("plain_only.txt").read_text().splitlines()
 PLAIN_ONLY = tuple(f"tests/{line}" for line in _LISTED if line and not line.startswith("#"))

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from datetime import datetime
 from functools import partial
 from itertools import islice
+from os import PathLike
 from typing import Any, Self, TypeVar
 
 from sqlalchemy import Connection
@@ -203,6 +204,7 @@ class AsyncLedger:
         work: str | None = None,
         aggregate: tuple[type[Aggregate], str] | None = None,
         readable: bool = False,
+        sign: str | PathLike[str] | bytes | None = None,
     ) -> AsyncIterator[bytes]:
         lines = await self._run(
             partial(
@@ -212,6 +214,7 @@ class AsyncLedger:
                 work=work,
                 aggregate=aggregate,
                 readable=readable,
+                sign=sign,
             )
         )
         while some := await in_thread(lambda: list(islice(lines, _LINES_AT_A_TIME))):

@@ -28,6 +28,7 @@ from turnledger.features.work import feature as shared_work
 from turnledger.operations import copy as copying
 from turnledger.operations import erase, erasure_list, preserve, restored, verify
 from turnledger.operations import views as health
+from turnledger.operations.anchoring import Anchoring
 from turnledger.operations.copy import Copied
 from turnledger.operations.erase import UNSET, Erasure, Unset
 from turnledger.operations.export import Imported
@@ -465,18 +466,22 @@ class Ledger:
         work: str | None = None,
         aggregate: tuple[type[Aggregate], str] | None = None,
         readable: bool = False,
+        sign: str | PathLike[str] | bytes | None = None,
     ) -> Iterator[bytes]:
         """The lines of a file that `import_file` restores, hashes and all.
 
         It holds a session with what it inherits from, one work or aggregate, or all that erasing
         a user would remove. A user's can instead be `readable`: the pieces of one JSON document.
+        `sign` is an Ed25519 private key, whose public half `verify_export` takes.
         """
         from turnledger.operations import export
 
         kind, id = aggregates.chosen(None, session_id, (Work, work), aggregate)
         if readable and user is None:
             raise InvalidArgument("A readable export is of a user. For a session, use markdown.")
-        record = export.export(self._scope, id, user, kind)
+        if readable and sign is not None:
+            raise InvalidArgument("A readable export has no hashes to sign. Sign the record.")
+        record = export.export(self._scope, id, user, kind, sign)
         if readable and user is not None:
             return user_data.readable(record, self.tenant, user, self._scope.now())
         return record
@@ -501,17 +506,20 @@ class Ledger:
         self,
         *,
         session_id: str | None = None,
-        anchor: str | PathLike[str] | None = None,
-        save_anchor: str | PathLike[str] | None = None,
+        anchor: str | PathLike[str] | bytes | None = None,
+        save_anchor: str | PathLike[str] | bool | None = None,
+        sign: str | PathLike[str] | bytes | None = None,
+        public_key: str | PathLike[str] | bytes | None = None,
         all_tenants: bool = False,
     ) -> verify.Report:
         """Check every event of this tenant, of `all_tenants`, or of one session's history.
 
-        `save_anchor` writes each stream's head to a file if all is well. Checking against that
-        `anchor` later catches a log that was rewritten with fresh hashes.
+        If all is well, `save_anchor` writes each stream's head to a file, or with True only to the
+        report. Checking against that `anchor` later catches a log that was rewritten with fresh
+        hashes. `sign` signs the new anchor, and `public_key` demands that of the old one.
         """
-        paths = (None if path is None else Path(path) for path in (anchor, save_anchor))
-        return verify.verify(self._scope, session_id, *paths, all_tenants=all_tenants)
+        anchoring = Anchoring(self._scope, all_tenants, anchor, public_key, save_anchor, sign)
+        return verify.verify(self._scope, session_id, anchoring, all_tenants=all_tenants)
 
     def last_verification(self) -> Verification | None:
         """When any process last verified this whole tenant. It is kept with the views."""

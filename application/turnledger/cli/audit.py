@@ -1,5 +1,6 @@
 """Commands that examine the log."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from turnledger import InvalidArgument, ModelCall, Recorded, Report
+from turnledger import ExportReport, InvalidArgument, ModelCall, Recorded, Report, verify_export
 from turnledger.cli import options
 from turnledger.cli import output as out
 from turnledger.cli.options import AsJson, Id, full_id, mistaken_tenant, open_ledger, replay_at
@@ -148,56 +149,94 @@ def verify(
     context: typer.Context,
     id: OptionalId = None,
     anchor: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also check against heads saved earlier.")
+        str | None, typer.Option(metavar="FILE|-", help="Also check against heads saved earlier.")
     ] = None,
     save_anchor: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save every head, if all is well.")
+        str | None, typer.Option(metavar="FILE|-", help="Save every head, if all is well.")
+    ] = None,
+    sign: Annotated[
+        str | None, typer.Option(metavar="FILE", help="An Ed25519 key to sign the new anchor with.")
+    ] = None,
+    public_key: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The anchor or export must be signed by it.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check this export, with no store.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check every hash, and name any event that is changed, missing or out of order.
 
-    With no tenant and no ID, it checks every tenant.
+    With no tenant and no ID, it checks every tenant, and an anchor covers them all.
     """
+    if export is not None:
+        if {id, anchor, save_anchor, sign} != {None}:
+            raise typer.BadParameter("--export goes only with --public-key and --json")
+        _verify_export(export, public_key, as_json)
+        return
     ledger = open_ledger(context, id=id, check_tenant=id is not None)
     everyone = id is None and context.obj.named_tenant is None
-    about_one_tenant = id is None and (not everyone or anchor or save_anchor)
-    mistake = mistaken_tenant(ledger) if about_one_tenant else None
+    mistake = mistaken_tenant(ledger) if id is None and not everyone else None
     # An empty tenant is checked all the same, because it may be empty through damage.
-    saved = None if mistake else save_anchor
     report = ledger.verify(
         session_id=id and full_id(ledger, id),
-        anchor=anchor,
-        save_anchor=saved,
+        anchor=sys.stdin.buffer.read() if anchor == "-" else anchor,
+        save_anchor=None if mistake else save_anchor == "-" or save_anchor,
+        sign=None if mistake else sign,
+        public_key=public_key,
         all_tenants=everyone,
     )
     if mistake and report.ok:
         raise InvalidArgument(mistake)
     tenants = ledger.tenants() if everyone else [ledger.tenant]
-    warnings = [*report.warnings, *filter(None, [mistake])]
-    if (anchor or saved) and len(tenants) > 1:
-        warnings.append(f"The anchor covers only tenant {ledger.tenant}. Give each its own.")
-    for warning in warnings:
+    for warning in (*report.warnings, *filter(None, [mistake])):
         out.note(f"Warning: {warning}")
+    value = report.anchor if save_anchor == "-" else None
     if as_json:
-        details = {"problems": list(map(out.problem_json, report.problems)), "tenants": tenants}
-        out.print_json({"ok": report.ok, **msgspec.structs.asdict(report), **details})
+        details = {"tenants": tenants, "anchor": value and msgspec.json.decode(value)}
+        out.print_json(_report_json(report) | details)
     else:
-        _print_report(report, tenants, ledger.tenant)
+        _print_report(report, tenants, ledger.tenant, aside=save_anchor == "-")
+        sys.stdout.buffer.write(value or b"")
     if not report.ok:
         if save_anchor:
             out.note("No anchor was saved.")
         raise typer.Exit(4)
 
 
-def _print_report(report: Report, tenants: list[str], own: str) -> None:
+def _report_json(report: Report | ExportReport) -> dict[str, object]:
+    problems = list(map(out.problem_json, report.problems))
+    return {"ok": report.ok, **msgspec.structs.asdict(report), "problems": problems}
+
+
+def _print_report(report: Report, tenants: list[str], own: str, *, aside: bool) -> None:
     """It names tenants only if it went beyond the one that other commands would act on."""
     beyond = any(tenant != own for tenant in tenants)
     for problem in report.problems:
         tenant = problem.stream.tenant if problem.stream else None
         whose = f"Tenant {tenant}: " if tenant and (beyond or tenant != own) else ""
-        out.say(one_line(f"{whose}{problem}"), "red")
+        line = one_line(f"{whose}{problem}")
+        out.note(line) if aside else out.say(line, "red")
     checked = f"{counted(report.events, 'event')} in {counted(report.streams, 'stream')}"
     checked += f" of {counted(len(tenants), 'tenant')}" if beyond else ""
     verdict = "no damage" if report.ok else counted(len(report.problems), "problem")
-    out.say(f"Checked {checked}: {verdict}.")
+    (out.note if aside else out.say)(f"Checked {checked}: {verdict}.")
+
+
+def _verify_export(file: Path, public_key: str | None, as_json: bool) -> None:
+    report = verify_export(file, public_key=public_key)
+    if public_key is None:
+        out.note("Warning: With no --public-key, this shows only that the file agrees with itself.")
+    if as_json:
+        out.print_json(_report_json(report))
+    elif report.ok:
+        out.print_table(["STREAM", "LAST VERSION"], report.heads.items())
+        blank = f", of which {report.blank} erased or withheld" if report.blank else ""
+        signed = f" Signed by this key at {out.when(report.signed_at)}." if report.signed_at else ""
+        out.say(f"Checked {counted(report.events, 'event')}{blank}: no damage.{signed}")
+    else:
+        for problem in report.problems:
+            out.say(one_line(str(problem)), "red")
+        out.say(f"The export failed: {counted(len(report.problems), 'problem')}.")
+    if not report.ok:
+        raise typer.Exit(4)

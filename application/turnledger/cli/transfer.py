@@ -125,6 +125,9 @@ def export(
         typer.Option(metavar="NAME", help="The record of all that erasing them removes."),
     ] = None,
     work: options.WorkName = None,
+    sign: Annotated[
+        str | None, typer.Option(metavar="FILE", help="An Ed25519 key to sign the record with.")
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -142,11 +145,13 @@ def export(
     With --user, --json writes their data in a form that they can read.
     """
     readable = user is not None and as_json
+    record = record or sign is not None
     record = record or (id is None and not readable) or bool(output and output.suffix == ".jsonl")
     html = html or bool(output and output.suffix == ".html" and not (record or as_json))
     if [id, user, work].count(None) != 2 or record + html + as_json > 1:
         raise typer.BadParameter(
-            "give an ID, --user or --work, and at most one of --record, --html and --json"
+            "give an ID, --user or --work, and at most one of --record (or --sign), --html "
+            "and --json"
         )
     ledger = options.open_ledger(context, id=id)
     id = id and whole_id(ledger, id)
@@ -154,7 +159,7 @@ def export(
         out.note("Warning: That user has no sessions.")
     if record or id is None:
         chunks: Iterable[bytes] = ledger.export(
-            session_id=id, user=user, work=work, readable=readable
+            session_id=id, user=user, work=work, readable=readable, sign=sign
         )
     elif html:
         chunks = [ledger.html(id).encode()]

@@ -20,6 +20,7 @@ from turnledger_domain.runs import includes, to_runs, versions_in
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.encryption.store import EncryptedStore
+from turnledger_infrastructure.record.anchors import check_removals
 from turnledger_infrastructure.record.copier import Copier
 from turnledger_infrastructure.record.erasures import (
     ErasedVersions,
@@ -209,6 +210,8 @@ def copy(
 
     destination.log.writer.require_writable()
     damaged = verify_log(source, wanted).problems
+    named = {problem.stream for problem in damaged}
+    damaged += check_removals(source, None, lambda stream: stream not in named and wanted(stream))
     left_out, total = {problem.stream for problem in damaged}, source.max_notification_id() or 0
 
     def takes(stream: StreamId) -> bool:

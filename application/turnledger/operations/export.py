@@ -1,6 +1,7 @@
-"""Writes sessions as records with their hashes, and restores them."""
+"""Writes sessions as records with their hashes, signs and verifies those, and restores them."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
@@ -9,14 +10,16 @@ from turnledger.core.eraser import Targets
 from turnledger.core.scope import Scope
 from turnledger.operations import copy, reach
 from turnledger_domain.errors import InvalidArgument, InvalidTranscript
+from turnledger_domain.ports import Problem
 from turnledger_domain.runs import versions_in
 from turnledger_domain.streams import ERASURES, SESSION, StreamId
 from turnledger_domain.values import checked_id
-from turnledger_infrastructure.record import exports
+from turnledger_infrastructure.record import anchors, exports
 from turnledger_infrastructure.record.erasures import has_ended
 from turnledger_infrastructure.record.layout import hash_of, header_or_none
 from turnledger_infrastructure.record.ownership import opens_with_user, owner_of, streams_owned_by
 from turnledger_infrastructure.record.reader import quarantine
+from turnledger_infrastructure.record.signatures import Checker, Given, Signer
 from turnledger_infrastructure.record.verification import Diagnosis, verify_log
 from turnledger_infrastructure.stores.base import LAST, OWNER_TOPICS, Head, Row, Store, rows_of
 
@@ -31,14 +34,35 @@ class Imported(msgspec.Struct, frozen=True):
     new: bool
 
 
+class ExportReport(msgspec.Struct, frozen=True):
+    """`heads` has the last version of each stream in the file, and `blank` counts the `events`
+    whose bodies were erased or withheld. `signed_at` is None unless the signature was proven.
+    """
+
+    problems: list[Problem]
+    heads: dict[str, int]
+    events: int
+    blank: int
+    signed_at: datetime | None
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
 def export(
-    scope: Scope, session_id: str | None, user: str | None, kind: str = SESSION
+    scope: Scope,
+    session_id: str | None,
+    user: str | None,
+    kind: str = SESSION,
+    sign: Given | None = None,
 ) -> Iterator[bytes]:
     """Everything is checked before the first line is given."""
     if (session_id is None) == (user is None):
         raise InvalidArgument(
             "Export either a session_id or a user, or else one work or aggregate."
         )
+    signer = None if sign is None else Signer(sign)
     store, excerpts = scope.log.store, list[Row]()
     if session_id is not None:
         chosen = [scope.locate(session_id, kind=kind)]
@@ -73,7 +97,37 @@ def export(
             raise quarantine(problem)
         heads |= {stream.name: head} if head else {}
     shown = {stream.name: last for stream, last in holders.items() if not has_ended(store, stream)}
-    return exports.lines(store, heads, excerpts, shown)
+    lines = exports.lines(store, heads, excerpts, shown)
+    return lines if signer is None else iter(_signed(scope, list(lines), signer))
+
+
+def _signed(scope: Scope, lines: list[bytes], signer: Signer) -> list[bytes]:
+    """The very bytes that are signed are verified, as the store may change between two reads."""
+    store, file = scope.log.store, exports.load(b"".join(lines))
+    removals = anchors.check_removals(store, scope.tenant, lambda s: s.name in file.heads)
+    if problems := [*exports.check(file).problems, *removals]:
+        raise quarantine(problems[0])
+    store.confirm()
+    return exports.signed(lines, signer, scope.now())
+
+
+def verify_export(export: Given, *, public_key: Given | None = None) -> ExportReport:
+    """Check an export, given as a path or as bytes, with no store.
+
+    Without `public_key`, that shows only that the file agrees with itself.
+    """
+    checker = None if public_key is None else Checker(public_key)
+    file = exports.load(export if isinstance(export, bytes) else Path(export))
+    problems, events, blank = exports.check(file)
+    unproven = checker and checker.problem("export", file.opening, file.lines.values())
+    is_proven = checker is not None and unproven is None
+    return ExportReport(
+        [unproven, *problems] if unproven else problems,
+        {name: head.version for name, head in file.heads.items()},
+        events,
+        blank,
+        datetime.fromisoformat(file.opening["signed_at"]) if is_proven else None,
+    )
 
 
 def _head_for(store: Store, stream: StreamId, last: int) -> Head | None:

@@ -1,16 +1,16 @@
 """Verifying the log, and getting out of a quarantine."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from time import perf_counter
 
 import msgspec
 
 from turnledger.core.scope import Scope
 from turnledger.core.sessions import branch, load_at
+from turnledger.operations.anchoring import Anchoring
 from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import InvalidArgument, StoreError
 from turnledger_domain.ports import Problem
@@ -37,13 +37,15 @@ class Report(msgspec.Struct, frozen=True):
     """`problems` names the first bad event of each damaged stream.
 
     `warnings` do not change `ok`. They are damage to streams that have since been erased whole,
-    and, until `rebuild`, signs from the views that the log was replaced or set back.
+    what an anchor left unchecked and, until `rebuild`, signs from the views that the log was
+    replaced or set back. `anchor` is the one that was saved, if any.
     """
 
     problems: list[Problem]
     streams: int
     events: int
     warnings: list[str] = []
+    anchor: bytes | None = None
 
     @property
     def ok(self) -> bool:
@@ -53,18 +55,12 @@ class Report(msgspec.Struct, frozen=True):
 def verify(
     scope: Scope,
     session_id: str | None,
-    anchor: Path | None,
-    save_anchor: Path | None,
+    anchoring: Anchoring,
     *,
     all_tenants: bool = False,
 ) -> Report:
-    """Even with `all_tenants`, an anchor is of this tenant alone."""
     store, sees = scope.log.store, scope.visible(all_tenants)
-    if (anchor or save_anchor) and (session_id is not None or scope.user is not None):
-        raise InvalidArgument("An anchor covers a whole tenant, not one session or user.")
-    anchored = anchor and anchors.load(anchor, scope.tenant)
-    # The heads are read first, so that the new anchor vouches for nothing unverified.
-    fresh = save_anchor and anchors.take(store, scope.tenant, scope.sees)
+    anchoring.begin(session_id)
     began = scope.now(), scope.log.feed.last_position()
     if session_id is None:
         problems, streams, events = (
@@ -86,13 +82,27 @@ def verify(
     written_off = [problem for problem in problems if is_written_off(store, problem)]
     problems = [problem for problem in problems if not is_written_off(store, problem)]
     warnings += [f"{problem} It has since been erased whole." for problem in written_off]
-    if anchored:
-        problems += anchors.check(store, anchored, lambda stream: stream not in named)
-    if fresh and save_anchor and not problems:
-        anchors.save(fresh, save_anchor)
+    if session_id is None:
+        problems += anchoring.problems(lambda s: s not in named and sees(s))
+        named.update(problem.stream for problem in problems)
+        problems += _removed(scope, all_tenants, named)
+    elif not named:
+        problems += anchors.check_removals(store, scope.tenant, lambda s: s == stream)
     if session_id is None and scope.user is None:
         _note(scope, *began, problems, all_tenants)
-    return Report(problems, streams, events, warnings)
+    problems[:0] = filter(None, [anchoring.unproven])
+    warnings += anchoring.warnings()
+    return Report(problems, streams, events, warnings, None if problems else anchoring.issue())
+
+
+def _removed(scope: Scope, all_tenants: bool, named: set[StreamId | None]) -> Iterator[Problem]:
+    """A stream that is gone, or was begun afresh, no longer says whose it was."""
+    tenant = None if all_tenants else scope.tenant
+    for problem in anchors.check_removals(scope.log.store, tenant, lambda s: s not in named):
+        if scope.user is None or (problem.stream and scope.sees(problem.stream)):
+            yield problem
+        elif problem.version == 1 or problem.cause == "diverged":
+            yield Problem(None, None, "a session whose user is unknown was removed", "missing")
 
 
 def _note(

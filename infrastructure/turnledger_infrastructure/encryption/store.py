@@ -5,7 +5,7 @@ Headers pass as they are, so the hashes are those of a plain store. docs/record.
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -333,6 +333,9 @@ class EncryptedStore(Store):
 
     def placed_at(self, first: int, last: int) -> Sequence[tuple[str, int]]:
         return self.inner.placed_at(first, last)
+
+    def removed_heads(self, tenant: str | None) -> Mapping[str, Head]:
+        return self.inner.removed_heads(tenant)
 
     def blank(self, stream: str, versions: Runs) -> None:
         self.inner.blank(stream, versions)

@@ -1,7 +1,7 @@
 """A store is an eventsourcing recorder, plus heads, fast range reads and a log id."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property
@@ -17,7 +17,7 @@ from turnledger_domain.erasure import Target
 from turnledger_domain.runs import Runs
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
-from turnledger_infrastructure.record.layout import hash_of, join, split
+from turnledger_infrastructure.record.layout import hash_of, header_or_none, join, split
 from turnledger_infrastructure.stores.views import Views
 
 FIRST, LAST = -(2**62), 2**62
@@ -202,6 +202,13 @@ class Store(ApplicationRecorder):
         """
         return ()
 
+    def removed_heads(self, tenant: str | None) -> Mapping[str, Head]:
+        """Where each stream of this tenant, or of all, ended when rows were deleted from it.
+
+        A store that notes this lets `verify` name a stream that was removed along with its head.
+        """
+        return {}
+
     def confirm(self, seen: tuple[str, Head] | None = None) -> None:
         """Wait until what has been read is as durable as a commit, or raise `StoreError`.
 
@@ -273,6 +280,24 @@ def prefix_of(tenant: str, kind: str | None = None) -> str:
     """What the names of a tenant's streams start with. It ends in a slash."""
     name = StreamId(tenant, kind or "", "").name
     return name if kind else name[:-1]
+
+
+def range_of(tenant: str | None) -> tuple[str, str]:
+    """The names of a tenant's streams, or of all, sort from the first to before the second."""
+    if tenant is None:
+        return "", chr(0x10FFFF)
+    return prefix_of(tenant), f"{prefix_of(tenant)[:-1]}0"
+
+
+def heads_noted(notes: Iterable[tuple[str, int, bytes | None, bytes | None]]) -> dict[str, Head]:
+    """Each stream's last note. One has a head's hash or, if no head covered the row, its header."""
+    heads = {}
+    for stream, version, hash, stored in notes:
+        header = header_or_none(stored or b"")
+        # A stray row that was cleared away is no loss.
+        if hash or (header and (header.stream, header.version) == (stream, version)):
+            heads[stream] = Head(version, hash or hash_of(stored or b""))
+    return heads
 
 
 def prefix_in(name: str) -> str:

@@ -155,7 +155,8 @@ def test_verify_checks_every_tenant_in_one_walk_unless_one_is_named(
     "command",
     [
         *("--tenant acne verify", "--tenant default verify --json", "verify chat"),
-        *("verify --save-anchor a.json", "erase chat --yes", "erase --user alice --yes"),
+        *("--tenant acne verify --save-anchor a.json", "erase chat --yes"),
+        "erase --user alice --yes",
         *("erase --before 2999-01-01 --dry-run", "--tenant acne erase --work w --yes"),
     ],
 )
@@ -210,10 +211,11 @@ def test_erasing_a_user_who_is_only_in_another_tenant_fails(cli, tenants, name, 
     assert (ran.status, ran.out) == (1, "") and "acme" in ran.err and "--tenant" in ran.err
 
 
-def test_an_anchor_is_of_one_tenant_and_finds_that_it_was_emptied(cli, tenants, path):
+def test_an_anchor_of_one_tenant_says_so_and_finds_that_it_was_emptied(cli, tenants, path):
     tenants.create("mine")
-    assert "covers only tenant default" in cli("verify", "--save-anchor", "a.json").err
-    for table in ("events", "heads"):
+    cli("--tenant", "default", "verify", "--save-anchor", "a.json")
+    assert "covers only tenant default" in cli("verify", "--anchor", "a.json").err
+    for table in ("events", "heads", "removed_heads"):
         sql(path, f"DELETE FROM turnledger_{table} WHERE stream LIKE 'default/%'")
     assert cli("verify", "--anchor", "a.json").status == 4
 

@@ -135,8 +135,8 @@ def test_a_session_moved_under_another_name_is_not_served(ledger, path):
 def test_a_session_removed_whole_leaves_a_gap_that_verify_reports(ledger, path):
     sql(path, delete("1"))
     sql(path, f"DELETE FROM turnledger_heads WHERE {OF_S}")
-    [problem] = ledger.verify().problems
-    assert "positions 1 to 7" in problem.reason
+    gap, named = ledger.verify().problems
+    assert "positions 1 to 7" in gap.reason and named.session_id == "s"
 
 
 def test_events_swapped_in_the_global_order_are_reported(ledger, path):
@@ -325,7 +325,7 @@ def test_damage_to_one_session_does_not_hide_that_another_was_removed(ledger, pa
     sql(path, damage)
     for table in ("turnledger_events", "turnledger_heads"):
         sql(path, f"DELETE FROM {table} WHERE stream = 'default/session/other'")
-    assert "positions 8 to 14" in ledger.for_tenant(tenant).verify().problems[-1].reason
+    assert "positions 8 to 14" in str(ledger.for_tenant(tenant).verify().problems)
 
 
 def test_a_gap_is_no_concern_of_other_tenants_even_behind_earlier_damage(ledger, path):

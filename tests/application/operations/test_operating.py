@@ -74,7 +74,7 @@ def test_a_bad_anchor_is_an_error_and_no_other_file_is_overwritten(cli, on_disk)
 @pytest.mark.parametrize("heads", [{}, ["laid out anew"]])
 def test_a_later_releases_anchor_or_export_is_not_taken_for_damage(on_disk, heads):
     for kind in ("anchor", "export"):
-        later = {f"turnledger_{kind}": 2, "tenant": "default", "heads": heads}
+        later = {f"turnledger_{kind}": 3, "tenant": "default", "heads": heads}
         Path(kind).write_text(json.dumps(later))
     with pytest.raises(NewerFormat, match="Upgrade"):
         on_disk.verify(anchor="anchor")

@@ -171,8 +171,8 @@ def test_a_tenant_finds_a_session_that_was_deleted_with_its_head(url, restricted
         others = ledger.for_tenant("other"), ledger.for_tenant("third")
         ledger.create("kept"), ledger.create("gone"), others[0].create(), others[1].create()
         delete_by_hand(admin, "default/session/gone", "turnledger_stream_heads")
-        [problem] = ledger.verify().problems
-        assert "nothing stands at position 2" in problem.reason
+        gap, named = ledger.verify().problems
+        assert "nothing stands at position 2" in gap.reason and named.session_id == "gone"
         assert others[1].verify().ok
 
 

@@ -108,8 +108,8 @@ def test_a_tenant_finds_a_session_that_was_deleted_with_its_head(url, path, when
     if when == "before there was an index":
         unindex(path)
     with Ledger(url) as ledger:
-        [problem] = ledger.verify().problems
-    assert "nothing stands at" in problem.reason
+        gap, named = ledger.verify().problems
+    assert "nothing stands at" in gap.reason and named.session_id == "two"
 
 
 def test_a_session_deleted_from_another_tenant_shows_only_there_and_with_all_tenants(url, path):

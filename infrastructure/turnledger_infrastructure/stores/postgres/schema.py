@@ -93,6 +93,36 @@ _REMOVALS = """
     ALTER TABLE turnledger_events ENABLE ALWAYS TRIGGER turnledger_removal
 """
 
+# A stream that is deleted from the end of the log leaves no gap, so its end is noted. The head is
+# preferred, because a damaged row may be deleted so that a backup's can replace it.
+_REMOVED_HEADS = """
+    CREATE TABLE turnledger_removed_heads (
+        stream text COLLATE "C", version bigint, hash bytea, header bytea,
+        PRIMARY KEY (stream, version)
+    );
+    CREATE FUNCTION turnledger_note_head_v2() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        EXECUTE format(
+            'INSERT INTO %1$I.turnledger_removed_heads
+             SELECT stream, coalesce(head.version, gone.version), hash,
+                    CASE WHEN hash IS NULL THEN header END
+             FROM (%2$s) AS gone LEFT JOIN LATERAL (
+                 SELECT version, hash FROM %1$I.turnledger_stream_heads
+                 WHERE stream = gone.stream AND version >= gone.version
+             ) AS head ON true ON CONFLICT DO NOTHING',
+            TG_TABLE_SCHEMA,
+            CASE TG_OP WHEN 'DELETE' THEN 'SELECT ($1).*'
+                ELSE format('SELECT * FROM %I.turnledger_events', TG_TABLE_SCHEMA) END
+        ) USING old;
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER turnledger_head_removal AFTER DELETE ON turnledger_events
+        FOR EACH ROW EXECUTE FUNCTION turnledger_note_head_v2();
+    CREATE TRIGGER turnledger_truncation BEFORE TRUNCATE ON turnledger_events
+        EXECUTE FUNCTION turnledger_note_head_v2();
+    ALTER TABLE turnledger_events ENABLE ALWAYS TRIGGER turnledger_head_removal,
+        ENABLE ALWAYS TRIGGER turnledger_truncation
+"""
+
 # A process of schema 1 would take an event without a position for damage, or miss it in an
 # erasure. Whatever it does, it first asks for a head, so that is where it is told to stop.
 _STOP = "RAISE 'it was migrated to schema 2. Upgrade Turnledger, and restart this process'"
@@ -117,10 +147,11 @@ _GRANTS = """
             IF _right = 'INSERT' THEN
                 EXECUTE 'GRANT INSERT, DELETE ON turnledger_queue TO ' || _role;
                 EXECUTE 'GRANT UPDATE (position) ON turnledger_events TO ' || _role;
-            ELSIF _right = 'DELETE' THEN
+            ELSIF _right IN ('DELETE', 'TRUNCATE') THEN
+                EXECUTE 'GRANT INSERT ON turnledger_removed_heads TO ' || _role;
                 EXECUTE 'GRANT INSERT ON turnledger_removed TO ' || _role;
             ELSIF _right = 'SELECT' THEN
-                EXECUTE 'GRANT SELECT ON turnledger_removed TO ' || _role;
+                EXECUTE 'GRANT SELECT ON turnledger_removed, turnledger_removed_heads TO ' || _role;
                 EXECUTE 'GRANT SELECT ON turnledger_queue, turnledger_heads TO ' || _role;
                 FOR _function IN
                     SELECT oid FROM pg_proc WHERE starts_with(proname, 'turnledger_')
@@ -210,6 +241,7 @@ def _take_steps(connection: Connection) -> None:
     if version == 1:
         run_verbatim(connection, _TO_SCHEMA_2)
         run_verbatim(connection, _REMOVALS)
+        run_verbatim(connection, _REMOVED_HEADS)
     run_verbatim(connection, functions.DEFINITIONS)
     if version == 1 and not is_new:
         run_verbatim(connection, _REFUSAL)

@@ -1,7 +1,7 @@
 """The store: it reads and erases in statements that are safe to repeat."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Unpack
 
@@ -19,7 +19,9 @@ from turnledger_infrastructure.stores.base import (
     Store,
     TenantPage,
     as_notification,
+    heads_noted,
     prefix_of,
+    range_of,
     tenant_in,
 )
 from turnledger_infrastructure.stores.postgres import commits, schema
@@ -77,6 +79,10 @@ _HAS_LOST = """
     SELECT true FROM {}.turnledger_removed AS removed WHERE tenant IN (%s, '') AND (
         SELECT true FROM {}.turnledger_events WHERE position = removed.position
     ) IS NULL LIMIT 1
+"""
+_REMOVED_HEADS = """
+    SELECT stream, version, hash, header FROM {}.turnledger_removed_heads
+    WHERE stream >= %s AND stream < %s ORDER BY stream, version
 """
 _BLANK = """
     WITH settings AS MATERIALIZED (
@@ -208,6 +214,9 @@ class PostgresStore(Store):
 
     def _has_lost(self, tenant: str) -> bool:
         return bool(self._execute(_HAS_LOST, prefix_of(tenant)[:-1]))
+
+    def removed_heads(self, tenant: str | None) -> Mapping[str, Head]:
+        return heads_noted(self._execute(_REMOVED_HEADS, *range_of(tenant)))
 
     def blank(self, stream: str, versions: Runs) -> None:
         lows, highs = [low for low, _ in versions], [high for _, high in versions]

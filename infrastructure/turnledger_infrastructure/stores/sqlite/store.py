@@ -6,7 +6,7 @@ going through Core adds half as much again to a durable insert.
 
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
@@ -30,11 +30,13 @@ from turnledger_infrastructure.stores.base import (
     Store,
     TenantPage,
     as_notification,
+    heads_noted,
     is_only_looking,
     prefix_of,
+    range_of,
     tenant_in,
 )
-from turnledger_infrastructure.stores.sqlite import tenants
+from turnledger_infrastructure.stores.sqlite import removals, tenants
 from turnledger_infrastructure.stores.sqlite.database import SqliteDatabase, fetch, is_busy
 from turnledger_infrastructure.stores.sqlite.views import SqliteViews
 from turnledger_infrastructure.stores.urls import path_in
@@ -88,7 +90,8 @@ class SqliteStore(Store):
         self._database = SqliteDatabase(path, synchronous="FULL")
         try:
             self._log_id = self._open(create)
-            self._is_indexed = bool(self._query(tenants.IS_BUILT)[0][0]) or self._try_to_index()
+            is_ready = all(self._query(q)[0][0] for q in (tenants.IS_BUILT, removals.ARE_NOTED))
+            self._is_indexed = is_ready or self._try_to_index()
         except BaseException as error:
             self.close()
             if isinstance(error, DBAPIError | sqlite3.Error | OSError):
@@ -130,6 +133,7 @@ class SqliteStore(Store):
         return True
 
     def _index(self) -> None:
+        self._transact(removals.start_noting)
         while not self._transact(tenants.build_some):
             time.sleep(_TURN_FOR_WRITERS)
 
@@ -198,6 +202,11 @@ class SqliteStore(Store):
     def streams_of(self, tenant: str, kind: str | None = None) -> Sequence[str]:
         prefix = prefix_of(tenant, kind)
         return [row[0] for row in self._query(_STREAMS_BETWEEN, prefix, f"{prefix[:-1]}0")]
+
+    def removed_heads(self, tenant: str | None) -> Mapping[str, Head]:
+        if not self._query(removals.ARE_NOTED)[0][0]:
+            return {}
+        return heads_noted(self._query(removals.BETWEEN, *range_of(tenant)))
 
     def last_position_of(self, tenant: str) -> int:
         if not self._is_indexed:
