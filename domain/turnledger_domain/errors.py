@@ -243,6 +243,20 @@ class ReplayMismatch(LedgerError):
     code = "replay_mismatch"
 
 
+class Diverged(LedgerError, AssertionError):
+    """Today's code did not do what a `Recording` holds.
+
+    `call` is the number of the model call at which, or in whose tool calls, the two parted.
+    `message` is the first message of its request that differs, counted from 1, if one does.
+    """
+
+    code = "diverged"
+
+    def __init__(self, text: str, *, call: int | None = None, message: int | None = None) -> None:
+        super().__init__(text)
+        self.call, self.message = call, message
+
+
 class Erased(LedgerError):
     """What was asked for depends on content that has been erased."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from pkgutil import resolve_name
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, cast
 
 import msgspec
 
@@ -93,6 +93,9 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     @classmethod
     def tool_result(cls, call_id: str, text: str, is_error: bool = False) -> Self:
         """The answer to the open call with that id."""
+        if isinstance(text, RecordedResult) and (was := text.message.result):
+            now = msgspec.structs.replace(was, call_id=call_id, is_error=is_error or was.is_error)
+            return cast(Self, msgspec.structs.replace(text.message, content=(now,)))
         return cls("tool", (ToolResult(call_id, (Text(text),), is_error),))
 
     @staticmethod
@@ -118,6 +121,24 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         """The one block of a `tool` message; None for every other role."""
         first = self.content[0] if self.content else None
         return first if isinstance(first, ToolResult) else None
+
+
+class RecordedResult(str):
+    """A result's text, from a `Recording`. `message` is the whole of it.
+
+    Given to `resolve` or `Message.tool_result`, it is stored as it was the first time: with its
+    media, and as an error, a denial or an unknown outcome if it was one.
+    """
+
+    message: Message
+
+    def __new__(cls, message: Message) -> Self:
+        text = super().__new__(cls, message.text)
+        text.message = message
+        return text
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self.message,)
 
 
 class Quoting(Message, frozen=True, gc=False):

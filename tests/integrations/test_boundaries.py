@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import turnledger
-from turnledger import extend
+from turnledger import extend, testing
 
 FOLDER = Path(turnledger.__file__).parent / "integrations"
 SHARED_WITH_THE_IMPORTER = "turnledger_infrastructure.formats.openai_agents"
@@ -18,6 +18,7 @@ SHARED_WITH_THE_IMPORTER = "turnledger_infrastructure.formats.openai_agents"
 )
 def test_an_adapter_is_built_on_public_names_alone(files):
     public = {"turnledger": turnledger.__all__, "turnledger.extend": extend.__all__}
+    public["turnledger.testing"] = testing.__all__
     nodes = [node for file in FOLDER.glob(files) for node in ast.walk(ast.parse(file.read_bytes()))]
     for node in nodes:
         if isinstance(node, ast.Import):

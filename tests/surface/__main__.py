@@ -11,9 +11,11 @@ import os
 import pkgutil
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import import_module, metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Thread
 from unittest.mock import patch
 
 import typer.main
@@ -32,7 +34,7 @@ RUNS |= {"preserve": "held --reason Case"}
 VARIANTS = {"show": ["--all"], "migrate": ["--check"]}
 # The keys within these are a user's data, or the stored format's.
 DATA = ("labels", "data", "changed", "content", "verdicts", "dependencies", "acceptance", "extra")
-DATA += ("shape", "plan.tasks", "plans.tasks")
+DATA += ("request", "shape", "plan.tasks", "plans.tasks")
 (SCRIPT,) = metadata.entry_points(group="console_scripts", name="turnledger")
 
 
@@ -121,12 +123,25 @@ async def tools():
         ]
 
 
+def provider(reply):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n")
+            self.wfile.write(json.dumps(reply).encode())
+
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}"
+
+
 def fill():
     Path("chat.json").write_text('[{"role": "user", "content": "Hello"}]')
     usage = {
         f"{n}_tokens": 1 for n in ("input", "output", "cache_read_input", "cache_creation_input")
     }
     reply = {"model": "m", "content": [{"type": "text", "text": "Done."}], "usage": usage}
+    RUNS["rerun"] = f"s --call 1 --model m --base-url {provider(reply)}"
     with Ledger("sqlite:///a") as ledger, Ledger("sqlite:///b") as other:
         other.create("s")  # So that a copy has a problem to report.
         session, work = ledger.create("s"), ledger.work("w")

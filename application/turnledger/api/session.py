@@ -30,7 +30,7 @@ from turnledger_domain.intake import admit
 from turnledger_domain.memory import note
 from turnledger_domain.memory.knowledge import Kind, Knowledge
 from turnledger_domain.memory.remembering import proposed
-from turnledger_domain.messages import Message
+from turnledger_domain.messages import Message, RecordedResult
 from turnledger_domain.session import tool_calls
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.summaries import Summarizer
@@ -148,6 +148,7 @@ class SessionHandle(Replay):
         """
         name = self._key_of(call)
         text = None if result is None else admit(Message.tool_result("", result, is_error)).text
+        text = result if isinstance(result, RecordedResult) else text
         return self._commit(lambda session: session.resolve(name, text, is_error))
 
     def compact(

@@ -55,6 +55,7 @@ _PANELS = {
         "usage": "usage:usage",
         "tool-calls": "usage:tool_calls",
         "diff": "audit:diff",
+        "rerun": "rerun:rerun_call",
         "verify": "audit:verify",
         "recover": "store:recover",
     },

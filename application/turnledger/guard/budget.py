@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from inspect import iscoroutinefunction
 from typing import Any, Literal, TypeAlias, get_args
@@ -16,6 +16,7 @@ from turnledger.features.model_calls.sizes import Meter, Size, still_read
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.errors import ContextOverflow, InvalidArgument
 from turnledger_domain.extractions import Extractor
+from turnledger_domain.messages import Message
 from turnledger_domain.model_calls.events import LastCall, ModelCalled
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.live_context import stale_now
@@ -125,8 +126,11 @@ class Budget:
     """An `estimate` is the meter's own figure, and `tokens` is one that has been corrected.
 
     `windows` has the smaller windows that providers' errors have stated, by format and model.
-    `fixed` has the estimate of each parameter that the model reads.
+    `fixed` has the estimate of each parameter that the model reads. In a replay, `recorded` has the
+    messages that the recorded session clipped.
     """
+
+    recorded: Sequence[Message] = ()
 
     def __init__(
         self,

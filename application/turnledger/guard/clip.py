@@ -167,6 +167,11 @@ class Clipper:
         return self._commit(clips)
 
     def _how_to_fetch(self, message: Message) -> str:
+        """A replay names the recorded place. One of another length would move every later cut."""
+        if recorded := self._budget.recorded:
+            whole = self._budget.session.message(message.version)
+            same = [each for each in recorded if each.content == whole.content]
+            message = min(same, key=lambda each: abs(each.version - whole.version), default=message)
         session, version = message.session_id, message.version
         if tool := self._settings.fetch_tool:
             return f'To read it whole, call {tool} with session_id="{session}", version={version}.'

@@ -13,6 +13,7 @@ from turnledger.features.model_calls.sizes import Meter
 from turnledger.guard import stream
 from turnledger.guard.budget import Budget, ContextSize, GuardSettings
 from turnledger.guard.call import Call
+from turnledger.guard.system import without_own_text
 from turnledger_domain.errors import InvalidArgument
 from turnledger_infrastructure.formats import require_format
 
@@ -109,10 +110,19 @@ class ContextGuard(GuardSettings):
             params.ask_for_stream(send)
         elif params.recorded.get("stream"):
             raise InvalidArgument("For stream=True, use guard.stream() or guard.astream().")
-        return lambda: Call(self._budget(session, format, params), caller, self._rules)
+
+        def begin() -> Call:
+            budget = self._budget(session, format, params)
+            if isinstance(clipped := getattr(send, "clipped", None), list):  # A `Recording`'s.
+                budget.recorded = clipped
+            return Call(budget, caller, self._rules)
+
+        return begin
 
     def _budget(self, session: SessionHandle, format: str, params: Parameters) -> Budget:
         require_format(format)
+        if system := params.recorded.get("system"):
+            params.set_system(without_own_text(session._stream, system))
         return Budget(self, self._meter, self._windows, session, format, params)
 
 

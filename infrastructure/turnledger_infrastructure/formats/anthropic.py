@@ -236,6 +236,15 @@ def write_block(block: Block, role: str) -> Json | None:
     return None if is_blank(text) else {"type": "text", "text": text}
 
 
+def write_reply(message: Message) -> list[Json]:
+    """The content of the reply that reads as this message."""
+    blocks = (
+        _thinking(block) if isinstance(block, Reasoning) else write_block(block, "assistant")
+        for block in message.content
+    )
+    return [block for block in blocks if block]
+
+
 def write_result(answer: Answer) -> Json:
     result = answer.result
     parts = [part for block in result.content if (part := write_block(block, "user"))]

@@ -265,17 +265,26 @@ def _write_content(
     return parts
 
 
-def _round(step: Round) -> Iterator[Json]:
-    response = _merged(step.response)
+def write_reply(messages: list[Message]) -> Json:
+    """The one message that says all that a response does, with its calls."""
+    response = _merged(messages)
     written = _write_message(response)
     calls = response.tool_calls
-    is_deprecated = len(calls) == 1 and noted(calls[0], "type") == "function_call"
-    if is_deprecated:
+    if _is_deprecated(calls):
         function = {"name": calls[0].name, "arguments": calls[0].arguments}
         written["function_call"] = with_extra(function, calls[0].extra)
-    else:
+    elif calls:
         written["tool_calls"] = [_write_call(call) for call in calls]
-    yield written
+    return written
+
+
+def _is_deprecated(calls: list[ToolCall]) -> bool:
+    return len(calls) == 1 and noted(calls[0], "type") == "function_call"
+
+
+def _round(step: Round) -> Iterator[Json]:
+    yield write_reply(step.response)
+    is_deprecated = _is_deprecated(_merged(step.response).tool_calls)
 
     attached: list[Json] = []
     for answer in step.answers:

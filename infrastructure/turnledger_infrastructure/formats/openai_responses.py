@@ -401,6 +401,11 @@ def _prompt(message: Message) -> Iterator[Item]:
         yield Item(with_extra({"role": role, "content": content}, message.extra), source=message)
 
 
+def write_reply(message: Message) -> list[Json]:
+    """The output of the reply that reads as this message."""
+    return [item.value for item in _step(message, set())]
+
+
 def _response(message: Message) -> Iterator[Item]:
     runs: list[list[Block]] = []
     for block in message.content:

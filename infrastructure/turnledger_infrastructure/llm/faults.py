@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from turnledger_domain.errors import Diverged
 from turnledger_domain.values import MAX_ID_LENGTH
 from turnledger_infrastructure.llm import complaints
 from turnledger_infrastructure.llm.replies import at, is_object
@@ -311,12 +312,26 @@ class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
     limit: int | None = None
 
 
+class Replayed(Exception):
+    """A recorded failure, raised again. Its words were not kept, so it carries their meaning.
+
+    `rules` are those that the next attempt obeyed, if it was the request's shape that was refused.
+    """
+
+    fault: Fault
+    rules: tuple[str, ...] = ()
+
+
 def classify(error: object, patterns: Iterable[str] = ()) -> Fault:
     """Classify an exception with its causes, or a stream's error object or event. Never raises.
 
     `patterns` are further regular expressions that mean overflow, matched without regard to case.
     They never override a rate limit or billing. One that does not compile is plain text.
     """
+    if isinstance(error, Replayed):
+        return error.fault
+    if isinstance(error, Diverged):  # It quotes the conversation, which may say anything.
+        return Fault("other")
     evidence = Evidence(error)
     kind, numbers = _judged(evidence, [patterns] if isinstance(patterns, str) else patterns)
     return Fault(kind, evidence.status, evidence.code, **numbers)

@@ -5,9 +5,10 @@ and not its exact words.
 """
 
 import re
+from typing import cast
 
 from turnledger_infrastructure.formats.dialect import Rule
-from turnledger_infrastructure.llm.faults import Evidence
+from turnledger_infrastructure.llm.faults import Evidence, Replayed
 
 Remedy = tuple[Rule, ...]
 
@@ -50,6 +51,8 @@ _COMPLAINTS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
 
 def remedies(error: object) -> list[Remedy]:
     """The sets of rules to try, mildest first. Empty if the error is about something else."""
+    if isinstance(error, Replayed):
+        return [cast(Remedy, error.rules)] if error.rules else []
     evidence = Evidence(error)
     if evidence.status in (401, 403, 404):
         return []

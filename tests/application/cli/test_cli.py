@@ -190,6 +190,8 @@ def test_the_demo_repeats_and_every_command_that_it_suggests_works(cli):
     for shown in ("exit status -9", "demo-2 is held", "made 1 payment", "0 problems"):
         assert shown in ran.out
     assert re.findall(r"\? (Yes|No)\.", ran.out) == ["No", "Yes", "Yes"]
+    assert "the same 8 model calls, and nothing diverged" in ran.out
+    assert "demo-2-inquiry diverged at model call 1" in ran.out
     assert "finds version 4: I'm sorry. The label says batch KX-4471" in ran.out
     suggested = [shlex.split(line)[1:] for line in ran.out.partition("Try:\n")[2].splitlines()]
     assert [cli(*command, store=None).status for command in suggested] == [0] * 7

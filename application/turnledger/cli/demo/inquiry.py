@@ -5,7 +5,8 @@ import re
 import struct
 import zlib
 from base64 import b64encode
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from turnledger import (
     ContextGuard,
@@ -14,11 +15,13 @@ from turnledger import (
     Message,
     OpenCall,
     SessionHandle,
+    Summarizer,
     Text,
     ToolResult,
     estimate_tokens,
 )
 
+PROMPT = "You are a shop's quality agent. Check claims against data."
 TASKS = {"T1": "Find the cause", "T2": "Draft a letter to owners", "T3": "Send the letter"}
 TOOLS = [
     {"name": name, "input_schema": {"type": "object"}}
@@ -123,16 +126,38 @@ def _bars(values: list[int]) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-_GUARD = ContextGuard(window=4000, keep_turns=1, summarizer=lambda request: SUMMARY)
+class Agent(NamedTuple):
+    """The agent's loop, and what it reaches the outside with."""
+
+    guard: ContextGuard
+    send: Callable[..., Any]
+    run_tool: Callable[[OpenCall], Message]
+
+    def turn(self, session: SessionHandle, question: Message) -> None:
+        session.append(question)
+        self.ask(session)
+        while session.open_calls:
+            for call in session.open_calls:
+                session.start_call(call)
+                session.append(self.run_tool(call))
+            self.ask(session)
+
+    def ask(self, session: SessionHandle) -> None:
+        options = {"model": "scripted", "max_tokens": 400, "tools": TOOLS}
+        self.guard.call(session, self.send, format="anthropic", **options)
+
+
+def guard_with(summarizer: Summarizer) -> ContextGuard:
+    return ContextGuard(window=4000, keep_turns=1, summarizer=summarizer)
 
 
 def work_of(run_id: str) -> str:
     return f"{run_id}-recall"
 
 
-def run(ledger: Ledger, run_id: str) -> tuple[str, str]:
-    """Return the ids of the session, and of the one that it hands off to."""
-    ledger, model = ledger.acting_as("quality-agent"), Model()
+def investigate(
+    ledger: Ledger, run_id: str, agent: Agent, prompt: str, questions: list[Message]
+) -> SessionHandle:
     work = ledger.work(work_of(run_id), user="demo-staff")
     work.draft("requirements", "Reach every owner of a faulty tank before it leaks.")
     work.plan(
@@ -149,17 +174,17 @@ def run(ledger: Ledger, run_id: str) -> tuple[str, str]:
         labels=["demo"],
         work=work.name,
     )
-    session.append(Message.system("You are a shop's quality agent. Check claims against data."))
+    session.append(Message.system(prompt))
     session.inject(f"Support has refunded order 17 for a cracked tank, in session {run_id}.")
     work.start("T1", agent="quality-agent")
-    for question in QUESTIONS[:2]:
-        _turn(session, model, question)
+    for question in questions[:2]:
+        agent.turn(session, question)
     finding = "Mould 3 ran 14 °C too cold for batch KX-4471, so its tanks are brittle."
     session.remember(finding, area="tanks", cites=session.context()[-1], shared=True)
     work.complete("T1", evidence=finding)
 
-    for question in QUESTIONS[2:4]:
-        _turn(session, model, question)
+    for question in questions[2:]:
+        agent.turn(session, question)
     session.remember(
         "Recall batch KX-4471, and no other.",
         kind="decision",
@@ -167,9 +192,18 @@ def run(ledger: Ledger, run_id: str) -> tuple[str, str]:
         why="The other batches fail at the usual rate.",
         cites=session.context()[-2:],
     )
+    return session
+
+
+def run(ledger: Ledger, run_id: str) -> tuple[str, str]:
+    """Return the ids of the session, and of the one that it hands off to."""
+    ledger, questions = ledger.acting_as("quality-agent"), list(map(Message.user, QUESTIONS))
+    agent = Agent(guard_with(lambda request: SUMMARY), Model(), result_of)
+    session = investigate(ledger, run_id, agent, PROMPT, questions[:4])
+    work = ledger.work(work_of(run_id))
     work.start("T2", agent="writer")
     writer = work.delegate("T2", agent="writer")
-    _turn(writer, model, QUESTIONS[4])
+    agent.turn(writer, questions[4])
     work.complete("T2", evidence="The letter is drafted.")
     session.checkpoint(
         goal="Replace the faulty tanks",
@@ -180,21 +214,7 @@ def run(ledger: Ledger, run_id: str) -> tuple[str, str]:
     successor = session.handoff(f"{run_id}-mailing")
     successor.retitle("Send the recall letter")
     work.start("T3", agent="quality-agent")
-    successor.append(Message.user(QUESTIONS[5]))
-    _ask(successor, model)
+    successor.append(questions[5])
+    agent.ask(successor)
     successor.request_approval(successor.open_calls[0], reason="It writes to 412 customers.")
     return session.id, successor.id
-
-
-def _turn(session: SessionHandle, model: Model, question: str) -> None:
-    session.append(Message.user(question))
-    _ask(session, model)
-    while session.open_calls:
-        for call in session.open_calls:
-            session.start_call(call)
-            session.append(result_of(call))
-        _ask(session, model)
-
-
-def _ask(session: SessionHandle, model: Model) -> None:
-    _GUARD.call(session, model, format="anthropic", model="scripted", max_tokens=400, tools=TOOLS)

@@ -22,7 +22,7 @@ from turnledger import (
     SessionHandle,
     SessionHeld,
 )
-from turnledger.cli.demo import inquiry
+from turnledger.cli.demo import inquiry, regression
 from turnledger.cli.options import DEFAULT_STORE, Target, open_ledger, url_for
 from turnledger.cli.output import say
 from turnledger.text.escape import counted
@@ -42,6 +42,7 @@ def demo(context: typer.Context) -> None:
         session = _recover(ledger.acting_as("on-call"), id, Path(bank))
     _compact(ledger, session)
     _inquire(ledger, session)
+    _replay(ledger, session)
     _audit(ledger, session)
     _suggest(target, session)
 
@@ -129,8 +130,18 @@ def _inquire(ledger: Ledger, session: SessionHandle) -> None:
     )
 
 
+def _replay(ledger: Ledger, session: SessionHandle) -> None:
+    _step("8. That session's export is a regression test, with no model and no tool")
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "inquiry.jsonl")
+        path.write_bytes(b"".join(ledger.export(session_id=f"{session.id}-inquiry")))
+        _tell(regression.verdict(path, session.id, inquiry.PROMPT))
+        _tell('With "data" changed to "rumour" in the system prompt:')
+        _tell(regression.verdict(path, session.id, inquiry.PROMPT.replace("data", "rumour")), 5)
+
+
 def _audit(ledger: Ledger, session: SessionHandle) -> None:
-    _step("8. The views rebuild from the log, and the log verifies")
+    _step("9. The views rebuild from the log, and the log verifies")
     listed = ledger.info(session.id)
     views = ", ".join(view.name for view in ledger.rebuild())
     _tell(f"Rebuilt {views}. Same answer as before? {_yes(ledger.info(session.id) == listed)}")

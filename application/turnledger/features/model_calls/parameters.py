@@ -124,6 +124,11 @@ class Parameters:
         self._asked[name] = self.recorded[name] = value
         self._transport.pop(name, None)
 
+    def set_system(self, system: object) -> None:
+        self.recorded["system"] = system
+        if system is None:
+            self._drop("system")
+
     def ask_for_stream(self, send: Callable[..., object]) -> None:
         """An SDK's `create` needs `stream=True`, and its `.stream` refuses it."""
         try:

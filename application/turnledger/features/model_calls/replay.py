@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -34,7 +34,20 @@ _LOOK_AHEAD = 1000
 _STEP = 32
 
 
+class Sent(NamedTuple):
+    """A request's `arguments`, checked against its digest, and what they were built from."""
+
+    arguments: dict[str, Any]
+    attempt: ModelCalled
+    params: dict[str, Any]
+    state: Session
+
+
 def request(scope: Scope, session_id: str, number: int) -> dict[str, Any]:
+    return sent(scope, session_id, number).arguments
+
+
+def sent(scope: Scope, session_id: str, number: int) -> Sent:
     number, reader = checked_count(number, "An attempt's number", least=1), scope.log.reader
     stream, head = scope.find(session_id)
     event, attempt = find(reader, stream, head, number)
@@ -64,7 +77,7 @@ def request(scope: Scope, session_id: str, number: int) -> dict[str, Any]:
             revision=attempt.revision,
         )
     if built.digest == attempt.digest:
-        return built.arguments
+        return Sent(built.arguments, attempt, params, state)
     carried, since, _ = reader.load(stream, moment)
     if any(read.erased for read in (*carried, *since)):
         raise erased

@@ -5,7 +5,7 @@ Recorded calls depend on every detail here, as they do on the renderers: see `fo
 
 import json
 from base64 import b64encode
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -38,13 +38,16 @@ def build(
     *,
     strict: Collection[str] = (),
     revision: int = formats.REVISION,
+    instead: Iterable[Message] | None = None,
 ) -> Request:
+    """It renders the live context, unless it is given other messages `instead`."""
     model = params.get("model")
     if strict and params.get("instructions"):
         # The server makes `instructions` the one system message that it allows.
         strict = {*strict, "no_system"} if "one_system" in strict else strict
     dialect = formats.Dialect(revision, model if isinstance(model, str) else None, strict)
-    messages = [unproven(m) if m.version < reasoning_from else m for m in session.live.values()]
+    chosen = session.live.values() if instead is None else instead
+    messages = [unproven(m) if m.version < reasoning_from else m for m in chosen]
     others = {name: value for name, value in params.items() if name != "system"}
     system = clean_json(params.get("system"))
     if system and "no_system" in strict:

@@ -318,7 +318,7 @@ def ledger_message(message: BaseMessage, described: list[Any], *, is_edit: bool)
         made = Message("tool", (result,), name, origin=ORIGIN)
     elif isinstance(message, lc.AIMessage):
         calls = [
-            ToolCall(_text(call.get("id")) or "", call["name"], _arguments(call["args"]))
+            ToolCall(_text(call.get("id")) or "", call["name"], arguments_of(call["args"]))
             for call in message.tool_calls
         ]
         model = _text(message.response_metadata.get("model_name"))
@@ -373,7 +373,7 @@ def _media(kind: Literal["image", "document", "audio"], part: dict[str, Any]) ->
         yield Media(kind, media_type, data, url, _text(fields.get("filename")))
 
 
-def _arguments(args: object) -> str:
+def arguments_of(args: object) -> str:
     text = json.dumps(args, ensure_ascii=False, separators=(",", ":"), default=str, skipkeys=True)
     return checked_text(text, "arguments")
 

@@ -8,10 +8,12 @@ from turnledger.integrations._shared import require_extra
 if TYPE_CHECKING:
     from turnledger.integrations.openai_agents.runner import LedgerRunner
     from turnledger.integrations.openai_agents.session import LedgerSession
+    from turnledger.integrations.openai_agents.stand_ins import RecordedModel, recorded_tools
 
-__all__ = ["LedgerRunner", "LedgerSession"]
+__all__ = ["LedgerRunner", "LedgerSession", "RecordedModel", "recorded_tools"]
 
 _MODULES = {"LedgerRunner": "runner", "LedgerSession": "session"}
+_MODULES |= {"RecordedModel": "stand_ins", "recorded_tools": "stand_ins"}
 
 
 def __getattr__(name: str) -> object:
