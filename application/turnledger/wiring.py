@@ -76,7 +76,7 @@ def wire(
         if keyring is None:
             require_plain(store)
         else:
-            store = encrypted(store, keyring, mapper, clock or _now)
+            store = encrypted(store, database, keyring, mapper, clock or _now)
             cipher = store.view_keys
     except BaseException:
         database.close()

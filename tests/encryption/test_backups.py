@@ -14,7 +14,8 @@ import pytest
 
 from support.conversation import sql, texts, turns, user
 from support.postgres import program
-from turnledger import KeyReused, Ledger, Message, Preserved, SessionErased
+from turnledger import KeyReused, Ledger, Message, Preserved, SessionErased, StoreError
+from turnledger.operations import restored as restoring
 from turnledger.testing.workers import Worker
 from turnledger_infrastructure.encryption.database import SqliteKeys
 from turnledger_infrastructure.stores.base import in_log_order, only_looking
@@ -103,7 +104,7 @@ def test_a_backup_from_before_an_erasure_gives_none_of_that_users_text(
         assert restored.health().head == head and restored.verify().ok
 
 
-def test_a_backup_that_is_never_written_to_has_lost_the_sessions_too(locked, path, keyring):
+def test_a_backup_has_lost_the_sessions_even_before_it_catches_up(locked, path, keyring):
     locked.create("s").append(user("wombat"))
     backup = back_up(path)
     locked.erase(session_id="s")
@@ -111,6 +112,19 @@ def test_a_backup_that_is_never_written_to_has_lost_the_sessions_too(locked, pat
         restored = Ledger(backup, keyring=keyring)
     assert texts(restored.replay("s").context()) == ["[erased]"] and restored.verify().ok
     restored.close()
+
+
+def test_a_backup_that_cannot_catch_up_is_not_served(locked, path, keyring, monkeypatch):
+    tell(locked)
+    backup = back_up(path)
+    locked.erase(user="alice")
+    monkeypatch.setattr(restoring, "REPLICA_SECONDS", 0)
+    store = SqliteStore(path.parent / "backup.db")
+    store._query("PRAGMA query_only = ON")
+    with pytest.raises(StoreError, match=r"lacks erasures.*readonly"):
+        Ledger(store, keyring=keyring)
+    with Ledger(backup, keyring=keyring) as restored:
+        assert "wombat" not in all_that_opens(restored)
 
 
 def test_a_single_message_is_erased_again_but_not_one_that_has_taken_its_version(

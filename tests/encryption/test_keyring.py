@@ -128,7 +128,8 @@ def test_the_first_release_is_shut_out_by_a_schema_that_it_refuses(
 
 def test_a_keyring_is_refused_among_the_logs_own_files(url, jsonl_url, postgres_url, tmp_path):
     inside = f"sqlite:///{tmp_path}/ledger/keys.db"
-    for store, keys in ((url, url), (jsonl_url, inside), (postgres_url, postgres_url)):
+    Keyring(postgres_url, master=MASTER).create()
+    for store, keys in ((url, url), (url, f"{url}.views"), (jsonl_url, inside), [postgres_url] * 2):
         with pytest.raises(InvalidArgument, match=r"apart|its own"):
             Ledger(store, keyring=Keyring(keys, master=MASTER))
 
@@ -228,6 +229,19 @@ def test_damage_to_the_sign_of_encryption_is_reported_and_the_sessions_open(
     assert said(url, keyring) == ["hello"] and not locked.verify().ok
     with pytest.raises(KeyringError, match="is encrypted"):
         Ledger(url)
+
+
+def test_a_damaged_line_is_named_as_in_a_plain_store(tmp_path, keyring):
+    def outcome(folder, keyring):
+        with Ledger(f"jsonl:///{folder}", keyring=keyring) as ledger:
+            ledger.create("s").append(user("one"), user("two"))
+            [file] = folder.glob("streams/default-*")
+            file.write_bytes(
+                file.read_bytes().replace(b'"version":2,"stream"', b'"version":2,"Stream"')
+            )
+            return [(each.version, each.reason) for each in ledger.verify().problems]
+
+    assert outcome(tmp_path / "encrypted", keyring) == outcome(tmp_path / "plain", None) != []
 
 
 def test_a_key_service_that_is_down_writes_nothing_and_shows_no_key(url, keys_url, caplog):

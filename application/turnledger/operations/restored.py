@@ -4,6 +4,7 @@ Without their keys, sessions that were erased whole are unreadable from the star
 and removes what other keys still open: single messages, and what other sessions quoted.
 """
 
+import time
 from collections import defaultdict
 
 from turnledger.core import eraser
@@ -15,14 +16,15 @@ from turnledger_domain.runs import to_runs
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.encryption.store import EncryptedStore
-from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.record.erasures import has_ended
+
+REPLICA_SECONDS = 2.0
 
 _REASON = "It was erased after this backup was made."
 
 
 def catch_up(scope: Scope) -> None:
-    """It can be killed and repeated. A reader that may not write still opens the store."""
+    """It can be killed and repeated. A store that cannot catch up is not served."""
     if not isinstance(store := scope.log.store, EncryptedStore):
         return
     try:
@@ -34,8 +36,17 @@ def catch_up(scope: Scope) -> None:
     except KeyringError:
         raise
     except StoreError as error:
-        detail = f"This store lacks erasures that its keyring has recorded. {error}"
-        log.warning("erasure_unfinished", detail=detail)
+        # A replica cannot be written to, and may be only a moment behind.
+        deadline = time.monotonic() + REPLICA_SECONDS
+        while not store.has_caught_up(store.keys.standing()):
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    "This store lacks erasures that its keyring has recorded, and could not repeat "
+                    "them. If it is a backup, open it once where it can be written. If it is a "
+                    f"replica, wait for it. {error}",
+                    retryable=True,
+                ) from None
+            time.sleep(0.05)
 
 
 def write_off(scope: Scope, *, dry_run: bool) -> list[str]:

@@ -17,17 +17,18 @@ from turnledger_infrastructure.record.mapper import RecordMapper
 from turnledger_infrastructure.record.reader import is_vouched_for
 from turnledger_infrastructure.record.writer import Commit, Writer
 from turnledger_infrastructure.stores.base import Head, Store, is_only_looking
+from turnledger_infrastructure.stores.views import Views
 
 
 def encrypted(
-    store: Store, keyring: Keyring, mapper: RecordMapper, now: Callable[[], datetime]
+    store: Store, views: Views, keyring: Keyring, mapper: RecordMapper, now: Callable[[], datetime]
 ) -> EncryptedStore:
     """An empty store becomes an encrypted one."""
     if not isinstance(keyring, Keyring):
         raise InvalidArgument("keyring takes a Keyring, as in Keyring(url, master=key).")
     keys = Keys(keyring._database(), keyring._masters, store.log_id)
     try:
-        _require_apart(store, keys)
+        _require_apart(store, views, keys)
         if not is_encrypted(store) and not store.max_notification_id():
             _start(store, keyring, keys, mapper, now)
         if not is_encrypted(store):
@@ -76,8 +77,12 @@ def _is_its_key(store: Store, secret: bytes) -> bool:
     return not is_vouched_for(store, ERASURES, Head(row[1], hash_of(row[3])))
 
 
-def _require_apart(store: Store, keys: Keys) -> None:
+def _require_apart(store: Store, views: Views, keys: Keys) -> None:
     """A backup that holds the keys too would bring back whatever has been erased since."""
-    log, keyring = getattr(store, "path", None), keys.database.path
-    if log and keyring and keyring.resolve().is_relative_to(log.resolve()):
-        raise InvalidArgument("A keyring lives apart from the log. Give it a file elsewhere.")
+    places = filter(None, (getattr(part, "path", None) for part in (store, views)))
+    file = keys.database.path
+    is_among = file and any(file.resolve().is_relative_to(place.resolve()) for place in places)
+    if is_among or keys.database.has("turnledger_log"):
+        raise InvalidArgument(
+            "A keyring lives apart from the log and the views. Give it another file or schema."
+        )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import BinaryIO
 from zlib import crc32
 
@@ -84,6 +85,10 @@ def salvage(stored: bytes) -> tuple[str, bytes, bytes | None]:
     """The topic, header and body of a line that `decode` refuses, as far as they can be told."""
     rest = stored.partition(b',"header":')[2].rstrip().removesuffix(b"}")
     stored_header, has_body, body = rest.partition(b',"body":')
+    if not has_body:
+        stored_header, has_body, encoded = rest.partition(b',"body_base64":')
+        with suppress(*UNREADABLE):
+            body = msgspec.json.decode(encoded, type=bytes)
     header = header_or_none(stored_header)
     if header is None:
         return "", b"", None
