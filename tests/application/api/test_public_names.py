@@ -28,7 +28,8 @@ def python(program):
 def test_a_public_class_has_its_public_name_and_can_still_be_inspected(cls):
     assert repr(cls) == f"<class '{CLASSES[cls]}'>"
     assert pickle.loads(pickle.dumps(cls)) is cls
-    if cls is not extend.AnyText:  # SQLAlchemy's own hints resolve only for a type checker.
+    # SQLAlchemy's own hints resolve only for a type checker.
+    if cls not in (extend.AnyText, extend.SecretBytes, extend.SecretText):
         typing.get_type_hints(cls)
     if issubclass(cls, msgspec.Struct):
         msgspec.structs.fields(cls)
