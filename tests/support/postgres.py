@@ -1,6 +1,7 @@
 """Throwaway PostgreSQL and PgBouncer servers on loopback, and the fixtures that use them."""
 
 import atexit
+import hmac
 import os
 import pwd
 import secrets
@@ -10,7 +11,9 @@ import socket
 import subprocess
 import tempfile
 import time
+from base64 import b64encode
 from contextlib import contextmanager
+from hashlib import pbkdf2_hmac, sha256
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -152,8 +155,9 @@ class PostgresServer(_Server):
             command = [program("pg_basebackup"), *options, "-d", self._primary.url, "-D", data]
             subprocess.run(command, check=True, capture_output=True, **self._as_user)
         elif not data.exists():
+            secret = self._write("password", _scram_secret(self.password))
             options = ["--no-sync", "--encoding=UTF8", "--locale=C", "--auth=scram-sha-256"]
-            options += [f"--username={USER}", f"--pwfile={self._write('password', self.password)}"]
+            options += [f"--username={USER}", f"--pwfile={secret}"]
             subprocess.run(
                 [self._initdb, *options, data], check=True, capture_output=True, **self._as_user
             )
@@ -197,6 +201,15 @@ class PgBouncer(_Server):
 
     def _signal(self, crash):
         return signal.SIGKILL
+
+
+def _scram_secret(password):
+    """Hashed once. The usual 4,096 rounds would be half of a client's cost of connecting."""
+    salt = secrets.token_bytes(16)
+    salted = pbkdf2_hmac("sha256", password.encode(), salt, 1)
+    client, server = (hmac.digest(salted, key, "sha256") for key in (b"Client Key", b"Server Key"))
+    parts = (b64encode(part).decode() for part in (salt, sha256(client).digest(), server))
+    return "SCRAM-SHA-256$1:{}${}:{}".format(*parts)
 
 
 def _free_port():
