@@ -11,6 +11,7 @@ from threading import Thread
 
 from starlette.testclient import TestClient
 
+from support import warm
 from turnledger import create_viewer
 from turnledger.web.app import Server, listen, url_of
 
@@ -42,7 +43,7 @@ def serving(url):
     """The address that `turnledger serve` prints when it is given no token."""
     command = [sys.executable, "-m", "turnledger", "--store", url, "serve", "--port", "0"]
     environment = {**os.environ, "TURNLEDGER_VIEWER_TOKEN": ""}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    with warm.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield re.search(r"http://\S+", process.stderr.readline())[0]
         finally:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from support import warm
 from support.conversation import assistant, user
 from support.guarding import chat, prose
 from support.provider_server import Call, Events, Failure, ProviderServer, Said, reply_events
@@ -82,7 +83,7 @@ def at_a_terminal(command):
     """Gives the process, and a function that types a line. Its output goes to pipes."""
     keyboard, stdin = pty.openpty()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, stdin=stdin, **pipes) as process:
+    with warm.Popen(command, imported=warm.SDKS, stdin=stdin, **pipes) as process:
         # A read that would hang ends with the process instead.
         watchdog = threading.Timer(60, process.kill)
         watchdog.start()
@@ -111,7 +112,9 @@ def test_ctrl_c_returns_to_the_prompt_and_a_killed_chat_resumes(server, url, led
         assert b"Stopped.\nYour message is saved: type /retry" in process.stderr.read()
     over.set()
 
-    resumed = subprocess.run(command, input="Thanks\n", capture_output=True, text=True, timeout=60)
+    resumed = warm.run(
+        command, imported=warm.SDKS, input="Thanks\n", capture_output=True, text=True
+    )
     assert (resumed.returncode, resumed.stdout) == (0, "The end.\nBye.\n")
     texts = [text for _, text in said(ledger)]
     assert texts == ["A story", "A short one", "The end.", "Thanks", "Bye."]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
+from support import warm
 from support.conversation import (
     assistant,
     sql,
@@ -178,7 +179,7 @@ def test_only_the_last_column_gives_way_to_a_narrow_terminal(cli, on_disk, monke
 def test_a_reader_that_stops_early_causes_no_traceback(ledger, url):
     ledger.resume("chat-42").append(*[user("x" * 10_000)] * 100)
     command = [sys.executable, "-m", "turnledger", "--store", url, "show", "chat-42"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as shown:
+    with warm.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as shown:
         shown.stdout.close()
         assert shown.stderr.read() == b""
 

@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 from mcp import Client, StdioServerParameters
 
-from support import desk
+from support import desk, warm
 from turnledger import Ledger, Message
 
 NAMED = ("--feature", "acme_desk:Desk")
@@ -46,7 +46,7 @@ class Team:
 
     def start(self, command, *, cwd=None, given="", **variables):
         options = {"cwd": cwd or self.folder, "env": self.environment | variables, "input": given}
-        return subprocess.run(command, capture_output=True, text=True, **options)
+        return warm.run(command, capture_output=True, text=True, **options)
 
     def run(self, *words, **options):
         ran = self.start(self.command(*words), **options)
@@ -198,7 +198,10 @@ def test_nothing_in_the_current_folder_is_imported_unasked(team, as_module):
         (team.folder / f"{module}.py").write_text(TRAP)
     team.install("trap:Desk", team.folder)
     script = [Path(sys.executable).with_name("turnledger"), "--store", team.url]
-    ran = team.start([*(team.command() if as_module else script), *NAMED, "health"])
+    command = [*(team.command() if as_module else script), *NAMED, "health"]
+    # A warm process would have imported these modules before it came to the folder.
+    options = {"cwd": team.folder, "env": team.environment}
+    ran = subprocess.run(command, capture_output=True, text=True, **options)
     assert "tickets" in ran.stdout and not (team.folder / "imported").exists()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support import warm
 from support.conversation import assistant, user
 from turnledger import Ledger
 from turnledger.extend import absolute_url
@@ -211,7 +212,7 @@ def test_it_gives_up_on_what_would_keep_the_host_waiting(on_disk, url, path, giv
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with closing(sqlite3.connect(path, isolation_level=None)) as holder:
         holder.execute("BEGIN IMMEDIATE")
-        with subprocess.Popen(command, **pipes) as hook:
+        with warm.Popen(command, **pipes) as hook:
             out, err = (
                 hook.communicate(given) if given else (hook.stdout.read(), hook.stderr.read())
             )

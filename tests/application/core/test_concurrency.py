@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 
+from support import warm
 from support.conversation import (
     assistant,
     calls,
@@ -134,7 +135,7 @@ def test_threads_share_a_ledger(ledger, first_position):
 
 def python(program, *arguments):
     command = [sys.executable, "-c", program, *arguments]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return warm.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def race(report, meet, url, name):

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import subprocess
 import sys
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ import openai
 import pydantic
 import pytest
 
+from support import warm
 from support.conversation import FORMATS, calls, context, result, system, user
 from support.guarding import Scripted, ask, chat, image, outcomes, prose, replays
 from support.provider_server import Call, Said
@@ -186,7 +186,7 @@ session.append(turnledger.Message.user("Hi"))
 kill = lambda **_: os.kill(os.getpid(), signal.SIGKILL)
 turnledger.ContextGuard(1000).call(session, kill, format="openai-chat", model="m")
 """
-    assert subprocess.run([sys.executable, "-c", program]).returncode == -9
+    assert warm.run([sys.executable, "-c", program]).returncode == -9
     with Ledger(durable_url) as ledger:
         ask(guard, ledger.resume("s"), Scripted())
         assert outcomes(ledger) == ["unknown", "replied"]

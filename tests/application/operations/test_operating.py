@@ -12,6 +12,7 @@ from threading import Thread
 
 import pytest
 
+from support import warm
 from support.conversation import (
     turns,
     user,
@@ -155,8 +156,7 @@ def test_two_workers_keep_the_views_warm_and_no_reader_sees_them_half_built(dura
     with Ledger(durable_url) as ledger:
         ledger.create("s").append(*turns(600))
         workers = [
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-            for _ in range(2)
+            warm.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) for _ in range(2)
         ]
         try:
             assert all(worker.stdout.readline() for worker in workers)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from support import warm
 from support.postgres import with_options
 
 MANUAL = Path(__file__).parents[3] / "docs" / "postgresql.md"
@@ -55,7 +56,7 @@ def python():
         source = f"import sys\nfrom turnledger import Ledger, Message\n{textwrap.dedent(program)}"
         command = [sys.executable, "-u", "-c", source, *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        started.append(subprocess.Popen(command, text=True, **pipes))
+        started.append(warm.Popen(command, text=True, **pipes))
         return started[-1]
 
     yield start

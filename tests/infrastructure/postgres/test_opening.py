@@ -1,4 +1,6 @@
 import logging
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Barrier
@@ -183,10 +185,11 @@ def test_neither_a_refused_record_nor_the_password_is_quoted(url, admin, postgre
     assert not [s for s in ("private", "Failing row", postgres_server.password) if s in told]
 
 
-def test_a_missing_driver_is_answered_with_its_install_command(python):
-    program = """
+def test_a_missing_driver_is_answered_with_its_install_command():
+    program = """if True:
+        import sys
         sys.modules["psycopg"] = None
-        from turnledger import MissingExtra
+        from turnledger import Ledger, MissingExtra
         Ledger("sqlite:///ledger.db").sessions()
         assert "pydantic" not in sys.modules
         for store, views in ((sys.argv[1], None), ("memory://", sys.argv[1])):
@@ -195,5 +198,5 @@ def test_a_missing_driver_is_answered_with_its_install_command(python):
             except MissingExtra as error:
                 print(error)
     """
-    printed, _ = python(program, "postgresql://").communicate(timeout=60)
+    printed = subprocess.check_output([sys.executable, "-c", program, "postgresql://"], text=True)
     assert printed.count("pip install 'turnledger[postgres]'") == 2

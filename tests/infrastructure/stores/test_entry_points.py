@@ -1,10 +1,11 @@
 """Another distribution adds a URL scheme."""
 
 import os
-import subprocess
 import sys
 
 import pytest
+
+from support import warm
 
 MODULE = """
 from pathlib import Path
@@ -37,7 +38,7 @@ def turnledger(tmp_path):
     def run(url, *arguments):
         command = [sys.executable, "-m", "turnledger", "--store", url, *arguments]
         environment = {**os.environ, "PYTHONPATH": str(site)}
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
+        return warm.run(command, env=environment, capture_output=True, text=True)
 
     return run
 

@@ -1,10 +1,10 @@
 """Damage to what was acknowledged is named, and is never taken for a torn write."""
 
-import subprocess
 import sys
 
 import pytest
 
+from support import warm
 from support.conversation import texts, user
 from turnledger import Ledger, SessionQuarantined, StoreError
 from turnledger.testing.support import head_at, record
@@ -127,7 +127,7 @@ def test_with_no_order_file_the_store_refuses_to_open_and_names_a_command_that_m
         with pytest.raises(StoreError, match=r"order file .* is missing") as error:
             use()
     command = str(error.value).splitlines()[-1].split()
-    subprocess.run([sys.executable, "-m", *command], check=True)
+    warm.run([sys.executable, "-m", *command], check=True)
     with Ledger(files.url) as ledger:
         assert (list(ledger.events()), ledger.verify().problems) == (before, [])
 
