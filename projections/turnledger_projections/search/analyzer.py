@@ -210,13 +210,14 @@ class Stemmer:
 def matches(text: str, phrases: Sequence[str]) -> Iterator[Match]:
     """Each word of the text by which it is found for one of a query's phrases, in order."""
     wanted = frozenset(" ".join(stems([p for p in phrases if " " not in p])).split())
-    initials, at = {each[0] for each in wanted}, 0
+    # Stemming every word would take much of a search's time. Snowball changes only a stem's end.
+    starts, at = tuple(each[: max(len(each) - 2, 1)] for each in wanted), 0
 
     def held(word: str) -> frozenset[str]:
-        # Stemming every word would take most of a search's time.
-        is_plain = word.isascii() and word.isalpha() and word.islower() and word not in IRREGULAR
-        if is_plain and word[0] not in initials:
-            return _NONE
+        if word.isascii() and word.isalpha() and (len(word) == 1 or word[1:].islower()):
+            lower = word.lower()
+            if not lower.startswith(starts) and lower not in IRREGULAR:
+                return _NONE
         return wanted.intersection(map(stem, " ".join(terms_of(word)).split()))
 
     for part in _slices(text, _LAST_BREAK):

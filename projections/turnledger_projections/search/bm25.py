@@ -1,7 +1,8 @@
 """How much a phrase counts in a passage: more for being rare, frequent there, and in few words."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from heapq import nlargest
 from itertools import chain
 from math import fsum, log, sqrt
@@ -10,7 +11,6 @@ from typing import NamedTuple, TypeAlias
 from turnledger_projections.search.query import QUOTE, Pointer, Wording
 
 Candidates: TypeAlias = dict[Pointer, dict[int, float]]
-_Excerpt: TypeAlias = tuple[int, dict[int, int]]
 
 # How much repeats count for a passage, and length against it. FTS5 fixes its own, so candidates are
 # picked with those. They are scored with less of both, as one mention is what most facts get.
@@ -19,6 +19,7 @@ _K1_TO_SCORE, _B_TO_SCORE = 0.9, 0.4
 LONG = 100  # Words. Past this a passage is a document, and no longer a remark.
 _PAIR = 0.25  # Its two words have counted already.
 _ELSEWHERE = 0.5  # For a word that a passage has, but not in its best excerpt.
+_READ_BY_EXCERPT = 100  # Those with the rarest words. Other long passages are scored whole.
 
 
 class Totals(NamedTuple):
@@ -72,20 +73,26 @@ def picked(most: int, times: Sequence[Mapping[int, int]], lengths: Mapping[int, 
     return nlargest(most, scores, key=lambda at: (scores[at], at))
 
 
+class _Held(NamedTuple):
+    pointer: Pointer
+    stems: str
+    length: int
+    times: dict[int, int]
+
+
 class Tally:
     """How often some passages hold each of a query's phrases and pairs, by their numbers."""
 
     def __init__(self, wording: Wording, passages: Iterable[tuple[Pointer, str, int]]) -> None:
         # A phrase said twice running shares a space with itself, and so counts once.
-        phrases = [(number, f" {phrase} ") for number, phrase in enumerate(wording.phrases)]
+        self._phrases = [f" {phrase} " for phrase in wording.phrases]
+        phrases = list(enumerate(self._phrases))
         pairs = [
             (number, f" {pair} ", first, last)
             for number, (pair, first, last) in enumerate(wording.pairs, len(phrases))
         ]
-        words = {number: phrase for number, phrase in phrases if phrase.count(" ") == 2}
-        quote, self._phrases = wording.quote and f" {wording.quote} ", len(phrases)
-        self._matches = list[tuple[Pointer, int, dict[int, int], Sequence[_Excerpt]]]()
-        self._quoting, lengths = set[int](), []
+        quote, needed = f" {wording.quote} ", {n for _, *both in wording.pairs for n in both}
+        self._held, self._quoting, lengths = list[_Held](), set[Pointer](), []
         for pointer, stems, length in passages:
             lengths.append(length)
             count = f" {stems} ".replace("\n", " ").count
@@ -94,10 +101,9 @@ class Tally:
             for number, pair, first, last in pairs:
                 if first in times and last in times and (n := count(pair)):
                     times[number] = n
-            if quote and count(quote):
-                self._quoting.add(pointer.position)
-            excerpts = _excerpts(stems, words, times) if "\n" in stems else ()
-            self._matches.append((pointer, length, times, excerpts))
+            if wording.quote and (needed <= times.keys() or wording.identifiers) and count(quote):
+                self._quoting.add(pointer)
+            self._held.append(_Held(pointer, stems, length, times))
         self.totals = Totals(len(lengths), sum(lengths))
         self._scored: Candidates | None = None
 
@@ -107,7 +113,7 @@ class Tally:
         Phrases that `holders` lacks, and all pairs, are as rare as they are in these passages.
         """
         if self._scored is None:
-            self._scored = self._scores(among, holders)
+            self._scored = self._scores(among, holders) if self._held else {}
         if len(scored := self._scored) <= most:
             return scored
         ranked = sorted((QUOTE in s, fsum(s.values()), at) for at, s in scored.items())
@@ -120,58 +126,60 @@ class Tally:
         return best[-1] if len(best) == place else 0
 
     def _scores(self, among: Totals, holders: Mapping[int, int]) -> Candidates:
-        if not self._matches:
-            return {}
-        counted = Counter(chain.from_iterable(match[2] for match in self._matches))
+        counted = Counter(chain.from_iterable(held.times for held in self._held))
         odds = {number: among.odds(holders.get(number, n)) for number, n in counted.items()}
-        usual = {
-            number: log(1 + each) * (1 if number < self._phrases else _PAIR)
-            for number, each in odds.items()
-        }
-        flat = _K1_TO_SCORE * (1 - _B_TO_SCORE)
-        slope = _K1_TO_SCORE * _B_TO_SCORE / min(among.average, LONG)
+        usual = {number: log(1 + each) for number, each in odds.items()}
+        for pair in usual.keys() - range(len(self._phrases)):
+            usual[pair] *= _PAIR
+            del odds[pair]
+        half = partial(_half, min(among.average, LONG))
+        long = (held for held in self._held if "\n" in held.stems)
+        promise = [(fsum(map(usual.__getitem__, held.times)), held.pointer) for held in long]
+        closely = {pointer.position for _, pointer in nlargest(_READ_BY_EXCERPT, promise)}
         scored: Candidates = {}
-        for pointer, length, times, excerpts in self._matches:
+        for pointer, stems, length, times in self._held:
             weights = usual
             if length > LONG:
                 # A long passage holds a common word by chance, and a rare one still for a reason.
                 chance = sqrt(LONG / length)
-                weights = {
-                    number: log(1 + odds[number] * chance)
-                    if number < self._phrases
-                    else usual[number]
-                    for number in times
-                }
-            if not excerpts:
-                half = flat + slope * length
-                scores = {number: weights[number] * n / (n + half) for number, n in times.items()}
+                weights = {n: log(1 + odds[n] * chance) if n in odds else usual[n] for n in times}
+            if pointer.position in closely:
+                scored[pointer] = self._by_excerpt(stems, times, weights, half)
             else:
-                most, best, scores = -1.0, dict[int, float](), {}
-                for size, some in excerpts:
-                    own = flat + slope * size
-                    found = {number: weights[number] * n / (n + own) for number, n in some.items()}
-                    if (total := sum(found.values())) > most:
-                        most, best, half = total, found, own
-                    for number, score in found.items():
-                        if score * _ELSEWHERE > scores.get(number, 0):
-                            scores[number] = score * _ELSEWHERE
-                for number, n in times.items():
-                    if number not in scores:  # It has several words, so it may span two excerpts.
-                        scores[number] = weights[number] * n / (n + half)
-                    elif number in best and best[number] > scores[number]:
-                        scores[number] = best[number]
-            if pointer.position in self._quoting:
-                scores[QUOTE] = 0
-            scored[pointer] = scores
+                scored[pointer] = _saturated(times, weights, half(length))
+        for pointer in self._quoting:
+            scored[pointer][QUOTE] = 0
         return scored
 
+    def _by_excerpt(
+        self,
+        stems: str,
+        times: Mapping[int, int],
+        weights: Mapping[int, float],
+        half: Callable[[int], float],
+    ) -> dict[int, float]:
+        """Words count in full in the best excerpt. Phrases count anywhere, as one may span two."""
+        words = [(n, p) for n, p in enumerate(self._phrases) if n in times and p.count(" ") == 2]
+        lines, excerpts = stems.split("\n"), []
+        for own, extra in zip(lines, lines[len(lines) // 2 :], strict=False):
+            count = (f" {own} {extra} " if extra else f" {own} ").count
+            there = {number: n for number, word in words if (n := count(word))}
+            at = half(count(" ") - 1)
+            excerpts.append((_saturated(there, weights, at), at))
+        best, at = max(excerpts, key=lambda each: fsum(each[0].values()))
+        scores = _saturated(times, weights, at)
+        for number, _ in words:
+            elsewhere = max(found.get(number, 0) for found, _ in excerpts)
+            scores[number] = max(best.get(number, 0), _ELSEWHERE * elsewhere)
+        return scores
 
-def _excerpts(stems: str, words: Mapping[int, str], held: Iterable[int]) -> list[_Excerpt]:
-    """The length of each excerpt that has any of the words, and how often it has each."""
-    lines, found = stems.split("\n"), []
-    sought = [(number, words[number]) for number in held if number in words]
-    for own, extra in zip(lines, lines[len(lines) // 2 :], strict=False):
-        count = (f" {own} {extra} " if extra else f" {own} ").count
-        if times := {number: n for number, word in sought if (n := count(word))}:
-            found.append((count(" ") - 1, times))
-    return found
+
+def _half(average: float, length: int) -> float:
+    """How often a text of that length must hold a phrase to get half of its weight."""
+    return _K1_TO_SCORE * (1 - _B_TO_SCORE + _B_TO_SCORE * length / average)
+
+
+def _saturated(
+    times: Mapping[int, int], weights: Mapping[int, float], half: float
+) -> dict[int, float]:
+    return {number: weights[number] * n / (n + half) for number, n in times.items()}

@@ -40,7 +40,7 @@ from turnledger_projections.search.query import Pointer, SearchQuery, Wording
 from turnledger_projections.search.stemming import RELEASE
 
 FEW_PASSAGES = 5_000
-_SPARE_CANDIDATES = 1_000
+_SPARE_CANDIDATES = 500
 _ROWS_AT_ONCE = 2_000
 
 
@@ -188,6 +188,8 @@ class MemoryIndex(PassageIndex):
             return []
         p = self._passages.c
         holding = self._inverted.holding(connection, query.tenant, wording.quote, sought).subquery()
+        if connection.scalar(select(holding.c.position).limit(1)) is None:  # As for most questions.
+            return []
         seen = self._select(query, p.position).where(p.position.in_(select(holding.c.position)))
         newest = seen.order_by(p.position.desc()).limit(row_limit(query.limit))
         return connection.scalars(newest).all()
