@@ -5,7 +5,7 @@ import pytest
 from support.conversation import assistant, user
 from support.facts import note
 from turnledger import Ledger
-from turnledger_projections.search import analyzer, bm25, inverted_index, memory_index
+from turnledger_projections.search import analyzer, bm25, inverted_index, memory_index, stemming
 
 pytestmark = pytest.mark.every_store
 
@@ -116,3 +116,48 @@ def test_stems_do_not_depend_on_what_the_stemmer_remembers(monkeypatch):
     remembering = answers()
     monkeypatch.setattr(analyzer, "_MOST_CHARACTERS_REMEMBERED", 10)
     assert answers() == remembering
+
+
+def test_a_user_with_many_passages_is_scored_as_if_alone(ledger, monkeypatch):
+    monkeypatch.setattr(memory_index, "_SPARE_CANDIDATES", 5)
+    ann, queries = ledger.for_user("ann"), [*WORDS, "zebra yak", "pony or train", "user name"]
+    ann.create().append(*chatter(1, 40))
+    every = [scores(ann, query, limit=40) for query in queries]
+    monkeypatch.setattr(memory_index, "FEW_PASSAGES", 0)
+    assert [scores(ann, query, limit=40) for query in queries] == every
+    alone = [scores(ann, query, limit=3) for query in queries]
+    ledger.for_user("bob").create().append(*[user("zebra yak " * 300)] * 20, *chatter(2, 20))
+    assert [scores(ann, query, limit=3) for query in queries] == alone
+
+
+@pytest.mark.usefixtures("tightly")
+def test_a_users_candidates_are_picked_by_how_often_they_hold_a_word(ledger):
+    ann = ledger.for_user("ann")
+    for times in (9, 1, 2, 3, 4, 5):
+        ann.create().append(user("zebra " * times + "yak " * (9 - times)))
+    assert ann.search("zebra", limit=1)[0].text == "zebra " * 9
+
+
+@pytest.mark.usefixtures("tightly")
+@pytest.mark.parametrize("who", [None, "ann"])
+def test_a_long_reply_leads_for_a_phrase_that_only_it_holds(ledger, who):
+    reply = "Nothing of note. " * 300 + "Then rotate the backup key. " + "Nothing more. " * 300
+    ledger.create(user="ann").append(assistant(reply), *[user("the key backup: rotate")] * 30)
+    ledger.create(user="ann").append(user("rotate a backup key"), user("rotate the backup"))
+    assert ledger.search("rotate the backup key", user=who, limit=1)[0].text == reply
+
+
+def test_two_releases_of_the_stemmer_keep_their_indexes_apart(durable_url, monkeypatch):
+    with Ledger(durable_url) as ours:
+        ours.create("s").append(user("ponies"))
+        assert len(ours.search("pony")) == 1
+        with monkeypatch.context() as patch:
+            patch.setattr(stemming, "_stemmed", lambda word, _: word[::-1])
+            patch.setattr(memory_index.MemoryIndex, "version", 6_001 + stemming.RELEASE)
+            with Ledger(durable_url) as theirs:
+                theirs.session("s").append(user("ponies again"))
+                assert len(theirs.search("ponies")) == 2
+        assert len(ours.search("pony")) == 2
+        assert {view.name: view.version for view in ours.views()}[
+            "memory"
+        ] % 1_000 == stemming.RELEASE

@@ -36,6 +36,42 @@ def test_what_a_named_speaker_said_outranks_what_was_said_to_them(ledger):
     assert ranked(ledger, "Ann's zebra") == [("by", 2), ("to", 2)]
 
 
+def test_i_and_you_say_whose_words_are_meant(ledger):
+    for id, say in (("user", user), ("assistant", assistant), ("user again", user)):
+        ledger.create(id).append(say("zebra"))
+    assert ranked(ledger, "What did you say of my zebra?")[0][0] == "assistant"
+    assert ranked(ledger, "Where is my zebra?")[-1][0] == "assistant"
+    assert ranked(ledger, "How do I zebra?")[1][0] == "assistant"
+
+
+def test_a_long_reply_that_repeats_the_words_does_not_bury_a_short_statement(ledger):
+    ledger.create("short").append(user("The sprint has a deadline of Friday."))
+    for _ in range(12):
+        ledger.create().append(assistant("Plan each sprint well. Note any deadline. " * 80))
+    assert ranked(ledger, "deadline for this sprint")[0] == ("short", 2)
+
+
+def test_words_count_for_more_in_one_excerpt_than_scattered(ledger):
+    filler = "Plain words fill this. " * 100
+    ledger.create("close").append(assistant(f"{filler} A yak met one zebra. {filler}"))
+    ledger.create("apart").append(assistant(f"A yak met {filler} {filler} one zebra."))
+    assert ranked(ledger, "zebra yak") == [("close", 2), ("apart", 2)]
+
+
+def test_two_words_count_for_more_side_by_side(ledger):
+    ledger.create("paired").append(user("zebra crossing here"))
+    ledger.create("apart").append(user("crossing here zebra"))
+    assert ranked(ledger, "nearest zebra crossing") == [("paired", 2), ("apart", 2)]
+
+
+@pytest.mark.parametrize("name", ["zebra_count", "src/zebra/count.py", "7e3564f"])
+def test_an_identifier_in_a_long_reply_outranks_its_parts_in_a_short_message(ledger, name):
+    ledger.create("long").append(assistant("Plain words fill this. " * 500 + name))
+    ledger.create("parts").append(*[user("count zebra py src, where I put it")] * 3)
+    for query in (name, f"where did I put {name}?"):
+        assert ranked(ledger, query)[0] == ("long", 2)
+
+
 def test_a_named_date_raises_matches_from_then_and_adds_none(ledger):
     ledger.create("may").append(
         user("zebra", sent_at="2023-05-08"), user("yak", sent_at="2023-05-08")

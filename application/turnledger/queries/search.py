@@ -23,12 +23,12 @@ from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.logs import log
 from turnledger_infrastructure.stores.base import LAST
 from turnledger_projections.catalog import Catalog
-from turnledger_projections.search.analyzer import snippet
 from turnledger_projections.search.memory_index import MemoryIndex
 from turnledger_projections.search.passage_index import PassageIndex
 from turnledger_projections.search.passages import FACT
 from turnledger_projections.search.query import Near, Pointer, SearchQuery
 from turnledger_projections.search.ranking import rank
+from turnledger_projections.search.snippets import snippet
 
 if TYPE_CHECKING:
     from turnledger_projections.search.vector_index import VectorIndex
@@ -63,7 +63,7 @@ def read_hit(
     if (passage := _words(scope).coverage.passage_of(event)) is None:
         return None
     text, role, time = passage.text, passage.role, passage.time
-    shown = snippet(text, query.phrases, excerpt=excerpt)
+    shown = snippet(text, query.matcher, excerpt)
     if role == FACT and not scope.sees(stream):  # Sharing a fact does not share its source.
         return Hit("", 0, score, text, shown, role, time)
     return Hit(stream.id, event.version, score, text, shown, role, time)

@@ -1,10 +1,9 @@
-"""Turns text into terms, stems and snippets, so that no string is read as query syntax."""
+"""Turns text into terms and stems, so that no string is read as query syntax."""
 
 import re
 import unicodedata
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, filterfalse, islice, pairwise
 from typing import NamedTuple
 
@@ -41,7 +40,7 @@ _STOP_WORDS = frozenset(
 )
 
 _MOST_CHARACTERS_REMEMBERED = 4_000_000
-_NONE = frozenset[str]()
+_WORDS_REMEMBERED = 10_000
 
 # Past the part of a text that is indexed in full, each new word counts once, until there are many.
 _CHARACTERS_IN_FULL = 1_000_000
@@ -58,14 +57,6 @@ _ENDS = [
     _LAST_BREAK,
 ]
 _BREAK = re.compile(r"[^\w#+\x80-\U0010ffff]|[\u3001\u3002\uff01\uff0c\uff1f]")
-
-
-class Match(NamedTuple):
-    """A stretch of a text, and which of a query's stems it has."""
-
-    start: int
-    end: int
-    stems: frozenset[str]
 
 
 def excerpts(text: str) -> Iterator[str]:
@@ -207,81 +198,76 @@ class Stemmer:
         self._characters = 0
 
 
+class Match(NamedTuple):
+    """A stretch of a text, and which of a query's stems it has."""
+
+    start: int
+    end: int
+    stems: frozenset[str]
+
+
+class Matcher:
+    """Finds a query's phrases in texts, in any form that the index takes for the same word."""
+
+    def __init__(self, phrases: Sequence[str]) -> None:
+        self._wanted = wanted = frozenset(stems([p for p in phrases if " " not in p])) - {""}
+        self._held = lru_cache(_WORDS_REMEMBERED)(
+            lambda word: wanted & {*" ".join(stems(terms_of(word))).split()}
+        )
+        # Stemming every word would take much of a search's time. Snowball changes only a stem's
+        # end, so any English word that matches has one of these in it.
+        self._clues = {"_", *(each[: max(len(each) - 2, 1)] for each in wanted)}
+        self._clues.update(form for each in wanted for form in _irregular_forms().get(each, ()))
+
+    def matches(self, text: str) -> Iterator[Match]:
+        """In order. Those of an unspaced script may overlap."""
+        at = 0
+        for part in slices(text):
+            found = self._in_ascii(part) if part.isascii() else self._in_any_script(part)
+            yield from (Match(at + start, at + end, some) for start, end, some in sorted(found))
+            at += len(part)
+
+    def _in_ascii(self, text: str) -> set[Match]:
+        cut, found = f"{_spaced(text)} ", set()
+        lower = cut.lower()
+        for clue in self._clues:
+            end = 0
+            while (at := lower.find(clue, end)) >= 0:
+                start, end = cut.rfind(" ", 0, at) + 1, cut.index(" ", at)
+                if some := self._held(cut[start:end]):
+                    found.add(Match(start, end, some))
+        return found
+
+    def _in_any_script(self, text: str) -> Iterator[Match]:
+        for token in _any_token().finditer(text):
+            some = self._held(token[0])
+            if some and token[2]:
+                yield Match(*token.span(), some)
+            for each in some if token[1] else ():
+                at = token.start() - 1
+                while (at := text.find(each, at + 1, token.end())) >= 0:
+                    yield Match(at, at + len(each), frozenset([each]))
+
+
 def matches(text: str, phrases: Sequence[str]) -> Iterator[Match]:
     """Each word of the text by which it is found for one of a query's phrases, in order."""
-    wanted = frozenset(" ".join(stems([p for p in phrases if " " not in p])).split())
-    # Stemming every word would take much of a search's time. Snowball changes only a stem's end.
-    starts, at = tuple(each[: max(len(each) - 2, 1)] for each in wanted), 0
-
-    def held(word: str) -> frozenset[str]:
-        if word.isascii() and word.isalpha() and (len(word) == 1 or word[1:].islower()):
-            lower = word.lower()
-            if not lower.startswith(starts) and lower not in IRREGULAR:
-                return _NONE
-        return wanted.intersection(map(stem, " ".join(terms_of(word)).split()))
-
-    for part in _slices(text, _LAST_BREAK):
-        if part.isascii():
-            spaced = f" {_spaced(part)} "
-            found = [
-                Match(start, start + len(piece), some)
-                for piece in set(spaced.split())
-                if (some := held(piece))
-                for start in _places(f" {piece} ", spaced)
-            ]
-        else:
-            found, known = [], cache(held)
-            for token in _any_token().finditer(part):
-                for each in known(token[0]) if token[1] else ():
-                    starts = (token.start() + start for start in _places(each, token[1]))
-                    found += (Match(n, n + len(each), frozenset([each])) for n in starts)
-                if token[2] and (some := known(token[2])):
-                    found.append(Match(*token.span(), some))
-        yield from (Match(at + start, at + end, some) for start, end, some in sorted(found))
-        at += len(part)
-
-
-def snippet(text: str, phrases: Sequence[str], width: int = 160, *, excerpt: int = 0) -> str:
-    """One line of the text, around the place where most of a query's words stand closest.
-
-    If the text has none of them, the line starts with the excerpt of that number.
-    """
-    line = _one_line(text)
-    if len(line) <= width:
-        return line
-    near, best, start = deque[Match](), (0, 0), None
-    for match in matches(line, phrases):
-        near.append(match)
-        while len(near) > 1 and (
-            match.end - near[0].start > width
-            or any(near[0].stems <= later.stems for later in islice(near, 1, None))
-        ):
-            near.popleft()
-        # The longer a word is, the rarer it tends to be.
-        weight = sum(map(len, _NONE.union(*(each.stems for each in near))))
-        if (weight, -(span := match.end - near[0].start)) > best:
-            best, start = (weight, -span), near[0].start - max(width - span, 0) // 3
-    if start is None:
-        before = _one_line("".join(islice(excerpts(text), excerpt)))
-        start = len(before) + bool(before)
-    start = max(0, min(start, len(line) - width))
-    end = start + width
-    return ("…" if start else "") + line[start:end] + ("…" if end < len(line) else "")
-
-
-def _one_line(text: str) -> str:
-    return " ".join(filter(None, (" ".join(part.split()) for part in _slices(text, _LAST_SPACE))))
-
-
-def _places(part: str, text: str) -> Iterator[int]:
-    at = -1
-    while (at := text.find(part, at + 1)) >= 0:
-        yield at
+    return Matcher(phrases).matches(text)
 
 
 def _spaced(text: str) -> str:
-    """Each character keeps its place."""
+    """With a space for each character at which it is cut into pieces."""
     return text.encode(errors="replace").translate(_SPACES).decode()
+
+
+def slices(text: str) -> Iterator[str]:
+    """Words take ten times the room of their text, so a long one is cut up a part at a time."""
+    start = 0
+    while len(text) - start > _SLICE:
+        found = (end.match(text, start, start + _SLICE) for end in (_LAST_SPACE, _LAST_BREAK))
+        end = next((each.end() for each in found if each), start + _SLICE)
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def _tokens(text: str) -> list[tuple[str, str]]:
@@ -293,23 +279,13 @@ def _tokens(text: str) -> list[tuple[str, str]]:
 
 @cache
 def _any_token() -> re.Pattern[str]:
-    """To `re`, a vowel sign or an accent is no part of a word. Listing them takes a moment."""
+    """Its first group is a run of an unspaced script, and its second a word."""
+    # To `re`, a vowel sign or an accent is no part of a word. Listing them takes a moment.
     every = map(chr, range(0x300, 0x1F000))
     marks = "".join(each for each in every if unicodedata.category(each)[0] == "M")
     letters = f"[^\\W{_UNSPACED}]"
-    word = f"{letters}+(?:(?![\\w{_UNSPACED}])[{marks}]{letters}*)*"
+    word = f"{letters}+(?:(?![\\w {_UNSPACED}])(?:[{marks}]|{_UNSEEN.pattern}){letters}*)*"
     return re.compile(f"([{_UNSPACED}]+)|({_NAME_WITH_SIGNS}|{word})")
-
-
-def _slices(text: str, last_break: re.Pattern[str]) -> Iterator[str]:
-    """Words take ten times the room of their text, so a long one is cut up a part at a time."""
-    start = 0
-    while len(text) - start > _SLICE:
-        found = last_break.match(text, start, start + _SLICE)
-        end = found.end() if found else start + _SLICE
-        yield text[start:end]
-        start = end
-    yield text[start:]
 
 
 def _indexed_pieces(text: str) -> Iterator[list[str]]:
@@ -341,3 +317,11 @@ def _stemmed(terms: str) -> str:
 
 def _joined(stems: Iterable[str | None]) -> str:
     return " ".join(filter(None, stems))
+
+
+@cache
+def _irregular_forms() -> dict[str, list[str]]:
+    forms = dict[str, list[str]]()
+    for form, stemmed in zip(IRREGULAR, stems(list(IRREGULAR)), strict=True):
+        forms.setdefault(stemmed, []).append(form)
+    return forms

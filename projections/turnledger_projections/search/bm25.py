@@ -98,7 +98,7 @@ class Tally:
             count = f" {stems} ".replace("\n", " ").count
             if not (times := {number: n for number, phrase in phrases if (n := count(phrase))}):
                 continue
-            for number, pair, first, last in pairs:
+            for number, pair, first, last in pairs if len(times) > 1 else ():
                 if first in times and last in times and (n := count(pair)):
                     times[number] = n
             if wording.quote and (needed <= times.keys() or wording.identifiers) and count(quote):

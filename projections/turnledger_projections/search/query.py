@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from turnledger_projections.search.analyzer import (
+    Matcher,
     identifier_phrases,
     query_phrases,
     query_words,
@@ -76,6 +77,10 @@ class SearchQuery(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def wording(self) -> Wording:
         return wording_of(self.text, self.phrases)
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        return Matcher(self.phrases)
 
     @property
     def is_filtered(self) -> bool:
