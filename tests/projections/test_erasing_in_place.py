@@ -94,6 +94,16 @@ def test_no_term_or_vector_of_an_erased_message_stays_in_the_files(durable_url, 
         assert ledger.search(SECRET) == []
 
 
+def test_no_excerpt_or_start_of_a_hash_of_an_erased_message_stays(durable_url, tmp_path):
+    with Ledger(durable_url) as ledger:
+        session = ledger.create("s")
+        session.append(user("kept"), assistant(f"{SECRET}_id in C# at fedcba9876543. " * 90))
+        assert len(ledger.search("fedcba9")) == 1
+        ledger.erase(session_id="s", versions=[3])
+        assert traces(durable_url, tmp_path) == traces(durable_url, tmp_path, "fedcba") == 0
+        assert len(ledger.search("kept")) == 1
+
+
 def test_views_kept_elsewhere_remove_what_was_erased_when_next_queried(durable_url):
     embedder = Topics()
     with (
