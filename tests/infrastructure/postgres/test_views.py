@@ -123,6 +123,9 @@ def test_a_list_that_is_up_to_date_takes_three_round_trips(url, tmp_path, monkey
         ledger.for_tenant("other").create()
 
         class Counting:
+            def _headers(self):
+                return self
+
             def __getattr__(self, name):
                 asked.append(name)
                 return getattr(log.store, name)
