@@ -20,6 +20,7 @@ import psycopg
 
 from support.postgres import NotInstalled, PostgresServer, with_options
 from turnledger import Ledger, Message
+from turnledger.queries import following
 from turnledger_infrastructure.stores.jsonl import checked, lines
 from turnledger_infrastructure.stores.jsonl.tenants import STRETCH
 
@@ -148,12 +149,14 @@ def compare(kind: str, place: str, sessions: int, length: int) -> dict[str, tupl
     `place` is a folder, or the URL of a server.
     """
     name = "ledger.db" if kind == "sqlite" else "log"
-    few, many = (
-        measure_on_postgres(place, count, length)
-        if kind == "postgres"
-        else measure(f"{kind}:///{place}/{count}/{name}", count, length)
-        for count in (sessions, sessions * 10)
-    )
+    # A follower looks at the erasure journal again as time passes, which is no matter of size.
+    with patch.object(following, "NOTICE_SECONDS", float("inf")):
+        few, many = (
+            measure_on_postgres(place, count, length)
+            if kind == "postgres"
+            else measure(f"{kind}:///{place}/{count}/{name}", count, length)
+            for count in (sessions, sessions * 10)
+        )
     return {name: (few[name], many[name]) for name in OPERATIONS}
 
 
