@@ -15,7 +15,7 @@ import pytest
 from support.conversation import assistant, calls, sql, texts, user
 from support.manual import ROOT
 from support.postgres import program, skip_unless_installed
-from turnledger import Ledger, LogRewound, SessionErased
+from turnledger import Ledger, LogRewound, Preserved, SessionErased
 
 PAGE = (ROOT / "docs/operating.md").read_text("utf-8")
 
@@ -69,6 +69,7 @@ def test_a_restore_has_what_was_acknowledged_and_nothing_that_was_erased_since(k
         [call], busy, done = refund.open_calls, live.create("busy"), Event()
         busy.append(user("before"))
         assert live.search("zebra")
+        lifted = live.preserve(session_id="partly", reason="case 1")
 
         def write():
             while not done.wait(0.01):
@@ -82,9 +83,11 @@ def test_a_restore_has_what_was_acknowledged_and_nothing_that_was_erased_since(k
         writing.result()
         refund.decide("c1", approved=True)
         live.create("later", user="bob", history=[user("zebra")])
+        live.release(lifted.id, reason="closed")
         live.erase(user="bob")
         live.erase(session_id="partly", versions=[2])
         live.for_tenant("globex").erase(user="alice")
+        placed = live.acting_as("counsel").preserve(session_id="partly", reason="case 2")
         cursor, written = live.events()[-1].cursor, texts(busy.context())
         shell(list_erasures)
 
@@ -92,6 +95,7 @@ def test_a_restore_has_what_was_acknowledged_and_nothing_that_was_erased_since(k
     with Ledger(urls[1], tenant="acme") as restored:
         assert restored.search("zebra")
     shell(prepare)
+    shell(prepare.splitlines()[0])
     with Ledger(urls[1], tenant="acme") as restored:
         globex = restored.for_tenant("globex")
         assert restored.search("zebra") == globex.search("zebra") == []
@@ -99,6 +103,9 @@ def test_a_restore_has_what_was_acknowledged_and_nothing_that_was_erased_since(k
         for ledger, id in ((globex, "gone"), (restored, "later")):
             with pytest.raises(SessionErased):
                 ledger.session(id)
+        assert restored.preservations() == [placed]
+        with pytest.raises(Preserved):
+            restored.erase(session_id="partly")
         kept = texts(restored.session("busy").context())
         assert len(kept) % 2 == 1 and kept == written[: len(kept)]
         assert restored.session("refund").open_calls == [call]

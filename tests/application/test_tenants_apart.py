@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.postgres import with_options
-from turnledger import InvalidArgument, Ledger, Message, ToolCall
+from turnledger import InvalidArgument, Ledger, Message, SessionNotFound, ToolCall
 from turnledger.core import owners
 from turnledger_domain.values import MAX_FORK_DEPTH, MAX_LABEL_LENGTH, MAX_LABELS
 
@@ -186,3 +186,12 @@ def test_a_stored_session_past_the_limits_opens_and_goes_on(on_disk, monkeypatch
     assert session.fork().labels == stored
     session.label({"name0": "changed"}, remove=["name1"])
     assert len(session.labels) == len(stored) - 1
+
+
+def test_a_user_cannot_tell_by_erasing_whether_an_id_was_ever_used(ledger):
+    ledger.create("bobs", user="bob")
+    ledger.erase(session_id=ledger.create("gone", user="bob").id)
+    for id in ("bobs", "gone", "never"):
+        with pytest.raises(SessionNotFound, match=f"has no session {id}"):
+            ledger.for_user("alice").erase(session_id=id)
+    assert ledger.erase(session_id="gone").events == 0

@@ -15,7 +15,7 @@ from turnledger.core.commit import Stream
 from turnledger.core.features import Features
 from turnledger.core.steps import Steps, awaited, awaited_as, drive_async, in_lane, in_thread
 from turnledger.features.memory import bridge
-from turnledger.queries.following import Follower, follow_async
+from turnledger.queries.following import AsyncEvents, Follower
 from turnledger.queries.tails import SessionTail
 from turnledger_domain.errors import SessionHeld
 from turnledger_domain.events import Recorded
@@ -115,7 +115,7 @@ class AsyncSessionHandle(AsyncReplay):
         def start() -> Follower:
             return Follower(SessionTail(scope, stream, after), timeout)
 
-        return follow_async(partial(in_lane, (scope.log.audience, scope.tenant), start))
+        return AsyncEvents(partial(in_lane, (scope.log.audience, scope.tenant), start))
 
     def turn(
         self,

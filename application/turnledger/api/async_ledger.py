@@ -21,7 +21,7 @@ from turnledger.api.ledger import Ledger
 from turnledger.core.features import Feature
 from turnledger.core.steps import awaited, awaited_as, in_lane, in_thread, queried
 from turnledger.operations.copy import Copied
-from turnledger.queries.following import Follower, follow_async
+from turnledger.queries.following import AsyncEvents, Follower
 from turnledger.queries.tails import LogTail, cursor_from
 from turnledger_domain.errors import InvalidArgument, SessionHeld, closed
 from turnledger_domain.events import Event, Recorded
@@ -235,7 +235,7 @@ class AsyncLedger:
             tail = LogTail(ledger._scope, cursor_from(after), all_tenants)
             return Follower(tail, timeout, on_damage)
 
-        return follow_async(partial(self._query, "follow", start))
+        return AsyncEvents(partial(self._query, "follow", start))
 
     async def _run(self, work: Callable[[Ledger], R]) -> R:
         try:

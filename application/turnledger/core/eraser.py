@@ -169,9 +169,20 @@ def begin(scope: Scope, begun: ErasureBegun, reach: Targets) -> None:
         head = finish(scope)
         require_unpreserved(scope, reach.listed())
         if _record(scope, ERASURES, head, begun):
-            finish(scope, is_awaited=True)
+            finish(scope)
             return
     raise _contended(ERASURES)
+
+
+def conclude(scope: Scope) -> None:
+    """The last step before a caller is told that text is gone, even if another process erased it.
+
+    A follower's look at the journal is a lease, timed from before its query. This outwaits every
+    lease that began before the journal's last entry. A delay on either side adds to the margin.
+    """
+    finish(scope)
+    scope.log.store.confirm()
+    time.sleep(NOTICE_SECONDS)
 
 
 def fence(scope: Scope) -> None:
@@ -182,16 +193,13 @@ def fence(scope: Scope) -> None:
     raise _contended(ERASURES)
 
 
-def finish(scope: Scope, *, is_awaited: bool = False) -> Head | None:
+def finish(scope: Scope) -> Head | None:
     """Complete the erasure that is under way, if any, and return the journal's head."""
     store = scope.log.store
     for _ in range(_MOST_TRIES):
         head, event = latest(scope)
         if event is None or not isinstance(begun := event.data, ErasureBegun):
-            if is_awaited:  # No follower in any process is then still sure of what it has read.
-                time.sleep(NOTICE_SECONDS)
             return head
-        is_awaited = True
         author = Scope(scope.log, scope.tenant, actor=event.actor)
         if begun.idle:
             ended = tuple(_end_if_idle(author, begun))

@@ -1,7 +1,7 @@
 """Reads a tenant's preservations from the log, and says what they keep from an erasure."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -49,9 +49,9 @@ def _verified(scope: Scope, stream: StreamId, version: int) -> Recorded | None:
 class Cover:
     """The preservations that are in force in one tenant, as they stood when this was made."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, lifted: Container[StreamId] = ()) -> None:
         self._scope, self._store = scope, scope.log.store
-        self.orders = [order for order in orders(scope) if not order.released]
+        self.orders = [o for o in orders(scope) if not (o.released or o.stream in lifted)]
 
     def of(self, stream: StreamId) -> set[str]:
         """The ids of those whose scope has this stream."""
@@ -97,19 +97,26 @@ class Cover:
         return found
 
 
-def _judged(scope: Scope, targets: Iterable[Target]) -> Iterator[tuple[Target, StreamId, set[str]]]:
+def _judged(
+    scope: Scope, targets: Iterable[Target], lifted: Container[StreamId] = ()
+) -> Iterator[tuple[Target, StreamId, set[str]]]:
     covers = dict[str, Cover]()
     for target in targets:
         if stream := StreamId.parse(target.stream):
             if stream.tenant not in covers:
-                covers[stream.tenant] = Cover(Scope(scope.log, stream.tenant))
+                covers[stream.tenant] = Cover(Scope(scope.log, stream.tenant), lifted)
             cover = covers[stream.tenant]
             yield target, stream, cover.against(stream, target.versions, target.whole)
 
 
-def require_unpreserved(scope: Scope, targets: Iterable[Target]) -> None:
-    """One user is told of no preservation's id, and of nobody else's session."""
-    if kept := [(stream, ids) for _, stream, ids in _judged(scope, targets) if ids]:
+def require_unpreserved(
+    scope: Scope, targets: Iterable[Target], lifted: Container[StreamId] = ()
+) -> None:
+    """One user is told of no preservation's id, and of nobody else's session.
+
+    The preservations that are `lifted` are about to be released.
+    """
+    if kept := [(stream, ids) for _, stream, ids in _judged(scope, targets, lifted) if ids]:
         if scope.user is not None:
             raise refusal([stream for stream, _ in kept if scope.sees(stream)], [])
         raise refusal([stream for stream, _ in kept], sorted({i for _, ids in kept for i in ids}))

@@ -21,7 +21,7 @@ from turnledger_infrastructure.record.layout import hash_of, split
 from turnledger_infrastructure.stores.base import Store, in_log_order, prefix_in
 
 NOTICE_SECONDS = 0.002
-"""A look at the erasure journal holds for this long, and so an erasure waits this long to return.
+"""A look at the erasure journal is a lease of this length, which `eraser.conclude` outwaits.
 
 That spares a follower a query for each event that it has read ahead.
 """
@@ -45,9 +45,13 @@ class Look(NamedTuple):
 
 
 class Member(Protocol):
-    """`topic` is a stream's name, the prefix of a tenant's streams, or `EVERYTHING`."""
+    """`topic` is a stream's name, the prefix of a tenant's streams, or `EVERYTHING`.
+
+    A fork's follower also has news when any of the streams in `ancestors` has.
+    """
 
     topic: str
+    ancestors: frozenset[str]
     audience: "Audience"
     waiter: "Waiter | None"
 
@@ -185,7 +189,7 @@ class Watcher(forks.Resource):
         """Return the topics that may have more."""
         news, unfinished = defaultdict[tuple[Audience, str], list[Member]](list), set[str]()
         for member in self.members.copy() if topics is None or topics else ():
-            if topics is None or member.topic in topics:
+            if topics is None or member.topic in topics or not topics.isdisjoint(member.ancestors):
                 news[member.audience, member.topic].append(member)
         for (_, topic), members in news.items():
             shared: Shared = {}

@@ -73,6 +73,8 @@ class Reconciliation:
         if self._needs_erasing(quiet):
             eraser.run(self._scope, quiet, self._target.max_notification_id() or 0, quiet=True)
         self._account_for_withheld(copyable)
+        if loud or quiet:
+            eraser.conclude(self._scope)
 
     def _account_for_withheld(self, copyable: Callable[[StreamId], bool]) -> None:
         """What an export left out arrives blank, and takes nothing from a store that has it."""

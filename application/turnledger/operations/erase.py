@@ -150,7 +150,7 @@ def erase(
         if acts and acts.needed and scope.user is None:
             kept = [[], sorted(stream.id for stream, _, _ in acts.needed)]
     if not dry_run:
-        scope.log.store.confirm()  # A retry may have found everything erased already.
+        eraser.conclude(scope)  # A retry may have found everything erased already.
     if not dry_run and session is None and (saw_gaps or scope.runner.notices()):
         scope.runner.purge()  # The views may hold the text of a session removed by hand.
     count = sum(last - first + 1 for part in parts for first, last in part.versions)
@@ -309,7 +309,8 @@ def _candidates(scope: Scope, session_id: str | None, kind: str) -> tuple[Iterab
         stream = scope.stream(session_id, kind)
         if scope.last_version(stream):
             return [stream], False
-        if stream.generation > 1:
+        # Nothing says whose it was, so to one user it is as any session that is not theirs.
+        if stream.generation > 1 and scope.user is None:
             return [], False
         raise scope.not_found(stream)
     # A damaged stream may have rows and no head, or no event that still names its user.

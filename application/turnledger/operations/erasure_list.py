@@ -1,26 +1,30 @@
 """The list of what has been erased, to be applied again to a store that was restored.
 
 It names events by their hashes, which are salted. A restored store may have given the same ids and
-versions to other events since, and those are left alone.
+versions to other events since, and those are left alone. It also has the preservations, which
+a restore would otherwise lose or bring back.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
 
 from turnledger.core import eraser
 from turnledger.core.eraser import Targets
-from turnledger.core.preserved import require_unpreserved
+from turnledger.core.preserved import orders, require_unpreserved
 from turnledger.core.scope import Scope
 from turnledger.operations import reach
 from turnledger.operations.erase import Erasure, as_part
+from turnledger.operations.preserve import release
 from turnledger_domain.errors import InvalidArgument, NewerFormat
+from turnledger_domain.preservation import PRESERVATION, Order, PreservationPlaced
 from turnledger_domain.runs import includes, to_runs
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import StreamId
-from turnledger_domain.values import checked_text
+from turnledger_domain.values import checked_text, checked_time
 from turnledger_infrastructure.record.erasures import (
     ErasedVersions,
     ending_of,
@@ -37,8 +41,17 @@ class _Format(msgspec.Struct):
     turnledger_erasures: int
 
 
-class _Manifest(_Format):
+class _InForce(msgspec.Struct):
+    terms: PreservationPlaced
+    time: datetime
+    actor: str | None
+
+
+class _Manifest(_Format, omit_defaults=True):
+    """`preservations` go by their streams. A released one is None, and so names nobody."""
+
     streams: int
+    preservations: dict[str, _InForce | None] = {}
 
 
 class _Line(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -67,14 +80,29 @@ def export(scope: Scope, all_tenants: bool) -> Iterator[bytes]:
             and not includes(withheld.get(stream.name, ()), version)
         }:
             lines.append(_Line(stream.name, events))
-    return (msgspec.json.encode(line) + b"\n" for line in (_Manifest(1, len(lines)), *lines))
+    tenants = scope.tenants() if all_tenants else [scope.tenant]
+    kept = {
+        order.stream.name: None if order.released else _in_force(scope, order)
+        for tenant in tenants
+        for order in orders(Scope(scope.log, tenant))
+    }
+    return (msgspec.json.encode(line) + b"\n" for line in (_Manifest(1, len(lines), kept), *lines))
+
+
+def _in_force(scope: Scope, order: Order) -> _InForce:
+    if order.placed and order.terms:
+        return _InForce(order.terms, order.placed.time, order.placed.actor)
+    return _InForce(PreservationPlaced("Its record was unreadable."), scope.now(), None)
 
 
 def apply(scope: Scope, path: Path, reason: str, all_tenants: bool, dry_run: bool) -> Erasure:
     _require_no_user(scope)
     reason, store = checked_text(reason, "reason"), scope.log.store
-    listed = _read(path)
-    if not all_tenants and (others := {stream.tenant for stream in listed} - {scope.tenant}):
+    listed, kept = _read(path)
+    lifted = {stream for stream, order in kept.items() if order is None}
+    if not all_tenants and (
+        others := {stream.tenant for stream in (*listed, *kept)} - {scope.tenant}
+    ):
         raise InvalidArgument(
             f"{path} lists erasures of tenant {min(others)}, so nothing was erased. "
             "Apply it as that tenant, or to all tenants."
@@ -91,15 +119,24 @@ def apply(scope: Scope, path: Path, reason: str, all_tenants: bool, dry_run: boo
             theirs = Scope(scope.log, tenant, actor=scope.actor)
             reach.add_parts(theirs, targets)
             plans.append((theirs, targets, targets.spread(targets.first_position() - 1)[0]))
-            require_unpreserved(theirs, targets.listed())
+            require_unpreserved(theirs, targets.listed(), lifted)
     parts = [as_part(scope, *target) for _, targets, _ in plans for target in targets]
     if not dry_run:
+        for stream in filter(scope.last_version, lifted):
+            theirs = Scope(scope.log, stream.tenant, actor=scope.actor)
+            release(theirs, stream.id, "It had been released before the store was restored.")
         for theirs, targets, searched in plans:
             eraser.run(theirs, targets, searched, reason)
         for stream, line in listed.items():
             if line.whole and not scope.last_version(stream):
                 _mark_as_erased(scope, stream, line)
-        store.confirm()
+        # What they cover was erased before they were placed, so they come last.
+        for stream, order in kept.items():
+            if order and not scope.last_version(stream):
+                placed = order.terms, checked_time(order.time, "A preservation's time"), order.actor
+                scope.log.writer.write_regardless(stream, None, *placed)
+                eraser.fence(scope)
+        eraser.conclude(scope)
     count = sum(last - first + 1 for part in parts for first, last in part.versions)
     return Erasure(parts, count, [], scope.now(), dry_run)
 
@@ -121,12 +158,12 @@ def _mark_as_erased(scope: Scope, stream: StreamId, line: _Line) -> None:
     scope.log.writer.write_regardless(stream, None, ending, scope.now(), scope.actor)
 
 
-def _read(path: Path) -> dict[StreamId, _Line]:
+def _read(path: Path) -> tuple[dict[StreamId, _Line], dict[StreamId, _InForce | None]]:
     try:
         first, *rest = path.read_bytes().splitlines() or [b""]
         if msgspec.json.decode(first, type=_Format).turnledger_erasures != 1:
             raise NewerFormat(f"{path} was written by a later release. Upgrade Turnledger.")
-        due = msgspec.json.decode(first, type=_Manifest).streams
+        manifest = msgspec.json.decode(first, type=_Manifest)
         lines = [msgspec.json.decode(line, type=_Line) for line in rest if line.strip()]
     except OSError as error:
         raise InvalidArgument(f"{path} cannot be read: {error.strerror}.") from None
@@ -136,12 +173,16 @@ def _read(path: Path) -> dict[StreamId, _Line]:
         ) from None
     streams = ((StreamId.parse(line.stream), line) for line in lines)
     listed = {stream: line for stream, line in streams if stream and stream.tenant}
-    if len(listed) != due:
+    named = ((StreamId.parse(name), order) for name, order in manifest.preservations.items())
+    kept = {s: order for s, order in named if s and s.tenant and s.kind == PRESERVATION}
+    if len(kept) != len(manifest.preservations):
+        raise InvalidArgument(f"{path} misnames a preservation. Use an unedited copy of it.")
+    if len(listed) != (due := manifest.streams):
         raise InvalidArgument(
             f"{path} should list {due} streams and has {len(listed)}, so nothing was erased. "
             "Use a whole copy of it."
         )
-    return listed
+    return listed, kept
 
 
 def _require_no_user(scope: Scope) -> None:

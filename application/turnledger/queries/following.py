@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
+import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 from inspect import isawaitable
@@ -59,11 +60,12 @@ class Follower:
         if on_damage is not None and not callable(on_damage):
             raise InvalidArgument("on_damage is a function that takes a Problem, or None.")
         self.topic, self.audience = tail.topic, tail.scope.log.audience
+        self.ancestors = tail.ancestors
         self.waiter: Waiter | None = None
         self.woken_at = 0.0
         self._tail, self._place, self._watcher = tail, tail.start, self.audience.watcher
         self._timeout = float("inf") if timeout is None else timeout
-        self.on_damage = on_damage or (lambda problem: None)
+        self.on_damage = on_damage or _warn
         self.lane, self.is_timed = (self.audience, tail.scope.tenant), timeout is not None
         self._ahead = deque[tuple[Look, Recorded | Problem]]()
         self._bytes_ahead, self._is_over = 0, False
@@ -163,7 +165,11 @@ class Follower:
         targets = source.feed.targets_since(since) if few else None
         reached = {target.stream for target in targets or ()}
         for index, (_, item) in enumerate(held):
-            if isinstance(item, Recorded) and (targets is None or item.stream.name in reached):
+            if (
+                isinstance(item, Recorded)
+                and item.stream.name not in self.ancestors  # That is news of an erasure.
+                and (targets is None or item.stream.name in reached)
+            ):
                 try:
                     [item] = source.feed.events_of(item.stream, item.version, item.version)
                 except SessionQuarantined as damage:
@@ -194,8 +200,33 @@ def follow(follower: Follower) -> Iterator[Recorded]:
                     failure = error
 
 
-async def follow_async(start: Callable[[], Awaitable[Follower]]) -> AsyncIterator[Recorded]:
-    follower = await start()
+class AsyncEvents(AsyncIterator[Recorded]):
+    """It begins with its first event, or before if `_begin` is awaited to meet a bad start."""
+
+    def __init__(self, start: Callable[[], Awaitable[Follower]]) -> None:
+        self._start, self._is_closed = start, False
+        self._events: AsyncGenerator[Recorded, None] | None = None
+
+    def __anext__(self) -> Awaitable[Recorded]:
+        return self._events.__anext__() if self._events else self._first()
+
+    async def aclose(self) -> None:
+        self._is_closed = True
+        if self._events:
+            await self._events.aclose()
+
+    async def _begin(self) -> None:
+        if not (self._events or self._is_closed):
+            self._events = _follow_async(await self._start())
+
+    async def _first(self) -> Recorded:
+        await self._begin()
+        if self._events is None:
+            raise StopAsyncIteration
+        return await anext(self._events)
+
+
+async def _follow_async(follower: Follower) -> AsyncGenerator[Recorded, None]:
     with closing(follower.steps()) as steps:
         failure: StoreError | None = None
         while (step := _next(steps, failure)) is not None:
@@ -234,6 +265,12 @@ async def _wait(follower: Follower, wait: _Wait) -> None:
         follower.waiter = None
         if timer:
             timer.cancel()
+
+
+def _warn(problem: Problem) -> None:
+    """Logs are silent by default, and to raise would let one session stop the feed of all."""
+    text = f"{problem} follow() skips the rest of that stream. Pass on_damage to handle this."
+    warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
 def note_skipped(problem: Problem) -> None:

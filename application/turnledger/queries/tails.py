@@ -1,9 +1,11 @@
 """What comes next in the log, or in one session, for a reader that has got to some place."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from turnledger.core.remains import last_of_kin
 from turnledger.core.scope import Log, Scope
@@ -16,10 +18,10 @@ from turnledger_domain.ports import Batch, Cursor, Problem
 from turnledger_domain.session.events import ContentErased
 from turnledger_domain.streams import ERASURES, StreamId, require_version
 from turnledger_domain.values import checked_count
-from turnledger_infrastructure.record.erasures import has_ended
+from turnledger_infrastructure.record.erasures import has_ended, rows_backward
 from turnledger_infrastructure.record.inference import with_charges
 from turnledger_infrastructure.record.ownership import owner_of
-from turnledger_infrastructure.stores.base import Head, prefix_of
+from turnledger_infrastructure.stores.base import Head, prefix_of, rows_of
 
 P = TypeVar("P")
 T = TypeVar("T")
@@ -45,6 +47,7 @@ class Tail(Protocol[P]):
 
     scope: Scope
     topic: str
+    ancestors: frozenset[str]
     start: P
 
     def read(self, place: P, shared: Shared) -> Stretch[P] | None:
@@ -62,8 +65,18 @@ def ends_stream(event: Recorded) -> bool:
     return isinstance(event.data, ContentErased) and event.data.whole
 
 
+class SessionPlace(NamedTuple):
+    """`heard` has, for each ancestor of a fork, the last version that was looked at."""
+
+    head: Head
+    heard: tuple[int, ...]
+
+
 class SessionTail:
-    """A fork's starts with its own first event. Damage raises."""
+    """A fork's starts with its own first event, and has erasures of what it inherits.
+
+    Damage raises.
+    """
 
     def __init__(self, scope: Scope, stream: StreamId, after: int | str) -> None:
         self.scope, self.topic, self._stream = scope, stream.name, stream
@@ -71,27 +84,57 @@ class SessionTail:
         version = head.version if after == NOW else checked_count(after, "after")
         if version:
             require_version(stream, version, head.version)
-        version = max(version, reader.holder(stream, head.version).first - 1)
-        self.start = reader.tip(stream, version) if version else Head(0, b"")
+        own, *self._inherited = reader.lineage(stream, head.version)
+        self.ancestors = frozenset(segment.stream.name for segment in self._inherited)
+        version = max(version, own.first - 1)
+        heard = tuple(
+            scope.last_version(each.stream)
+            if after == NOW
+            else self._version_beside(each.stream, max(version, own.first))
+            for each in self._inherited
+        )
+        self.start = SessionPlace(reader.tip(stream, version) if version else Head(0, b""), heard)
         self._was_over = version == head.version and has_ended(scope.log.store, stream)
 
-    def read(self, place: Head, shared: Shared) -> Stretch[Head] | None:
+    def read(self, place: SessionPlace, shared: Shared) -> Stretch[SessionPlace] | None:
         if self._was_over:
             return Stretch((), place, is_last=True)
         return once(shared, place, self._read, place)
 
-    def _read(self, place: Head) -> Stretch[Head] | None:
-        reader, stream = self.scope.log.reader, self._stream
+    def _read(self, place: SessionPlace) -> Stretch[SessionPlace] | None:
+        reader, stream, head = self.scope.log.reader, self._stream, place.head
         end = reader.head(stream)
-        if end == place:
-            return None
-        if end is None or end.version <= place.version:
+        # These are read second and given first, so whoever resumes from a version misses none.
+        heard = tuple(self.scope.last_version(each.stream) for each in self._inherited)
+        events = list(self._inherited_erasures(place, heard))
+        if end == head:
+            return None if heard == place.heard else Stretch(events, SessionPlace(head, heard))
+        if end is None or end.version <= head.version:
             raise reader.damage(stream)
-        if end.version > place.version + _FIRST_BATCH:
-            end = reader.tip(stream, place.version + _FIRST_BATCH)
-        read = reader.forward(stream, place.version + 1, end, place.hash or None)
-        events = list(with_charges(reader, read))
-        return Stretch(events, end, is_last=ends_stream(events[-1]))
+        if end.version > head.version + _FIRST_BATCH:
+            end = reader.tip(stream, head.version + _FIRST_BATCH)
+        read = reader.forward(stream, head.version + 1, end, head.hash or None)
+        events += with_charges(reader, read)
+        return Stretch(events, SessionPlace(end, heard), is_last=ends_stream(events[-1]))
+
+    def _version_beside(self, ancestor: StreamId, version: int) -> int:
+        """The ancestor's last that was written before this version of the fork."""
+        position = self.scope.log.reader.at(self._stream, version).position
+        rows = rows_backward(self.scope.log.store._headers(), ancestor)
+        return next((row[1] for row in rows if 0 < row[0] < position), 0)
+
+    def _inherited_erasures(self, place: SessionPlace, heard: Sequence[int]) -> Iterator[Recorded]:
+        """Each has the follower's own version, which is then still the one to resume from."""
+        log = self.scope.log
+        for (ancestor, _, last), old, new in zip(self._inherited, place.heard, heard, strict=True):
+            rows = rows_of(log.store._headers(), ancestor.name, old + 1) if new > old else ()
+            for _, version, topic, _, _ in rows:
+                if version > new or topic != ContentErased.event_type:
+                    continue
+                event = log.reader.at(ancestor, version)
+                erased = event.data.versions if isinstance(event.data, ContentErased) else ()
+                if runs := tuple((a, min(z, last)) for a, z in erased if a <= last):
+                    yield replace(event, version=place.head.version, data=ContentErased(runs))
 
 
 class Place(NamedTuple):
@@ -148,6 +191,8 @@ class _Page:
 
 class LogTail:
     """A tenant's events, a user's or everyone's. A damaged stream is named once, and left out."""
+
+    ancestors = frozenset[str]()
 
     def __init__(self, scope: Scope, after: Cursor | None, all_tenants: bool = False) -> None:
         """With no cursor, it starts from now."""

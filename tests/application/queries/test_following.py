@@ -216,6 +216,39 @@ def test_text_that_was_read_ahead_is_not_delivered_after_its_erasure(durable_url
             assert list(follower) == list(session.follow(after=7)) == []
 
 
+def test_an_erasure_that_finds_its_work_done_still_outwaits_a_followers_look(ledger, monkeypatch):
+    session = ledger.create("s", history=[user("first"), user("secret")])
+    monkeypatch.setattr("turnledger.queries.following.NOTICE_SECONDS", 0.3)
+    follower = session.follow(after=1)
+    assert text(next(follower)) == "first"
+    ledger.erase(session_id="s", versions=[3])  # As if it had not yet returned.
+    monkeypatch.setattr("turnledger.core.eraser.NOTICE_SECONDS", 0.3)
+    assert ledger.erase(session_id="s", versions=[3]).events == 0
+    assert next(follower).erased
+
+
+@pytest.mark.every_store
+def test_a_forks_follower_hears_of_erasures_in_what_it_inherits(ledger, live):
+    def heard(events):
+        return [(e.session_id, e.version, e.data.versions, e.data.whole) for e in events]
+
+    root = ledger.create("root", history=[user("a"), user("b")])
+    parent = root.fork("parent")
+    parent.append(user("c"))
+    fork = parent.fork("fork")
+    root.append(user("not inherited"))
+    ledger.erase(session_id="root", versions=[2])
+    end = fork.append(user("d")).version
+    taken = live(ledger, fork.follow(after=end), 2)
+    ledger.erase(session_id="root", versions=[4])
+    ledger.erase(session_id="root", versions=[3])
+    ledger.erase(session_id="parent")
+    due = {("root", end, ((3, 3),), False), ("parent", end, ((4, 5),), False)}
+    assert set(heard(taken())) == set(heard(fork.follow(after=end, timeout=0))) == due
+    assert list(fork.follow(after="now", timeout=0)) == []
+    assert list(fork.follow(after=fork.append(user("e")).version, timeout=0)) == []
+
+
 def test_text_is_not_delivered_to_a_task_that_was_woken_before_its_erasure(url):
     async def scenario():
         async with AsyncLedger(url) as ledger:
@@ -264,6 +297,8 @@ def test_a_follower_is_told_once_of_a_damaged_stream_that_is_its_to_see(on_disk,
     assert [(e.session_id, e.version) for e in events] == [("bad", 1), ("good", 1)]
     assert len(list(on_disk.for_user("bob").follow(timeout=0, on_damage=told.append))) == 1
     assert [(problem.session_id, problem.version) for problem in told] == [("bad", 2)]
+    with pytest.warns(RuntimeWarning, match="bad.*on_damage"):
+        assert len(list(on_disk.follow(timeout=0))) == 2
     with pytest.raises(SessionQuarantined):
         list(session.follow(timeout=0))
 

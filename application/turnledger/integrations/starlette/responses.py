@@ -115,7 +115,8 @@ class EventStream(_Stream):
     """Sends the public form of the events from `session.follow`, with their versions as ids.
 
     It ends after `seconds`, and the client reconnects with `Last-Event-ID`. So its credentials are
-    checked again, and a worker can stop gracefully. An error is sent as the last event.
+    checked again, and a worker can stop gracefully. A start that is refused is raised, and so
+    gets its HTTP status. A later error is sent as the last event.
     """
 
     def __init__(self, events: AsyncIterable[Recorded], *, seconds: float = 25) -> None:
@@ -125,6 +126,8 @@ class EventStream(_Stream):
         self._events, self._seconds = events, seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if begin := getattr(self._events, "_begin", None):
+            await begin()
         frames = asyncio.Queue[bytes](_MOST_UNSENT)
         reader = asyncio.create_task(self._read(frames))
         ends = [asyncio.create_task(end) for end in (self._write(frames, send), _left(receive))]

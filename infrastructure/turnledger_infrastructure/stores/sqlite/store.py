@@ -90,6 +90,8 @@ class SqliteStore(Store):
         self._database = SqliteDatabase(path, synchronous="FULL")
         try:
             self._log_id = self._open(create)
+            # `VACUUM INTO` loses the mode. Only a writer sets it, so reading changes no backup.
+            self._is_in_wal_mode = self._query("PRAGMA journal_mode")[0][0] == "wal"
             is_ready = all(self._query(q)[0][0] for q in (tenants.IS_BUILT, removals.ARE_NOTED))
             self._is_indexed = is_ready or self._try_to_index()
         except BaseException as error:
@@ -183,6 +185,9 @@ class SqliteStore(Store):
     def _transact(self, work: Callable[[sqlite3.Cursor, *Ts], T], *arguments: *Ts) -> T:
         try:
             with self._write_lock:
+                if not self._is_in_wal_mode:
+                    self._database.use_write_ahead_log()
+                    self._is_in_wal_mode = True
                 return self._connected(self._in_transaction, work, *arguments)
         except sqlite3.IntegrityError:
             raise IntegrityError("The version is taken.") from None
