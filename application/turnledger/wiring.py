@@ -11,12 +11,12 @@ from turnledger.core.watcher import Audience
 from turnledger.features.importer.feature import Importing
 from turnledger.features.memory.feature import Memory
 from turnledger.features.model_calls.feature import ModelCalls
+from turnledger.features.model_calls.payments import report_usage
 from turnledger.features.model_calls.spans import model_calls
 from turnledger.features.work.feature import SharedWork
 from turnledger_domain.errors import InvalidArgument
 from turnledger_domain.events import Event
 from turnledger_domain.memory.events import HANDOFF_FROM
-from turnledger_domain.model_calls.events import UsageReported
 from turnledger_domain.ports import Embedder
 from turnledger_domain.values import checked_list
 from turnledger_infrastructure.embedding import require_semantic_extra
@@ -110,7 +110,7 @@ def wire(
         raise
     reader = Reader(store, mapper, lambda found: damage.mark(store, cache, runner(), found))
     writer = Writer(store, mapper, keyless=keyring is None)
-    seam = Features([*built_in, *theirs], UsageReported)
+    seam = Features([*built_in, *theirs], report_usage)
     ties = HANDOFF_FROM, seam.part_of, model_calls
     opened = Log(
         store, registry, reader, writer, feed, cache, audience, clock or _now, runner, *ties

@@ -116,7 +116,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
         self.version, self.position, self.updated_at = event.version, event.position, event.time
         self.exchange = ev.advance_exchange(self.exchange, event)
         self.turn = ev.advance_claim(self.turn, event)
-        if charge := charge_of(event):
+        if charge := charge_of(event, imports=True):
             self.input_tokens += charge.usage.total - charge.usage.output_tokens
             self.output_tokens += charge.usage.output_tokens
         match data := event.data:

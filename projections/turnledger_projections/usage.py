@@ -22,7 +22,7 @@ from turnledger_domain.charges import Charge, Purpose, Usage
 from turnledger_domain.events import Recorded
 from turnledger_domain.runs import Runs
 from turnledger_domain.session.billing import charge_of
-from turnledger_domain.streams import StreamId
+from turnledger_domain.streams import SESSION, StreamId
 from turnledger_projections.columns import (
     AnyText,
     SecretText,
@@ -91,8 +91,8 @@ class UsageView(Projection):
         self._owners = Owners(self, self._charges)
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+        charged = [(e, charge) for e in events if (charge := charge_of(e, imports=True))]
         events, table = of_sessions(events), self._charges
-        charged = [(event, charge) for event in events if (charge := charge_of(event))]
         users = self._owners.advance(connection, events, {event.stream for event, _ in charged})
         insert(connection, table, [_row(e, charge, users[e.stream]) for e, charge in charged])
         # A call belongs with its tokens, under the model that answered.
@@ -106,22 +106,27 @@ class UsageView(Projection):
             connection.execute(begun.values(model=bindparam("m")), answered)
         if ended := self._owners.end(connection, events):
             unknown = dict.fromkeys(("user", "stream", "session", "version", "attempt"))
-            connection.execute(table.update().where(table.c.stream.in_(ended)).values(unknown))
+            theirs = table.update().where(table.c.stream.in_(ended))
+            connection.execute(theirs.filter_by(purpose="import").values(model=None))
+            connection.execute(theirs.values(unknown))
 
     def erase(self, connection: Connection, erased: Mapping[StreamId, Runs]) -> bool:
         c = self._charges.c
         self._owners.erase(connection, erased)
         runs = [{"s": s.name, "a": a, "z": z} for s, runs in erased.items() for a, z in runs]
         if runs:
-            within = c.version.between(bindparam("a"), bindparam("z"))
-            gone = self._charges.delete().where(c.stream == bindparam("s"), within, c.erasable)
-            connection.execute(gone, runs)
+            within = c.stream == bindparam("s"), c.version.between(bindparam("a"), bindparam("z"))
+            connection.execute(self._charges.delete().where(*within, c.erasable), runs)
+            imported = self._charges.update().where(*within, c.purpose == "import")
+            connection.execute(imported.values(model=None), runs)
         return True
 
     def totals(
-        self, connection: Connection, period: Period, by: Sequence[Grouping]
+        self, connection: Connection, period: Period, by: Sequence[Grouping], imports: bool
     ) -> list[UsageRow]:
-        rows = [_total(row) for row in connection.execute(self._summed(period, by)).mappings()]
+        summed = self._summed(period, by)
+        summed = summed if imports else summed.where(self._charges.c.purpose != "import")
+        rows = [_total(row) for row in connection.execute(summed).mappings()]
 
         def order(row: UsageRow) -> list[tuple[bool, Any]]:
             return [(getattr(row, name) is None, getattr(row, name)) for name in by]
@@ -148,7 +153,7 @@ def _row(event: Recorded, charge: Charge, user: str | None) -> dict[str, Any]:
         **msgspec.structs.asdict(charge.usage),
         "user": user,
         "stream": event.stream.name,
-        "session": event.session_id,
+        "session": event.session_id if event.stream.kind == SESSION else None,
         "version": event.version,
         "attempt": charge.attempt,
         "erasable": event._verdict is None,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from agents import Agent as OpenAIAgent
-from agents import Usage, function_tool
+from agents import RunConfig, Runner, Usage, function_tool
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, RemoveMessage
@@ -13,7 +13,10 @@ from pydantic_ai import Agent, Conversation, RequestUsage
 from pydantic_ai import messages as m
 from pydantic_ai.models.function import FunctionModel
 
+import turnledger
 from support.graphs import chain
+from turnledger.integrations._run import Run, Terms
+from turnledger.integrations._shared import Link
 from turnledger.integrations.langgraph import LedgerSaver, with_ledger
 from turnledger.integrations.openai_agents import LedgerRunner, LedgerSession
 from turnledger.integrations.pydantic_ai import LedgerCapability, LedgerConversationStore
@@ -78,6 +81,7 @@ def test_langgraph_edits_removes_replays_and_moves_a_history(ledger, how):
     graph.update_state(a, {"messages": [RemoveMessage(said[3].id)]})
     graph.update_state(a, {"messages": [said[3]]})
     saver.copy_thread("a", "copy")
+    graph.update_state({"configurable": {"thread_id": "c"}}, {"messages": said}, as_node="n0")
     assert spent(ledger) == (2, 20)
     graph.invoke({"messages": [*said, ("user", "Hi")]}, b)
     assert spent(ledger) == (3, 30)
@@ -101,8 +105,37 @@ def test_openai_agents_pops_and_adds_back_a_history(ledger):
         items = await session.get_items()
         await session.add_items([await session.pop_item()])
         await session.clear_session()
-        await session.add_items(items)
+        await LedgerSession("s", ledger).add_items(items)
 
     asyncio.run(scenario())
     assert spent(ledger) == (2, 20)
     assert [call.state for call in ledger.tool_calls()] == ["succeeded"] * 2
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+def test_openai_agents_own_runner_is_counted_once(ledger, hooks):
+    @function_tool
+    def refund() -> str:
+        return "Paid."
+
+    steps = [function_call("refund", {}, call_id="c1"), *map(assistant_message, "AB")]
+    model = ScriptedModel([ModelStep([item], usage=Usage(1, input_tokens=10)) for item in steps])
+    session = LedgerSession("s", ledger, accept_unrecorded_calls=True)
+    agent, config = OpenAIAgent("a", model=model, tools=[refund]), RunConfig(tracing_disabled=True)
+    for _ in range(2):
+        options = {
+            "session": session,
+            "run_config": config,
+            "hooks": session.hooks if hooks else None,
+        }
+        asyncio.run(Runner.run(agent, "Go", **options))
+    assert spent(ledger) == (3, 30)
+
+
+def test_a_run_that_is_overtaken_still_pays(ledger):
+    run = Run(Link(ledger, "s"), Terms(), user=None, opening=True).unclaimed()
+    number = run.begin_model_call("openai-chat", {"model": "m", "messages": []})
+    ledger.session("s").append(turnledger.Message.user("Hello?"))
+    with pytest.raises(turnledger.SessionBusy):
+        run.end_model_call(number, usage=turnledger.Usage(10))
+    assert spent(ledger) == (1, 10)

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import pytest
 from opentelemetry import trace
 from opentelemetry.metrics import _internal as metrics
 from opentelemetry.sdk.metrics import MeterProvider
@@ -12,7 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from turnledger import ToolCall
+from turnledger import LedgerError, ToolCall
 from turnledger.core import telemetry
 
 
@@ -57,7 +58,7 @@ def collecting():
 
 
 class TracedRuns:
-    """A case for each built-in adapter's `AdapterConformance`."""
+    """Cases for each built-in adapter's `AdapterConformance`."""
 
     def test_a_run_is_one_trace_with_no_content(self, stage):
         scene = stage.scene(ToolCall("c1", "refund", '{"order": 17}'), "ZQMARKER")
@@ -70,4 +71,18 @@ class TracedRuns:
         assert [span.attributes["gen_ai.usage.input_tokens"] for span in calls] == [11, 11]
         assert {span.parent.span_id for span in (tool, *calls)} == {turn.context.span_id}
         assert tokens == {None: stage.ledger.info(scene.id).tokens} == {None: 36}
+        assert "unknown" not in {span.attributes["gen_ai.provider.name"] for span in calls}
         assert "ZQMARKER" not in said and "Paid by" not in said
+
+    @pytest.mark.parametrize("ending", ["erased", "archived"])
+    def test_a_call_is_paid_for_though_its_session_ends_during_it(self, stage, ending):
+        scene, ledger = stage.scene("Hello"), stage.ledger
+        scene.in_model = {
+            "erased": lambda: ledger.erase(session_id=scene.id),
+            "archived": lambda: ledger.session(scene.id).archive(),
+        }[ending]
+        with collecting() as otel:
+            with pytest.raises(LedgerError):
+                self.run(scene, "Hi")
+            assert otel.totals("turnledger.tokens") == {None: 18}
+        assert [(row.calls, row.total) for row in ledger.usage(by=())] == [(1, 18)]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
+from msgspec.structs import replace
+
 from turnledger.core import sessions
 from turnledger.core.aggregates import following, own_events
 from turnledger.core.commit import Stream
@@ -40,6 +42,7 @@ class Batch:
         self._stream, self._base = stream, stream.state
         self._draft = Draft(stream.state)
         self._attempt: ModelCalled | None = None
+        self._endings: list[ModelCallEnded] = []  # They are paid for even if the batch is refused.
 
     @property
     def version(self) -> int:
@@ -147,16 +150,20 @@ class Batch:
         """Set labels. The others stay as they are."""
         self._draft.events += self._session.label(checked_labels(labels), ())
 
-    def begin_model_call(self, format: str, request: Mapping[str, Any]) -> int:
+    def begin_model_call(
+        self, format: str, request: Mapping[str, Any], *, provider: str | None = None
+    ) -> int:
         """Record a request that the host is about to send, and return the attempt's number.
 
         Its conversation is a list under `input` or `messages`, and is stored as references to the
         live context where that matches: to its rendering if `format` is a provider's, and otherwise
-        to each message's `original_of`. A list of `Message`s is rendered first.
+        to each message's `original_of`. A list of `Message`s is rendered first. `provider` is the
+        name for telemetry, where the format does not give it.
         """
         last = self._last_attempt()
         self._stream.require_free()
-        events = record.begin(self._session, last, checked_id(format, "format"), request)
+        provider = None if provider is None else checked_id(provider, "provider")
+        events = record.begin(self._session, last, checked_id(format, "format"), request, provider)
         assert isinstance(events[-1], ModelCalled)
         self._attempt = events[-1]
         self._draft.events += events
@@ -174,10 +181,13 @@ class Batch:
         failure: Failure | None = None,
     ) -> None:
         """Record how an attempt ended. The messages that follow in this batch are its reply."""
-        if checked_count(number, "An attempt's number", least=1) > self._last_attempt().number:
-            raise InvalidArgument(f"There is no attempt {number}. Begin it before ending it.")
+        number = checked_count(number, "An attempt's number", least=1)
         facts = usage, model, response_id, stop_reason, failure
-        self._draft.events.append(ModelCallEnded(number, outcome, *facts))
+        self._endings.append(ending := ModelCallEnded(number, outcome, *facts))
+        if number > self._last_attempt().number:
+            self._endings.pop()
+            raise InvalidArgument(f"There is no attempt {number}. Begin it before ending it.")
+        self._draft.events.append(ending)
 
     @property
     def _session(self) -> Session:
@@ -194,6 +204,9 @@ class Batch:
         self, command: Callable[[Session, list[Message]], list[Event]], messages: Iterable[Message]
     ) -> list[int]:
         admitted, first = [admit(message) for message in messages], self.version + 1
+        for reply in admitted if self._endings else ():
+            if reply.usage and not self._endings[-1].usage:
+                self._endings[-1] = replace(self._endings[-1], usage=reply.usage)
         events = command(self._session, admitted)
         self._draft.events += events
         return [

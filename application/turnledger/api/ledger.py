@@ -215,13 +215,15 @@ class Ledger:
         since: datetime | date | str | None = None,
         until: datetime | date | str | None = None,
         by: str | Iterable[str] = ("day", "model"),
+        imports: bool = False,
         catch_up: bool = True,
     ) -> list[UsageRow]:
         """Model calls and their tokens, from `since` to just before `until`, in order of `by`.
 
         `by` may also name "user", "session" and "purpose". Days, and times with no zone, are UTC.
+        Imported replies were paid for elsewhere, and count only with `imports`.
         """
-        return usage.usage(self._scope, since, until, by, catch_up)
+        return usage.usage(self._scope, since, until, by, imports, catch_up)
 
     def tool_calls(
         self,

@@ -1,7 +1,7 @@
 """The handle through which a host drives one session."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Literal, TypeVar
 
@@ -16,13 +16,21 @@ from turnledger.core.steps import drive
 from turnledger.features.memory import bridge, handoff, knowledge
 from turnledger.features.memory.carry import still_quotable
 from turnledger.features.memory.handoff import Terms
+from turnledger.features.model_calls import payments
 from turnledger.idempotency import fingerprint
 from turnledger.queries.following import Follower, follow
 from turnledger.queries.tails import SessionTail
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.briefing import Briefing
 from turnledger_domain.calls import OpenCall
-from turnledger_domain.errors import CallNotFound, SessionHeld, StoreError, TurnLost
+from turnledger_domain.errors import (
+    CallNotFound,
+    SessionArchived,
+    SessionErased,
+    SessionHeld,
+    StoreError,
+    TurnLost,
+)
 from turnledger_domain.events import Event, Recorded
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Fold, Receipt
@@ -310,20 +318,28 @@ class SessionHandle(Replay):
         repeated `key` returns the first receipt, or is `KeyReused` if its `content` differs.
         """
         asked = None if key is None else fingerprint(["commit", clean_json(content)])
+        batch = None
 
         def decide(session: Session) -> list[Event]:
-            session.require_unarchived()
+            nonlocal batch
             self._building = True
             try:
                 build(batch := Batch(self._stream))
             finally:
                 self._building = False
+                session.require_unarchived()  # Only now is it known what the batch has to pay.
             session.require_one_user(batch._draft.events)
             # Reading a fold takes in any erasure, and the steps before that rest on erased text.
             fresh = self._stream.state
             return batch._draft.events if fresh is session else decide(fresh)
 
-        return self._commit(decide, exclusive=True, key=key, content=asked)
+        try:
+            return self._commit(decide, exclusive=True, key=key, content=asked)
+        except (SessionArchived, SessionErased, TurnLost):  # No retry can store its model calls.
+            for ending in batch._endings if batch else ():
+                with suppress(SessionErased):
+                    payments.pay(self._stream, ending)
+            raise
 
     def _restore(self) -> None:
         super()._restore()

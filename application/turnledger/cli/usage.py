@@ -33,13 +33,16 @@ def usage(
         ),
     ] = None,
     user: options.User = None,
+    imports: Annotated[
+        bool, typer.Option("--imports", help="Also count replies that were imported.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Add up model calls and their tokens. Days are in UTC."""
     ledger = open_ledger(context)
     ledger = ledger if user is None else ledger.for_user(user)
     fields = list(dict.fromkeys(",".join(by or ["day", "model"]).split(",")))
-    rows = ledger.usage(since=since, until=until, by=fields)
+    rows = ledger.usage(since=since, until=until, by=fields, imports=imports)
     names = [*fields, *_COUNTS.values()]
     if as_json:
         out.print_json([{name: getattr(row, name) for name in names} for row in rows])
@@ -47,7 +50,7 @@ def usage(
         headings = [*(field.upper() for field in fields), *_COUNTS]
         out.print_table(headings, ([getattr(row, name) for name in names] for row in rows))
     else:
-        out.note("No model calls.")
+        out.note("No model calls." + ("" if imports else " Imported ones need --imports."))
 
 
 def tool_calls(

@@ -21,9 +21,8 @@ from turnledger_domain.errors import (
 from turnledger_domain.events import Event, Recorded, Source
 from turnledger_domain.extractions import Extractor
 from turnledger_domain.folds import Aggregate, Fold, Receipt
-from turnledger_domain.messages import Message, Usage
+from turnledger_domain.messages import Message
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.summaries import Summary
 from turnledger_domain.tokens import TokenCounter, estimate_tokens, fair_shares, shorten
 from turnledger_domain.values import clean_text
 from turnledger_infrastructure.logs import log
@@ -160,14 +159,14 @@ class FeatureSession:
 
 
 class Features:
-    """A ledger's features. `usage_event` makes the record of what a model was paid."""
+    """A ledger's features. `report_usage` records what a summarizer or an extractor was paid."""
 
     def __init__(
         self,
         features: Iterable[Feature],
-        usage_event: Callable[[Purpose, Usage, str | None], Event],
+        report_usage: Callable[[Stream[Session], Purpose, object], None],
     ) -> None:
-        self._features, self._usage_event = list(features), usage_event
+        self._features, self.report_usage = list(features), report_usage
 
     @property
     def kept_labels(self) -> list[str]:
@@ -177,7 +176,7 @@ class Features:
         return list(filter(None, (feature.part_of(labels) for feature in self._features)))
 
     def without(self, kind: type[Feature]) -> "Features":
-        return Features((f for f in self._features if not isinstance(f, kind)), self._usage_event)
+        return Features((f for f in self._features if not isinstance(f, kind)), self.report_usage)
 
     def caption(self, event: Recorded) -> str | None:
         owners = (f for f in self._features if type(event.data) in f.events)
@@ -233,12 +232,6 @@ class Features:
     ) -> Iterable[list[tuple[Message, Place]] | None]:
         session = FeatureSession(stream, self, writable=False)
         return (feature._behind(session, injection) for feature in self._features)
-
-    def report_usage(self, stream: Stream[Session], purpose: Purpose, answer: object) -> None:
-        """It is committed at once, since it was paid for whatever becomes of the answer."""
-        if isinstance(answer, Summary) and answer.usage:
-            reported = self._usage_event(purpose, answer.usage, answer.model)
-            stream.commit(lambda session: [] if session.is_archived else [reported])
 
 
 def _carry(feature: Feature, session: FeatureSession, budget: int) -> str | list[Line] | None:

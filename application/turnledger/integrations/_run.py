@@ -207,23 +207,34 @@ class Run:
         record: Build[object] | None = None,
         *,
         results: Iterable[Message] = (),
+        provider: str | None = None,
     ) -> int:
         """`record` runs first in the same commit. Leaving the run ends an unfinished call."""
 
         def begin(session: SessionHandle, batch: Batch) -> int:
             if record:
                 record(session, batch)
-            return batch.begin_model_call(format, request)
+            return batch.begin_model_call(format, request, provider=provider or None)
 
         with self._lock:
             self._attempts.add(number := self.write(begin, results=results))
             return number
 
     def end_model_call(self, number: int, **facts: Any) -> None:
-        """It holds no text, so what was paid for is counted even after a partial erasure."""
+        """It holds no text, so what was paid for is counted even if the run must stop."""
+
+        def end(_: SessionHandle, batch: Batch) -> None:
+            batch.end_model_call(number, **facts)
+
         with self._lock:
             self._attempts.discard(number)
-            self._commit(lambda _, batch: batch.end_model_call(number, **facts))
+            try:
+                self._commit(end)
+            except SessionBusy:
+                if not self.has_ended:
+                    self.session.refresh()
+                    committed(self.session, end)
+                raise
 
     def _prepare(self) -> Turn:
         self.session = self.link.lend(user=self._user)

@@ -16,12 +16,18 @@ Moment = datetime | date | str | None
 
 
 def usage(
-    scope: Scope, since: Moment, until: Moment, by: str | Iterable[str], catch_up: bool
+    scope: Scope,
+    since: Moment,
+    until: Moment,
+    by: str | Iterable[str],
+    imports: bool,
+    catch_up: bool,
 ) -> list[UsageRow]:
     chosen = checked_choices(by, "field to group by", get_args(Grouping))
     groups = cast(list[Grouping], list(dict.fromkeys(chosen)))
     period, view = _period(scope, since, until), scope.runner.view(UsageView)
-    return view.query(lambda db: view.projection.totals(db, period, groups), catch_up=catch_up)
+    asked = period, groups, imports
+    return view.query(lambda db: view.projection.totals(db, *asked), catch_up=catch_up)
 
 
 def tool_calls(

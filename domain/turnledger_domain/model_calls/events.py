@@ -49,6 +49,7 @@ class ModelCalled(Event, frozen=True):
 
     If the host made the call itself, `sent` says what it sent in place of the live context.
     Messages from the same commit had no salt yet to put in the digest, so it is erased with them.
+    It names the `provider` if its format is a framework's.
     """
 
     event_type = "turnledger.model_called"
@@ -70,6 +71,7 @@ class ModelCalled(Event, frozen=True):
     window: int | None = None
     threshold_tokens: int | None = None
     strict: tuple[str, ...] = ()
+    provider: str | None = None
 
     def sources(self) -> tuple[Source, ...]:
         versions = [stored.version for stored in self.stored.values()]
@@ -138,6 +140,7 @@ class UsageReported(Event, frozen=True):
     purpose: Literal["summary", "extraction"]
     usage: Usage
     model: str | None = None
+    provider: str | None = None
 
     def _charge(self) -> Charge:
         return Charge(self.purpose, self.model, 1, self.usage)

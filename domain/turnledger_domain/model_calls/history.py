@@ -69,7 +69,7 @@ class ModelCalls(Fold):
         self._stream: object = None
 
     def apply(self, event: Recorded) -> None:
-        charge = charge_of(event)
+        charge = charge_of(event, imports=True)
         match data := event.data:
             case ModelCalled():
                 self._places[data.number] = len(self.calls)

@@ -32,10 +32,19 @@ class Earlier(NamedTuple):
         return cls(event.data, event._verdict or own, event.ends_commit)
 
 
-def charge_of(event: Recorded) -> Charge | None:
-    """What the event adds to usage, even once erased. The sum counts each model call once."""
+def charge_of(event: Recorded, *, imports: bool = False) -> Charge | None:
+    """What the event adds to usage, even once erased. The sum counts each model call once.
+
+    An imported reply was paid for elsewhere, and counts only with `imports`.
+    """
     verdict = event._verdict or event._inferred
-    return verdict if isinstance(verdict, Charge) else None
+    if not isinstance(verdict, Charge):
+        return None
+    if verdict.purpose != "import":
+        return verdict
+    # A file may have any text as a model's name, so that is kept where erasure reaches it.
+    model = event.data.message.model if isinstance(event.data, Appended) else None
+    return _bounded(replace(verdict, model=None if event.erased else model)) if imports else None
 
 
 def is_copy(event: Recorded) -> bool:
@@ -90,7 +99,7 @@ def _of_reply(event: Appended, earlier: Iterator[Earlier], imports: bool) -> Ver
     if not usage.total:
         return "paid"
     if imports:
-        return Charge("import", message.model, 1, usage)
+        return Charge("import", None, 1, usage)
     own = Charge("reply", message.model, 1, usage)
     taken = 0
     for ending in _endings(earlier, usage):

@@ -40,10 +40,12 @@ class Summary(str):
     """Text that also says which `model` wrote it and at what `usage`, for the session's record.
 
     One that was `cut_off` at its output limit is never committed, and is asked for again.
+    `provider` is the name for telemetry.
     """
 
     usage: Usage | None
     model: str | None
+    provider: str | None
     cut_off: bool
 
     def __new__(
@@ -53,10 +55,12 @@ class Summary(str):
         usage: Usage | None = None,
         model: str | None = None,
         cut_off: bool = False,
+        provider: str | None = None,
     ) -> Self:
         summary = super().__new__(cls, text)
         summary.usage = usage
         summary.model = model
+        summary.provider = provider
         summary.cut_off = cut_off
         return summary
 

@@ -119,7 +119,7 @@ class OpenAICompletion(Completion):
         choice = next(fields.children("choices"), None) if fields.peek("choices") else None
         message = choice.optional_child("message") if choice else None
         if not choice or not message:
-            return Summary("", usage=usage, model=model)
+            return Summary("", usage=usage, model=model, provider="openai")
         text, ending = _content(message), choice.peek("finish_reason")
         if inline := _INLINE_THINKING.match(text):
             text = text[inline.end() :]
@@ -130,7 +130,8 @@ class OpenAICompletion(Completion):
             self._ran_out_thinking()
         refused = message.peek("refusal") or stop_of(ending) is Stop.VOID
         cut_off = _is_cut_off(ending)
-        return Summary("" if refused else text.strip(), usage=usage, model=model, cut_off=cut_off)
+        text = "" if refused else text.strip()
+        return Summary(text, usage=usage, model=model, cut_off=cut_off, provider="openai")
 
 
 class AnthropicCompletion(Completion):
@@ -160,7 +161,9 @@ class AnthropicCompletion(Completion):
             self._ran_out_thinking()
         text = "" if stop_of(ending) is Stop.VOID else message.text.strip()
         model, cut_off = message.model or self.model, _is_cut_off(ending)
-        return Summary(text, usage=message.usage, model=model, cut_off=cut_off)
+        return Summary(
+            text, usage=message.usage, model=model, cut_off=cut_off, provider="anthropic"
+        )
 
 
 def _is_cut_off(ending: object) -> bool:

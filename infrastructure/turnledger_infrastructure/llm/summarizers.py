@@ -76,7 +76,9 @@ class _ModelSummarizer:
 def _whole(answer: Summary) -> Summary:
     """Half a summary has no text, so that not even a host's wrapper can pass it on."""
     if answer.cut_off:
-        return Summary("", usage=answer.usage, model=answer.model, cut_off=True)
+        return Summary(
+            "", usage=answer.usage, model=answer.model, cut_off=True, provider=answer.provider
+        )
     return answer
 
 

@@ -2,6 +2,7 @@
 
 import random
 import runpy
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone
 
 import pytest
@@ -16,11 +17,15 @@ from turnledger import (
     ContextGuard,
     InvalidArgument,
     Ledger,
+    LedgerError,
     Message,
     ReplyIncomplete,
+    SessionArchived,
+    SessionErased,
     Summary,
     Usage,
 )
+from turnledger.extend import charge_of
 from turnledger_infrastructure.record import writer
 from turnledger_projections.runner import builder
 from turnledger_projections.usage import UsageView
@@ -53,12 +58,12 @@ def totals(ledger, by, **period):
 
 def spent(ledger):
     """After checking that the catalog and each session's calls agree."""
-    rows = totals(ledger, "session")
+    rows = totals(ledger, "session", imports=True)
     for info in ledger.sessions(limit=None):
         own = [call for call in ledger.calls(info.id) if call.session_id == info.id]
         assert (len(own), sum(c.usage.total for c in own if c.usage)) == rows.get(info.id, (0, 0))
         assert info.tokens == rows.get(info.id, (0, 0))[1]
-    (row,) = ledger.usage(by=())
+    (row,) = ledger.usage(by=(), imports=True)
     return row.calls, row.total
 
 
@@ -209,10 +214,83 @@ def test_a_reply_or_a_tool_call_never_counts_again(ledger, move):
     ]
 
 
-def test_a_foreign_history_counts_as_an_import(ledger):
+def test_a_foreign_history_is_left_off_the_bill_unless_it_is_asked_for(ledger):
     ledger.create("s", history=[user("Hi"), reply()]).append(user("More"), reply(tokens=5))
-    assert totals(ledger, "purpose") == {"import": (1, 10), "reply": (1, 5)}
+    assert totals(ledger, "purpose") == {"reply": (1, 5)}
+    assert sum(charge.usage.total for e in ledger.events() if (charge := charge_of(e))) == 5
+    assert totals(ledger, "purpose", imports=True) == {"import": (1, 10), "reply": (1, 5)}
     assert spent(ledger) == (2, 15)
+
+
+@pytest.mark.parametrize("which", [{}, {"versions": [3]}], ids=["whole", "part"])
+def test_what_a_foreign_history_calls_its_model_is_erased_with_it(on_disk, path, which):
+    on_disk.create("s", history=[user("Hi"), reply(model="ZQMARKER")])
+    assert totals(on_disk, "model", imports=True) == {"ZQMARKER": (1, 10)}
+    on_disk.erase(session_id="s", **which)
+    assert totals(on_disk, "model", imports=True) == {None: (1, 10)}
+    assert not [
+        file for file in path.parent.glob(f"{path.name}*") if b"ZQMARKER" in file.read_bytes()
+    ]
+
+
+def by_the_guard(session, meanwhile):
+    ask(session, lambda **_: meanwhile() and answer())
+
+
+def by_a_stream(session, meanwhile):
+    choice = {"index": 0, "delta": {"role": "assistant", "content": "He"}, "finish_reason": "stop"}
+    chunks = [{"object": "chat.completion.chunk", "choices": [choice], "usage": COUNTS}]
+    guard = ContextGuard(8000)
+    list(guard.stream(session, lambda **_: meanwhile() and chunks, format="openai-chat", model="m"))
+
+
+def by_a_summarizer(session, meanwhile):
+    summary = Summary("s", usage=Usage(110), model="m")
+    session.compact(lambda _: meanwhile() and summary, keep_turns=0)
+
+
+def by_a_host(session, meanwhile):
+    def end(batch):
+        batch.end_model_call(1)
+        batch.append(reply(tokens=110))
+
+    begin(session)
+    meanwhile()
+    for _ in range(2):  # The first may be a Conflict, and a retry must not pay again.
+        with suppress(LedgerError):
+            session.commit(end)
+        with suppress(LedgerError):
+            session.refresh()
+    session.commit(end)
+
+
+@pytest.mark.parametrize("ending", ["erased", "archived"])
+@pytest.mark.parametrize("call", [by_the_guard, by_a_stream, by_a_summarizer, by_a_host])
+def test_a_call_is_paid_for_though_its_session_ends_during_it(ledger, call, ending):
+    session = ledger.acting_as("alice").create("s", user="alice")
+    session.append(user("word " * 200), Message.assistant("ok"), user("Hi"))
+    ends = {
+        "erased": lambda: ledger.erase(user="alice"),
+        "archived": lambda: ledger.session("s").archive() or True,
+    }
+    with pytest.raises((SessionErased, SessionArchived, Conflict)):
+        call(session, ends[ending])
+    for _ in range(2):
+        assert totals(ledger, "user") == {"alice" if ending == "archived" else None: (1, 110)}
+        assert spent(ledger) == (1, 110) and None not in totals(ledger, "model")
+        ledger.rebuild()
+    assert ledger.verify().ok
+    assert ending == "archived" or "alice" not in repr(ledger.events())
+
+
+def test_a_late_charge_is_its_tenants_and_goes_with_a_copy(any_url):
+    with Ledger(any_url, tenant="acme") as ledger, Ledger("memory://", tenant="acme") as copy:
+        session = ledger.create("s")
+        with pytest.raises(SessionErased), session.turn(user("Hi")):
+            by_the_guard(session, lambda: ledger.erase(session_id="s") and ledger.create("s"))
+        ledger.copy_to(copy)
+        assert totals(ledger, "session") == totals(copy, "session") == {None: (1, 110)}
+        assert ledger.for_tenant("other").usage() == []
 
 
 @pytest.mark.every_store

@@ -40,7 +40,7 @@ def guarded(ledger):
 
 def _conversation(ledger, format):
     session = ledger.create(f"calls-{format}", user="alice")
-    summary = Summary("The parcel is in Lyon.", usage=Usage(200, 8), model="small")
+    summary = Summary("The parcel is in Lyon.", usage=Usage(200, 8), model="small", provider="acme")
     settings = {"summarizer": lambda request: summary, "keep_turns": 1, "max_result_tokens": 100}
     guard, eager = ContextGuard(2000, **settings), ContextGuard(2000, threshold=0.05, **settings)
     options = {"format": format, "model": "m", "system": "Be kind.", **_PARAMETERS[format]}

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from turnledger.core.aggregates import following
 from turnledger.core.commit import Stream
-from turnledger.features.model_calls import parameters, requests
+from turnledger.features.model_calls import parameters, payments, requests
 from turnledger.features.model_calls.credentials import Credentials
 from turnledger.features.model_calls.parameters import recordable
 from turnledger_domain.blocks import Block, Opaque, Text, ToolResult
@@ -22,7 +22,9 @@ from turnledger_domain.errors import (
     InvalidArgument,
     InvalidMessage,
     LedgerError,
+    SessionArchived,
     SessionBusy,
+    SessionErased,
 )
 from turnledger_domain.events import Event, Source
 from turnledger_domain.intake import admit
@@ -44,6 +46,8 @@ from turnledger_infrastructure import formats
 from turnledger_infrastructure.formats.server_work import compaction_in, without_compactions
 from turnledger_infrastructure.llm.replies import Reply
 from turnledger_infrastructure.logs import log
+
+_MOVED_ON = Conflict | SessionBusy | SessionArchived | SessionErased
 
 
 class Attempt:
@@ -100,7 +104,7 @@ class Attempt:
         try:
             self._stream.commit(decide, exclusive=True)
         except LedgerError as error:
-            if isinstance(error, Conflict | SessionBusy | InvalidMessage):
+            if isinstance(error, _MOVED_ON | InvalidMessage):
                 self.ended("invalid" if isinstance(error, InvalidMessage) else "conflict", reply)
             error.reply = response
             raise
@@ -111,7 +115,12 @@ class Attempt:
         """Record an end that appends nothing. It never hides the caller's error with its own."""
         ending = self._ending(outcome, reply, failure)
         whole = replace(ending, reply=self._masked(reply).messages) if reply else ending
-        if not (self._record(whole) or (whole != ending and self._record(ending))):
+        try:
+            if whole == ending or not self._record(whole):
+                payments.pay(self._stream, ending)
+        except SessionErased:
+            pass
+        except LedgerError:
             log.warning("outcome_unrecorded", session=self._stream.id.id, attempt=self.number)
 
     def _appended(self, reply: Reply, state: Session) -> list[Event]:
@@ -145,8 +154,12 @@ class Attempt:
         return replace(reply, messages=tuple(messages))
 
     def _record(self, ending: ModelCallEnded) -> bool:
+        def decide(state: Session) -> list[Event]:
+            state.require_unarchived()
+            return [self._traced(ending, state)]
+
         with suppress(LedgerError):
-            self._stream.commit(lambda now: [] if now.is_archived else [self._traced(ending, now)])
+            self._stream.commit(decide)
             return True
         return False
 
@@ -173,7 +186,11 @@ _OTHERS = "conversation not in the context"
 
 
 def begin(
-    session: SessionState, last: ModelCalled, format: str, request: Mapping[str, Any]
+    session: SessionState,
+    last: ModelCalled,
+    format: str,
+    request: Mapping[str, Any],
+    provider: str | None,
 ) -> list[Event]:
     key, given = _conversation(format, request)
     params = recordable(given, Credentials())
@@ -192,7 +209,7 @@ def begin(
     made_from = (Source(((min(session.live), max(session.live)),)),) if session.live else ()
     events = [_traced(event, made_from) for event in stored]
     attempt = ModelCalled(last.number + 1, format, formats.REVISION, digest, inline, references)
-    return [*events, replace(attempt, sent={key: sent}, unsalted=unsalted)]
+    return [*events, replace(attempt, sent={key: sent}, unsalted=unsalted, provider=provider)]
 
 
 def build(

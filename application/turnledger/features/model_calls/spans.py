@@ -11,6 +11,14 @@ from turnledger_domain.session.billing import charge_of
 
 _LOOK_BACK = 500
 _PROVIDERS = ("anthropic", "openai")
+_SPELLINGS = {  # Pydantic AI's and LangChain's names, where the conventions have another.
+    **dict.fromkeys(("bedrock", "amazon_bedrock"), "aws.bedrock"),
+    **dict.fromkeys(("google-gla", "google_genai"), "gcp.gemini"),
+    **dict.fromkeys(("google-vertex", "google_vertexai"), "gcp.vertex_ai"),
+    "azure": "azure.ai.openai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
 _SETTINGS = {
     "max_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
@@ -26,7 +34,7 @@ def model_calls(commit: Sequence[Recorded], history: History) -> Iterator[Finish
         if (charge := charge_of(event)) is None:
             continue
         if isinstance(event.data, UsageReported):
-            yield _call(event, charge, None, "unknown", {})
+            yield _call(event, charge, None, event.data.provider or "unknown", {})
         elif isinstance(ending := event.data, ModelCallEnded):
             # A host may give the usage with the reply, and not with the attempt's end.
             later = filter(None, map(charge_of, commit[index + 1 :]))
@@ -49,7 +57,8 @@ def _attempt(
     for start in earlier:
         if isinstance(called := start.data, ModelCalled) and called.number == ending.number:
             requested = (charge_of(start) or Charge()).model
-            provider = next((p for p in _PROVIDERS if called.format.startswith(p)), provider)
+            of_format = (p for p in _PROVIDERS if called.format.startswith(p))
+            provider = called.provider or next(of_format, provider)
             seconds = (event.time - start.time).total_seconds()
             details["turnledger.first_version"] = start.version
             for name, setting in _SETTINGS.items():
@@ -81,7 +90,7 @@ def _call(
     counts = tokens | cached if usage.total else {}
     kind = {
         OPERATION: "chat",
-        "gen_ai.provider.name": provider,
+        "gen_ai.provider.name": _SPELLINGS.get(provider, provider),
         "gen_ai.request.model": model,
         "gen_ai.response.model": charge.model,
     }

@@ -140,7 +140,8 @@ class _Listener(BaseCallbackHandler):
     ) -> None:
         if (parent := _parts.get(parent_run_id)) and parent.run.run.is_claimed:
             params = named.get("invocation_params") or {}
-            _blocking(run_id, partial(_call_model, run_id, Part(parent.run), messages[0], params))
+            asked = messages[0], params, (named.get("metadata") or {}).get("ls_provider")
+            _blocking(run_id, partial(_call_model, run_id, Part(parent.run), *asked))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if (part := _parts.pop(run_id, None)) and part.attempt:
@@ -240,8 +241,10 @@ def _start_tool(id: UUID, part: Part, call_id: str) -> None:
     raise Answered(call_id)
 
 
-def _call_model(id: UUID, part: Part, messages: list[BaseMessage], params: dict[str, Any]) -> None:
-    part.attempt = part.run.before_model(messages, params)
+def _call_model(
+    id: UUID, part: Part, messages: list[BaseMessage], params: dict[str, Any], provider: str | None
+) -> None:
+    part.attempt = part.run.before_model(messages, params, provider)
     _parts[id] = part
 
 

@@ -245,12 +245,14 @@ class GraphRun:
         with suppress(LedgerError):  # The call then stays as started, which holds the session.
             self.run.write(record)
 
-    def before_model(self, messages: Sequence[BaseMessage], params: Mapping[str, Any]) -> int:
+    def before_model(
+        self, messages: Sequence[BaseMessage], params: Mapping[str, Any], provider: str | None
+    ) -> int:
         with self.run.current() as session:
             request = {"messages": [] if self._form.sealed else self._sent(session, messages)}
             plain = {} if self._form.sealed else {n: v for n, v in params.items() if _is_json(v)}
             plain.pop("input", None)
-            return self.run.begin_model_call(ORIGIN, plain | request)
+            return self.run.begin_model_call(ORIGIN, plain | request, provider=provider)
 
     def model_replied(self, attempt: int, response: LLMResult) -> None:
         reply = getattr(next(iter(response.generations[0]), None), "message", None)

@@ -37,11 +37,21 @@ class Form(NamedTuple):
 
 
 class Recording:
-    """A new message that is `copied_from` another thread is erased with its original."""
+    """A new message that is `copied_from` another thread is erased with its original.
+
+    What comes outside any run `is_input`, as from `update_state`: no model has just made it.
+    """
 
     def __init__(
-        self, session: SessionHandle, batch: Batch, form: Form, *, copied_from: Thread | None = None
+        self,
+        session: SessionHandle,
+        batch: Batch,
+        form: Form,
+        *,
+        copied_from: Thread | None = None,
+        is_input: bool = False,
     ) -> None:
+        self._is_input = is_input
         self._session, self._batch, self._form, self._source = session, batch, form, copied_from
         self._thread, self._channel = batch.state(Thread), form.channel
         if LABEL not in session.labels:
@@ -66,7 +76,7 @@ class Recording:
         if START in values:
             said = updated(held, self._input(values[START], held), intake.id_of)
             if namespace == ROOT:  # A reply that comes as input was made by some earlier run.
-                intake.new.update({v: as_copy(message) for v, message in intake.new.items()})
+                self._mark_as_paid()
         kept = self._kept(checkpoint, parent, changed)
         frame = {k: v for k, v in checkpoint.items() if k not in ("id", "channel_values")}
         event = Checkpointed(
@@ -163,6 +173,8 @@ class Recording:
 
     def _store(self, wanted: list[int] | None, *events: Checkpointed | Wrote) -> None:
         intake = self._intake
+        if self._is_input:
+            self._mark_as_paid()
         for version in intake.new if self._source else ():
             assert self._source
             originals = self._source.by_id.get(intake.id_of(version) or "")
@@ -172,6 +184,10 @@ class Recording:
         live_context.store(self._session, self._batch, intake, wanted)
         spellings = (replace(s, value=self._seal(s.value)) for s in intake.spellings.values())
         self._batch.record(*intake.lists, *spellings, *events)
+
+    def _mark_as_paid(self) -> None:
+        new = self._intake.new
+        new.update({version: as_copy(message) for version, message in new.items()})
 
     def _with_writes(self, versions: list[int], writes: Sequence[Wrote]) -> list[int]:
         return with_writes(versions, writes, self._thread, self._intake.id_of)

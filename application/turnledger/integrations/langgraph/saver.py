@@ -438,7 +438,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         """The calls follow in a commit of their own, before LangGraph hears that this is saved."""
 
         def build(session: SessionHandle, batch: Batch) -> None:
-            record(Recording(session, batch, self._form))
+            record(Recording(session, batch, self._form, is_input=not run))
 
         if run := self._run(config):
             return run.save(build, root)

@@ -30,6 +30,7 @@ from turnledger.integrations.openai_agents.messages import (
 )
 from turnledger.integrations.openai_agents.responses import (
     Intent,
+    Meter,
     Response,
     as_stored,
     model_of,
@@ -57,7 +58,7 @@ class Recorder:
         self._attempt: int | None = None
         self._ahead: list[int] = []
         self._taken: set[str] = set()
-        self._has_added = False
+        self._has_added = self._hears_model = False
         self._lock = ForkSafeLock()
 
     def history_was_read(self) -> None:
@@ -66,6 +67,7 @@ class Recorder:
 
     def model_starts(self, instructions: str | None, items: list[Item], *, nested: bool) -> None:
         self._is_watched, self._postponed = True, {"instructions": instructions, "input": items}
+        self._hears_model = True
         if not nested:
             self.tools_are_over()
         # A streamed run stores its input just after this hook, and before it calls the model.
@@ -151,6 +153,8 @@ class Recorder:
         self.sealed = self.sealed or any(map(is_sealed, items))
         response = self._response if self._begins_response(items) else None
         messages = response.messages(items) if response else list(map(to_message, items))
+        if context and not (self._hears_model or self.run.is_claimed):
+            messages = Meter.of(context).charge(context, messages)
         is_input = any(message.role == "user" for message in messages)
         by_runner = context is not None or response is not None
 

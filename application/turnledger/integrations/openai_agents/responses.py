@@ -1,7 +1,9 @@
 """A model's response, which waits to be stored, and the call in it that a tool is about to run."""
 
+import weakref
 from dataclasses import dataclass
-from typing import Any
+from operator import sub
+from typing import Any, ClassVar
 
 from agents import (
     Agent,
@@ -14,7 +16,7 @@ from agents import (
     Tool,
 )
 from agents.tool_context import ToolContext
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from turnledger import Message, OpenCall, Usage
 from turnledger.extend import checked_text
@@ -82,8 +84,35 @@ def as_stored(item: Item, omit_ids: bool) -> Item:
     return {key: value for key, value in item.items() if key not in left_out}
 
 
-def usage_of(response: ModelResponse) -> Usage:
-    usage = response.usage
+class Meter:
+    """How much of a run's usage is recorded. Without hooks, its running total is all there is."""
+
+    _of_runs: ClassVar[dict[int, "Meter"]] = {}
+
+    def __init__(self, recorded: Usage) -> None:
+        self.recorded = recorded
+
+    @classmethod
+    def of(cls, context: RunContextWrapper[Any]) -> "Meter":
+        """What a run has used before any session hears of it was recorded before its pause."""
+        if (key := id(context.usage)) not in cls._of_runs:
+            cls._of_runs[key] = cls(usage_of(context))
+            weakref.finalize(context.usage, cls._of_runs.pop, key, None)
+        return cls._of_runs[key]
+
+    def charge(self, context: RunContextWrapper[Any], messages: list[Message]) -> list[Message]:
+        """Put all that is new on the first reply among these, if there is one."""
+        total = usage_of(context)
+        new = Usage(*map(sub, astuple(total), astuple(self.recorded)))
+        for index, message in enumerate(messages if new.total > 0 else ()):
+            if message.role == "assistant":
+                self.recorded = total
+                return [*messages[:index], replace(message, usage=new), *messages[index + 1 :]]
+        return messages
+
+
+def usage_of(source: ModelResponse | RunContextWrapper[Any]) -> Usage:
+    usage = source.usage
     read = usage.input_tokens_details.cached_tokens or 0
     written = getattr(usage.input_tokens_details, "cache_write_tokens", 0) or 0
     return Usage(max(usage.input_tokens - read - written, 0), usage.output_tokens, read, written)

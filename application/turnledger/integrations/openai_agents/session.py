@@ -21,17 +21,27 @@ from turnledger import (
     InvalidArgument,
     Ledger,
     Message,
+    Recorded,
     SessionHandle,
     SummaryRequest,
-    ToolCall,
 )
-from turnledger.extend import Batch, ForkSafeLock, as_copy, checked_id, in_thread, original_of
+from turnledger.extend import (
+    Appended,
+    Batch,
+    Fold,
+    ForkSafeLock,
+    as_copy,
+    checked_id,
+    in_thread,
+    original_of,
+)
 from turnledger.integrations._run import Run, Terms
 from turnledger.integrations._shared import Link, adopt
 from turnledger.integrations.openai_agents import callers, live_context
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
 from turnledger.integrations.openai_agents.messages import Item, is_sealed, to_items, to_message
 from turnledger.integrations.openai_agents.recorder import Recorder, pending_calls
+from turnledger.integrations.openai_agents.responses import Meter
 
 _log = logging.getLogger("turnledger")
 
@@ -90,7 +100,6 @@ class LedgerSession(SessionABC):
         self._hooks = LedgerHooks(lambda run: None if self._claimed() else self._recorder(run))
         self._unclaimed: dict[int, Recorder] = {}
         self._lock, self._items_lock = ForkSafeLock(), ForkSafeLock()
-        self._removed: set[int] = set()  # A call that is put back was not made again.
         self._above, self._keep_turns, self._summarizer = compact_above, keep_turns, summarizer
         self._considered: Message | None = None
 
@@ -156,7 +165,6 @@ class LedgerSession(SessionABC):
                         check(items[-1])
                     live = [m.version for m in batch.context()]
                     batch.retract(live[live.index(message.version) :], reason="pop_item")
-                    self._removed.update(map(_identity, message.tool_calls))
                     return items[-1]
             return None
 
@@ -168,12 +176,7 @@ class LedgerSession(SessionABC):
 
         The history stays: to remove it, use `ledger.erase`.
         """
-
-        def clear(_: SessionHandle, batch: Batch) -> None:
-            self._removed.update(_identity(c) for m in batch.context() for c in m.tool_calls)
-            batch.clear(reason="clear_session")
-
-        await self._edit(clear, wrapper)
+        await self._edit(lambda _, batch: batch.clear(reason="clear_session"), wrapper)
 
     async def run_compaction(self, args: Mapping[str, Any] | None = None) -> None:
         """Compact if the context is large, or with `{"force": True}` whatever its size.
@@ -246,6 +249,7 @@ class LedgerSession(SessionABC):
         with self._lock:
             if key not in unclaimed:
                 unclaimed[key] = self._new_recorder(self._new_run(opening=False).unclaimed())
+                Meter.of(context)
                 weakref.finalize(context.usage, _forget, weakref.ref(self), key)
             return unclaimed[key]
 
@@ -256,17 +260,14 @@ class LedgerSession(SessionABC):
         recorder.run.__exit__(None)
 
     def _add_directly(self, items: list[Item]) -> list[Message]:
-        messages = [
-            as_copy(m) if self._removed.intersection(map(_identity, m.tool_calls)) else m
-            for m in map(to_message, items)
-        ]
+        messages = list(map(to_message, items))
 
         def add(session: SessionHandle, batch: Batch, *, is_checked: bool = False) -> bool:
             # Under a wrapper that passes no context, this may be how a run begins.
             may_be_held = any(call.state != "requested" for call in batch.open_calls)
             if may_be_held and not messages[0].result and not is_checked:
                 return False
-            live_context.add(session, batch, messages)
+            live_context.add(session, batch, [_unless_put_back(batch, m) for m in messages])
             return True
 
         if not self._link.write(add, user=self._user):
@@ -328,8 +329,26 @@ def _replace(batch: Batch, versions: list[int], items: list[Item]) -> bool:
     return True
 
 
-def _identity(call: ToolCall) -> int:
-    return hash((call.id, call.name, call.arguments))
+class _CallsMade(Fold):
+    events = (Appended,)
+
+    def __init__(self) -> None:
+        self.made: set[int] = set()
+
+    def apply(self, event: Recorded) -> None:
+        if isinstance(event.data, Appended):
+            self.made.update(_calls_in([event.data.message]))
+
+
+def _calls_in(messages: Iterable[Message]) -> set[int]:
+    return {hash((c.id, c.name, c.arguments)) for message in messages for c in message.tool_calls}
+
+
+def _unless_put_back(batch: Batch, message: Message) -> Message:
+    """A call that was popped or cleared, in any process, is not made again by adding it."""
+    calls = _calls_in([message])
+    is_known = calls and calls <= batch.state(_CallsMade).made - _calls_in(batch.context())
+    return as_copy(message) if is_known else message
 
 
 def _forget(session: "weakref.ref[LedgerSession]", key: int) -> None:

@@ -225,7 +225,8 @@ class LedgerCapability(AbstractCapability[Any]):
         def begin(run: Run) -> int:
             request, record = request_of(request_context), self._catching_up(ctx, messages)
             request = request if self._owner_is_known else withheld(request)
-            return run.begin_model_call(FORMAT, request, record, results=self._results(messages))
+            results, provider = self._results(messages), request_context.model.system
+            return run.begin_model_call(FORMAT, request, record, results=results, provider=provider)
 
         if run := self._run:
             self._attempt = await in_thread(partial(begin, run))
