@@ -10,7 +10,7 @@ from turnledger.core.aggregates import following, own_events
 from turnledger.core.commit import Stream
 from turnledger.features.model_calls import record
 from turnledger_domain.calls import OpenCall
-from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.errors import InvalidArgument, SessionErased
 from turnledger_domain.events import Event, Source
 from turnledger_domain.folds import Fold
 from turnledger_domain.intake import admit
@@ -43,6 +43,7 @@ class Batch:
         self._draft = Draft(stream.state)
         self._attempt: ModelCalled | None = None
         self._endings: list[ModelCallEnded] = []  # They are paid for even if the batch is refused.
+        self._erased: SessionErased | None = None
 
     @property
     def version(self) -> int:
@@ -183,14 +184,18 @@ class Batch:
         """Record how an attempt ended. The messages that follow in this batch are its reply."""
         number = checked_count(number, "An attempt's number", least=1)
         facts = usage, model, response_id, stop_reason, failure
+        try:
+            if number > self._last_attempt().number:
+                raise InvalidArgument(f"There is no attempt {number}. Begin it before ending it.")
+        except SessionErased as error:  # The next step raises it, and may first give the usage.
+            self._erased = error
         self._endings.append(ending := ModelCallEnded(number, outcome, *facts))
-        if number > self._last_attempt().number:
-            self._endings.pop()
-            raise InvalidArgument(f"There is no attempt {number}. Begin it before ending it.")
         self._draft.events.append(ending)
 
     @property
     def _session(self) -> Session:
+        if self._erased:
+            raise self._erased
         return self._draft.state() if self._draft.events else self._base
 
     def _checked(self, version: int) -> int:
@@ -205,8 +210,9 @@ class Batch:
     ) -> list[int]:
         admitted, first = [admit(message) for message in messages], self.version + 1
         for reply in admitted if self._endings else ():
-            if reply.usage and not self._endings[-1].usage:
-                self._endings[-1] = replace(self._endings[-1], usage=reply.usage)
+            if reply.usage and not (last := self._endings[-1]).usage:
+                model = last.model or reply.model
+                self._endings[-1] = replace(last, usage=reply.usage, model=model)
         events = command(self._session, admitted)
         self._draft.events += events
         return [

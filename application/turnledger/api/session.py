@@ -328,6 +328,8 @@ class SessionHandle(Replay):
             finally:
                 self._building = False
                 session.require_unarchived()  # Only now is it known what the batch has to pay.
+            if batch._erased:
+                raise batch._erased
             session.require_one_user(batch._draft.events)
             # Reading a fold takes in any erasure, and the steps before that rest on erased text.
             fresh = self._stream.state

@@ -192,7 +192,8 @@ def test_a_stalled_follower_is_dropped_holds_little_and_later_misses_nothing(led
     for _ in range(8):
         session.append(user("x" * 400_000))
         assert next(quick).version == session.version
-        until(lambda: stalled not in members(ledger) or stalled._place.version == session.version)
+        head = session._stream.head
+        until(lambda head=head: stalled not in members(ledger) or stalled._place.head == head)
     assert stalled not in members(ledger) and len(stalled._ahead) == 3
     assert [event.version for event in islice(slow, 8)] == list(range(3, 11))
 
