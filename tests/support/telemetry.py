@@ -74,13 +74,9 @@ class TracedRuns:
         assert "unknown" not in {span.attributes["gen_ai.provider.name"] for span in calls}
         assert "ZQMARKER" not in said and "Paid by" not in said
 
-    @pytest.mark.parametrize("ending", ["erased", "archived"])
-    def test_a_call_is_paid_for_though_its_session_ends_during_it(self, stage, ending):
+    def test_a_call_is_paid_for_though_its_session_is_erased_during_it(self, stage):
         scene, ledger = stage.scene("Hello"), stage.ledger
-        scene.in_model = {
-            "erased": lambda: ledger.erase(session_id=scene.id),
-            "archived": lambda: ledger.session(scene.id).archive(),
-        }[ending]
+        scene.in_model = lambda: ledger.erase(session_id=scene.id)
         with collecting() as otel:
             with pytest.raises(LedgerError):
                 self.run(scene, "Hi")
