@@ -1,17 +1,20 @@
 """What one `verify` does with anchors: it checks an old one, and takes and signs a new one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
 import msgspec
 
 from turnledger.core.scope import Scope
-from turnledger_domain.errors import InvalidArgument
+from turnledger_domain.errors import InvalidArgument, StoreError
 from turnledger_domain.ports import Problem
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record import anchors
 from turnledger_infrastructure.record.signatures import Checker, Given, Signer
+from turnledger_infrastructure.stores.base import Head
+from turnledger_projections.runner.positions import Breach
 
 
 class Anchoring:
@@ -60,8 +63,28 @@ class Anchoring:
             self._new = anchors.take(scope.log.store, None if self._all_tenants else scope.tenant)
 
     def problems(self, wanted: Callable[[StreamId], bool]) -> list[Problem]:
-        store = self._scope.log.store
-        return list(anchors.check(store, self._old.anchor, wanted)) if self._old else []
+        """The views remember what an anchor has shown, until it is put right or they are rebuilt.
+
+        The log alone looks sound, so the next `verify` would otherwise vouch for a forgery.
+        """
+        store, runner = self._scope.log.store, self._scope.runner
+        found = list(anchors.check(store, self._old.anchor, wanted)) if self._old else []
+        heads = self._old.anchor.heads if self._old else {}
+        new = {
+            p.stream.name: Breach(*heads[p.stream.name], p.version or 1) for p in found if p.stream
+        }
+        known = dict[str, Head]()
+        with suppress(StoreError):
+            known = {name: Head(b.version, b.hash) for name, b in runner.breaches().items()}
+        streams = filter(None, map(StreamId.parse, known.keys() - new.keys()))
+        due = {
+            stream.name: known[stream.name] for stream in sorted(streams, key=str) if wanted(stream)
+        }
+        still = list(anchors.check_again(store, due, wanted))
+        mended = due.keys() - {problem.stream.name for problem in still if problem.stream}
+        with suppress(StoreError):
+            runner.note_breaches(new | dict.fromkeys(mended))
+        return found + still
 
     def warnings(self) -> list[str]:
         """What the old anchor did not prove, though someone might think so."""

@@ -69,22 +69,29 @@ def verify(
             else verify_tenant(store, scope.tenant, sees)
         )
         problems += _of_unknown_user(scope)
-        warnings = _tell_views(scope, problems, lambda s: s == ERASURES or sees(s))
+        origins = problems
     else:
         stream = scope.locate(session_id, even_erased=True)
         problems = list(filter(None, [diagnose(store, stream)]))
         streams, events = 1, scope.last_version(stream)
         origins = [each for problem in problems for each in with_origin(store, problem)]
-        warnings = _tell_views(scope, origins, lambda s: s == stream)
     if problems:
         scope.log.cache.clear()
+
+    def is_checked(each: StreamId) -> bool:
+        return sees(each) if session_id is None else each == stream
+
     named = {problem.stream for problem in problems}
+    breaches = anchoring.problems(lambda s: s not in named and is_checked(s))
+    warnings = _tell_views(
+        scope, origins + breaches, lambda s: is_checked(s) or (s == ERASURES and session_id is None)
+    )
     written_off = [problem for problem in problems if is_written_off(store, problem)]
     problems = [problem for problem in problems if not is_written_off(store, problem)]
     warnings += [f"{problem} It has since been erased whole." for problem in written_off]
+    problems += breaches
+    named.update(problem.stream for problem in breaches)
     if session_id is None:
-        problems += anchoring.problems(lambda s: s not in named and sees(s))
-        named.update(problem.stream for problem in problems)
         problems += _removed(scope, all_tenants, named)
     elif not named:
         problems += anchors.check_removals(store, scope.tenant, lambda s: s == stream)
@@ -162,6 +169,7 @@ def rebuild(scope: Scope, name: str | None) -> list[ViewStatus]:
     if name is None:
         with suppress(StoreError):  # Views can be rebuilt from a log that is read-only.
             scope.log.store.reindex()
+        runner.note_breaches(dict.fromkeys(runner.breaches()))
     started = perf_counter()
     runner.rebuild(*chosen)
     took = round((perf_counter() - started) * 1000, 3)

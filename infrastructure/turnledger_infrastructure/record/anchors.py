@@ -56,6 +56,12 @@ def check(store: Store, anchor: Anchor, wanted: Callable[[StreamId], bool]) -> I
     return _compare(store, anchor.heads, wanted, "the anchor has it")
 
 
+def check_again(
+    store: Store, heads: Mapping[str, Head], wanted: Callable[[StreamId], bool]
+) -> Iterator[Problem]:
+    return _compare(store, heads, wanted, "an anchor that was checked earlier has it")
+
+
 def check_removals(
     store: Store, tenant: str | None, wanted: Callable[[StreamId], bool]
 ) -> Iterator[Problem]:

@@ -89,6 +89,17 @@ _verifications = Table(
     Column("problems", BigInteger, nullable=False),
 )
 
+# Nor this: the heads that an anchor had and the log did not, which no reading of the log can find.
+_breaches = Table(
+    f"{PREFIX}runner_v1_breaches",
+    _metadata,
+    Column("stream", AnyText, primary_key=True),
+    Column("log_id", AnyText, nullable=False),
+    Column("version", BigInteger, nullable=False),
+    Column("hash", LargeBinary, nullable=False),
+    Column("damaged_at", BigInteger, nullable=False),
+)
+
 TABLES = frozenset(_metadata.tables)
 
 _WITHOUT_IDENTITY = text("""
@@ -151,6 +162,14 @@ class Verified(NamedTuple):
     end: Cursor
     time: datetime
     problems: int
+
+
+class Breach(NamedTuple):
+    """A stream's head in an anchor, and the first version at which the log falls short of it."""
+
+    version: int
+    hash: bytes
+    damaged_at: int
 
 
 def key_of(projection: Projection) -> str:
@@ -284,6 +303,8 @@ def restart(connection: Connection, projection: Projection, log_id: str, erasure
         "build": uuid4().hex,
     }
     connection.execute(_positions.insert(), row)
+    for stream, breach in breaches(connection, log_id).items():
+        save_damage(connection, projection, stream, breach.damaged_at)
 
 
 def save(connection: Connection, projection: Projection, cursor: Cursor, built: bool) -> None:
@@ -353,6 +374,19 @@ def save_verifications(connection: Connection, notes: Mapping[str, Verified]) ->
     earlier = _verifications.delete().where(_verifications.c.tenant == bindparam("name"))
     connection.execute(earlier, [{"name": tenant} for tenant in notes])
     insert(connection, _verifications, rows)
+
+
+def breaches(connection: Connection, log_id: str) -> dict[str, Breach]:
+    rows = connection.execute(_breaches.select().filter_by(log_id=log_id))
+    return {row.stream: Breach(row.version, row.hash, row.damaged_at) for row in rows}
+
+
+def save_breaches(connection: Connection, log_id: str, found: Mapping[str, Breach | None]) -> None:
+    """None is for a stream that no longer has one."""
+    earlier = _breaches.delete().where(_breaches.c.stream == bindparam("name"))
+    connection.execute(earlier, [{"name": name} for name in found])
+    rows = [{"stream": n, "log_id": log_id} | each._asdict() for n, each in found.items() if each]
+    insert(connection, _breaches, rows)
 
 
 def notices(connection: Connection) -> list[str]:

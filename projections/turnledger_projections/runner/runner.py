@@ -358,6 +358,15 @@ class Runner:
                         break
         return taken
 
+    def breaches(self) -> dict[str, positions.Breach]:
+        return self._views.read(partial(positions.breaches, log_id=self._feed.log_id))
+
+    def note_breaches(self, found: Mapping[str, positions.Breach | None]) -> None:
+        """A view that starts over takes these streams to be damaged."""
+        if found:
+            log_id = self._feed.log_id
+            self._views.write(partial(positions.save_breaches, log_id=log_id, found=found))
+
     def note_verification(self, time: datetime, end: Cursor, problems: Mapping[str, int]) -> None:
         """`problems` has a count for each tenant that was verified, when the log had this `end`."""
         note = positions.Verified(self._feed.log_id, end, time, 0)
