@@ -145,11 +145,13 @@ def test_an_erased_relative_is_called_erased_even_if_its_id_is_used_again(memory
 
 @pytest.mark.parametrize(("lease", "said"), [(60, "Its lease ended"), (86_400, "Its lease runs")])
 def test_a_held_call_shows_its_arguments_its_reason_and_its_lease(lease, said):
-    with Ledger("memory://", clock=lambda: datetime.now(UTC) - timedelta(hours=1)) as ledger:
+    times = [datetime(2020, 1, 1, tzinfo=UTC)]
+    with Ledger("memory://", clock=lambda: times[-1]) as ledger:
         session = ledger.create("s")
         session.append(user("Pay"), calls("a", "b"))
         session.start_call("a", lease=lease)
         session.request_approval("b", reason="over the limit")
+        times.append(times[0] + timedelta(hours=1))
         page = visitor(ledger).get("/sessions/s/hold")
         assert links(page, "See the call at v3") == ["/sessions/s?around=3#v3"] * 2
         assert words(page).count('{"order":17}') == 2
@@ -260,3 +262,29 @@ def test_usage_and_tool_calls_have_pages_that_keep_to_their_scope(memory, client
         own = visitor(memory.for_user("bob")).get(url).text
         assert "bob" in own and not re.search("alice|1,0", own)
         assert "bob" not in visitor(memory.for_tenant("other")).get(url).text
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_damage_that_only_an_anchor_shows_stays_marked_until_a_rebuild(on_disk, path, is_built):
+    with Ledger("memory://") as honest:
+        honest.create("sound").append(user("Pay 5"))
+        honest.copy_to(on_disk)
+        for id in ("s", "gone"):
+            honest.create(id).append(user("Pay 10"))
+        anchor = honest.verify(save_anchor=True).anchor
+    on_disk.create("s").append(user("Pay 1000"))
+    if is_built:
+        on_disk.project()
+    assert not on_disk.verify(anchor=anchor).ok
+
+    with Ledger(f"sqlite:///{path}") as other:
+        client = visitor(other)
+        assert "s" in [info.id for info in other.sessions(status="damaged")]
+        page = words(client.get("/sessions/s"))
+        assert "an anchor that was checked earlier" in page and "Verified" not in page
+        assert "/sessions/s" in links(client.get("/?status=damaged"))
+        assert [hit.session_id for hit in other.search("pay")] == ["sound"]
+        assert [problem.session_id for problem in other.verify().problems] == ["gone", "s"]
+        assert other.verify(session_id="sound").ok and other.for_tenant("acme").verify().ok
+        other.rebuild()
+        assert other.verify().ok and not other.sessions(status="damaged")

@@ -132,6 +132,7 @@ class AsyncLedger:
     caption = awaited(Ledger.caption)
     sessions = queried(Ledger.sessions)
     usage = queried(Ledger.usage)
+    now = queried(Ledger.now)
     tool_calls = queried(Ledger.tool_calls)
     info = queried(Ledger.info)
     transcript = queried(Ledger.transcript)

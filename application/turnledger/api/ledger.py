@@ -225,6 +225,10 @@ class Ledger:
         """
         return usage.usage(self._scope, since, until, by, imports, catch_up)
 
+    def now(self) -> datetime:
+        """The time by this ledger's `clock`, which is the one that leases end by."""
+        return self._scope.now()
+
     def tool_calls(
         self,
         *,

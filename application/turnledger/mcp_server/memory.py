@@ -29,6 +29,7 @@ from turnledger.mcp_server.paging import (
 from turnledger.mcp_server.reach import Reach
 
 _LONGEST_WHOLE_HIT = 600
+_MOST_DAMAGED = 20
 _DEEPEST_HIT = 500
 _MOST_CONFLICTS = 20
 
@@ -54,6 +55,12 @@ class Known(Piece):
     conflicts: list[str]
 
 
+class Searched(Results[Found]):
+    damaged: list[str] = Field(
+        default=[], description="Sessions that are damaged, and so were not searched. At most 20."
+    )
+
+
 @dataclass(frozen=True)
 class Recalling:
     reach: Reach
@@ -69,7 +76,7 @@ class Recalling:
         until: Time = None,
         limit: Limit = 10,
         cursor: Cursor = None,
-    ) -> Results[Found]:
+    ) -> Searched:
         """Search earlier sessions, compacted parts included. The best match comes first.
 
         It finds what users and assistants said, tool calls, and what was recorded (the role fact).
@@ -90,7 +97,9 @@ class Recalling:
         hits = list(self.reach.hits(found := search(limit=wanted)))
         if len(hits) < len(found) == wanted:  # Users' own hits have taken some of the places.
             hits = list(self.reach.hits(search(limit=_DEEPEST_HIT)))
-        return page_of(enumerate(map(_found, hits[start.number :]), start.number), start, limit)
+        page = page_of(enumerate(map(_found, hits[start.number :]), start.number), start, limit)
+        damaged = list(islice(self.reach.among(found.damaged), _MOST_DAMAGED))
+        return Searched(items=page.items, next_cursor=page.next_cursor, damaged=damaged)
 
     def get_briefing(
         self,

@@ -64,5 +64,8 @@ class Reach:
             elif hit.role == "fact" and (hit.session_id, hit.version) in shared():
                 yield replace(hit, session_id="", version=0)
 
+    def among(self, ids: list[str]) -> Iterator[str]:
+        return filter(self._includes_session, ids)
+
     def _includes_session(self, id: str) -> bool:
         return self.has_user or self.ledger.info(id).user is None

@@ -116,7 +116,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"command": _command, "asset": asset, "right_now": lambda: datetime.now(UTC)}
+_templates.globals |= {"command": _command, "asset": asset}
 _templates.filters |= {
     "arguments": arguments,
     "as_json": as_json,

@@ -14,6 +14,7 @@ PARENT, PARENT_CALL = "parent", "parent_call"
 
 _MOST_CHILDREN = 500
 _OPENING = 6
+_NEARBY = 100
 _TELLING = 20  # Characters. A shorter argument may be in a prompt by chance.
 _SKEW = timedelta(seconds=60)
 
@@ -51,7 +52,7 @@ def origin_of(ledger: Ledger, info: SessionInfo) -> Start | None:
 
 
 def started_by(ledger: Ledger, entries: Iterable[TranscriptEntry]) -> dict[int, list[Start]]:
-    """By the version of each call. A session is read whole only if these hold a likely call."""
+    """By the version of each call. More is read only if these hold a likely call."""
     entries, found = list(entries), defaultdict[int, list[Start]](list)
     shown = _calls(entries)
     for owner in {e.message.session_id for e in entries if e.message and e.message.tool_calls}:
@@ -60,17 +61,34 @@ def started_by(ledger: Ledger, entries: Iterable[TranscriptEntry]) -> dict[int, 
         if likely := [child for child in children if any(_fit(child, call) for call in shown)]:
             calls = shown
             with suppress(SessionNotFound, SessionQuarantined):
-                calls = _calls(ledger.transcript(owner))
+                calls = _calls(_around(ledger, owner, entries[0].version, shown[-1], likely))
             for start in (start for child in likely for start in _starts(child, calls)):
                 found[start.call.version].append(start)
     return found
+
+
+def _around(
+    ledger: Ledger, id: str, first: int, last: Call, children: list[Child]
+) -> Iterator[TranscriptEntry]:
+    """Any rival call was made just before these, or else by the time that the children began."""
+    until = max([last.time, *(child.time + _SKEW for child in children if child.time)])
+    yield from ledger.transcript(id, before=first, last=_NEARBY)
+    while page := ledger.transcript(id, start=first, limit=_NEARBY):
+        yield from page
+        if page[0].version > last.version and _time(page[0]) > until:
+            return
+        first = page[-1].version + 1
+
+
+def _time(entry: TranscriptEntry) -> datetime:
+    return (entry.message and entry.message.sent_at) or entry.time
 
 
 def _child(ledger: Ledger, info: SessionInfo) -> Child:
     with suppress(SessionNotFound, SessionQuarantined):
         for entry in ledger.transcript(info.id, limit=_OPENING):
             if (message := entry.message) and message.role == "user" and not message.erased:
-                return Child(info, message.text.strip(), message.sent_at or entry.time)
+                return Child(info, message.text.strip(), _time(entry))
     return Child(info, "", None)
 
 
@@ -80,7 +98,7 @@ def _calls(entries: Iterable[TranscriptEntry]) -> list[Call]:
         if (message := entry.message) is None:
             continue
         for call in message.tool_calls:
-            latest[call.id], time = len(calls), message.sent_at or entry.time
+            latest[call.id], time = len(calls), _time(entry)
             calls.append(Call(entry.version, call.id, call.name, _texts(call.arguments), time))
         if (result := message.result) and (at := latest.get(result.call_id)) is not None:
             calls[at] = calls[at]._replace(result=result.text)
