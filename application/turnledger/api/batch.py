@@ -15,7 +15,13 @@ from turnledger_domain.events import Event, Source
 from turnledger_domain.folds import Fold
 from turnledger_domain.intake import admit
 from turnledger_domain.messages import Message, Usage
-from turnledger_domain.model_calls.events import Failure, LastCall, ModelCalled, ModelCallEnded
+from turnledger_domain.model_calls.events import (
+    Failure,
+    LastCall,
+    ModelCalled,
+    ModelCallEnded,
+    ReplyKept,
+)
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.events import Appended, Compacted, message_of
 from turnledger_domain.session.state import Draft
@@ -191,6 +197,16 @@ class Batch:
             self._erased = error
         self._endings.append(ending := ModelCallEnded(number, outcome, *facts))
         self._draft.events.append(ending)
+
+    def keep_reply(self, number: int, *reply: Message) -> None:
+        """Record an attempt's reply that is not appended, so that a `Recording` can give it again.
+
+        No transcript shows it to whoever is erasing, so it is erased with anything earlier.
+        """
+        if checked_count(number, "An attempt's number", least=1) > self._last_attempt().number:
+            raise InvalidArgument(f"There is no attempt {number}. Begin it before keeping a reply.")
+        earlier = Source(((2, self.version),))
+        self._draft.events.append(ReplyKept(number, tuple(map(admit, reply)), (earlier,)))
 
     @property
     def _session(self) -> Session:

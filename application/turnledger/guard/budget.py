@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from inspect import iscoroutinefunction
 from typing import Any, Literal, TypeAlias, get_args
@@ -13,10 +13,10 @@ from turnledger.api.session import SessionHandle
 from turnledger.core.aggregates import following
 from turnledger.features.model_calls.parameters import Parameters, is_unchanged
 from turnledger.features.model_calls.sizes import Meter, Size, still_read
+from turnledger.guard.precedent import precedent_of
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.errors import ContextOverflow, InvalidArgument
 from turnledger_domain.extractions import Extractor
-from turnledger_domain.messages import Message
 from turnledger_domain.model_calls.events import LastCall, ModelCalled
 from turnledger_domain.session.aggregate import Session
 from turnledger_domain.session.live_context import stale_now
@@ -126,11 +126,8 @@ class Budget:
     """An `estimate` is the meter's own figure, and `tokens` is one that has been corrected.
 
     `windows` has the smaller windows that providers' errors have stated, by format and model.
-    `fixed` has the estimate of each parameter that the model reads. In a replay, `recorded` has the
-    messages that the recorded session clipped.
+    `fixed` has the estimate of each parameter that the model reads.
     """
-
-    recorded: Sequence[Message] = ()
 
     def __init__(
         self,
@@ -165,7 +162,17 @@ class Budget:
 
     def recalibrate(self) -> None:
         reported = self.last_call.calibration(self.format, self._model)
+        if not reported.counted and (recorded := self.recorded):
+            reported = recorded.calibration
         self.calibration = reported.within(self.window // 3)
+
+    @property
+    def recorded(self) -> ModelCalled | None:
+        """In a replay, the attempt that the next one stands for."""
+        precedent = precedent_of(self.session)
+        due = precedent.due() if precedent else None
+        is_alike = due and (due.format, due.params.get("model")) == (self.format, self._model)
+        return due if is_alike else None
 
     @property
     def last_call(self) -> LastCall:
@@ -215,11 +222,18 @@ class Budget:
 
     @property
     def window(self) -> int:
-        return self._windows.get((self.format, str(self._model)), self.settings.window)
+        given, then = self.settings.window, self.recorded
+        if then and then.window and (then.window_given or then.window) == given:
+            return then.window
+        return self._stated().get((self.format, str(self._model)), given)
 
     def learn_window(self, stated: int | None) -> None:
         if stated and stated < self.window:
-            self._windows[self.format, str(self._model)] = stated
+            self._stated()[self.format, str(self._model)] = stated
+
+    def _stated(self) -> dict[tuple[str, str], int]:
+        precedent = precedent_of(self.session)
+        return precedent.windows if precedent else self._windows
 
     @property
     def output(self) -> int:

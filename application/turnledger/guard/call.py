@@ -10,10 +10,12 @@ from turnledger.core.steps import Outside, Steps, not_awaitable
 from turnledger.features.model_calls.record import Attempt
 from turnledger.guard.budget import Budget, overflow
 from turnledger.guard.fit import Fitter
+from turnledger.guard.precedent import precedent_of
 from turnledger.guard.shape import Shape
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.errors import (
     ContextOverflow,
+    Diverged,
     InvalidArgument,
     InvalidMessage,
     LedgerError,
@@ -46,7 +48,7 @@ class Call:
         self, budget: Budget, caller: object, rules: dict[tuple[str, str], frozenset[str]]
     ) -> None:
         self._shape = Shape(budget, rules)
-        self.format, self.params = budget.format, budget.params
+        self.format, self.params, self.session = budget.format, budget.params, budget.session
         self._budget, self._fitter = budget, Fitter(budget, caller)
 
     def whole(self, send: Callable[..., Any]) -> Steps[Any]:
@@ -84,10 +86,17 @@ class Call:
             self.attempt = Attempt(self._budget.session._stream, self._planned(), self.params)
             left -= 1
             arguments = self.attempt.context | self.params.to_send()
+            precedent = precedent_of(self.session)
             try:
                 answer = read((yield Outside("`send`", partial(send, **arguments))))
             except Exception as error:
                 fault = self.failed(error)
+                if isinstance(error, Diverged) and precedent_of(self.session) is not precedent:
+                    # Behind a host's wrapper, a replay is known only once `send` has been called.
+                    self._budget.recalibrate()
+                    self._shape.follow_the_record()
+                    left += 1
+                    continue
                 if self.params.retract_guess(error) and left:
                     continue
                 if left and self._shape.tighten(remedies_for(error, fault)):
@@ -174,7 +183,7 @@ class Call:
             raise InvalidArgument(f"Session {session.id} has no messages to send. Append one.")
 
     def _planned(self) -> ModelCalled:
-        budget = self._budget
+        budget, given = self._budget, self._budget.settings.window
         return ModelCalled(
             0,
             self.format,
@@ -185,6 +194,7 @@ class Call:
             calibration=budget.calibration,
             compacted_for=self._fitter.compacted_for(),
             window=budget.window,
+            window_given=None if budget.window == given else given,
             threshold_tokens=None if budget.settings.compaction == "off" else budget.trigger,
             strict=tuple(sorted(self._shape.rules)),
         )

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from turnledger.features.model_calls.sizes import media_in
 from turnledger.guard.budget import Budget
+from turnledger.guard.precedent import precedent_of
 from turnledger_domain.blocks import Block, Media, Opaque, Text, ToolResult
 from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
@@ -168,9 +169,9 @@ class Clipper:
 
     def _how_to_fetch(self, message: Message) -> str:
         """A replay names the recorded place. One of another length would move every later cut."""
-        if recorded := self._budget.recorded:
+        if precedent := precedent_of(self._budget.session):
             whole = self._budget.session.message(message.version)
-            same = [each for each in recorded if each.content == whole.content]
+            same = [each for each in precedent.clipped if each.content == whole.content]
             message = min(same, key=lambda each: abs(each.version - whole.version), default=message)
         session, version = message.session_id, message.version
         if tool := self._settings.fetch_tool:

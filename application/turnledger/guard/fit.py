@@ -102,8 +102,11 @@ class Fitter:
 
     def _has_waited(self) -> bool:
         last = self._budget.session.state(LastCall).attempt
-        waited = last.number + 1 - last.compacted_for >= self._budget.settings.min_gap
-        return not self._compactor.tried and (waited or not last.compacted_for)
+        number, compacted_for = last.number + 1, last.compacted_for
+        if (then := self._budget.recorded) and then.compacted_for != then.number:
+            number, compacted_for = then.number, then.compacted_for
+        waited = number - compacted_for >= self._budget.settings.min_gap
+        return not self._compactor.tried and (waited or not compacted_for)
 
     def _doubt_the_correction(self) -> None:
         """Only a request that is sent can put a wrong correction right, so none may stop it."""

@@ -13,6 +13,7 @@ from turnledger.features.model_calls.sizes import Meter
 from turnledger.guard import stream
 from turnledger.guard.budget import Budget, ContextSize, GuardSettings
 from turnledger.guard.call import Call
+from turnledger.guard.precedent import Precedent, calling
 from turnledger.guard.system import without_own_text
 from turnledger_domain.errors import InvalidArgument
 from turnledger_infrastructure.formats import require_format
@@ -42,7 +43,8 @@ class ContextGuard(GuardSettings):
         Run the tools in `session.open_calls`: a call that was cut off is in the response alone.
         """
         begin = self._prepared(session, _sync(session), send, format, params, streams=False)
-        response: R = drive(begin().whole(send))
+        with calling(session):
+            response: R = drive(begin().whole(send))
         return response
 
     async def acall(
@@ -57,7 +59,8 @@ class ContextGuard(GuardSettings):
         """`call`, for an async client. The summarizer and the hooks may be async too."""
         inner, run = _threaded(session)
         call = await run(self._prepared(session, inner, send, format, params, streams=False))
-        response: R = await async_steps.drive_async(call.whole(send), run)
+        with calling(inner):
+            response: R = await async_steps.drive_async(call.whole(send), run)
         return response
 
     def stream(
@@ -112,10 +115,9 @@ class ContextGuard(GuardSettings):
             raise InvalidArgument("For stream=True, use guard.stream() or guard.astream().")
 
         def begin() -> Call:
-            budget = self._budget(session, format, params)
-            if isinstance(clipped := getattr(send, "clipped", None), list):  # A `Recording`'s.
-                budget.recorded = clipped
-            return Call(budget, caller, self._rules)
+            if isinstance(precedent := getattr(send, "precedent", None), Precedent):
+                precedent.lead(session)
+            return Call(self._budget(session, format, params), caller, self._rules)
 
         return begin
 

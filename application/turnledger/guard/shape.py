@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from turnledger.features.model_calls import requests
 from turnledger.guard.budget import Budget
+from turnledger.guard.precedent import precedent_of
 from turnledger_infrastructure.llm.strictness import Remedy
 
 
@@ -19,6 +20,11 @@ class Shape:
         was_refused = failure is not None and failure.kind == "shape"
         if (last.attempt.format, last.attempt.params.get("model")) == (budget.format, model):
             self.rules |= frozenset(() if was_refused else last.attempt.strict)
+        self.follow_the_record()
+
+    def follow_the_record(self) -> None:
+        if recorded := self._budget.recorded:
+            self.rules = frozenset(recorded.strict)
 
     def tighten(self, remedies: Iterable[Remedy]) -> bool:
         """Take the first remedy that changes the request. False if none does."""
@@ -30,7 +36,7 @@ class Shape:
 
     def remember(self) -> None:
         """Only rules that a server accepted are kept, so a wrong guess does not last."""
-        if self.rules:
+        if self.rules and not precedent_of(self._budget.session):
             self._known[self._key] = self.rules | self._known.get(self._key, frozenset())
 
     def _digest(self, rules: frozenset[str]) -> str:

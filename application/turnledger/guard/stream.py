@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from turnledger.core import steps as async_steps
 from turnledger.core.steps import drive, not_awaitable
 from turnledger.guard.call import Call, Failed, failure_of, remedies_for
+from turnledger.guard.precedent import calling
 from turnledger_domain.errors import InvalidArgument, InvalidMessage, ReplyIncomplete
 from turnledger_infrastructure.formats.fields import is_model
 from turnledger_infrastructure.llm.replies import Reply
@@ -127,7 +128,8 @@ def stream(begin: Callable[[], Call], send: Callable[..., Any]) -> Generator[Any
                 relay.take(event)
             return relay.opened(), events
 
-        relay, events = drive(call.accepted(open, lambda result: result))
+        with calling(call.session):
+            relay, events = drive(call.accepted(open, lambda result: result))
         try:
             while True:
                 if not relay.has_finished:
@@ -163,9 +165,10 @@ async def astream(
                 relay.take(event)
             return relay.opened(), events
 
-        relay, events = await async_steps.drive_async(
-            call.accepted(open, lambda result: result), run
-        )
+        with calling(call.session):
+            relay, events = await async_steps.drive_async(
+                call.accepted(open, lambda result: result), run
+            )
         try:
             while True:
                 for event in [] if relay.has_finished else relay.release():

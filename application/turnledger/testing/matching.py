@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
 from turnledger.features.model_calls.credentials import Credentials
@@ -27,8 +27,8 @@ Mask: TypeAlias = str | re.Pattern[str] | Callable[[str], str]
 _MASKED = "[masked]"
 # An SDK's `.stream` sends the same request as its `create`, without being given this.
 _NEVER_COMPARED = ("stream",)
-# A clip says where the whole of it is kept. That is the recorded place if the guard was given
-# `send` itself, but behind a host's wrapper it is a place in the new session.
+# A clip says where the whole of it is kept. That is the recorded place, unless the guard cannot
+# tell that it is in a replay: a host's wrapper may call `send` in a thread of its own.
 _ADDRESS = re.compile(
     r'fetch version \d+ of session .+?(?=\.\])|with session_id=".+?", version=\d+(?=\.\])'
 )
@@ -53,11 +53,11 @@ class Matcher:
         sent: Sequence[Message],
         params: tuple[Mapping[str, Any], Mapping[str, Any]],
     ) -> Difference | None:
-        """Of the recorded `params` and the sent ones, only those that both have are compared."""
+        """A recorded parameter that is not sent may be the real model's own, so it is left out."""
         old, new = (recordable(each, Credentials()) for each in params)
-        old, new = ({n: each[n] for n in old if n in new} for each in (old, new))
-        for each in (old, new):
-            each |= {"tools": functions_in(each["tools"])} if "tools" in each else {}
+        old = {name: old[name] for name in new if name in old}
+        if "tools" in new:
+            old["tools"], new["tools"] = (functions_in(each.get("tools")) for each in (old, new))
         return self._first(old | {"messages": gist(recorded)}, new | {"messages": gist(sent)})
 
     def histories(self, recorded: Sequence[Message], sent: Sequence[Message]) -> Difference | None:
@@ -68,6 +68,14 @@ class Matcher:
         if any(map(is_summary, (*recorded, *sent))):
             old, new = _since_the_last_reply(old, new)
         return self._first({"messages": old}, {"messages": new})
+
+    def results(self, recorded: Sequence[Message], sent: Sequence[Message]) -> Difference | None:
+        """Only the latest results. No request had them, so today's may be the first to clip one."""
+        old, new = gist(recorded), gist(sent)
+        ours, theirs = (list(takewhile(_is_result, reversed(each)))[::-1] for each in (old, new))
+        for place, (was, now) in enumerate(zip(ours, theirs, strict=False)):
+            ours[place] = now if _ADDRESS.search(now["text"]) else was
+        return self._first({"messages": new[: len(new) - len(theirs)] + ours}, {"messages": new})
 
     def arguments(self, recorded: str, given: str) -> Difference | None:
         old, new = (self._masked(_parsed(text)) for text in (recorded, given))
@@ -174,6 +182,10 @@ def gist(messages: Iterable[Message]) -> list[Json]:
             places = {call.id: place for place, call in enumerate(calls)}
             entries[-1]["calls"] = [{c.name: _parsed(c.arguments)} for c in calls]
     return entries
+
+
+def _is_result(entry: Json) -> bool:
+    return bool(entry["role"] == "tool")
 
 
 def _role(message: Message) -> str:

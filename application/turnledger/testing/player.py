@@ -11,8 +11,11 @@ from turnledger.testing.script import ModelStep, Script, ToolStep
 from turnledger.text.escape import counted, one_line
 from turnledger.text.request_diff import Difference
 from turnledger_domain.blocks import ToolCall
+from turnledger_domain.calls import OpenCall
 from turnledger_domain.errors import Diverged, Erased
+from turnledger_domain.exchange import pair
 from turnledger_domain.messages import Message
+from turnledger_domain.model_calls.events import ModelCalled
 from turnledger_domain.session.events import Compacted
 from turnledger_infrastructure import formats
 
@@ -26,7 +29,8 @@ class Player:
         self, ledger: Ledger, id: str, script: Script, matcher: Matcher, *, compares_requests: bool
     ) -> None:
         self._ledger, self._id, self._matcher = ledger, id, matcher
-        self._compares_requests, self._count = compares_requests, len(script.models)
+        self._compares_requests, self._has_prompts = compares_requests, bool(script.prompts)
+        self._count = sum(not step.is_assumed for step in script.models)
         self.models, self.tools = list(script.models), list(script.tools)
         self._summaries = list(script.summaries)
         self._latest = 0
@@ -44,8 +48,21 @@ class Player:
         self._latest = max(self._latest, version)
         return step
 
-    def play_tool(self, call: ToolCall) -> ToolStep:
-        self.tools.remove(step := self.find_tool(call))
+    def due_attempt(self) -> ModelCalled | None:
+        return next((step.attempt for step in self.models if step.required), None)
+
+    def play_tool(self, call: ToolCall, given: object) -> ToolStep:
+        step = self.find_tool(call)
+        # Behind a framework, it may be the tool that asks, and a stand-in has taken its place.
+        if step.waited and step.asked_in.call.format in formats.FORMATS:
+            if not (step.decision and step.decision.approved):
+                text = f"{in_words(call)} was run, and in the recording it was never approved."
+                raise self.diverged(step.asked_in, text)
+            is_free = isinstance(given, OpenCall) and given.state != "waiting"
+            if step.was_gated and is_free and not getattr(given, "approved", None):
+                text = f"{in_words(call)} was run at once, and in the recording it needed approval."
+                raise self.diverged(step.asked_in, text)
+        self.tools.remove(step)
         self.tools = [each for each in self.tools if each.required or each.version >= step.version]
         return step
 
@@ -77,15 +94,20 @@ class Player:
     def pass_summary(self) -> None:
         del self._summaries[0]
 
-    def require_all_played(self, kinds: Collection[str]) -> None:
-        left = [(step, "it") for step in self.models if step.required and "model" in kinds]
-        tools = [step for step in self.tools if step.required and "tools" in kinds]
+    def require_all_played(self, *, model: bool, tools_named: Collection[str] | None) -> None:
+        """With no names, every tool's calls."""
+        left = [(step, "it") for step in self.models if step.required and model]
+        tools = [step for step in self.tools if step.required]
+        tools = [step for step in tools if tools_named is None or step.call.name in tools_named]
         left += [(step.asked_in, f"its call {in_words(step.call)}") for step in tools]
         if left:
             step, name = min(left, key=lambda pair: pair[0].call.version)
             self._require_unerased(step)
             unmade = counted(len(left), "recorded call")
-            raise self.diverged(step, f"{name} was never made. That leaves {unmade} unmade.")
+            text = f"{name} was never made. That leaves {unmade} unmade."
+            if not self._has_prompts:
+                text += " The recording has no prompt, so call the agent without one."
+            raise self.diverged(step, text)
 
     def context_before(self, version: int) -> list[Message]:
         if version == 1:
@@ -118,10 +140,11 @@ class Player:
         if not due:
             count = counted(self._count, "model call")
             text = f"another request was sent, and the recording has only {count}."
-            text += " If the session stopped in the middle of a turn, replay up to it with before=."
             raise self.diverged(None, text)
         if not self._compares_requests:
-            return next((step for step in due if step.required), due[0])
+            # A turn that was cut short has to end there, whatever is sent.
+            is_cut = due[0].is_assumed
+            return due[0] if is_cut else next((step for step in due if step.required), due[0])
         misses: dict[ModelStep, Difference] = {}
         for step in sorted(due, key=lambda step: step.is_unanswered):
             if not (miss := self._difference(step, format, request, read)):
@@ -134,7 +157,13 @@ class Player:
         self, step: ModelStep, format: str, request: Mapping[str, Any], read: Read | None
     ) -> Difference | None:
         if step.attempt is None:
-            context = self.context_before(step.call.version)
+            context = self.context_before(step.call.version + step.is_a_gap)
+            if step.is_assumed and pair(context).unanswered:
+                return None  # It ended before the results had all come.
+            if step.is_assumed:
+                return self._matcher.results(*_alike(context, format, request, read))
+            if context and context[-1].role == "summary":
+                return None  # A foreign host's compaction took the place of the prompt.
             return self._matcher.histories(*_alike(context, format, request, read))
         sent = replay.sent(self._ledger._scope, self._id, step.attempt.number)
         is_same = sent.attempt.format == format

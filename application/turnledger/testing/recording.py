@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import wraps
+from functools import partial, wraps
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from turnledger.api.async_ledger import AsyncLedger
 from turnledger.api.ledger import Ledger
+from turnledger.guard.precedent import Precedent
 from turnledger.queries.page import versions_between
 from turnledger.testing.conversation import Read, messages_of
 from turnledger.testing.matching import Mask, Matcher, is_summary
 from turnledger.testing.player import Player, in_words
-from turnledger.testing.script import ModelStep, read_script
+from turnledger.testing.script import ModelStep, first_version, read_script
 from turnledger.text.escape import counted, one_line
-from turnledger_domain.errors import InvalidArgument, LedgerError
+from turnledger_domain.errors import Diverged, InvalidArgument, LedgerError
 from turnledger_domain.exchange import Slot
 from turnledger_domain.messages import Message, RecordedResult
 from turnledger_domain.model_calls.events import Failure, ModelCalled
@@ -31,7 +32,7 @@ from turnledger_domain.values import checked_choices, checked_list
 from turnledger_infrastructure import formats
 from turnledger_infrastructure.forks import ForkSafeLock
 from turnledger_infrastructure.formats.vocabulary import OUT_OF_WINDOW
-from turnledger_infrastructure.llm import playback
+from turnledger_infrastructure.llm import playback, stream_helpers
 from turnledger_infrastructure.llm.faults import Fault
 from turnledger_infrastructure.llm.tools import call_in
 from turnledger_infrastructure.record import exports
@@ -70,12 +71,21 @@ class Recording:
         is_one = isinstance(mask, str | re.Pattern) or callable(mask)
         masks: Any = [mask] if is_one else checked_list(mask)  # type: ignore[arg-type]
         matcher = Matcher(masks, [ignore] if isinstance(ignore, str) else ignore)
-        source, self.id, self._format = blocking(ledger), id, format
+        self.ledger = source = blocking(ledger)
+        self.id, self._format = id, format
+        start = first_version(source._scope, id) if start is None else start
         span = versions_between(start, before, source.replay(id).version)
         self._start, self._script = span.start, read_script(source._scope, id, span)
+        if not self._script.models:
+            raise InvalidArgument(
+                f"Session {one_line(id)} has no model call or reply that can be read in versions "
+                f"{span.start} to {span.stop - 1}, so a replay would test nothing."
+            )
         is_exact = compare == "requests"
         self._player = Player(source, id, self._script, matcher, compares_requests=is_exact)
-        self._stands_for: set[str] = set()
+        self._precedent = Precedent(self._script.clipped, self._player.due_attempt)
+        self._is_exact, self._stands_for = is_exact, set[str]()
+        self._tools_named: set[str] = set()
         self._failure: LedgerError | None = None
         self._lock = ForkSafeLock(reentrant=True)
 
@@ -104,13 +114,14 @@ class Recording:
 
     @property
     def prompts(self) -> list[Message]:
-        """What the user said, in order, up to the last model call."""
+        """What the user said, in order. An import's last message is left out if it has no reply."""
         return self._player.unerased(self._script.prompts)
 
     @property
     def history(self) -> list[Message]:
         """The live context just before `start`, to give to `ledger.create(history=…)`."""
-        return self._player.context_before(self._start)
+        self._precedent.offer(history := self._player.context_before(self._start))
+        return history
 
     @property
     def send(self) -> Callable[..., Any]:
@@ -119,7 +130,7 @@ class Recording:
         def send(**request: Any) -> Any:
             return self._send(request)
 
-        vars(send)["clipped"] = self._script.clipped
+        vars(send)["precedent"] = self._precedent
         return self._standing_for("model", send)
 
     @property
@@ -128,12 +139,27 @@ class Recording:
         return _awaited(self.send)
 
     @property
+    def stream(self) -> Callable[..., Any]:
+        """Stands for an SDK's `.stream`, with that SDK's own helpers, such as `text_stream`."""
+        return self._streaming(awaited=False)
+
+    @property
+    def astream(self) -> Callable[..., Any]:
+        """`stream`, for `async with`."""
+        return self._streaming(awaited=True)
+
+    @property
     def tool(self) -> Callable[[object], RecordedResult]:
         """Stands for running a call's tool. It checks the call, and gives the result's text.
 
         It takes one of `session.open_calls`, a `ToolCall`, or a call from an SDK's reply.
         """
         return self._standing_for("tools", self._tool)
+
+    def tool_named(self, name: str) -> Callable[[object], RecordedResult]:
+        """`tool`, for one tool alone. `check()` does not ask for the calls of those left live."""
+        self._tools_named.add(name)
+        return self._tool
 
     @property
     def atool(self) -> Callable[..., Awaitable[RecordedResult]]:
@@ -174,26 +200,41 @@ class Recording:
         It asks only for the calls of what was taken from this recording: `send`, `tool`, or both.
         """
         with self._playing() as player:
-            player.require_all_played(self._stands_for or ("model", "tools"))
+            taken, named = self._stands_for, self._tools_named
+            # With no request compared, the tool calls are all that is tested.
+            is_all = "tools" in taken or not (named or (taken and self._is_exact))
+            model = "model" in taken or not (taken or named)
+            player.require_all_played(model=model, tools_named=None if is_all else named)
+
+    def _streaming(self, *, awaited: bool) -> Callable[..., Any]:
+        def stream(**request: Any) -> Any:
+            send = partial(self._send, request | {"stream": True})
+            return stream_helpers.helper(self._format_of(request), request, send, awaited=awaited)
+
+        vars(stream)["precedent"] = self._precedent
+        return self._standing_for("model", stream)
 
     def _standing_for(self, kind: str, function: R) -> R:
         self._stands_for.add(kind)
         return function
 
     @contextmanager
-    def _playing(self) -> Iterator[Player]:
-        """After one failure every call fails alike, so no retry or handler can get past it."""
+    def _playing(self, *, on_trial: bool = False) -> Iterator[Player]:
+        """After one failure every call fails alike, so no retry or handler can get past it.
+
+        A request is `on_trial` if its guard will make it again, now that it knows the precedent.
+        """
         with self._lock:
             if self._failure:
                 raise self._failure
             try:
                 yield self._player
             except LedgerError as error:
-                self._failure = error
+                self._failure = None if on_trial and isinstance(error, Diverged) else error
                 raise
 
     def _send(self, request: dict[str, Any]) -> Any:
-        with self._playing() as player:
+        with self._playing(on_trial=self._precedent.lead_the_caller()) as player:
             format, error = self._format_of(request), None
             is_due = any(summary.origin != "plain" for summary in player.due_summaries())
             if is_due and _asks_for_a_summary(format, request):
@@ -213,7 +254,7 @@ class Recording:
 
     def _tool(self, call: object) -> RecordedResult:
         with self._playing() as player:
-            step = player.play_tool(call_in(call))
+            step = player.play_tool(call_in(call), call)
             result = step.result or unknown_result(Slot(step.call.id, (0, 0))).message
             return RecordedResult(*player.unerased([result]))
 

@@ -134,7 +134,8 @@ def _with_its_reply(ledger: Ledger, id: str, sent: replay.Sent) -> ModelCall:
         )
     if any(message.erased for message in steps[0].call.reply):
         raise Erased(f"The reply to attempt {sent.attempt.number} of {id} has been erased.")
-    return steps[0].call
+    call = ledger.call(id, sent.attempt.number)
+    return call if call.outcome == "unknown" else steps[0].call
 
 
 def _parameters(sent: replay.Sent, format: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,18 +11,22 @@ from turnledger.core.scope import Scope
 from turnledger_domain.blocks import ToolCall
 from turnledger_domain.events import Recorded
 from turnledger_domain.exchange import CallRef
+from turnledger_domain.memory.events import Continued
 from turnledger_domain.messages import Message
 from turnledger_domain.model_calls.events import ModelCalled, ModelCallEnded
 from turnledger_domain.model_calls.history import ModelCall, ModelCalls
 from turnledger_domain.runs import versions_in
 from turnledger_domain.session.events import (
     Appended,
+    ApprovalRequested,
     CallDecided,
     CallStarted,
     Clipped,
     Compacted,
     Retracted,
     Rewritten,
+    TurnEnded,
+    TurnStarted,
     message_of,
 )
 from turnledger_infrastructure.formats import FORMATS
@@ -29,6 +34,7 @@ from turnledger_infrastructure.formats import FORMATS
 # Adapters record a call by its id and name alone while they may store no text.
 _STAND_IN = "turnledger.stand-in"
 _WRITTEN_HERE = ("summarizer", "plain", "fallback")
+_THE_END = Message.assistant("[The recorded session ends here.]")
 
 
 @dataclass(eq=False)
@@ -37,6 +43,10 @@ class ModelStep:
 
     `call.reply` has what the model said. A framework may make the calls of one turn side by side,
     so any that began by version `until` may come before this one.
+
+    One that `is_assumed` stands where an agent must send a request and this session has none: its
+    turn was cut short there, or a handoff brought the reply along. One that `is_in_a_tool` is not
+    made if a stand-in takes that tool's place.
     """
 
     call: ModelCall
@@ -45,11 +55,18 @@ class ModelStep:
     name: str = ""
     number: int | None = None
     required: bool = True
+    is_assumed: bool = False
+    is_in_a_tool: bool = False
 
     @property
     def by_host(self) -> bool:
         """Whether it may be other than the guard's, which appends a reply with its ending."""
         return bool(self.attempt and (self.attempt.sent or self.call.outcome == "erased"))
+
+    @property
+    def is_a_gap(self) -> bool:
+        """Whether no reply was given here at all. Its version is then the last before the gap."""
+        return self.is_assumed and not any(message.version for message in self.call.reply)
 
     @property
     def is_unanswered(self) -> bool:
@@ -60,7 +77,10 @@ class ModelStep:
 
 @dataclass(eq=False)
 class ToolStep:
-    """A tool call, made in the reply of `asked_in`. One that is `required` is known to have run."""
+    """A tool call, made in the reply of `asked_in`. One that is `required` is known to have run.
+
+    One that `waited` needed approval. If it `was_gated`, that was so from the reply on.
+    """
 
     call: ToolCall
     asked_in: ModelStep
@@ -68,6 +88,8 @@ class ToolStep:
     result: Message | None = None
     decision: CallDecided | None = None
     started: bool = False
+    waited: bool = False
+    was_gated: bool = False
     required: bool = False
 
     @property
@@ -89,6 +111,20 @@ class Script:
     clipped: list[Message] = field(default_factory=list)
 
 
+def first_version(scope: Scope, session_id: str) -> int | None:
+    """A handoff writes its session's opening. The agent takes over at the request in hand."""
+    stream, head = scope.find(session_id)
+    found, is_opening, is_continued = None, True, False
+    for event in scope.log.reader.forward(stream, 1, head):
+        is_continued |= event.type == Continued.event_type
+        if (message := message_of(event)) and message.role == "user":
+            found = event.version
+        is_opening &= not event.ends_commit
+        if not is_opening and (found or not is_continued):
+            break
+    return found if is_continued else None
+
+
 def read_script(scope: Scope, session_id: str, span: range) -> Script:
     """The steps that begin in a stretch of versions, with how they ended, even later on."""
     stream, head = scope.find(session_id)
@@ -96,17 +132,18 @@ def read_script(scope: Scope, session_id: str, span: range) -> Script:
     calls = ModelCalls()
     for event in events:
         calls._offer(event)
-    reader = _Reader(calls.calls)
+    reader = _Reader(calls.calls, span)
     for event in events:
         reader.take(event)
-    script = reader.finish(span)
+    script = reader.finish()
     cut = {event.data.version for event in events if isinstance(event.data, Clipped)}
     script.clipped = [m for event in events if event.version in cut and (m := message_of(event))]
     return script
 
 
 class _Reader:
-    def __init__(self, calls: Iterable[ModelCall]) -> None:
+    def __init__(self, calls: Iterable[ModelCall], span: range) -> None:
+        self._span = span
         self._calls = {call.version: call for call in calls if call.number}
         self._script = Script()
         self._attempts: dict[int, ModelStep] = {}
@@ -118,17 +155,28 @@ class _Reader:
         self._by_id: dict[str, list[ToolStep]] = {}
         self._said: list[Message] = []
         self._withdrawn: set[int] = set()
+        self._unreplied: Recorded | None = None
+        self._turn: str | None = None
+        self._commit, self._ended_at = 0, 0
 
     def take(self, event: Recorded) -> None:
+        if event.version >= self._span.stop and self._begins_a_step(event):
+            self._end(event.version - 1)
         match data := event.data:
+            case TurnStarted():
+                self._turn = "started"
+            case TurnEnded():
+                self._turn = data.outcome
+            case ApprovalRequested() if tool := self._by_ref.get(data.call):
+                tool.waited, tool.was_gated = True, data.call[0] > self._commit
             case ModelCalled():
-                self._speaking = None
+                self._speaking = self._unreplied = None
                 # A request that was withheld leaves only the messages to go by.
                 if not data.sent or any(data.sent.values()):
                     self._begin(data, self._calls[event.version])
             case ModelCallEnded() if step := self._attempts.get(data.number):
                 has_said = data.outcome in ("replied", "cut_off", None)
-                if has_said and step.by_host and not step.call.versions:
+                if has_said and step.by_host and not (step.call.versions or step.call.reply):
                     self._awaiting.append(step)
             case Compacted() if data.origin in _WRITTEN_HERE or event.erased:
                 self._script.summaries.append((event.version, data))
@@ -140,12 +188,49 @@ class _Reader:
                 tool.decision = data
             case Appended() if (message := message_of(event)) and _is_new(data):
                 self._message(message, event)
+        if event.ends_commit:
+            self._commit = event.version
+
+    def _cut_short(self, version: int, *reply: Message) -> None:
+        """A turn that its owner finished with no reply was meant to end there."""
+        if self._unreplied and self._turn != "finished":
+            outcome: Any = "replied" if reply else "empty"
+            call = ModelCall(None, "reply", version, self._unreplied.time, outcome, reply=reply)
+            self._script.models.append(ModelStep(call, None, version, is_assumed=True))
+        self._unreplied = None
+
+    def _begins_a_step(self, event: Recorded) -> bool:
+        role = message.role if (message := message_of(event)) else None
+        is_unasked = role == "assistant" and not (self._attempts or self._speaking)
+        return isinstance(event.data, ModelCalled) or role == "user" or is_unasked
+
+    def _end(self, version: int) -> None:
+        """The stretch may stop in the middle of a turn, which the agent must be able to leave."""
+        if self._ended_at:
+            return
+        self._ended_at = version
+        last = next(reversed(self._script.models), None)
+        if last and last.call.outcome == "unknown" and not self._unreplied:
+            last.call = replace(last.call, outcome="replied", reply=(_THE_END,))
+        elif self._attempts or not self._is_the_users_word:
+            self._cut_short(version, _THE_END)
+
+    @property
+    def _is_committed(self) -> bool:
+        """Whether what awaits a reply came in an earlier commit, and so is no part of this turn."""
+        return bool(self._unreplied and self._unreplied.version <= self._commit)
+
+    @property
+    def _is_the_users_word(self) -> bool:
+        message = self._unreplied and message_of(self._unreplied)
+        return bool(message and message.role in ("user", "context"))
 
     def _begin(self, attempt: ModelCalled, call: ModelCall) -> None:
         step = self._attempts[attempt.number] = ModelStep(call, attempt, call.version)
         self._owners |= dict.fromkeys(call.versions, step)
         self._script.models.append(step)
         if step.by_host:
+            step.is_in_a_tool = any(t.started for each in self._by_id.values() for t in each)
             self._this_turn.append(step)
             for other in self._this_turn:
                 other.until = call.version
@@ -156,8 +241,15 @@ class _Reader:
         self._speaking = None
         if result := message.result:
             if result.outcome != "late" and (unanswered := self._by_id.get(result.call_id)):
-                unanswered.pop(0).result = message
+                unanswered.pop(0).result, self._unreplied = message, event
+                if not unanswered:
+                    del self._by_id[result.call_id]
         elif message.role == "user" or (message.role == "context" and message.origin in FORMATS):
+            # With no turns to show it, only a foreign host's tool loop is known to have been cut.
+            is_cut = self._turn or not (self._attempts or self._is_the_users_word)
+            if is_cut and self._unreplied and (self._turn is None or self._is_committed):
+                self._cut_short(event.version - 1)
+            self._unreplied = event
             self._said.append(message)
             self._this_turn = []
         return None
@@ -168,7 +260,10 @@ class _Reader:
             facts = {"model": message.model, "usage": message.usage}
             call = ModelCall(None, "reply", event.version, event.time, "replied")
             step = ModelStep(replace(call, **facts), None, event.version)
+            source = event.data.made_from if isinstance(event.data, Appended) else None
+            step.is_assumed = bool(source and source.stream)
             self._script.models.append(step)
+        self._unreplied = event if message.tool_calls else None
         self._speaking = None if message.version in self._owners else step
         step.call = replace(step.call, reply=(*step.call.reply, message))
         for index, made in enumerate(message.tool_calls):
@@ -189,32 +284,43 @@ class _Reader:
             self._awaiting.remove(step)
         return step
 
-    def finish(self, span: range) -> Script:
-        script = self._script
+    def finish(self) -> Script:
+        script, span = self._script, self._span
+        self._end(self._commit)
         has_starts = any(tool.started for tool in script.tools)
 
         def is_played(version: int) -> bool:
             """With no requests to be true to, what was taken back by a rewind is left out."""
             return version in span and (bool(self._attempts) or version not in self._withdrawn)
 
-        script.models = [step for step in script.models if is_played(step.call.version)]
+        ending = [s for s in script.models if s.is_a_gap and s.call.version == self._ended_at]
+        steps = [s for s in script.models if is_played(s.call.version) and s not in ending]
+        script.models = steps + ending if span else []
         script.tools = [tool for tool in script.tools if is_played(tool.version)]
-        for place, step in enumerate(script.models, 1):
+        said = [message for message in self._said if is_played(message.version)]
+        place = 0
+        for step in script.models:
+            if step.is_assumed:
+                step.name, step.required = f"version {step.call.version}", False
+                continue
+            place += 1
             step.number = step.call.number if self._attempts else place
             step.name = (
                 f"model call {step.number}"
                 if step.number
                 else f"the reply at version {step.call.version}"
             )
-            # Beside recorded calls, any other reply may be the host's own words.
-            step.required = not (step.is_unanswered or (self._attempts and not step.attempt))
+            # A greeting, or any other reply beside recorded calls, may be the host's own words.
+            is_greeting = said and step.call.version < said[0].version and not _calls_tools(step)
+            is_the_hosts = not step.attempt and (self._attempts or is_greeting)
+            step.required = not (step.is_unanswered or is_the_hosts or step.is_in_a_tool)
         for tool in script.tools:
             result = tool.result and tool.result.result
             # A framework answers some calls itself, such as a handoff, and starts no tool for them.
             by_framework = tool.asked_in.call.format not in (None, *FORMATS)
             ran = tool.started or not (has_starts or by_framework)
             tool.required = bool(ran and result and not result.outcome)
-        script.prompts = self._prompts([m for m in self._said if is_played(m.version)])
+        script.prompts = self._prompts(said)
         return script
 
     def _prompts(self, said: list[Message]) -> list[Message]:
@@ -235,12 +341,16 @@ class _Reader:
             first, *others = messages = list(group)
             if following is None:
                 break
-            if not following.attempt:
+            if not (following.attempt or (following.is_assumed and self._attempts)):
                 content = tuple(block for message in messages for block in message.content)
                 erased = first.erased or any(message.erased for message in others)
                 messages = [replace(first, role="user", content=content, erased=erased)]
             prompts += [message for message in messages if message.role == "user"]
         return prompts
+
+
+def _calls_tools(step: ModelStep) -> bool:
+    return any(message.tool_calls for message in step.call.reply)
 
 
 def _is_new(appended: Appended) -> bool:

@@ -45,6 +45,7 @@ class ModelCalled(Event, frozen=True):
     what the guard knew: the request's uncorrected `estimate` and corrected `tokens`, and the
     attempt that it last compacted for. With those, any process can go on from this event alone.
     `window` and `threshold_tokens` are the limits that it kept to, for whoever audits the call.
+    `window_given` is the guard's own setting, if a provider had stated a smaller window.
     `strict` names the rules, beyond its format's, that the request was shaped to obey.
 
     If the host made the call itself, `sent` says what it sent in place of the live context.
@@ -72,6 +73,7 @@ class ModelCalled(Event, frozen=True):
     threshold_tokens: int | None = None
     strict: tuple[str, ...] = ()
     provider: str | None = None
+    window_given: int | None = None
 
     def sources(self) -> tuple[Source, ...]:
         versions = [stored.version for stored in self.stored.values()]
@@ -132,6 +134,20 @@ class ModelCallEnded(Event, frozen=True):
         return self.outcome != "empty" and not was_refused
 
 
+class ReplyKept(Event, frozen=True):
+    """An attempt's reply that a framework used and never appended, such as a router's."""
+
+    event_type = "turnledger.reply_kept"
+    permanent = ("number",)
+
+    number: int
+    reply: tuple[Message, ...] = ()
+    made_from: tuple[Source, ...] = ()
+
+    def sources(self) -> tuple[Source, ...]:
+        return self.made_from
+
+
 class UsageReported(Event, frozen=True):
     """What a summarizer or an extractor said that its own model call cost."""
 
@@ -146,7 +162,7 @@ class UsageReported(Event, frozen=True):
         return Charge(self.purpose, self.model, 1, self.usage)
 
 
-EVENTS = (ParameterStored, ModelCalled, ModelCallEnded, UsageReported)
+EVENTS = (ParameterStored, ModelCalled, ModelCallEnded, ReplyKept, UsageReported)
 
 
 class LastCall(Fold):

@@ -17,6 +17,7 @@ from turnledger_domain.model_calls.events import (
     ModelCalled,
     ModelCallEnded,
     Outcome,
+    ReplyKept,
 )
 from turnledger_domain.session.billing import charge_of
 from turnledger_domain.session.events import Appended
@@ -77,6 +78,10 @@ class ModelCalls(Fold):
             case ModelCallEnded() if data.number in self._places:
                 self._replying = self._places[data.number]
                 self.calls[self._replying] = _ended(self.calls[self._replying], data, event.time)
+            case ReplyKept() if data.number in self._places:
+                call = self.calls[place := self._places[data.number]]
+                outcome = "erased" if event.erased else call.outcome
+                self.calls[place] = replace(call, outcome=outcome, reply=data.reply)
             case _ if charge and charge.calls:
                 self.calls.append(_unnumbered(charge, event))
             case Appended() if self._replying is not None and event.stream == self._stream:

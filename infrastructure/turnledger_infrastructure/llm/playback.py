@@ -162,11 +162,14 @@ def _responses_events(body: Json, finished: bool) -> Iterator[Json]:
         of = at | {"item_id": item.get("id")}
         if kind == "function_call":
             events.append(("function_call_arguments.delta", of | {"delta": item["arguments"]}))
+            events.append(("function_call_arguments.done", of | {"arguments": item["arguments"]}))
         for place, part in enumerate(item["content"] if kind == "message" else ()):
-            if text := part.get("text") or part.get("refusal"):
-                events.append(
-                    (f"{part['type']}.delta", of | {"content_index": place, "delta": text})
-                )
+            within, name = of | {"content_index": place}, "text" if "text" in part else "refusal"
+            events.append(("content_part.added", within | {"part": part | {name: ""}}))
+            if text := part.get(name):
+                events.append((f"{part['type']}.delta", within | {"delta": text, "logprobs": []}))
+                events.append((f"{part['type']}.done", within | {name: text, "logprobs": []}))
+            events.append(("content_part.done", within | {"part": part}))
         events.append(("output_item.done", at | {"item": item}))
     events += [(body["status"], {"response": body})] if finished else []
     for number, (name, fields) in enumerate(events):

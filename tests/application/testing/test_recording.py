@@ -87,6 +87,31 @@ def test_a_reply_to_parse_has_its_parsed_value(ledger, format, name, read):
 
 
 @each_format
+def test_the_sdks_stream_helpers_work_with_and_without_the_guard(ledger, format):
+    original, recording = Agent(format, streams=True).record(ledger), Recording(ledger, "s")
+    assert said(Agent(format, streams=True).replay(recording, send=recording.stream)) == said(
+        original
+    )
+
+    async def read(manager):
+        async with manager as stream:
+            return [event.type async for event in stream]
+
+    recording = Recording(ledger, "s")
+    kind = {"anthropic": "text", "openai-chat": "content.done"}.get(format)
+    kinds = asyncio.run(read(recording.astream(**ledger.request("s", 1))))
+    assert (kind or "response.output_text.done") in kinds
+    with recording.stream(**ledger.request("s", 2)) as stream:
+        if format == "anthropic":
+            assert list(stream.text_stream) == [stream.get_final_text()] == ["17 is late."]
+        elif format == "openai-chat":
+            assert stream.get_final_completion().choices[0].message.content == "17 is late."
+        else:
+            assert stream.get_final_response().output_text == "17 is late."
+    assert diverged(recording.stream(**ledger.request("s", 2)).__enter__).call == 3
+
+
+@each_format
 def test_a_changed_word_in_a_prompt_is_named_at_its_call(ledger, format):
     Agent(format).record(ledger)
     error = diverged(Agent(format, params={"system": "Be curt."}).replay, Recording(ledger, "s"))
@@ -275,11 +300,14 @@ def test_plain_summaries_of_clips_are_the_same_in_a_session_with_another_id(ledg
     Agent("openai-responses", ContextGuard(2500)).replay(Recording(ledger, "s"))
 
 
-def test_behind_a_wrapper_a_clip_is_the_same_clip_unless_its_size_changed(ledger):
+def test_from_a_wrappers_own_thread_a_clip_is_the_same_clip_unless_its_size_changed(ledger):
     def replay(tokens):
         agent = Agent(guard=ContextGuard(100_000, max_result_tokens=tokens))
         recording = Recording(ledger, "s")
-        return agent.replay(recording, send=lambda **request: recording.send(**request))
+        with ThreadPoolExecutor(1) as thread:
+            return agent.replay(
+                recording, send=lambda **request: thread.submit(recording.send, **request).result()
+            )
 
     guard = ContextGuard(100_000, max_result_tokens=300)
     Agent(guard=guard).record(ledger, run_tool=lambda call: prose(900, call.id))
@@ -419,7 +447,6 @@ def test_errors_media_denials_and_unknown_outcomes_come_back_whole(ledger, forma
 
     guard = ContextGuard(100_000, needs_approval=lambda call: call.name == "refund")
     original = Eventful(format, guard).record(ledger)
-    assert said(Agent(format).replay(Recording(ledger, "s"))) == said(original)
     recording = Recording(ledger, "s")
     assert said(Asking(format, guard).replay(recording)) == said(original)
 

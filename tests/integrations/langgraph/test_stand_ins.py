@@ -1,11 +1,15 @@
 import asyncio
+import operator
+from typing import Annotated
 
 import pytest
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, SystemMessage
+from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
+from langchain_core.tools import InjectedToolCallId
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.types import Command
 
 from support import replaying
 from support.replaying import exported, scripted
@@ -134,17 +138,44 @@ def test_nodes_that_call_the_model_side_by_side_each_get_their_own_reply(ledger)
         recording.check()
 
 
-def test_a_reply_that_the_graph_never_stored_is_not_made_up(ledger):
+def test_a_reply_that_the_graph_never_stored_is_given_again_until_it_is_erased(ledger):
     def routed(model, ledger):
         def node(state):
             return {"messages": [model.invoke(f"Answer as {model.invoke('Which desk?').text}")]}
 
         builder = StateGraph(MessagesState).add_node(node).add_edge(START, "node")
-        with_ledger(builder.compile(), ledger).invoke({"messages": ["Hello"]}, CONFIG)
+        state = with_ledger(builder.compile(), ledger).invoke({"messages": ["Hello"]}, CONFIG)
+        return [message.text for message in state["messages"]]
 
-    routed(model("billing", "Hi."), ledger)
-    with pytest.raises(Diverged, match="model call 1: its reply was never stored"):
-        routed(RecordedModel(Recording(ledger, "s")), Ledger("memory://"))
+    said = routed(model("the billing desk", "Hi."), ledger)
+    assert [[m.text for m in ledger.call("s", n).reply] for n in (1, 2)] == [
+        ["the billing desk"],
+        [],
+    ]
+    recording = Recording(ledger, "s")
+    assert routed(RecordedModel(recording), Ledger("memory://")) == said == ["Hello", "Hi."]
+    recording.check()
+
+    ledger.erase(session_id="s", versions=[ledger.session("s").history()[0].version])
+    assert b"billing" not in b"".join(ledger.export(session_id="s"))
+    assert ledger.call("s", 1).outcome == "erased"
+
+
+@pytest.mark.parametrize("stands_in", [False, True])
+def test_a_model_call_within_a_tool_is_made_only_if_the_tool_runs(ledger, stands_in):
+    def asking(model):
+        def track(order: int) -> str:
+            """Find an order."""
+            return model.invoke(f"Guess about {order}").text
+
+        return [track]
+
+    call = AIMessage("", tool_calls=[{"name": "track", "args": {"order": 17}, "id": "c"}])
+    run(live := model(call, "In Lyon.", "Late."), asking(live), PROMPTS[:1], ledger=ledger)
+    recorded = RecordedModel(recording := Recording(ledger, "s"))
+    given = recorded_tools(recording, asking(None)) if stands_in else asking(recorded)
+    assert run(recorded, given, PROMPTS[:1]) == ["Late."]
+    recording.check()
 
 
 def test_the_guard_replays_its_session_and_sends_a_call_again(recording, ledger):
@@ -152,3 +183,61 @@ def test_the_guard_replays_its_session_and_sends_a_call_again(recording, ledger)
     result = rerun(ledger, "s", 4, scripted("anthropic", "Again."), format="anthropic", model="m")
     assert (result.request["system"], result.request["tools"][0]["name"]) == ("Be kind.", "track")
     assert (len(result.request["messages"]), result.recorded.reply[0].text) == (7, "Lost.")
+
+
+class Desk(MessagesState):
+    seen: Annotated[list[int], operator.add]
+
+
+def commanding(ran):
+    def track(order: int, id: Annotated[str, InjectedToolCallId]) -> Command:
+        """Find an order."""
+        ran.append(order)
+        update = {"messages": [ToolMessage("Here.", tool_call_id=id)], "seen": [order]}
+        return Command(update=update, goto="close" if order == 19 else "agent")
+
+    return [track]
+
+
+def desk(model, tools, ledger):
+    def agent(state):
+        prompt = SystemMessage(f"Seen: {state['seen']}")
+        return {"messages": [model.bind_tools(tools).invoke([prompt, *state["messages"]])]}
+
+    builder = StateGraph(Desk).add_node(agent).add_edge(START, "agent")
+    builder.add_node("tools", ToolNode(tools)).add_node("close", lambda _: {"seen": [0]})
+    graph = with_ledger(builder.add_conditional_edges("agent", tools_condition).compile(), ledger)
+    return [graph.invoke({"messages": [("user", text)]}, CONFIG)["seen"] for text in PROMPTS]
+
+
+def test_a_stand_in_makes_the_recorded_commands_update_and_goes_where_it_went(ledger):
+    seen = desk(model(), commanding([]), ledger)
+    recording, ran = Recording(ledger, "s"), []
+    stand_ins = RecordedModel(recording), recorded_tools(recording, commanding(ran))
+    assert desk(*stand_ins, Ledger("memory://")) == seen == [[17, 18], [17, 18, 19, 0]]
+    recording.check()
+    assert ran == []
+
+
+def test_some_tools_can_be_left_live(ledger):
+    def pay() -> str:
+        """Pay."""
+        return "Paid."
+
+    run(model(), [*tools(), pay], ledger=ledger)
+    recording = Recording(ledger, "s")
+    mixed = [*tools(), *recorded_tools(recording, [pay])]
+    assert run(RecordedModel(recording), mixed) == ["Late.", "Lost."]
+    recording.check()
+
+
+def test_a_first_tool_is_a_difference(ledger):
+    def chat(model, ledger):
+        builder = StateGraph(MessagesState).add_edge(START, "agent")
+        builder.add_node("agent", lambda state: {"messages": [model.invoke(state["messages"])]})
+        with_ledger(builder.compile(), ledger).invoke({"messages": ["Hello"]}, CONFIG)
+
+    chat(model("Hi."), ledger)
+    chat(RecordedModel(Recording(ledger, "s")), Ledger("memory://"))
+    with pytest.raises(Diverged, match=r"tools\[0\]"):
+        chat(RecordedModel(Recording(ledger, "s")).bind_tools(tools()), Ledger("memory://"))

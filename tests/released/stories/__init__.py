@@ -27,6 +27,7 @@ STORIES = (
     model_calls.guarded,
     model_calls.handed_off,
     model_calls.hosted,
+    model_calls.routed,
     strictness.refused_shape,
     memory.notes_and_handoff,
     work.one_finished,

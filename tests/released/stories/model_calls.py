@@ -106,3 +106,22 @@ def hosted(ledger):
     session.commit(answered)
     session.commit(asked_again)
     return {"calls-hosted": [first, second]}
+
+
+def routed(ledger):
+    """A provider states a smaller window than the guard's, and then a host keeps a reply apart."""
+    session = ledger.create("calls-routed", user="bob")
+    session.append(Message.user("Hello"), Message.assistant("Hello. " * 400), Message.user("Well?"))
+    refusal = anthropic_error("prompt is too long: 700 tokens > 600 maximum")
+    with ProviderServer() as server:
+        server.queue(Failure(400, refusal), Said("Which order?", id="r1"))
+        options = {"format": "anthropic", "model": "m", "max_tokens": 50}
+        ContextGuard(2000).call(session, server.create("anthropic"), **options)
+    asked = {"model": "m", "messages": [{"role": "user", "content": "Which desk?"}]}
+
+    def route(batch):
+        batch.end_model_call(number := batch.begin_model_call("openai-chat", asked))
+        batch.keep_reply(number, Message.assistant("Billing."))
+
+    session.commit(route)
+    return {"calls-routed": [*server.requests, asked]}

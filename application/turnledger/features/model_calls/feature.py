@@ -9,6 +9,7 @@ from turnledger_domain.model_calls.events import (
     ModelCalled,
     ModelCallEnded,
     ParameterStored,
+    ReplyKept,
     UsageReported,
 )
 
@@ -38,6 +39,8 @@ class ModelCalls(Feature):
                 )
             case ModelCallEnded():
                 return Caption(_call(data.number), _ENDINGS[data.outcome], _spent(data.usage))
+            case ReplyKept():
+                return Caption(_call(data.number), " had a reply that was used and not appended")
             case ParameterStored():
                 return f"stored a part of the next requests: {data.name}"
             case UsageReported():

@@ -21,7 +21,7 @@ from turnledger_domain.events import Recorded
 from turnledger_domain.model_calls.events import ModelCalled, ModelCallEnded, ParameterStored
 from turnledger_domain.model_calls.history import ModelCall, ModelCalls
 from turnledger_domain.session.aggregate import Session
-from turnledger_domain.session.events import Clipped
+from turnledger_domain.session.events import Clipped, TurnEnded
 from turnledger_domain.streams import StreamId
 from turnledger_domain.values import checked_count
 from turnledger_infrastructure import formats
@@ -134,18 +134,27 @@ def _read(scope: Scope, stream: StreamId, span: range, furthest: int) -> list[Mo
     if not span:
         return []
     reader, fold, clips = scope.log.reader, ModelCalls(), list[int]()
+    keeps_until = span.stop + _LOOK_AHEAD
+
+    def is_open(call: ModelCall) -> bool:
+        """A reply that a framework did not append is kept when its turn ends."""
+        lacks_reply = call.outcome == "replied" and not (call.versions or call.reply)
+        return call.outcome == "unknown" or bool(call.number and lacks_reply and at < keeps_until)
 
     def take(first: int, last: int) -> bool:
+        nonlocal keeps_until
         for event in with_charges(reader, reader.forward(stream, first, reader.tip(stream, last))):
             fold._offer(event)
             if isinstance(event.data, Clipped):
                 clips.append(event.version)
+            elif isinstance(event.data, TurnEnded) and event.version >= span[-1]:
+                keeps_until = 0
         return event.ends_commit
 
     at, whole = span[-1], take(span[0], span[-1])
     count = len(fold.calls)
     with suppress(SessionQuarantined):  # The history before any damage is still good.
-        while at < furthest and count and not (whole and _all_ended(fold.calls[:count])):
+        while at < furthest and count and (not whole or any(map(is_open, fold.calls[:count]))):
             first, at = at + 1, min(at + _STEP, furthest)
             whole = take(first, at)
     found = fold.calls[:count]
@@ -187,7 +196,3 @@ def _sent_clipped(
         if isinstance(event.data, ModelCalled):
             found[event.version] = record.clipped_in(moment.state, event.data)
     return found
-
-
-def _all_ended(found: list[ModelCall]) -> bool:
-    return all(call.outcome != "unknown" for call in found)

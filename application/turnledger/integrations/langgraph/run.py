@@ -34,6 +34,7 @@ from turnledger.integrations.langgraph.messages import (
     ORIGIN,
     describe,
     is_message,
+    ledger_message,
     meant_by,
     restore,
     usage_of,
@@ -97,6 +98,7 @@ class GraphRun:
         self._tip: str | None = None
         self.given, self._started, self._exposed = set[str](), set[str](), set[str]()
         self._results: dict[str, ToolMessage] = {}
+        self._replies: dict[int, AIMessage] = {}
 
     def begin(self, checkpoint: str | None) -> dict[str, list[BaseMessage]]:
         """Returns the checkpoints whose calls the ledger has now answered in full, and how."""
@@ -258,6 +260,8 @@ class GraphRun:
         reply = getattr(next(iter(response.generations[0]), None), "message", None)
         if not isinstance(reply, AIMessage):
             return self.run.end_model_call(attempt, outcome="empty")
+        if (reply.content or reply.tool_calls) and not self._form.sealed:
+            self._replies[attempt] = reply.model_copy()
         facts = {k: v for k, v in reply.response_metadata.items() if isinstance(v, str)}
         stop = facts.get("finish_reason") or facts.get("stop_reason") or facts.get("status")
         outcome = "replied" if reply.content or reply.tool_calls else "empty"
@@ -284,6 +288,8 @@ class GraphRun:
         try:
             with suppress(LedgerError):  # What is then left open holds the session.
                 self._settle(failed=error is not None)
+            with suppress(LedgerError):
+                self._keep_replies()
         finally:
             self.has_ended = True
             self._fail(SessionBusy(f"This run of thread {self.run.id} has ended."))
@@ -304,6 +310,21 @@ class GraphRun:
             self.run.write(self._keep_results, results=self._unsaved(self.run.session))
             self.run.write(pause)
             live_context.keep_up(self.run)
+
+    def _keep_replies(self) -> None:
+        """Those that no task saved, such as a router's. A replay could not go on without them."""
+
+        def keep(_: SessionHandle, batch: Batch) -> None:
+            for attempt, reply in unsaved.items():
+                with suppress(TypeError):  # The serializer does not know one of its values.
+                    described = describe(reply, self._form.serde)
+                    batch.keep_reply(attempt, ledger_message(reply, described, is_edit=False))
+
+        saved = self.run.session.state(Thread).by_id if self._replies else {}
+        if unsaved := {
+            n: reply for n, reply in self._replies.copy().items() if reply.id not in saved
+        }:
+            self.run.write(keep)
 
     def _keep_results(self, session: SessionHandle, batch: Batch) -> None:
         batch.adopt(self._unsaved(session))

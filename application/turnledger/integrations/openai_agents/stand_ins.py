@@ -59,10 +59,10 @@ def _as_output(item: Item) -> Item:
 
 def recorded_tools(recording: Recording, tools: Iterable[Tool]) -> list[Tool]:
     """Copies of function tools that give the recorded results, and never run."""
-    result_of = recording.tool
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
-        result = result_of(ToolCall(context.tool_call_id, context.tool_name, arguments))
+        call = ToolCall(context.tool_call_id, context.tool_name, arguments)
+        result = recording.tool_named(call.name)(call)
         item = original_of(result.message) if result.message.origin == FORMAT else None
         if not (item and isinstance(parts := item.get("output"), list)):
             return str(result)
@@ -74,6 +74,7 @@ def recorded_tools(recording: Recording, tools: Iterable[Tool]) -> list[Tool]:
                 f"{type(tool).__name__} is no function tool, so it would run for real. Leave it "
                 "out, or give it an executor of your own that calls recording.tool."
             )
+        recording.tool_named(tool.name)
         stand_in = copy(tool)
         stand_in.on_invoke_tool = cast(Any, invoke)
         return stand_in
