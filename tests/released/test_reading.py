@@ -49,17 +49,16 @@ def test_its_views_answer_as_they_did_when_found_and_when_rebuilt(old, recorded)
 
 
 def test_its_usage_is_counted_and_every_figure_agrees(old):
-    rows = {row.session: row for row in old.usage(by="session")}
+    rows = {row.session: row for row in old.usage(by="session", imports=True)}
     assert (rows["calls-anthropic"].total, rows["calls-anthropic"].output_tokens) == (294, 34)
     for info in old.sessions(limit=None):
         own = [call for call in old.calls(info.id) if call.session_id == info.id]
         tokens = sum(call.usage.total for call in own if call.usage)
         row = rows.get(info.id)
         assert (row.total if row else 0) == info.tokens == tokens, info.id
-    purposes = {
-        r.purpose for r in old.usage(by=("session", "purpose")) if r.session == "claude-code"
-    }
-    assert purposes == {"import"}
+    by_purpose = old.usage(by=("session", "purpose"), imports=True)
+    assert {r.purpose for r in by_purpose if r.session == "claude-code"} == {"import"}
+    assert "claude-code" not in {r.session for r in old.usage(by="session")}
 
 
 def test_each_adapter_gives_back_what_it_did(old, recorded):
