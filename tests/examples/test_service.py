@@ -426,10 +426,9 @@ def test_identity_cannot_be_claimed_and_bad_input_is_refused(service):
         assert client.say(chat, text).refusal() == (400, "invalid_argument")
     assert client.say(chat, "Hello", "k" * 300).refusal() == (400, "invalid_argument")
     assert client.send("GET", f"{chat}/messages?cursor=x").refusal() == (400, "invalid_argument")
-    assert client.send("GET", f"{chat}/events", Last_Event_ID="x").refusal() == (
-        400,
-        "invalid_argument",
-    )
+    for id in ("x", "99"):
+        resumed = client.send("GET", f"{chat}/events", Last_Event_ID=id)
+        assert resumed.refusal() == (400, "invalid_argument")
     assert client.texts(chat) == [] and service.counts == (0, 0)
 
 
@@ -451,7 +450,9 @@ def test_a_user_erased_in_the_middle_of_a_turn_stays_erased(service, during):
     assert second.say(chat, "track 4111").refusal() == (404, "session_not_found")
     assert service.counts == (2, int(during == "tool")) and second.get("/chats")["chats"] == []
     assert not re.search("4111|alice|shop", repr(service.ledger().events()))
-    assert [row["calls"] for row in second.get("/usage", by=service.staff)] == [1]
+    [row] = second.get("/usage", by=service.staff)
+    assert (row["calls"], row["input_tokens"], row["output_tokens"]) == (1, 10, 5)
+    assert second.send("DELETE", chat).answer() == second.send("DELETE", "/chats/never").answer()
     assert len(second.get(f"{theirs}/messages", by=namesake)["messages"]) == 2
 
 
