@@ -55,8 +55,11 @@ class Member(Protocol):
     audience: "Audience"
     waiter: "Waiter | None"
 
-    def be_served(self, shared: Shared) -> bool:
-        """Take what is new, or leave. True if there may be more."""
+    def fetch(self, shared: Shared) -> object:
+        """Read what is new. None if nothing is, or if it has left."""
+
+    def receive(self, delivery: Any) -> None:
+        """Take what was fetched, under the watcher's lock."""
 
     def has_news(self) -> bool:
         """Whether it has anything to do but wait."""
@@ -194,14 +197,17 @@ class Watcher(forks.Resource):
         for (_, topic), members in news.items():
             shared: Shared = {}
             try:
-                if [member for member in members if member.be_served(shared)]:
+                if due := [(each, new) for each in members if (new := each.fetch(shared))]:
                     unfinished.add(topic)
+                    with self.lock:
+                        for member, delivery in due:
+                            member.receive(delivery)
             except Exception as error:
                 if will_pass(error):
                     raise
                 self._drop(members)
             finally:
-                _wake(member for member in members if member.has_news())
+                _wake([member for member in members if member.waiter and member.has_news()])
         return unfinished
 
     def _drop(self, members: list[Member]) -> None:

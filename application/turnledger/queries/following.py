@@ -34,7 +34,6 @@ from turnledger_infrastructure.logs import log
 OnDamage: TypeAlias = Callable[[Problem], object] | None
 
 _MOST_BYTES, _BYTES_AN_EVENT = 2**20, 600
-_LONGEST_WAIT = 3600.0
 
 
 class _Wait(NamedTuple):
@@ -44,8 +43,19 @@ class _Wait(NamedTuple):
     regardless: bool = False
 
 
+_LONGEST_WAIT = _Wait(3600.0)
+
 _Step: TypeAlias = Recorded | Problem | _Wait | Audience | Callable[[], object]
 """What a driver hands over, waits for or runs. An `Audience` is to look at the erasure journal."""
+
+
+class _Delivery(NamedTuple):
+    """One read, as every follower at the place `before` takes it."""
+
+    before: object
+    stretch: Stretch[Any]
+    items: list[tuple[Look, Recorded | Problem]]
+    size: int
 
 
 class Follower:
@@ -72,24 +82,34 @@ class Follower:
         self.audience.look()  # A closed ledger is refused now.
 
     def has_news(self) -> bool:
-        is_served = self._watcher.members.get(self)
-        return bool(self._ahead) or self._is_over or self.audience.is_closed or not is_served
+        if self._ahead or self._is_over or self.audience.is_closed:
+            return True
+        return not self._watcher.members.get(self)
 
-    def be_served(self, shared: Shared) -> bool:
+    def fetch(self, shared: Shared) -> _Delivery | None:
         watcher, place = self._watcher, self._place
         if not watcher.members.get(self) or (self._ahead and self._bytes_ahead > _MOST_BYTES):
             with watcher.lock:
                 watcher.leave(self)
-            return False
+            return None
+        # Those who were last served together have the very same place, so need no comparing.
+        if (key := id(place)) not in shared:
+            shared[key] = place, self._delivery(place, shared)
+        delivery: _Delivery | None = shared[key][1]
+        return delivery
+
+    def receive(self, delivery: _Delivery) -> None:
+        before, stretch, items, size = delivery
+        if self._watcher.members.get(self) and self._place is before:
+            self._bytes_ahead = size + (self._bytes_ahead if self._ahead else 0)
+            self._take(stretch, items)
+
+    def _delivery(self, place: object, shared: Shared) -> _Delivery | None:
         look = once(shared, "look", self.audience.look)
         if (stretch := self._tail.read(place, shared)) is None:
-            return False
+            return None
         size = sum([once(shared, e.hash, _size, e) for e in stretch.events])
-        with watcher.lock:
-            if watcher.members.get(self) and self._place is place:
-                self._bytes_ahead = size + (self._bytes_ahead if self._ahead else 0)
-                self._take(look, stretch)
-        return True
+        return _Delivery(place, stretch, _items(look, stretch), size)
 
     def steps(self) -> Generator[_Step, None, None]:
         audience, ahead = self.audience, self._ahead
@@ -107,7 +127,7 @@ class Follower:
                     elif is_over:
                         return
                     elif left > 0 and self._watcher.members.get(self):
-                        yield _Wait(min(left, _LONGEST_WAIT))
+                        yield _Wait(left) if left < _LONGEST_WAIT.seconds else _LONGEST_WAIT
                         asked = max(asked, self.woken_at)
                     else:
                         yield partial(self._read, is_last_chance=left <= 0)
@@ -146,15 +166,14 @@ class Follower:
         look = self.audience.look()
         if stretch := self._tail.read(self._place, {}):
             self._bytes_ahead = 0
-            self._take(look, stretch)
+            self._take(stretch, _items(look, stretch))
         return stretch is not None
 
-    def _take(self, look: Look, stretch: Stretch[Any]) -> None:
+    def _take(self, stretch: Stretch[Any], items: list[tuple[Look, Recorded | Problem]]) -> None:
         for problem in stretch.damage:
             note_skipped(problem)
             self._tail.scope.runner.mark_damaged([problem], wait=1)
-        items: list[Recorded | Problem] = [*stretch.damage, *stretch.events]
-        self._ahead.extend([(look, item) for item in items])
+        self._ahead.extend(items)
         self._place, self._is_over = stretch.place, stretch.is_last
 
     def _read_again(self) -> None:
@@ -283,6 +302,10 @@ def _next(steps: Generator[_Step, None, None], failure: StoreError | None) -> _S
         return steps.throw(failure) if failure else next(steps)
     except StopIteration:
         return None
+
+
+def _items(look: Look, stretch: Stretch[Any]) -> list[tuple[Look, Recorded | Problem]]:
+    return [(look, item) for found in (stretch.damage, stretch.events) for item in found]
 
 
 def _size(event: Recorded) -> int:

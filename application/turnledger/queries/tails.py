@@ -51,7 +51,7 @@ class Tail(Protocol[P]):
     start: P
 
     def read(self, place: P, shared: Shared) -> Stretch[P] | None:
-        """None if nothing is new."""
+        """None if nothing is new. Readers that get the same place back may see the same."""
 
 
 def once(shared: Shared, key: object, read: Callable[..., T], *arguments: object) -> T:
@@ -215,6 +215,10 @@ class LogTail:
         self.start = Place(after, seen)
 
     def read(self, place: Place, shared: Shared) -> Stretch[Place] | None:
+        alike = self.scope.user, place.cursor, place.seen, *place.stops.items()
+        return once(shared, alike, self._visible, place, shared)
+
+    def _visible(self, place: Place, shared: Shared) -> Stretch[Place] | None:
         page = once(shared, place.cursor, self._read, place.cursor)
         if page is None:
             return None
