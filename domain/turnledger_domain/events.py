@@ -92,6 +92,10 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
         """The ids of facts that stay replaced if this event is erased. They must hold no text."""
         return ()
 
+    def _restates_chat(self) -> bool:
+        """Whether it only restates what was said, so that clearing the chat hides it too."""
+        return False
+
     def _briefed(self) -> tuple[Source, ...]:
         """The sources of any briefing in it, which may have been made before an erasure."""
         return ()

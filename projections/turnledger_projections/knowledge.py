@@ -20,7 +20,7 @@ from turnledger_domain.folds import Owned
 from turnledger_domain.memory.knowledge import Record, Remembered
 from turnledger_domain.ports import Batch, Problem
 from turnledger_domain.runs import Runs, includes
-from turnledger_domain.session.events import ContentErased
+from turnledger_domain.session.events import Cleared, ContentErased
 from turnledger_domain.streams import StreamId
 from turnledger_projections.columns import (
     AnyText,
@@ -40,9 +40,9 @@ _SOMEONE = ""
 
 class KnowledgeView(Projection):
     name = "knowledge"
-    version = 4
+    version = 5
     per_tenant = True
-    events = (Remembered, Owned, ContentErased)
+    events = (Remembered, Owned, Cleared, ContentErased)
 
     def __init__(self) -> None:
         self._records = self.table(
@@ -93,6 +93,14 @@ class KnowledgeView(Projection):
                 self._give(connection, event.stream, event.data.user)
             if isinstance(event.data, ContentErased) and event.data.retired:
                 self._retire(connection, event.tenant, set(event.data.retired))
+            if isinstance(event.data, Cleared):
+                self._clear(connection, event)
+
+    def _clear(self, connection: Connection, clearing: Recorded) -> None:
+        for record in self._read(connection, self._records.c.stream == clearing.stream.name):
+            if _is_cleared_by(clearing, record):
+                at = {"stream": record.stream.name, "version": record.version}
+                connection.execute(self._records.delete().filter_by(**at))
 
     def _retire(self, connection: Connection, tenant: str, ids: set[str]) -> None:
         for record in self._read(connection, self._records.c.tenant == tenant):
@@ -175,6 +183,11 @@ def _is_erased_claim(event: Recorded) -> bool:
     return event.erased and event.type == Owned.event_type
 
 
+def _is_cleared_by(clearing: Recorded, record: Record) -> bool:
+    is_earlier = record.stream == clearing.stream and record.version < clearing.version
+    return is_earlier and record.data.extracted
+
+
 def brought_up_to_date(
     records: Iterable[Record], erased: Mapping[StreamId, Runs], batches: Iterable[Batch]
 ) -> list[Record]:
@@ -188,6 +201,8 @@ def brought_up_to_date(
         for event in of_sessions(batch.events):
             if isinstance(data := event.data, Remembered):
                 found.append(Record(event.stream, event.version, event.time, data))
+            elif isinstance(data, Cleared):
+                found = [record for record in found if not _is_cleared_by(event, record)]
             elif _is_erased_claim(event):
                 claimed.add(event.stream)
             elif isinstance(data, Owned | ContentErased) and data.user:

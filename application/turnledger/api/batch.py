@@ -91,7 +91,7 @@ class Batch:
     def clear(self, *, reason: str = "") -> None:
         """Empty the live context, and keep all that was said out of titles, search and briefings.
 
-        The history keeps it until it is erased.
+        What an extractor found in it goes too. The history keeps it until it is erased.
         """
         self._draft.events += self._session.clear(checked_text(reason, "reason"))
 

@@ -46,6 +46,9 @@ class Remembered(Event, frozen=True):
     def _retires(self) -> tuple[str, ...]:
         return self.supersedes
 
+    def _restates_chat(self) -> bool:
+        return self.extracted
+
     def searchable(self) -> Searchable:
         path = None if self.path and self.path in self.text else self.path
         text = "\n".join(filter(None, [self.text, path, self.why]))

@@ -121,6 +121,7 @@ class Notebook(Fold):
             case ev.Cleared():
                 self.checkpoints, self.extracted, self.requests, self.taken_over = [], [], [], []
                 self.files, self.continued, self._staged = {}, Continued(), {}
+                self.knowledge = [r for r in self.knowledge if not r.data.extracted]
                 self.extracted_until = event.version
             case Checkpointed():
                 self.checkpoints.append(event)

@@ -46,7 +46,7 @@ _ROWS_AT_ONCE = 2_000
 
 class MemoryIndex(PassageIndex):
     # Two releases of Snowball may stem a word differently, so each has tables of its own.
-    version = 6_000 + RELEASE
+    version = 7_000 + RELEASE
 
     def __init__(self, coverage: Coverage) -> None:
         # Two views, so that ledgers which cover different text can share a store.

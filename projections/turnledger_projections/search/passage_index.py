@@ -159,6 +159,7 @@ class PassageIndex(Projection):
             Column("speaker", SecretText, nullable=False),
             Column("fact", SecretBytes(comparable=True)),
             Column("role", AnyText, nullable=False),
+            Column("outlasts_clearing", Boolean, nullable=False),
             Column("shared_in", AnyText),  # The tenant, for a fact that all its users find.
             Index(None, "stream", "version"),
             self._shared,
@@ -230,6 +231,7 @@ class PassageIndex(Projection):
                     "speaker": name_terms(passage.speaker or ""),
                     "fact": None if fact.id is None else _fact_key(event.tenant, fact.id),
                     "role": passage.role,
+                    "outlasts_clearing": passage.role == FACT and not _restates_chat(event),
                     "shared_in": event.tenant if fact.shared else None,
                 }
             )
@@ -287,7 +289,7 @@ class PassageIndex(Projection):
             s.tenant + "" == query.tenant,
             s.damaged == false(),
             or_(p.fact.is_(None), ~self._is_replaced()),
-            or_(p.role == FACT, ~self._is_cleared(query)),
+            or_(p.outlasts_clearing == true(), ~self._is_cleared(query)),
             *self._sessions.labels.match(p.stream, query.labels),
             self._in_lineage(query),
         ]
@@ -337,7 +339,7 @@ class PassageIndex(Projection):
 class VectorTables(PassageIndex):
     """A vector index apart from its model and numpy, which is enough to erase from it."""
 
-    version = 5
+    version = 6
 
     def __init__(self, coverage: Coverage, name: str) -> None:
         self.name = name  # type: ignore[misc]
@@ -351,6 +353,10 @@ class VectorTables(PassageIndex):
 
     def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
         raise NotImplementedError("Only a ledger that has the embedder can add to its vectors.")
+
+
+def _restates_chat(event: Recorded) -> bool:
+    return event.data is not None and event.data._restates_chat()
 
 
 def _fact_key(tenant: str, id: str) -> bytes:

@@ -216,3 +216,34 @@ def test_repeating_a_checkpoint_that_lists_a_task_twice_writes_nothing(on_disk):
     session = on_disk.create()
     same = {"completed": ["Schema"], "in_progress": ["Schema", "Rows"]}
     assert session.checkpoint(**same).version == session.checkpoint(**same).version
+
+
+@pytest.mark.every_store
+def test_what_was_extracted_from_a_chat_goes_when_that_chat_is_cleared(ledger):
+    def extractor(request):
+        return [
+            {"kind": "fact", "text": f"Has {m.text}", "version": m.version}
+            for m in request.messages
+        ]
+
+    other = ledger.create("other", user="alice", history=[user("asthma")])
+    session = ledger.create("s", user="alice", history=[user("diabetes"), user("asthma")])
+    for each in (session, other):
+        each.bridge(extractor=extractor)
+    session.remember("Has a dog")
+    assert ledger.search("diabetes", role="fact") and len(ledger.knowledge()) == 3
+    session.commit(lambda batch: batch.clear())
+    session.append(user("a cold"))
+    session.bridge(extractor=extractor)
+    session.append(assistant("Rest."))
+    session.compact(lambda _: "Unwell.", keep_turns=0)
+
+    for _ in range(2):
+        left = {"Has asthma", "Has a dog", "Has a cold"}
+        assert {entry.text for entry in ledger.knowledge(user="alice")} == left
+        assert not ledger.search("diabetes") and ledger.search("asthma cold dog", role="fact")
+        assert "diabetes" not in ledger.briefing(user="alice", session_id="s", query="diabetes")
+        ledger.rebuild()
+    carried = session.context()[0].text
+    assert "dog" in carried and "cold" in carried
+    assert "diabetes" not in carried and "asthma" not in carried
