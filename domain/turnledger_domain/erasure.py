@@ -21,6 +21,8 @@ CHECKPOINT = "turnledger.langgraph.checkpointed"
 GRAPH_STATE = (CHECKPOINT, "turnledger.langgraph.wrote")
 """These hold whatever the host put there, and name no sources. They are void once it `RESTARTS`."""
 RESTARTS = "turnledger.langgraph.deleted"
+BY_HASH = "#"
+"""Among what an erasure has `retired`, it comes before an event's hash, in place of a fact's id."""
 
 
 def is_quotable(text: str) -> bool:

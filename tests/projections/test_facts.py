@@ -51,14 +51,35 @@ def test_facts_with_one_id_come_back_once_and_take_one_place(ledger):
     assert found(ledger, user="alice") == found(ledger, user="bob") == ["zebra"]
 
 
-def test_an_erased_fact_vanishes_and_replaces_nothing(ledger):
+def test_an_erased_fact_vanishes_and_what_it_replaced_stays_replaced(ledger):
     session = ledger.create("s", user="alice")
     note(session, "zebra old", id="old")
     newer = note(ledger.create("t", user="alice"), "zebra new", replaces=("old",))
     ledger.erase(session_id="s", versions=[1])
     assert found(ledger, user="alice") == ["zebra new"]
     ledger.erase(session_id="t", versions=[newer])
-    assert found(ledger, user="alice") == ["zebra old"]
+    assert found(ledger, user="alice") == []
+
+
+@pytest.mark.every_store
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_erased_replacement_keeps_no_id_and_hides_only_what_it_had_replaced(ledger, whole):
+    id = "alice@example.com"
+    alice, bob = ledger.create(user="alice"), ledger.create(user="bob")
+    note(alice, "zebra old", id=id)
+    note(bob, "zebra bob", id=id)
+    note(bob, "zebra shared", id="shared", shared=True)
+    newer = note(ledger.create("t", user="alice"), "zebra new", replaces=(id, "shared"))
+    note(alice, "zebra later", id=id)
+    ledger.erase(session_id="t", **{} if whole else {"versions": [newer]})
+    for _ in range(2):
+        assert (found(ledger, user="alice"), found(ledger, user="bob")) == (
+            ["zebra later"],
+            ["zebra bob"],
+        )
+        ledger.rebuild()
+    [erased] = ledger.events(type="erased")
+    assert id not in repr(erased) and ledger.verify().ok
 
 
 def test_a_process_that_lacks_the_event_type_hides_no_fact_from_one_that_has_it(url):

@@ -399,7 +399,7 @@ class ContentErased(Event, frozen=True):
     If it `restores`, the next read of an erased summary writes that summary again.
 
     The rest keeps the erasure from being undone. `keys` has a digest of each idempotency key that
-    went, with its version. `retired` has the ids of facts that the erased events had replaced.
+    went, with its version. `retired` has the facts that the erased events had replaced.
     `kin` names another stream of the same user, so that whoever follows that user hears of an end.
     """
 

@@ -50,6 +50,9 @@ class Registry:
             _check_extension(cls, name)
             self._add(cls)
 
+    def classes(self) -> list[type[Event]]:
+        return [entry.cls for entry in list(self._entries.values())]
+
     def class_of(self, event_type: str) -> type[Event] | None:
         entry = self.get(event_type)
         return entry.cls if entry else None

@@ -31,6 +31,7 @@ from sqlalchemy import (
     union_all,
 )
 
+from turnledger_domain.erasure import BY_HASH
 from turnledger_domain.events import Recorded, Searchable
 from turnledger_domain.folds import Owned
 from turnledger_domain.ports import Problem
@@ -171,6 +172,7 @@ class PassageIndex(Projection):
             Column("stream", AnyText, nullable=False),
             Index(None, "position"),
         )
+        self._retired = self.table("retired", Column("hash", LargeBinary, primary_key=True))
         self._cleared = self.table(
             "cleared",
             Column("stream", AnyText, primary_key=True),
@@ -239,12 +241,18 @@ class PassageIndex(Projection):
                 {**at, "stream": event.stream.name, "fact": _fact_key(event.tenant, id)}
                 for id in set(fact.replaces)
             ]
+        retired = [
+            (e, id) for e in events if isinstance(e.data, ContentErased) for id in e.data.retired
+        ]
         replaced += [
             {"position": e.position, "stream": _FOR_GOOD, "fact": _fact_key(e.tenant, id)}
-            for e in events
-            if isinstance(e.data, ContentErased)
-            for id in e.data.retired
+            for e, id in retired
+            if not id.startswith(BY_HASH)
         ]
+        for id in {id for _, id in retired if id.startswith(BY_HASH)}:
+            row = {"hash": bytes.fromhex(id.removeprefix(BY_HASH))}
+            connection.execute(self._retired.delete().filter_by(**row))
+            connection.execute(self._retired.insert(), row)
         insert(connection, self._passages, rows)
         insert(connection, self._replaced, replaced)
         clears = (event for event in events if isinstance(event.data, Cleared))
@@ -324,11 +332,17 @@ class PassageIndex(Projection):
         # Asked at each search: after an erasure, a session's user may come later than its facts.
         p, r, sessions = self._passages.c, self._replaced.c, self._sessions.table
         replacer = sessions.alias("replacer").c
-        return exists().where(r.fact == p.fact, r.stream == _FOR_GOOD) | exists().where(
-            r.fact == p.fact,
-            r.position > p.position,
-            replacer.stream == r.stream,
-            or_(p.shared_in.is_not(None), replacer.user.is_not_distinct_from(sessions.c.user)),
+        for_good = exists().where(r.fact == p.fact, r.stream == _FOR_GOOD)
+        for_good_by_hash = exists().where(self._retired.c.hash == p.hash)
+        return (
+            for_good
+            | for_good_by_hash
+            | exists().where(
+                r.fact == p.fact,
+                r.position > p.position,
+                replacer.stream == r.stream,
+                or_(p.shared_in.is_not(None), replacer.user.is_not_distinct_from(sessions.c.user)),
+            )
         )
 
     @staticmethod
