@@ -152,7 +152,7 @@ class SessionHandle(Replay):
         """Record how a call ended. With no `result`, the outcome is unknown.
 
         A result that comes after "unknown" is recorded as a correction, and the model is told.
-        A call that is waiting for approval takes no result until `decide`.
+        A call that is waiting for approval has not run, so it is refused. Use `decide`.
         """
         name = self._key_of(call)
         text = None if result is None else admit(Message.tool_result("", result, is_error)).text

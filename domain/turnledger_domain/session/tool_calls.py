@@ -102,9 +102,9 @@ def resolve(session: SessionState, call: str, result: str | None, is_error: bool
     ref = find(session, call)
     if slot := next((slot for slot in session.exchange.open if slot.ref == ref), None):
         _refuse_out_of_turn(session, slot)
+        require_decided(session, slot)
         if result is None:
             return [unknown_result(slot)]
-        require_decided(session, slot)
         return [ev.Appended(Message.tool_result(slot.id, result, is_error))]
     if slot := next((slot for slot in session.unknown if slot.ref == ref), None):
         if result is None:

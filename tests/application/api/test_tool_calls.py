@@ -292,13 +292,13 @@ def test_a_waiting_call_takes_no_result_until_it_is_decided(ledger, answer):
     assert session.context()[-1].text == "done"
 
 
-@pytest.mark.parametrize("answer", ANSWERS.values(), ids=ANSWERS)
-def test_closing_a_waiting_call_as_unknown_is_no_way_to_give_it_a_result(ledger, answer):
-    session = ledger.create(history=[user("q"), calls("c1", "c2")])
-    session.request_approval("c1")
-    session.resolve("c1")
-    with pytest.raises(CallConflict, match="closed while it waited"):
-        answer(session)
+def test_repairing_a_crash_from_an_old_handle_leaves_a_call_that_now_waits(ledger):
+    session = ledger.create("s", history=[user("q"), calls("c1")])
+    [call] = session.open_calls
+    ledger.session("s").request_approval("c1")
+    with pytest.raises(CallConflict, match="waiting for approval"):
+        session.resolve(call)
+    assert ledger.info("s").status == "waiting"
 
 
 def test_an_adopted_result_for_a_waiting_call_is_kept_as_a_misfit(ledger):

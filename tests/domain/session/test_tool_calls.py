@@ -3,6 +3,7 @@ import pytest
 from support.conversation import calls, result, user
 from support.rules import adopt, after, append, call_states, live, said, session_with
 from turnledger import CallConflict, CallNotFound, InvalidArgument
+from turnledger_domain.exchange import Slot
 from turnledger_domain.session.events import (
     ApprovalRequested,
     CallDecided,
@@ -10,6 +11,7 @@ from turnledger_domain.session.events import (
     LeaseRenewed,
     WaitEnded,
 )
+from turnledger_domain.session.tool_calls import unknown_result
 
 A, B = (3, 0), (3, 1)
 CALLED = session_with(user("refund it"), calls("a", "b"))
@@ -99,8 +101,14 @@ def test_a_started_call_is_past_approval_unless_the_tool_itself_pauses():
 )
 def test_a_waiting_call_takes_no_result_even_once_closed_as_unknown(answer):
     WAITING.when(answer).then_refused(CallConflict, match="waiting for approval")
-    WAITING.when(resolve(None)).when(answer).then_refused(CallConflict, match="closed while it")
+    WAITING.given(unknown_result(Slot("a", A))).when(answer).then_refused(
+        CallConflict, match="closed while it"
+    )
     assert live(WAITING.when(decide(True)).when(answer))[-1].text == "done"
+
+
+def test_a_waiting_call_is_known_not_to_have_run_so_its_outcome_is_never_unknown():
+    WAITING.when(resolve(None)).then_refused(CallConflict, match="--deny")
 
 
 def test_an_adopted_result_for_a_waiting_call_is_kept_as_a_misfit():
