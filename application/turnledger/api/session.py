@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 from turnledger.api.batch import Batch
 from turnledger.api.replay import Replay
 from turnledger.api.turn import Turn
-from turnledger.core import compaction, sessions
+from turnledger.core import compaction, owners, sessions
 from turnledger.core.aggregates import Command, following
 from turnledger.core.commit import Stream
 from turnledger.core.features import Features
@@ -330,13 +330,14 @@ class SessionHandle(Replay):
                 session.require_unarchived()  # Only now is it known what the batch has to pay.
             if batch._erased:
                 raise batch._erased
-            session.require_one_user(batch._draft.events)
+            check_claim(batch._draft.events)
             # Reading a fold takes in any erasure, and the steps before that rest on erased text.
             fresh = self._stream.state
             return batch._draft.events if fresh is session else decide(fresh)
 
         try:
-            return self._commit(decide, exclusive=True, key=key, content=asked)
+            with owners.recording(self._stream) as check_claim:
+                return self._commit(decide, exclusive=True, key=key, content=asked)
         except (SessionArchived, SessionErased, TurnLost):  # No retry can store its model calls.
             for ending in batch._endings if batch else ():
                 with suppress(SessionErased):

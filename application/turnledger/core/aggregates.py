@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Generic, TypeAlias, TypeVar
 
+from turnledger.core import owners
 from turnledger.core.cache import Kept
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
@@ -175,10 +176,11 @@ class SessionFold(Generic[F]):
     def execute(self, command: Command[F], key: str | None) -> Receipt:
         def decide(session: Session) -> list[Event]:
             session.require_unarchived()
-            session.require_one_user(events := own_events(command(self.state())))
+            check_claim(events := own_events(command(self.state())))
             return events
 
-        return self._stream.commit(decide, key=key, fingerprint=_EXECUTED)
+        with owners.recording(self._stream) as check_claim:
+            return self._stream.commit(decide, key=key, fingerprint=_EXECUTED)
 
 
 def _events_worth(size: int) -> int:

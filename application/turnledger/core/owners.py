@@ -4,12 +4,14 @@ A session's user is also the user of its forks, and of the sessions before and a
 conversation. A claim records that in each of them, so that every reader has only one stream to ask.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from turnledger.core.commit import Stream
 from turnledger.core.scope import Scope
 from turnledger_domain.errors import SessionErased, SessionQuarantined
+from turnledger_domain.events import Event
+from turnledger_domain.folds import Owned
 from turnledger_domain.session.aggregate import Session, not_theirs
 from turnledger_domain.streams import StreamId
 from turnledger_infrastructure.record.ownership import owner_of
@@ -36,6 +38,25 @@ def claim(stream: Stream[Session], user: str) -> None:
         else:
             family.give(each, user)
     finish_claim(stream, user)  # A fork may have been made meanwhile.
+
+
+@contextmanager
+def recording(stream: Stream[Session]) -> Iterator[Callable[[Sequence[Event]], None]]:
+    """For a commit of a host's own events, which it passes to the check that this gives.
+
+    An `Owned` among them is a claim like any other.
+    """
+    named: list[str] = []
+
+    def check(events: Sequence[Event]) -> None:
+        stream.state.require_one_user(events)
+        named[:] = (event.user for event in events if isinstance(event, Owned))
+        if named and not may_claim(stream.scope, stream.id, named[0]):
+            raise not_theirs(stream.id.id)
+
+    yield check
+    if named and stream.state.user == named[0]:
+        finish_claim(stream, named[0])
 
 
 def finish_claim(stream: Stream[Session], user: str) -> None:

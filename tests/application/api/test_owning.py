@@ -14,7 +14,7 @@ from turnledger import (
     SessionNotFound,
     SessionQuarantined,
 )
-from turnledger.extend import Owned
+from turnledger.extend import Fold, Owned
 from turnledger_domain.session.aggregate import Session
 
 
@@ -46,6 +46,28 @@ def test_a_session_never_has_a_second_user_or_a_nameless_one(ledger, user, given
     with pytest.raises(InvalidArgument):
         give(ledger.create("s", user=user), *given)
     assert ledger.session("s").version == 1
+
+
+class Nothing(Fold):
+    def apply(self, event):
+        pass
+
+
+@pytest.mark.parametrize(
+    "claim", [give, lambda session, user: session.execute(Nothing, lambda _: [Owned(user)])]
+)
+def test_recording_an_owner_is_a_claim_like_any_other(ledger, claim):
+    shared = ledger.create("shared", history=[Message.user("Hello")])
+    shared.fork("bobs")
+    ledger.session("bobs", user="bob")
+    with pytest.raises(SessionNotFound):
+        claim(shared, "alice")
+    assert ledger.info("shared").user is None
+
+    session = ledger.create("s", history=[Message.user("4111-1111")])
+    session.fork("fork")
+    claim(session, "alice")
+    assert {info.id for info in ledger.sessions(user="alice")} == {"s", "fork"}
 
 
 @pytest.mark.parametrize("create", [False, True])
