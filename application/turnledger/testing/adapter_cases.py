@@ -12,7 +12,6 @@ import pytest
 
 from turnledger import (
     CallUnrecorded,
-    Conflict,
     Erased,
     Ledger,
     LedgerError,
@@ -252,14 +251,21 @@ class AdapterConformance:
         calls = [_refund()] if after == "a tool" else []
         with pytest.raises(IndexError):  # The script has no more replies.
             self.run(stage.scene(*calls, key="a"), "Refund order 17")
-        try:
-            self.run(again := stage.scene("Done.", key="a"), "Refund order 17")
-        except Conflict:  # The adapter cannot take the input out of its framework's run.
-            self.resume(again, None)
+        self.run(again := stage.scene("Done.", key="a"), "Refund order 17")
         assert again.sent[0].count("Refund order 17") == 1 and stage.refunds() == len(calls)
         assert stage.said() == ["Refund order 17", *["Paid by the tool."] * len(calls), "Done."]
         with pytest.raises(TurnAnswered):
             self.run(stage.scene("Done.", key="a"), "Refund order 17")
+
+    def test_a_retry_of_a_killed_request_is_held_and_then_goes_on(self, stage: "_Stage") -> None:
+        self._needs("keys")
+        self._killed_in_the_tool(stage, key="a")
+        with pytest.raises(SessionHeld):
+            self.run(stage.scene("Done.", key="a", wait=60), "Refund order 17")
+        stage.ledger.session(Scene.id).resolve("c1", result="Paid, says the bank.")
+        self.run(stage.scene("Done.", key="a"), "Refund order 17")
+        assert stage.said() == ["Refund order 17", "Paid, says the bank.", "Done."]
+        assert stage.refunds() == 1
 
     def test_erasing_the_user_reaches_a_first_run_that_failed(self, stage: "_Stage") -> None:
         self._failed(stage)
@@ -346,9 +352,9 @@ class AdapterConformance:
         with pytest.raises(ConnectionError):
             self.run(scene, f"My card is {SECRET}")
 
-    def _killed_in_the_tool(self, stage: "_Stage") -> None:
+    def _killed_in_the_tool(self, stage: "_Stage", key: str | None = None) -> None:
         def work(report: object) -> None:
-            scene = stage.scene(_refund(), lease=0.3)
+            scene = stage.scene(_refund(), lease=0.3, key=key)
             scene.in_tool = lambda: os.kill(os.getpid(), signal.SIGKILL)
             self.run(scene, "Refund order 17")
 

@@ -83,6 +83,7 @@ class GraphRun:
         *,
         opening: bool,
         accepts_unrecorded: bool,
+        stepper: Any,
     ) -> None:
         self.run, self.graph, self.has_ended = run, graph, False
         self.loops: dict[int, tuple[object, Loop]] = {}
@@ -90,7 +91,7 @@ class GraphRun:
         self.is_interrupted = False
         # Nodes wait for saves in an event loop's threads, and may take them all.
         self.executor = ThreadPoolExecutor(1, "turnledger-save")
-        self._form = form
+        self._form, self._stepper = form, stepper
         self.is_opening, self._accepts_unrecorded = opening, accepts_unrecorded
         self._replays, self.earlier_ids = False, frozenset[str]()
         self._progress = threading.Condition()
@@ -99,6 +100,10 @@ class GraphRun:
         self.given, self._started, self._exposed = set[str](), set[str](), set[str]()
         self._results: dict[str, ToolMessage] = {}
         self._replies: dict[int, AIMessage] = {}
+
+    def drop_input(self) -> None:
+        """Go on as `invoke(None)` would. LangGraph's loop reads its input once it has loaded."""
+        self._stepper.input, self.is_opening = None, False
 
     def begin(self, checkpoint: str | None) -> dict[str, list[BaseMessage]]:
         """Returns the checkpoints whose calls the ledger has now answered in full, and how."""

@@ -29,7 +29,6 @@ from langgraph.types import Command
 
 from turnledger import (
     CallConflict,
-    Conflict,
     InvalidArgument,
     Ledger,
     SessionBusy,
@@ -54,6 +53,7 @@ G = TypeVar("G", bound=Pregel[Any, Any, Any, Any])
 _DURABILITY = "__pregel_durability"
 _KEY = "turn_key"
 _RUN = "__turnledger_run"
+_STEPPER = "langgraph.pregel._loop"
 _BEFORE_ANY_STEP = -2
 
 
@@ -318,12 +318,14 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         terms = self._terms._replace(key=config["configurable"].get(_KEY))
         if terms.key is not None and not self._graph:
             raise InvalidArgument(f"A saver alone claims no turn. For {_KEY}, use with_ledger().")
+        entering = awaiting_locals(_STEPPER, "__enter__", "__aenter__")
         run = GraphRun(
             Run(link, terms, user=user, opening=is_new, answering=lambda _: answered),
             graph,
             self._form,
             opening=opening,
             accepts_unrecorded=self._accepts_unrecorded,
+            stepper=next((names["self"] for names in entering), None),
         )
         return start, run
 
@@ -336,13 +338,8 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         # From here on, however the graph's run ends, its callback ends the turn.
         callbacks.watch(start, Part(run, loop=run.root))
         self._runs[run], run.on_end = id, partial(self._runs.pop, run)
-        if run.run.is_repeated:  # A saver cannot take a run's input away.
-            error = Conflict(
-                f"Thread {id} has the input with this key from a run that failed, and would get it "
-                "twice, so nothing was run. Go on with that run: invoke(None, config)."
-            )
-            error.retryable = False
-            raise error
+        if run.run.is_repeated:  # The thread has this input, from a run that failed.
+            run.drop_input()
         settled = run.begin(get_checkpoint_id(config))
         if not run.given or run.is_opening:
             return []
