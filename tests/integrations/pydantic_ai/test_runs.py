@@ -311,6 +311,7 @@ async def test_a_scope_first_named_at_the_save_finds_no_text_stored_before_it(on
 
     assert list(on_disk.events(session_id="s"))[: len(recorded)] == recorded
     assert (on_disk.info("s").user, len(on_disk.session("s").context())) == ("alice", 4)
+    assert [call.state for call in on_disk.tool_calls()] == ["succeeded"]
     hers = LedgerConversationStore(on_disk.for_user("alice"))
     assert len((await hers.fork("s", at=1, new_conversation_id="t")).messages) == 1
     on_disk.erase(user="alice")
@@ -414,6 +415,23 @@ async def test_a_tool_that_ran_in_a_failed_run_is_shown_to_the_next_and_recorded
     assert "order-17-is-late" in repr(support.sent[2]) and len(ledger.calls("s")) == 3
     assert (await support.store.load("s")).messages == result.all_messages()
     assert times_stored(ledger, "order-17-is-late") == 1
+
+
+@pytest.mark.parametrize("scope", [None, "alice"])
+@awaiting
+async def test_the_tools_of_a_first_run_that_failed_with_no_owner_are_shown_to_the_next(scope):
+    calls = [[call("lookup"), call("lookup", 18, "c2")], [call("lookup", 19)]]
+    support = Support(ledger := Ledger("memory://"), *calls, OSError(), "Late.")
+    with pytest.raises(OSError):
+        await support.agent.run("4111-1111", conversation=Conversation(conversation_id="s"))
+    assert not times_stored(ledger, "4111-1111") and not times_stored(ledger, "is-late")
+
+    result = await support.turn("Well?", scope=scope)
+    told = [part for part in support.sent[3] if part.part_kind == "tool-return"]
+    assert sorted(part.tool_call_id for part in told) == ["c1", "c1", "c2"]
+    assert all(part.tool_name == "lookup" and "This call ran" in part.content for part in told)
+    assert (await support.store.load("s")).messages == result.all_messages()
+    assert (ledger.info("s").status, len(ledger.tool_calls())) == ("active", 3)
 
 
 @awaiting

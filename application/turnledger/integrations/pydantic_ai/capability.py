@@ -1,6 +1,6 @@
 """Records what a store hears of only after a run: each model call, and each tool before it runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from copy import copy
@@ -29,8 +29,8 @@ from pydantic_core import to_jsonable_python
 
 from turnledger import Erased, Failure, Message, SessionHandle
 from turnledger.extend import Batch, in_thread
-from turnledger.integrations._run import Run, Terms, drop_stand_ins, stand_in, withheld
-from turnledger.integrations._shared import settle
+from turnledger.integrations._run import Run, Terms, stand_in, withdraw, withheld
+from turnledger.integrations._shared import first_of_each_id, settle
 from turnledger.integrations.pydantic_ai import save
 from turnledger.integrations.pydantic_ai.conversations import (
     LAST_LOADED,
@@ -52,6 +52,9 @@ from turnledger.integrations.pydantic_ai.messages import (
 from turnledger.integrations.pydantic_ai.save import stored_once
 
 _CALLER: ContextVar["LedgerCapability | None"] = ContextVar("caller", default=None)
+_NOT_KEPT = (
+    "This call ran, but its arguments and its result were not saved. Check before running it again."
+)
 
 
 class Store(Protocol):
@@ -126,6 +129,14 @@ def catch_up(view: View, batch: Batch, messages: Sequence[ModelMessage], run_id:
     # The responses of earlier runs were paid for then.
     wanted = stored_once(view, new[::-1], lambda envelope: envelope.get("run_id") != run_id)
     settle(batch, [*kept, *wanted], "The run's history changed.")
+
+
+def end_stand_ins(batch: Batch, ids: Collection[str], messages: Sequence[ModelMessage]) -> None:
+    """A call that has ended stays until the save, so that a run which fails does not forget it."""
+    ended = {message.result.call_id for message in _results(messages) if message.result}
+    calls = [call for call in first_of_each_id(batch.open_calls) if call.id in ids]
+    batch.adopt(Message.tool_result(call.id, _NOT_KEPT) for call in calls if call.id in ended)
+    withdraw(batch, [call.version for call in calls if call.id not in ended])
 
 
 def request_of(context: ModelRequestContext) -> dict[str, Any]:
@@ -315,7 +326,7 @@ class LedgerCapability(AbstractCapability[Any]):
     ) -> Callable[[SessionHandle, Batch], None]:
         if self._owner_is_known:
             return lambda session, batch: catch_up(View(session), batch, messages, ctx.run_id)
-        return lambda _, batch: drop_stand_ins(batch, self._stand_ins)
+        return lambda _, batch: end_stand_ins(batch, self._stand_ins, messages)
 
     def _results(self, messages: Sequence[ModelMessage]) -> Iterator[Message]:
         return _results(messages if self._owner_is_known else ())

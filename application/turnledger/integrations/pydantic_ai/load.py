@@ -9,7 +9,7 @@ from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 
 from turnledger import Message, SessionHandle
-from turnledger.extend import original_of
+from turnledger.extend import STAND_IN, original_of
 from turnledger.integrations.pydantic_ai import messages
 from turnledger.integrations.pydantic_ai.events import Entry, EntryStored, Tree
 from turnledger.integrations.pydantic_ai.messages import FORMAT, to_piece
@@ -32,6 +32,11 @@ class View:
         """What a run recorded, or another writer added, and no save has taken yet."""
         owned = self.tree.owned
         return [m for m in self.live.values() if m.version not in owned and m.role != "summary"]
+
+    @property
+    def has_only_stand_ins(self) -> bool:
+        """Whether it holds nothing but the calls of a run whose owner was not yet known."""
+        return all(m.origin == STAND_IN or m.result for m in self.live.values())
 
     def recorded(self) -> dict[bytes, int]:
         """The version of each piece that no save has taken, even if another run displaced it."""

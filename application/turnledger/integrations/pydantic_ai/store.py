@@ -237,7 +237,8 @@ class LedgerConversationStore(ConversationStore):
             with suppress(ConversationConflict):
                 save.require_revision(view, id, stored.revision if stored else None)
                 save.require_ours(view)
-                if scope in (None, view.session.user) or (stored and view.session.user is None):
+                is_open = view.session.user is None and (stored or view.has_only_stand_ins)
+                if scope in (None, view.session.user) or is_open:
                     found = view.recovered(alone=bool(run), again=bool(run and run.is_repeated))
                     taken.update(message.version for message in view.unsaved if found)
                     return found
