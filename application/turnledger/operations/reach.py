@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from turnledger.core.eraser import Targets
 from turnledger.core.scope import Scope
+from turnledger.operations.graph_state import GraphState
 from turnledger_domain.erasure import (
     ADAPTERS,
-    CHECKPOINT,
     GRAPH_STATE,
     RESTARTS,
     ErasureBegun,
@@ -51,14 +51,6 @@ _HIDDEN = b'"$sealed":['
 _HIDDEN_TEXT = re.compile(rb'"\$sealed":\["[^"]*","[^"]*"(?!,false\])')
 
 
-class _Checkpoint(msgspec.Struct):
-    """`kept` has the versions of the events that hold its unchanged values."""
-
-    namespace: str = ""
-    kept: dict[str, int] = {}
-
-
-_read_checkpoint = msgspec.json.Decoder(Body[_Checkpoint]).decode
 _read_created = msgspec.json.Decoder(Body[Created]).decode
 _read_appended = msgspec.json.Decoder(Body[Appended]).decode
 
@@ -166,7 +158,7 @@ def require_sound_state(
     An event that holds a copy holds other state too, so it is for the caller to say that it goes.
     """
     texts, said_by_others, is_hidden = set[str](), set[str](), False
-    staying, unasked, rests_on = dict[int, bytes](), set[int](), set[int]()
+    staying, unasked, state = dict[int, bytes](), set[int](), GraphState()
     for holder, (_, version, topic, _, body) in _since_restart(scope.log.store, targets, stream):
         is_going = targets.has(holder, version, version)
         if body and topic in GRAPH_STATE:
@@ -175,8 +167,7 @@ def require_sound_state(
             elif version not in versions:
                 unasked.add(version)
             with suppress(*UNREADABLE):
-                if topic == CHECKPOINT and not (step := _read_checkpoint(body).data).namespace:
-                    rests_on = {version, *step.kept.values()}
+                state.add(version, topic, body)
         elif body and topic == Appended.event_type and (said := _appended(body)):
             if version in versions:
                 texts.add(said.message.text)
@@ -191,11 +182,11 @@ def require_sound_state(
     # What a message that stays says too is as much a copy of that one.
     copies = list(filter(None, map(as_stored_copy, texts - said_by_others)))
     left = {version for version, body in staying.items() if any(copy in body for copy in copies)}
-    if left := left | (unasked & rests_on):
+    if left := left | (unasked & state.rests_on()):
         raise InvalidArgument(
             f"{stream} has a copy of that text in its graph's state, so nothing was erased. Add "
             f"versions {sorted(left)}, which go with all else that they hold, or erase the session "
-            "whole."
+            "whole. A DeltaChannel also loses what it was given before a checkpoint that goes."
         )
 
 

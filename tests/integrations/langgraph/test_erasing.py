@@ -7,6 +7,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph import add_messages
@@ -83,7 +84,7 @@ def test_a_message_is_erased_whatever_form_it_came_in(ledger, saver, state, secr
     erase(ledger, 0)
     assert not holds(ledger, "swordfish")
     for call in ledger.session("t").open_calls:
-        ledger.session("t").resolve(call)
+        ledger.session("t").decide(call, approved=False)
     said = graph.invoke({"messages": [("user", "Go on")]}, CONFIG)["messages"]
     context = ledger.session("t").context()
     assert len(said) == len(context)
@@ -308,3 +309,27 @@ def test_a_fork_is_deleted_though_its_parent_is_damaged(on_disk, path):
     damage_last_event(path)
     saver.delete_thread("fork")
     assert SECRET.encode() not in bytes_on_disk(path)
+
+
+@pytest.mark.parametrize("given", [{}, {"log": ["in"]}])
+def test_erasing_an_input_never_takes_what_a_delta_channel_is_read_from(ledger, given):
+    def extend(log, updates):
+        return log + [entry for update in updates for entry in update]
+
+    class Logging(Copying):
+        log: Annotated[list, DeltaChannel(extend, snapshot_frequency=5)]
+
+    def ask(state):
+        return {"messages": [("user", state["question"])], "log": ["asked"]}
+
+    graph, refused = chain(LedgerSaver(ledger), ask, state=Logging), []
+    for n in range(7):
+        log = graph.invoke({"question": f"{SECRET}, number {n}", **given}, CONFIG)["log"]
+    for n in range(7):
+        try:
+            erase(ledger, n)
+        except InvalidArgument:
+            refused.append(n)
+        assert graph.get_state(CONFIG).values["log"] == log
+        assert holds(ledger, f"number {n}") == (n in refused)
+    assert 0 not in refused and 6 in refused  # A snapshot has taken the first one's place.

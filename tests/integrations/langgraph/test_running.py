@@ -187,6 +187,7 @@ def test_a_subgraph_that_is_resumed_by_id_and_killed_in_its_tool_is_held(url):
 def test_a_result_given_to_the_graph_ends_a_hold_without_running_the_tool(ledger, saver):
     graph = agent(saver, interrupt_before=["tools"])
     say(graph, "refund 17")
+    ledger.session("t").decide("refund", approved=True)
     ledger.session("t").resolve("refund")
     result = ToolMessage("refunded by hand", tool_call_id="refund")
     graph.update_state(CONFIG, {"messages": [result]}, as_node="tools")
