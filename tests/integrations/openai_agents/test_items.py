@@ -11,7 +11,7 @@ from agents import SQLiteSession
 from agents.memory import Session
 
 from support.adapters import SEEDS, awaiting, bytes_on_disk, in_another_process, times_stored
-from turnledger import InvalidTranscript, Ledger, Message
+from turnledger import InvalidTranscript, Ledger, Message, SessionHandle, StoreError
 from turnledger.integrations.openai_agents import LedgerSession
 
 PICTURE = {"type": "input_image", "image_url": "data:image/png;base64,QUJDREVG", "detail": "low"}
@@ -222,3 +222,30 @@ async def test_importing_again_adds_what_is_new_and_nothing_erased_or_foreign(tm
 def test_another_kind_of_database_is_refused(on_disk, path):
     with pytest.raises(InvalidTranscript, match="no items of a SQLiteSession"):
         Ledger("memory://").import_file(path)
+
+
+@pytest.mark.parametrize("fault", ["cancelled", "reply lost", "not stored"])
+@awaiting
+async def test_items_are_stored_once_if_the_call_that_failed_is_repeated(monkeypatch, fault):
+    session, commit = LedgerSession("s", Ledger("memory://")), SessionHandle.commit
+    await session.add_items([said("yes")])
+    loop = asyncio.get_running_loop()
+
+    def failing(handle, build):
+        if fault == "not stored":
+            return commit(handle, lambda batch: (build(batch), fail()))
+        commit(handle, build)
+        return loop.call_soon_threadsafe(adding.cancel) if fault == "cancelled" else fail()
+
+    def fail():
+        raise StoreError("The server went away.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SessionHandle, "commit", failing)
+        adding = asyncio.create_task(session.add_items([said("yes")]))
+        with pytest.raises((asyncio.CancelledError, StoreError)):
+            await adding
+    await session.add_items([said("yes")])
+    assert await session.get_items() == [said("yes")] * 2
+    await session.add_items([said("yes")])  # The user says it again.
+    assert await session.get_items() == [said("yes")] * 3

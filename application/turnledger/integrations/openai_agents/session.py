@@ -4,8 +4,10 @@ import logging
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any, Literal, NamedTuple
 
 from agents import RunContextWrapper, RunHooks, TResponseInputItem
@@ -59,6 +61,14 @@ class Snapshot(NamedTuple):
     replace_suffix: Callable[[int, list[Item]], Awaitable[bool]]
 
 
+@dataclass
+class _Attempt:
+    """One `add_items`. If it was committed, its items are the first messages `after` a version."""
+
+    items: list[Item]
+    after: int | None = None
+
+
 class LedgerSession(SessionABC):
     """Pass it to `LedgerRunner.run` as `session`. The first run or write creates the session.
 
@@ -102,6 +112,7 @@ class LedgerSession(SessionABC):
         self._lock, self._items_lock = ForkSafeLock(), ForkSafeLock()
         self._above, self._keep_turns, self._summarizer = compact_above, keep_turns, summarizer
         self._considered: Message | None = None
+        self._failed: _Attempt | None = None
 
     @property
     def hooks(self) -> RunHooks[Any]:
@@ -135,22 +146,34 @@ class LedgerSession(SessionABC):
     async def add_items(
         self, items: list[TResponseInputItem], *, wrapper: RunContextWrapper[Any] | None = None
     ) -> None:
-        """Store the items, all or none."""
+        """Store the items, all or none.
+
+        A call that fails or is cancelled may have stored them. Repeating it stores them only once.
+        """
         if not (given := list(items)):
             return
         wrapper, made = wrapper or callers.run_context(), callers.items_as_made() or given
 
+        failed, self._failed = self._failed, None
+        attempt = failed if failed and failed.items == given else _Attempt(given)
+
         def write() -> bool:
             expecting = (r for r in reversed(list(self._unclaimed.values())) if r.expects(given))
             recorder = self._recorder(wrapper) or next(expecting, None)
-            messages = recorder.add(given, made, wrapper) if recorder else self._add_directly(given)
+            messages = (
+                recorder.add(given, made, wrapper) if recorder else self._add_directly(attempt)
+            )
             is_reply = messages[-1].role == "assistant" and not is_sealed(given[-1])
             if recorder and is_reply and not recorder.run.is_claimed:
                 self._let_go(recorder)
             return is_reply
 
-        if await in_thread(write):
-            await self._compact_if_large()
+        try:
+            if await in_thread(write):
+                await self._compact_if_large()
+        except BaseException:
+            self._failed = _Attempt(deepcopy(given), attempt.after)
+            raise
 
     async def pop_item(
         self, *, wrapper: RunContextWrapper[Any] | None = None
@@ -259,14 +282,18 @@ class LedgerSession(SessionABC):
                 self._unclaimed.pop(key, None)
         recorder.run.__exit__(None)
 
-    def _add_directly(self, items: list[Item]) -> list[Message]:
-        messages = list(map(to_message, items))
+    def _add_directly(self, attempt: _Attempt) -> list[Message]:
+        messages, tried_after = list(map(to_message, attempt.items)), attempt.after
 
         def add(session: SessionHandle, batch: Batch, *, is_checked: bool = False) -> bool:
+            if tried_after is not None and _follow(tried_after, attempt.items, batch.context()):
+                attempt.after = tried_after
+                return True
             # Under a wrapper that passes no context, this may be how a run begins.
             may_be_held = any(call.state != "requested" for call in batch.open_calls)
             if may_be_held and not messages[0].result and not is_checked:
                 return False
+            attempt.after = batch.version
             live_context.add(session, batch, [_unless_put_back(batch, m) for m in messages])
             return True
 
@@ -327,6 +354,11 @@ def _replace(batch: Batch, versions: list[int], items: list[Item]) -> bool:
     batch.retract(versions, reason="The host compacted.")
     adopt(batch, [as_copy(to_message(item)) for item in items])
     return True
+
+
+def _follow(version: int, items: list[Item], live: Iterable[Message]) -> bool:
+    since = (original_of(message) for message in live if message.version > version)
+    return list(islice(since, len(items))) == items
 
 
 class _CallsMade(Fold):
