@@ -70,6 +70,20 @@ def carriers(word="hunter", key=SECRET):
         {"extra_body": {"db": [f"postgresql://u:{word}{mark}{word}@h/d" for mark in "/#?@"]}},
         {"extra_body": {"db": [f"redis://:12/{word}@h", f"jdbc:mysql://u:a@b/{word}@h/d"]}},
         {"extra_body": {"proxy": f"https://u:a/{word}@h.test/"}},
+        {
+            "extra_body": {
+                "s": {"command": f"npx x --api-key {word} --token='a {word}' -e GH={word}"}
+            }
+        },
+        {"extra_body": {"s": {"cmd": f"cd /a && API_KEY={word} curl -H 'X-Any: {word}' h.test"}}},
+        {"extra_body": {"s": {"args": ["-c", f"run --password {word} 'mysql://u:{word}@h/d'"]}}},
+        {"extra_body": {"db": f"Server=h;Uid=u;Pwd={word};", "dsn": f"host=h password='a {word}'"}},
+        {"extra_body": {"config": f'{{"port": 1, "api_key": "a {word}"}}'}},
+        {
+            "metadata": {
+                "note": f"Send Bearer {key} or sk-{key * 2} to https://h.test/?token={word}"
+            }
+        },
     ]
 
 
@@ -263,12 +277,27 @@ SECRET_FIELD = {"password": {"type": "string", "default": "changeme"}, "token": 
             "header": "Orders",
             "description": "Token: a piece of a word",
         },
+        {"command": "sh  -c 'serve --port 80 --max-tokens=9' && echo \"it's done\" | tee a=b"},
+        {"note": "The Bearer instrument is at https://a.test/?p=2, with max_tokens=9."},
+        {"tools": [{"name": "a", "description": "Fetches https://a.test/?token=EXAMPLE for you."}]},
         {"db": "postgresql://h:5432/d?user=a@b", "page": "https://a.test:8443/@acme"},
     ],
 )
 def test_what_only_resembles_a_credential_is_kept(params):
     for given in (params, {"extra_body": params}):
         assert Credentials().taken_from(given) == given
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ("npx  x --api-key a -v; ls", "npx  x --api-key [redacted] -v; ls"),
+        ("env TOKEN=a curl 'ws://u:a@h/?x=1&y'", "env TOKEN=[redacted] curl 'ws://h/?x=1&y'"),
+        ("A=b curl -H 'X-Key: a' h", "A=b curl -H 'X-Key: [redacted]' h"),
+    ],
+)
+def test_a_whole_command_keeps_all_but_the_secret(given, kept):
+    assert Credentials().taken_from({"command": given}) == {"command": kept}
 
 
 def test_a_command_line_and_a_database_address_keep_all_but_the_secret():

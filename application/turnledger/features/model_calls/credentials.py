@@ -4,6 +4,7 @@ Replay never uses these rules, so changing them cannot break a call that is alre
 """
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -41,7 +42,7 @@ _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[^
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _SETTING = re.compile(r"(?P<name>[\w.-]+)(?:=|:(?!//)\s*)(?P<value>\S.*)", re.DOTALL)
-_COMMAND_LINES = ("args", "argv", "arguments", "command", "cmd", "flags")
+_COMMAND_LINES = ("args", "argv", "arguments", "command", "cmd", "flags", "commands", "script")
 # Every setting that these give is private, whatever it is called.
 _PRIVATE_SETTINGS = {"header": ":", "env": "="}
 _PRIVATE_FLAGS = {"header": "header", "h": "header", "env": "env", "e": "env"}
@@ -59,10 +60,27 @@ _URL = re.compile(
 )
 _LONE_URL = re.compile(r"\s*(?:jdbc:)?[A-Za-z][\w+.-]{0,30}://\S+\s*")
 _BEARER = re.compile(r"Bearer \S{8,}|sk-[\w-]{20,}")
+_WITHIN = re.compile(
+    r"""(?<![\w-])(?:
+        (?:jdbc:)?[A-Za-z][\w+.-]{0,30}://[^\s"'<>]+ | Bearer\ [\w.~+/=-]{8,} | sk-[\w-]{20,}
+    )""",
+    re.VERBOSE,
+)
+_PAIR = re.compile(
+    r"""(?P<lead>(?<![^\s;,{"'])(?P<name>[\w.-]{1,64})(?:=["']?|":\s{0,8}(?P<json>")))
+    (?P<value>(?(json)(?:[^"\\]|\\.)+|(?:(?<=")[^"]+|(?<=')[^']+|[^\s;"']+)))""",
+    re.VERBOSE,
+)
+_QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+_SHELL_WORD = re.compile(rf"((?:{_QUOTED.pattern}|[^\s;&|]|(?<=\S)&(?=\w))+)", re.DOTALL)
 _PLAIN_WORD = re.compile(r"(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,4})\d{0,2}|v\d+[a-z]*\d?|\d{0,4}")
 
 # The model reads these as they are, and the guard sends `system` from its record.
 _PROMPTS = ("system", "instructions", "prediction")
+_PROSE = (
+    *("description", "server_description", "instructions", "prompt", "text", "content"),
+    *("stop", "stop_sequences", "definition", "grammar", "guided_grammar", "guided_regex"),
+)
 _CONVERSATIONS = ("input", "messages")
 # The names in these describe the caller's data. So do those in a schema.
 _DESCRIPTIONS = ("input_examples", "filters", "guided_json", "parameter_definitions")
@@ -158,7 +176,33 @@ class Credentials:
             return self._url(value, is_mcp=is_mcp)
         if _BEARER.fullmatch(value):
             return self._redacted(value)
-        return self._setting(value, name, is_mcp=is_mcp)
+        if (kept := self._setting(value, name, is_mcp=is_mcp)) != value or name in _PROSE:
+            return kept
+        if name in _COMMAND_LINES and len(value.split(maxsplit=1)) > 1:
+            value = self._command(value, is_mcp=is_mcp)
+        value = _PAIR.sub(self._pair, value)
+        return _WITHIN.sub(lambda found: self._within(found[0], is_mcp=is_mcp), value)
+
+    def _command(self, line: str, *, is_mcp: bool) -> str:
+        """A whole command line is read as its list of arguments, and keeps its spacing."""
+        parts = _SHELL_WORD.split(line)
+        words = [_QUOTED.sub(lambda found: found[0][1:-1], word) for word in parts[1::2]]
+        for place, kept in enumerate(self._value(words, "args", is_mcp=is_mcp)):
+            if kept != words[place]:
+                parts[2 * place + 1] = (
+                    shlex.quote(kept) if _QUOTED.search(parts[2 * place + 1]) else kept
+                )
+        return "".join(parts)
+
+    def _pair(self, found: re.Match[str]) -> str:
+        """As in a connection string, or in JSON that is given as text."""
+        is_secret = _names_credential(_words(found["name"])) and not found["value"].isdigit()
+        return found["lead"] + self._redacted(found["value"]) if is_secret else found[0]
+
+    def _within(self, text: str, *, is_mcp: bool) -> str:
+        if "://" in text:
+            return self._url(text, is_mcp=is_mcp)
+        return self._redacted(text) if _looks_secret(text.removeprefix("Bearer ")) else text
 
     def _argument(self, text: str, name: str, *, is_mcp: bool) -> Any:
         """What a flag or a setting with this name is given."""
