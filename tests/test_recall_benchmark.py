@@ -39,3 +39,4 @@ def test_beam_is_read_without_its_notes_and_an_absent_set_is_skipped(tmp_path, m
     printed = " ".join(capsys.readouterr().out.split())
     assert "all 1 50.0% 50.0%" in printed
     assert "Skipped REALTALK: none of its chats is in nowhere" in printed
+    assert "git clone https://github.com/danny911kr/REALTALK" in printed

@@ -17,6 +17,11 @@ from turnledger import Embedder, Ledger, LedgerError, MiniLM
 
 HITS = 10
 SETS = {"BEAM": sets.beam, "REALTALK": sets.realtalk, "LoCoMo": sets.locomo}
+SOURCES = {
+    "BEAM": "https://github.com/mohammadtavakoli78/BEAM",
+    "REALTALK": "https://github.com/danny911kr/REALTALK",
+    "LoCoMo": "https://github.com/snap-research/locomo",
+}
 
 # The ids of the messages that each of a chat's questions finds.
 Found = list[set[str]]
@@ -82,7 +87,7 @@ def main() -> None:
     parser.add_argument("--store", metavar="URL", help="an empty store; by default, SQLite")
     parser.add_argument("--hybrid", action="store_true", help="also with all-MiniLM-L6-v2")
     parser.add_argument("--model", metavar="FOLDER", help="its files, if not from the hub")
-    options = parser.parse_args()
+    options, measured = parser.parse_args(), False
     try:
         hybrid = options.hybrid or options.model
         embedder = MiniLM(folder=options.model, threads=1) if hybrid else None
@@ -90,13 +95,17 @@ def main() -> None:
             place = getattr(options, name.lower())
             if not (chats := list(read(Path(place), options.held_out)) if place else []):
                 why = f"none of its chats is in {place}" if place else "no folder was given"
-                how = f"--{name.lower()} FOLDER, or make recall {name.upper()}=FOLDER"
-                print(f"\nSkipped {name}: {why}. Name its folder with {how}.")
+                source, path = SOURCES[name], f"../{name}"
+                print(f"\nSkipped {name}: {why}. To measure it:\n  git clone {source} {path}")
+                print(f"  make recall {name.upper()}={path}    # or --{name.lower()} {path}")
                 continue
+            measured = True
             with TemporaryDirectory() as folder:
                 measure(name, chats, options.store or f"sqlite:///{folder}/recall.db", embedder)
     except LedgerError as error:
         raise SystemExit(str(error)) from None
+    if not measured:
+        raise SystemExit("No set was found, so nothing was measured.")
 
 
 if __name__ == "__main__":

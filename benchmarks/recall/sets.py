@@ -32,8 +32,8 @@ class Chat(NamedTuple):
 
 
 def locomo(place: Path, held_out: bool) -> Iterator[Chat]:
-    files = [place] if place.is_file() else sorted(place.glob("*.json"))
-    samples = [sample for file in files for sample in json.loads(file.read_bytes())]
+    files = [json.loads(place.read_bytes())] if place.is_file() else _files(place, "*.json")
+    samples = [sample for file in _files(place, "data/locomo10.json") or files for sample in file]
     for sample in samples[5:] if held_out else samples[:5]:
         said, sessions = sample["conversation"], []
         for name, turns in _sessions(said):
@@ -79,7 +79,7 @@ def beam(place: Path, held_out: bool) -> Iterator[Chat]:
 def _files(place: Path, pattern: str) -> list[Any]:
     """From a folder of files, or from a bare git repository."""
     if not (place / "HEAD").is_file():
-        return [json.loads(file.read_bytes()) for file in place.glob(pattern)]
+        return [json.loads(file.read_bytes()) for file in sorted(place.glob(pattern))]
 
     def git(*arguments: str) -> bytes:
         return subprocess.check_output(["git", "--git-dir", place, *arguments])
