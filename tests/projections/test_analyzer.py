@@ -33,6 +33,16 @@ FOUND_BY = {
     "Łódź, Tromsø, Straße": ["lodz", "tromso", "STRASSE"],
     unicodedata.normalize("NFD", "Tiếng Việt"): ["viet", "Việt"],
     "ฉันกินข้าวที่บ้าน": ["ข้าว", "บ้าน"],
+    "ต้มยำกุ้ง": ["ยำ", "กุ้ง"],
+    "น้ำท่วม": ["น้ำ", "น้\u0e4d\u0e32"],
+    "ខ្ញុំចូលចិត្តសៀវភៅ។": ["សៀវភៅ។"],
+    "ទៅផ្សារ ។": ["ផ្សារ ។"],
+    "养了一只猫、叫小白": ["猫", "我的猫叫什么名字"],
+    "犬を飼う": ["犬が好き"],
+    "책을 샀어요": ["책은"],
+    "ज़रूरी हँसना": ["जरूरी", "हंसना"],
+    "Маю п\u02bcять": ["п'ять"],
+    "Пользуюсь Dockerом": ["docker"],  # noqa: RUF001
     "ｷｬﾝｾﾙ済み": ["キャンセル", "済"],
     "She bought two ponies": ["buy", "pony"],
     "Written in C#.": ["C#", "c#?"],
@@ -50,7 +60,7 @@ FOUND_BY = {
 def test_a_word_is_found_in_its_other_forms_and_finds_nothing_else(ledger):
     ledger.create().append(*map(user, FOUND_BY))
     expected = {query: [text] for text, queries in FOUND_BY.items() for query in queries}
-    expected |= {"7e3564f1": [], "बारिश": []}
+    expected |= {"7e3564f1": [], "बारिश": [], "熊猫": [], "ม้า": []}
     assert {query: [hit.text for hit in ledger.search(query)] for query in expected} == expected
 
 

@@ -72,6 +72,27 @@ def test_an_identifier_in_a_long_reply_outranks_its_parts_in_a_short_message(led
         assert ranked(ledger, query)[0] == ("long", 2)
 
 
+@pytest.mark.parametrize(
+    ("held", "asked"),
+    [
+        ("zebra_count", "zebra_count(yak)"),
+        ("zebra_count", "zebra_count's"),
+        ("zebra_count", "函数zebra_count在哪里"),
+        ("src/zebra/count.py", "src/zebra/count.py:12"),
+        ("src/zebra/count.py", "定义了src/zebra/count.py。"),
+        ("किताबें/सूची.txt", "किताबें/सूची.txt"),
+        ("ZEBRA-1234", "ZEBRA-1234"),
+        ("7e3564f09ab1c2d3e4f5", "7e3564f09ab1c2d3"),
+        ("7e3564f", "7e3564f09ab1c2d3e4f5"),
+        ("1234567abcdef01", "1234567"),
+    ],
+)
+def test_an_identifier_leads_however_the_query_writes_it(ledger, held, asked):
+    ledger.create("long").append(assistant("Plain words fill this. " * 500 + held))
+    ledger.create().append(*[user("1234 count zebra yak 函数 定义 reverted last week")] * 3)
+    assert ranked(ledger, f"was {asked} reverted last week?")[0] == ("long", 2)
+
+
 def test_a_named_date_raises_matches_from_then_and_adds_none(ledger):
     ledger.create("may").append(
         user("zebra", sent_at="2023-05-08"), user("yak", sent_at="2023-05-08")

@@ -11,17 +11,31 @@ from turnledger_projections.search.stemming import IRREGULAR, stem
 
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
 _UNSPACED = (
-    "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff"
-    "\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003134f"
+    "\u0e01-\u0eff\u1000-\u1049\u104c-\u109f\u1780-\u17d3\u17db-\u17ff\u3005\u3041-\u30fa"
+    "\u30fc-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003134f"
 )
+# A vowel sign or a tone mark goes with its letter, or its bigrams would be in most sentences.
+_SIGNS = "".join(c for c in map(chr, range(0xE00, 0x1800)) if unicodedata.category(c)[0] == "M")
+_CHARACTER = re.compile(f".[{_SIGNS}]*")
+# No bigram finds a word of one character between other neighbours. Particles show where one may be.
+_HAN, _CHINESE_PARTICLES = "[\u3400-\u9fff]", frozenset("的了是在我你他她吗嗎呢什么麼哪谁誰这這那")
+_BESIDE_PARTICLE = f"(?<!{_HAN}){_HAN}(?!{_HAN})|^.(?=[은는이가을를의에]$)"
 # They change only how a word is drawn. In Persian, though, a non-joiner parts a word from an affix.
 _UNSEEN = re.compile(
     "[\u00ad\u034f\u200d\u2060\ufe00-\ufe0f\U000e0100-\U000e01ef]|(?<![\u0600-\u06ff])\u200c"
 )
 _NAME_WITH_SIGNS = r"[A-Za-z](?:#|\+\+)(?![A-Za-z])"  # C#, C++ and g++.
 _ASCII_TOKEN = re.compile(rf"()({_NAME_WITH_SIGNS}|\w+)")
-_HUMP = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-_CODE = re.compile(r"\w\w[_/\\.]\w|\w[_/\\]\w|[a-z][A-Z]")
+_HUMP = re.compile(
+    r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
+    # A Latin name takes the prefixes and endings of the script around it.
+    r"|(?<=[A-Za-z]{2})(?=[\u0400-\u0dff])|(?<=[\u0400-\u0dff])(?=[A-Za-z]{2})"
+)
+# To `re`, the vowel sign that ends a word is no letter. Seven digits may be the start of a hash.
+_CODE = re.compile(
+    r"\w[\w\u0900-\u0dff]\.\w|[\w\u0900-\u0dff][_/\\]\w|[a-z][A-Z]|[A-Z]{2}-\d\d|^#?\d{7,}\.?$"
+)
+_AROUND_CODE = rf"[\s()\[\]{{}}<>\"'`,;:=?!*|\u2010-\u2027\u3001-\u3011{_UNSPACED}]+"
 _HASH = re.compile(r"(?=.*\d)(?=.*[a-fA-F])(?:[0-9a-f]{6,}|[0-9A-F]{6,})")
 # Terms are only ever compared whole, so each start of a hash that people quote is a term too.
 _SHORTEST_START, _GIT_START, _LONGEST_START = 6, 7, 12
@@ -93,8 +107,8 @@ def terms_of(piece: str) -> tuple[str, str]:
     for unspaced, word in _tokens(piece):
         parts = _bigrams(unspaced) if unspaced else _parts(word)
         words += parts
-        if len(unspaced) > 1:
-            extras += unspaced
+        if len(characters := _CHARACTER.findall(unspaced)) > 1:
+            extras += characters
         elif len(parts) > 1:
             extras.append("".join(parts)[:_LONGEST_TERM])
         for part in filter(_HASH.fullmatch, parts):
@@ -118,7 +132,8 @@ def word_count(text: str) -> int:
 def query_phrases(query: str) -> list[str]:
     """Any of these may match. A path or identifier also counts whole, so exact hits lead."""
     terms: list[str] = []
-    wholes: list[str] = []
+    wholes = identifier_phrases(query)
+    short: list[str] = []
     for chunk in query.split():
         run: list[str] = []
         for unspaced, word in _tokens(chunk):
@@ -126,13 +141,15 @@ def query_phrases(query: str) -> list[str]:
             run += parts
             if word and len(parts) > 1:
                 wholes.append("".join(parts)[:_LONGEST_TERM])
-            elif len(word) > _LONGEST_START and _HASH.fullmatch(word):
-                wholes += [word[:_GIT_START], word[:_LONGEST_START]]
+            elif _HASH.fullmatch(word):
+                wholes += _hash_phrases(word)
+            elif unspaced:
+                short += _short_words(unspaced)
         terms += run
         if 1 < len(run) <= _MOST_QUERY_TERMS:
             wholes.append(" ".join(run))
     telling = [term for term in terms if term.casefold() not in _STOP_WORDS]
-    phrases = dict.fromkeys(phrase.casefold() for phrase in (telling or terms) + wholes)
+    phrases = dict.fromkeys(phrase.casefold() for phrase in (telling or terms) + wholes + short)
     return list(phrases)[:_MOST_QUERY_TERMS]
 
 
@@ -142,17 +159,19 @@ def query_words(query: str) -> list[tuple[str, bool]]:
     return [(word, word in _STOP_WORDS) for word in islice(words, _MOST_QUERY_TERMS)]
 
 
-def identifier_phrases(query: str) -> set[str]:
+def identifier_phrases(query: str) -> list[str]:
     """The phrases that stand for a whole identifier, path or hash of the query."""
-    found = set()
-    for chunk in unicodedata.normalize("NFKC", query).split():
+    found: list[str] = []
+    for chunk in filter(None, re.split(_AROUND_CODE, _plain(query))):
         words = [_parts(word) for _, word in _tokens(chunk)]
         parts = [part for word in words for part in word]
-        if _CODE.search(chunk):
-            found.add("".join(parts)[:_LONGEST_TERM] if len(words) == 1 else " ".join(parts))
-        else:
-            found.update(filter(_HASH.fullmatch, parts))
-    return {phrase.casefold() for phrase in found}
+        if not _CODE.search(chunk):
+            found += chain.from_iterable(map(_hash_phrases, filter(_HASH.fullmatch, parts)))
+        elif len(words) == 1:
+            found.append("".join(parts)[:_LONGEST_TERM])
+        elif len(parts) <= _MOST_QUERY_TERMS and not _STOP_WORDS.issuperset(parts):  # As "and/or".
+            found.append(" ".join(parts))
+    return list(dict.fromkeys(phrase.casefold() for phrase in found))
 
 
 def stems(phrases: Sequence[str]) -> list[str]:
@@ -274,7 +293,13 @@ def _tokens(text: str) -> list[tuple[str, str]]:
     """Each is a run of an unspaced script, or else a word."""
     if text.isascii():
         return _ASCII_TOKEN.findall(text)
-    return _any_token().findall(unicodedata.normalize("NFKC", _UNSEEN.sub("", text)))
+    return _any_token().findall(_plain(text))
+
+
+def _plain(text: str) -> str:
+    """NFKC takes a vowel of Thai and Lao apart, and leaves an apostrophe that is a letter."""
+    text = unicodedata.normalize("NFKC", _UNSEEN.sub("", text)).replace("\u02bc", "'")
+    return text.replace("\u0e4d\u0e32", "\u0e33").replace("\u0ecd\u0eb2", "\u0eb3")
 
 
 @cache
@@ -307,8 +332,21 @@ def _parts(word: str) -> list[str]:
     return [part[:_LONGEST_TERM] for part in parts if part]
 
 
+def _hash_phrases(word: str) -> list[str]:
+    """A long hash also goes by the starts that an index has, and that people quote."""
+    starts = [word[:_GIT_START], word[:_LONGEST_START]] if len(word) > _LONGEST_START else []
+    return [word[:_LONGEST_TERM], *starts]
+
+
 def _bigrams(run: str) -> list[str]:
-    return [a + b for a, b in pairwise(run)] or [run]
+    return [a + b for a, b in pairwise(_CHARACTER.findall(run))] or [run]
+
+
+def _short_words(run: str) -> list[str]:
+    """The characters that may be words on their own. A bare name or term has none."""
+    if len(run) > 2 and not _CHINESE_PARTICLES.isdisjoint(run):
+        return [each for each in re.findall(_HAN, run) if each not in _CHINESE_PARTICLES]
+    return re.findall(_BESIDE_PARTICLE, run)
 
 
 def _stemmed(terms: str) -> str:

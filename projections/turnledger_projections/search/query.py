@@ -42,9 +42,10 @@ def wording_of(text: str, phrases: Sequence[str]) -> Wording:
         (" ".join(words[first : last + 1]), numbers[words[first]], numbers[words[last]])
         for first, last in pairwise(telling)
     )
-    identifiers = numbers.keys() & stems(list(identifier_phrases(text)))
-    if len(identifiers) == len(text.split()) == 1:
-        quote = [*identifiers]
+    named = identifier_phrases(text)
+    identifiers = numbers.keys() & stems(named)
+    if identifiers and named[0].replace(" ", "") == "".join(word for word, _ in asked):
+        quote = stems(named[:1])
     elif len(telling) > 1:
         quote = words[telling[0] : telling[-1] + 1]
     else:

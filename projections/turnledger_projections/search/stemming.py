@@ -26,6 +26,7 @@ _PLAINER = str.maketrans(
     dict(zip("ıłøđðħŧёѐѝٱیىک", "iloddhtееиاييك", strict=True))  # noqa: RUF001
     | {"æ": "ae", "œ": "oe", "þ": "th"}
     | dict.fromkeys("\u0300\u0301\u0640")  # Marks of stress, and the stroke that stretches Arabic.
+    | {"\u093c": None, "\u0901": "\u0902"}  # Hindi's dot for borrowed sounds, and its two nasals.
 )
 # Snowball misses the article after "and" or "so", and a feminine plural that has no article.
 _BEFORE_ARTICLE, _FEMININE_PLURAL = re.compile("^[وف](?=ال...)"), re.compile("(?<=...)ات$")
