@@ -13,6 +13,7 @@ from uuid import uuid4
 
 from sqlalchemy import (
     BigInteger,
+    BindParameter,
     Boolean,
     Column,
     Connection,
@@ -187,8 +188,9 @@ def exist(connection: Connection) -> bool:
 def create(connection: Connection) -> None:
     """If any of the tables is gone, no position can be trusted."""
     if not exist(connection):
-        _metadata.drop_all(connection)
-        _metadata.create_all(connection)
+        for name in TABLES.intersection(inspect(connection).get_table_names()):
+            _metadata.tables[name].drop(connection)
+        _metadata.create_all(connection, checkfirst=False)
 
 
 def _asking(of_tenant: bool) -> Select[*tuple[Any, ...]]:
@@ -202,6 +204,22 @@ def _asking(of_tenant: bool) -> Select[*tuple[Any, ...]]:
 
 
 OF_LOG, OF_TENANT = _asking(False), _asking(True)
+
+# Every batch runs these, and building a statement costs more than running it on SQLite.
+_VIEW: BindParameter[str] = bindparam("view_key")
+_t = _tenants.c
+_THOSE = _t.view == _VIEW, _t.tenant.in_(bindparam("names", expanding=True))
+_FURTHEST = (
+    select(_t.position, _t.hash)
+    .where(_t.view == _VIEW, _t.position > bindparam("after"))
+    .order_by(_t.position.desc())
+    .limit(1)
+)
+_PROGRESS = select(_t.tenant, _t.position, _t.hash, _t.events, _t.built, _t.error).where(*_THOSE)
+_CLEAR_PROGRESS = _tenants.delete().where(*_THOSE)
+_FORGET = [kept.delete().filter_by(view=_VIEW) for kept in (_positions, _tenants, _damage)]
+_SAVE = _positions.update().filter_by(view=_VIEW)
+_DAMAGED = select(_damage.c.stream, _damage.c.version).filter_by(view=_VIEW)
 
 
 def naming(projection: Projection, tenant: str | None) -> dict[str, str | None]:
@@ -227,11 +245,8 @@ def read(
 def furthest(connection: Connection, projection: Projection) -> Position | None:
     """With the cursor of the latest event that the view has read, for any tenant."""
     if (at := read(connection, projection)) and projection.per_tenant:
-        t = _tenants.c
-        ahead = select(t.position, t.hash).where(
-            t.view == key_of(projection), t.position > at.cursor.position
-        )
-        if row := connection.execute(ahead.order_by(t.position.desc()).limit(1)).first():
+        ahead = {"view_key": key_of(projection), "after": at.cursor.position}
+        if row := connection.execute(_FURTHEST, ahead).first():
             return at._replace(cursor=Cursor(*row))
     return at
 
@@ -239,10 +254,9 @@ def furthest(connection: Connection, projection: Projection) -> Position | None:
 def progress(
     connection: Connection, projection: Projection, tenants: Collection[str]
 ) -> dict[str, Progress]:
-    t, found = _tenants.c, dict.fromkeys(tenants, Progress())
-    rows = select(t.tenant, t.position, t.hash, t.events, t.built, t.error)
-    rows = rows.where(t.view == key_of(projection), t.tenant.in_(tenants))
-    for tenant, position, hash, *rest in connection.execute(rows) if tenants else ():
+    found = dict.fromkeys(tenants, Progress())
+    those = {"view_key": key_of(projection), "names": list(tenants)}
+    for tenant, position, hash, *rest in connection.execute(_PROGRESS, those) if tenants else ():
         found[tenant] = Progress(Cursor(position, hash), *rest)
     return found
 
@@ -250,8 +264,8 @@ def progress(
 def save_progress(
     connection: Connection, projection: Projection, tenants: Mapping[str, Progress]
 ) -> None:
-    view, t = key_of(projection), _tenants.c
-    connection.execute(_tenants.delete().where(t.view == view, t.tenant.in_(tenants)))
+    view = key_of(projection)
+    connection.execute(_CLEAR_PROGRESS, {"view_key": view, "names": list(tenants)})
     rows = [
         {"view": view, "tenant": tenant, "position": cursor.position, "hash": cursor.hash}
         | {"events": events, "built": built, "error": error}
@@ -277,8 +291,8 @@ def log_ids(connection: Connection) -> set[str]:
 
 
 def forget(connection: Connection, projection: Projection) -> None:
-    for kept in (_positions, _tenants, _damage):
-        connection.execute(kept.delete().filter_by(view=key_of(projection)))
+    for statement in _FORGET:
+        connection.execute(statement, {"view_key": key_of(projection)})
 
 
 def forget_all(connection: Connection, spared: Collection[Projection]) -> None:
@@ -309,7 +323,7 @@ def restart(connection: Connection, projection: Projection, log_id: str, erasure
 
 def save(connection: Connection, projection: Projection, cursor: Cursor, built: bool) -> None:
     values = {"position": cursor.position, "hash": cursor.hash, "built": built, "error": None}
-    connection.execute(_positions.update().filter_by(view=key_of(projection)), values)
+    connection.execute(_SAVE, {"view_key": key_of(projection), **values})
 
 
 def owe_erasure(connection: Connection, erasures: int) -> None:
@@ -348,8 +362,8 @@ def save_error(
 
 def damaged(connection: Connection, projection: Projection) -> dict[str, int]:
     """The first bad version of each stream that the view has stopped following."""
-    query = select(_damage.c.stream, _damage.c.version).filter_by(view=key_of(projection))
-    return {row.stream: row.version for row in connection.execute(query)}
+    rows = connection.execute(_DAMAGED, {"view_key": key_of(projection)})
+    return {row.stream: row.version for row in rows}
 
 
 def save_damage(connection: Connection, projection: Projection, stream: str, version: int) -> None:
