@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from turnledger import Ledger
 from turnledger.cli.app import run as run_command
@@ -13,6 +14,12 @@ from turnledger.cli.app import run as run_command
 pytest_plugins = ["support.encryption", "support.postgres", "support.quickening"]
 
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite,jsonl,postgres").split(",")
+
+# The same examples on every run, and no verdict that depends on how busy the machine is.
+settings.register_profile(
+    "steady", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("steady")
 
 
 def pytest_configure(config):
