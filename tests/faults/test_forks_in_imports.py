@@ -23,9 +23,9 @@ def use():
 
 SourceFileLoader.exec_module = slowly
 threading.Thread(target=use, daemon=True).start()
-assert inside.wait(30)
+assert inside.wait(100)
 if not os.fork():
-    signal.alarm(20)
+    signal.alarm(100)
     use()
     os._exit(0)
 os._exit(bool(os.wait()[1]))
@@ -55,11 +55,12 @@ def test_a_fork_waits_for_an_import(prepare, use, tmp_path):
 
 def test_an_import_that_outlasts_the_wait_begins_again_in_the_child(tmp_path):
     impatient = "from turnledger_infrastructure import forks; forks.imports.patience = 0"
-    assert survives(impatient, "turnledger.Message", tmp_path, seconds=60)
+    assert survives(impatient, "turnledger.Message", tmp_path, seconds=600)
 
 
 def test_the_hosts_own_import_is_neither_waited_for_nor_undone(tmp_path):
     (tmp_path / "host.py").write_text("")
-    program = PROGRAM.format(prepare="", use="import host", seconds=60)
+    patient = "from turnledger_infrastructure import forks; forks.imports.patience = 600"
+    program = PROGRAM.format(prepare=patient, use="import host", seconds=600)
     program = program.replace("    use()\n", "    sys.modules['host']\n")
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=9)
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=120)

@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import Column, ForeignKey, Integer, create_engine, text
 
 from support.conversation import turns, user
-from support.postgres import with_options
+from support.postgres import impatient, with_options
 from turnledger import Ledger, ProjectionFailed
 from turnledger.extend import Projection
 from turnledger_projections.search.memory_index import MemoryIndex
@@ -153,7 +153,7 @@ def test_racing_rebuilds_and_purges_never_show_part_of_a_view(postgres_url):
 def test_a_batch_that_is_slower_than_the_idle_timeout_still_gets_through(postgres_url):
     linked = Linked()
     linked.pause = 0.3
-    with Ledger(with_options(postgres_url, idle_timeout=0.2), projections=[linked]) as ledger:
+    with Ledger(impatient(postgres_url, idle_timeout=0.2), projections=[linked]) as ledger:
         ledger.create("s")
         assert ledger.query(linked, linked.counts) == [1, 1, 1]
 

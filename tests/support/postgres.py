@@ -21,6 +21,8 @@ import psycopg
 import pytest
 from psycopg import sql
 
+from turnledger import Ledger
+
 HOST = "127.0.0.1"
 USER = "turnledger_test"
 
@@ -42,6 +44,12 @@ def program(name):
 def with_options(url, **options):
     """A later option outranks an earlier one of the same name."""
     return f"{url}{'&' if '?' in url else '?'}{urlencode(options)}"
+
+
+def impatient(url, idle_timeout, **options):
+    """The store is made first: unlike a view's batch, that is not tried again after a stall."""
+    Ledger(url).close()
+    return with_options(url, idle_timeout=idle_timeout, **options)
 
 
 class _Server:

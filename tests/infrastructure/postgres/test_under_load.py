@@ -9,7 +9,13 @@ import psycopg
 import pytest
 
 from support.conversation import assistant, texts, turns, user
-from support.postgres import PgBouncer, PostgresServer, skip_unless_installed, with_options
+from support.postgres import (
+    PgBouncer,
+    PostgresServer,
+    impatient,
+    skip_unless_installed,
+    with_options,
+)
 from turnledger import Ledger, StoreError
 from turnledger.testing.workers import team
 from turnledger_infrastructure.stores.postgres.store import PostgresStore
@@ -171,7 +177,7 @@ def test_a_client_frozen_in_a_view_is_cut_off_and_recovers_when_thawed(url, pyth
         Catalog.apply = freeze
         print(Ledger(sys.argv[1]).info("s").messages)
     """
-    url = with_options(url, idle_timeout=0.5)
+    url = impatient(url, idle_timeout=0.5)
     with Ledger(url) as ledger:
         ledger.create("s").append(*turns(2))
         frozen = python(program, url)

@@ -7,7 +7,7 @@ from sqlalchemy import BigInteger, Column
 
 from support.conversation import turns, user
 from support.embedder import Topics
-from support.postgres import with_options
+from support.postgres import impatient, with_options
 from turnledger import Ledger, StoreError
 from turnledger.extend import Projection
 
@@ -59,7 +59,7 @@ FREEZING = """
 
 
 def test_a_client_frozen_after_inserting_several_rows_is_cut_off(url, python):
-    url = with_options(url, idle_timeout=0.3)
+    url = impatient(url, idle_timeout=0.3)
     with Ledger(url) as ledger:
         ledger.project()
         ledger.create(), ledger.create()
@@ -86,19 +86,19 @@ def test_a_frozen_client_holds_up_no_other_tenant_and_no_command(url, python):
 
 
 def test_a_slow_batch_that_has_asked_for_more_time_is_not_cut_off_by_one_who_waits(url):
-    entered, finished, tries = threading.Event(), threading.Event(), []
+    entered, finished = threading.Event(), threading.Event()
 
     class Slow(Keyless):
         def apply(self, connection, events):
-            tries.append(None)
-            if len(tries) < 4:  # As if the server had hung up, so the next try has longer.
+            # As if the server had hung up, so the next try has longer.
+            if connection.get_execution_options()["patience"] < 64:
                 connection.exec_driver_sql("SELECT pg_terminate_backend(pg_backend_pid())")
             entered.set()
             finished.wait(60)
             super().apply(connection, events)
 
     slow, keyless = Slow(), Keyless()
-    url = with_options(url, idle_timeout=0.2, lock_timeout=0.7)
+    url = impatient(url, idle_timeout=0.2, lock_timeout=0.7)
     with Ledger(url, projections=[slow]) as first, Ledger(url, projections=[keyless]) as second:
         first.migrate()
         first.create()
