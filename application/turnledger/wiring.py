@@ -91,9 +91,11 @@ def wire(
         """Declaring the views' tables would be most of the cost of opening a ledger."""
         with making:
             if not made:
-                core = Catalog(), Transcript(), MemoryIndex(coverage), UsageView(), ToolCallView()
+                core = Catalog._declared(), Transcript._declared(), MemoryIndex.covering(coverage)
+                counts = UsageView._declared(), ToolCallView._declared()
                 ours = (view for feature in built_in for view in feature.projections)
-                made.append(Runner(feed, database, [*core, *ours, *added, *vectors], log, cipher))
+                every = [*core, *counts, *ours, *added, *vectors]
+                made.append(Runner(feed, database, every, log, cipher))
             return made[0]
 
     def close() -> None:

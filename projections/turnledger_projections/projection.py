@@ -1,10 +1,11 @@
 """The base of every view."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
 from sqlalchemy import Connection, MetaData, Table
 from sqlalchemy.schema import SchemaItem
@@ -16,6 +17,8 @@ from turnledger_domain.runs import Runs
 from turnledger_domain.streams import StreamId
 
 PREFIX = "turnledger_view_"
+
+_FIRST: dict[Hashable, Any] = {}
 
 Apply: TypeAlias = Callable[[Connection, Sequence[Recorded]], None]
 Erase: TypeAlias = Callable[[Connection, Mapping[StreamId, Runs]], bool]
@@ -55,6 +58,16 @@ class Projection(ABC):
     version: ClassVar[int] = 1
     events: ClassVar[Sequence[type[Event]]] = ()
     per_tenant: ClassVar[bool] = False
+
+    @classmethod
+    def _declared(cls, *arguments: Hashable) -> Self:
+        """With one set of tables for the process, so that its ledgers share compiled SQL too.
+
+        They share all else that `__init__` makes, so nothing of a ledger's own may be among it.
+        """
+        key = cls, cls.version, arguments
+        first: Self = _FIRST.get(key) or _FIRST.setdefault(key, cls(*arguments))
+        return copy(first)
 
     @cached_property
     def metadata(self) -> MetaData:

@@ -15,7 +15,7 @@ from turnledger_domain.errors import LedgerError, StoreError
 from turnledger_domain.ports import Logger
 from turnledger_projections.cipher import Cipher, use_cipher
 from turnledger_projections.projection import BadRows, Projection
-from turnledger_projections.runner import positions
+from turnledger_projections.runner import positions, statements
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ class ViewAccess:
         """None after any fault, which a transaction will meet again and deal with."""
         try:
             with self._database.glance() as connection:
-                use_cipher(connection, self.cipher)
+                self._set_up(connection)
                 return work(connection)
         except (DBAPIError, BadRows):
             return None
@@ -125,9 +125,14 @@ class ViewAccess:
                 connection = stack.enter_context(self._database.connect(_longest_wait.get()))
             except PoolTimeout as error:
                 raise DBAPIError(None, None, error) from None
-            use_cipher(connection, self.cipher)
+            self._set_up(connection)
             with connection.execution_options(**options, patience=_patience.get()).begin():
                 yield connection
+
+    def _set_up(self, connection: Connection) -> None:
+        use_cipher(connection, self.cipher)
+        if self.cipher is None:
+            connection.execution_options(compiled_cache=statements.shared_by(connection))
 
     def read(self, work: Callable[[Connection], T]) -> T:
         return self.mending(lambda: _within(self.reading(), work))

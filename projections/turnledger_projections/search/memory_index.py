@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from sqlalchemy import BigInteger, Column, Connection, SelectBase, func, select
 from sqlalchemy.exc import OperationalError
@@ -42,6 +42,7 @@ from turnledger_projections.search.stemming import RELEASE
 FEW_PASSAGES = 5_000
 _SPARE_CANDIDATES = 500
 _ROWS_AT_ONCE = 2_000
+_NO_TYPES = dict[str, Any]().get
 
 
 class MemoryIndex(PassageIndex):
@@ -60,6 +61,13 @@ class MemoryIndex(PassageIndex):
             Column("length", BigInteger, nullable=False),
             Column("stems", SecretDocument, nullable=False),
         )
+
+    @classmethod
+    def covering(cls, coverage: Coverage) -> Self:
+        """As the constructor, but with tables that the process has already declared."""
+        index = cls._declared(Coverage(_NO_TYPES, coverage.tool_output))
+        index.coverage, index._stemmer = coverage, Stemmer()
+        return index
 
     def create(self, connection: Connection) -> None:
         super().create(connection)
@@ -85,7 +93,7 @@ class MemoryIndex(PassageIndex):
 
     def _stand_in(self, name: str) -> Projection | None:
         if name in ("memory", "memory_tools"):
-            return MemoryIndex(replace(self.coverage, tool_output=name == "memory_tools"))
+            return self.covering(replace(self.coverage, tool_output=name == "memory_tools"))
         is_vectors = re.fullmatch("vectors_[0-9a-f]{12}", name)
         return VectorTables(self.coverage, name) if is_vectors else None
 
@@ -118,7 +126,7 @@ class MemoryIndex(PassageIndex):
 
     def search(self, connection: Connection, query: SearchQuery) -> Candidates:
         """The best candidates, each with its BM25 score for each phrase that it holds."""
-        self._unread.require_none_searchable(connection, query.tenant)
+        self._unread.require_none_searchable(connection, query.tenant, self.coverage.known)
         if not (wording := query.wording).phrases:
             return {}
         reach = self._reach(query)

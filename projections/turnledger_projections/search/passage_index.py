@@ -146,7 +146,7 @@ class PassageIndex(Projection):
     def __init__(self, coverage: Coverage) -> None:
         self.coverage = coverage
         self._sessions = SessionTables(self)
-        self._unread = UnreadTypes(self, coverage.known)
+        self._unread = UnreadTypes(self)
         self._shared = Index(None, "shared_in", sqlite_where=_IS_SHARED)
         self._passages = self.table(
             "passages",
@@ -261,7 +261,7 @@ class PassageIndex(Projection):
             self._cleared,
             [{"stream": e.stream.name, "version": e.version} for e in clears],
         )
-        self._unread.apply(connection, events)
+        self._unread.apply(connection, events, self.coverage.known)
         return passages
 
     def _remove(self, connection: Connection, positions: Sequence[int]) -> None:

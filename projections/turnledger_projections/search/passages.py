@@ -21,8 +21,7 @@ FACT = "fact"
 
 
 class UnreadTypes:
-    def __init__(self, projection: Projection, known: EventTypes) -> None:
-        self._known = known
+    def __init__(self, projection: Projection) -> None:
         self._table = projection.table(
             "unread",
             Column("tenant", LargeBinary, primary_key=True),
@@ -30,13 +29,13 @@ class UnreadTypes:
             Column("schema_known", Integer, primary_key=True, autoincrement=False),
         )
 
-    def apply(self, connection: Connection, events: Sequence[Recorded]) -> None:
+    def apply(self, connection: Connection, events: Sequence[Recorded], known: EventTypes) -> None:
         met = {
             # Another thread may have registered the type since the batch was read.
             (
                 digest(e.tenant, ""),
                 e.type,
-                0 if e.data.problem.endswith(e.data._NO_CLASS) else self._schema(e.type),
+                0 if e.data.problem.endswith(e.data._NO_CLASS) else _schema(known(e.type)),
             )
             for e in events
             if isinstance(e.data, UnknownEvent) and not e.erased
@@ -47,17 +46,19 @@ class UnreadTypes:
             names = self._table.c.keys()
             insert(connection, self._table, [dict(zip(names, row, strict=True)) for row in new])
 
-    def require_none_searchable(self, connection: Connection, tenant: str) -> None:
+    def require_none_searchable(
+        self, connection: Connection, tenant: str, known: EventTypes
+    ) -> None:
         """Have the view rebuilt if this process can find text in what was passed over."""
         theirs = select(self._table).filter_by(tenant=digest(tenant, ""))
         for _, name, schema in connection.execute(theirs).all():
-            if self._schema(name) > schema:
+            if _schema(known(name)) > schema:
                 raise BadRows(f"The search index was built without {name} events. Rebuild it.")
 
-    def _schema(self, name: str) -> int:
-        """The newest that this process can search, or 0."""
-        cls = self._known(name)
-        return cls.schema_version if cls and cls.searchable is not Event.searchable else 0
+
+def _schema(cls: type[Event] | None) -> int:
+    """The newest that this process can search, or 0."""
+    return cls.schema_version if cls and cls.searchable is not Event.searchable else 0
 
 
 class Passage(NamedTuple):

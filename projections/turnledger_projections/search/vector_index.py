@@ -115,7 +115,7 @@ class VectorIndex(VectorTables):
 
         Models differ in what cosine they give to unrelated texts, and this needs no threshold.
         """
-        self._unread.require_none_searchable(connection, query.tenant)
+        self._unread.require_none_searchable(connection, query.tenant, self.coverage.known)
         p, v, most = self._passages.c, self._vectors.c, max(_CANDIDATES, query.limit)
         every = self._select(query, v.excerpts, v.vector, *self._pointer)
         every = every.join(self._vectors, v.position == p.position)

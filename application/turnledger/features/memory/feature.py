@@ -20,7 +20,7 @@ class Memory(Feature):
 
     @cached_property
     def projections(self) -> Sequence[Projection]:  # type: ignore[override]
-        return [KnowledgeView()]
+        return [KnowledgeView._declared()]
 
     def carry(self, session: FeatureSession, budget: int) -> list[Line] | None:
         """A handoff and a briefing are memory's own, and rank these lines among their others."""
