@@ -1,5 +1,6 @@
 """The store itself. It keeps no file open and no offsets, so it sees what other processes do."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -212,7 +213,8 @@ class JsonlStore(Store):
         return self._folder.identity
 
     def _default_views(self) -> SqliteViews:
-        return SqliteViews(self.path / "views.db")
+        may_write = any(os.access(each, os.W_OK) for each in (self.path, self._folder.order))
+        return SqliteViews(self.path / "views.db" if may_write else None)
 
     def close(self) -> None:
         self._closed = True

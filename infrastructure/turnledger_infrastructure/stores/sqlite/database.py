@@ -22,6 +22,7 @@ from sqlalchemy.exc import DBAPIError
 
 from turnledger_domain.errors import StoreError
 from turnledger_infrastructure import forks, private_files
+from turnledger_infrastructure.stores.sqlite import read_only
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -46,6 +47,7 @@ class SqliteDatabase(forks.Resource):
         self._path = path and Path(os.path.realpath(path))
         self._wal = path and f"{self._path}-wal"
         self._synchronous, self._like = synchronous, like
+        self.is_read_only = bool(self._path and read_only.is_read_only(self._path))
         self._connections: set[sqlite3.Connection] = set()
         self._idle: list[PoolProxiedConnection] = []
         self._users: list[None] = []
@@ -76,6 +78,8 @@ class SqliteDatabase(forks.Resource):
         """
         self._enter()
         try:
+            if self.is_read_only and self._path:
+                return read_only.read(self._path, lambda each: work(each, *arguments), BUSY_SECONDS)
             try:
                 pooled = self._idle.pop()
             except IndexError:

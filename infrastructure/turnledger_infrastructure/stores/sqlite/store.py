@@ -180,6 +180,8 @@ class SqliteStore(Store):
         return self.path
 
     def _default_views(self) -> SqliteViews:
+        if self._database.is_read_only:
+            return SqliteViews(None)
         return SqliteViews(self.path.with_name(f"{self.path.name}.views"))
 
     def _transact(self, work: Callable[[sqlite3.Cursor, *Ts], T], *arguments: *Ts) -> T:
