@@ -32,7 +32,10 @@ def go_on(ledger, id):
     if session.status == "archived":
         session = session.fork()
     for call in session.open_calls:
-        session.resolve(call)
+        if call.state == "waiting":
+            session.decide(call, approved=False)
+        else:
+            session.resolve(call)
     session.append(Message.user("And the xylophone?"))
     ask(ContextGuard(100_000), session, model)
     assert [ledger.request(session.id, ledger.calls(session.id)[-1].number)] == model.requests
