@@ -57,7 +57,7 @@ class Erasure(msgspec.Struct, frozen=True):
     `unreadable` names sessions in which damage hid the user, or a version that was asked for.
     A sweep lists what was old enough and has stayed: as `preserved`, or as `in_use` if it has woken
     or something that lives on rests on it. For a user, `in_use` has each stream that still names
-    them as an actor, in an event that holds another user's conversation or a team's state.
+    them as an actor: in another user's conversation, a team's state or a preservation.
     """
 
     parts: list[ErasedPart]

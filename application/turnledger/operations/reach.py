@@ -214,8 +214,8 @@ class Acts:
     """The events that name a person as their actor, in streams that are not going whole.
 
     `events` can go like any other. `records` are what erasures wrote where no event can be added.
-    `needed` would take with them what is not the actor's: the state of a team's aggregate, or
-    another user's conversation.
+    `needed` would take with them what is not the actor's: the state of a team's aggregate,
+    another user's conversation, or the terms of a preservation.
     """
 
     def __init__(self, scope: Scope, user: str, going: Targets) -> None:
@@ -229,17 +229,15 @@ class Acts:
             if body and spelled in body and marks_in(body).actor == user:
                 stream, version = StreamId.parse(str(found.originator_id)), found.originator_version
                 self._has_erased |= found.topic == ContentErased.event_type
-                if (
-                    stream
-                    and stream.kind != PRESERVATION
-                    and not going.has(stream, version, version)
-                ):
+                if stream and not going.has(stream, version, version):
                     kind = self._kind_of(stream, version, found.topic, stored)
                     kind.add(stream, ((version, version),))
         if self._has_erased:
             self.records.add(ERASURES, to_runs(self._in_journal()))
 
     def _kind_of(self, stream: StreamId, version: int, topic: str, stored: bytes) -> Targets:
+        if stream.kind == PRESERVATION:
+            return self.needed
         if has_ended(self._store, stream):
             return self.records
         header = header_or_none(stored)

@@ -259,3 +259,9 @@ def test_a_copy_carries_preservations_and_releases_in_their_order_with_erasures(
     case.release(order.id, reason="closed")
     case.erase(user="alice")
     assert case.copy_to(copy).ok and not copy.exists("s") and copy.verify().ok
+
+
+def test_erasing_whoever_placed_a_preservation_leaves_it_in_force_and_says_so(case):
+    order = case.acting_as("counsel").preserve(user="alice", reason="case 17")
+    assert case.erase(user="counsel").in_use == [order.id]
+    assert case.preservations() == [order]
