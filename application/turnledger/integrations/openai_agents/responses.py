@@ -3,7 +3,7 @@
 import weakref
 from dataclasses import dataclass
 from operator import sub
-from typing import Any, ClassVar
+from typing import Any
 
 from agents import (
     Agent,
@@ -87,18 +87,16 @@ def as_stored(item: Item, omit_ids: bool) -> Item:
 class Meter:
     """How much of a run's usage is recorded. Without hooks, its running total is all there is."""
 
-    _of_runs: ClassVar[dict[int, "Meter"]] = {}
-
     def __init__(self, recorded: Usage) -> None:
         self.recorded = recorded
 
     @classmethod
     def of(cls, context: RunContextWrapper[Any]) -> "Meter":
         """What a run has used before any session hears of it was recorded before its pause."""
-        if (key := id(context.usage)) not in cls._of_runs:
-            cls._of_runs[key] = cls(usage_of(context))
-            weakref.finalize(context.usage, cls._of_runs.pop, key, None)
-        return cls._of_runs[key]
+        if (key := id(context.usage)) not in _meters:
+            _meters[key] = cls(usage_of(context))
+            weakref.finalize(context.usage, _meters.pop, key, None)
+        return _meters[key]
 
     def charge(self, context: RunContextWrapper[Any], messages: list[Message]) -> list[Message]:
         """Put all that is new on the first reply among these, if there is one."""
@@ -109,6 +107,9 @@ class Meter:
                 self.recorded = total
                 return [*messages[:index], replace(message, usage=new), *messages[index + 1 :]]
         return messages
+
+
+_meters: dict[int, Meter] = {}
 
 
 def usage_of(source: ModelResponse | RunContextWrapper[Any]) -> Usage:
