@@ -455,14 +455,21 @@ class Ledger:
         """Write the Markdown tree. Only with `force` does a page that a person edited give way."""
         return notes.write(self._scope, folder, user, force)
 
-    def import_file(self, path: str | PathLike[str], *, user: str | None = None) -> list[Imported]:
+    def import_file(
+        self,
+        path: str | PathLike[str],
+        *,
+        user: str | None = None,
+        public_key: str | PathLike[str] | bytes | None = None,
+    ) -> list[Imported]:
         """Store each conversation of a file or an export, once.
 
         A coding agent's file gives its main session first, and only what is new is added.
+        With `public_key`, the file must be an export that was signed by that key.
         """
         from turnledger.features.importer import files  # Most programs never load the many readers.
 
-        return files.import_file(self._scope, Path(path), user)
+        return files.import_file(self._scope, Path(path), user, public_key)
 
     def export(
         self,

@@ -15,6 +15,7 @@ from turnledger.cli.options import whole_id
 from turnledger.text.escape import one_line
 from turnledger_infrastructure.importers.sqlite_session import holds_sessions
 from turnledger_infrastructure.private_files import replacing
+from turnledger_infrastructure.record.signatures import public_pem
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
 _DATABASES = (".db", ".sqlite", ".sqlite3")
@@ -34,11 +35,15 @@ def import_files(
         list[Path], typer.Argument(metavar="PATH...", help="Files or folders.", readable=False)
     ],
     user: options.User = None,
+    public_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take only exports that are signed by it.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Import Claude Code, Codex, Chat or Anthropic history, event lines or an export, once."""
     # A folder may hold the store, and looking into that once it is open would drop SQLite's locks.
     files = [file for path in paths for file in _files(path)]
+    key = None if public_key is None else public_pem(public_key)
     ledger = options.open_ledger(context, create=any(path.exists() for path in paths))
     sessions: list[Imported] = []
     failed: list[dict[str, str]] = []
@@ -47,7 +52,7 @@ def import_files(
         if file.match("agent-*.jsonl") and not with_subagents.isdisjoint(file.parents):
             continue
         try:
-            found = _import(ledger, file, user)
+            found = _import(ledger, file, user, key)
         except (InvalidArgument, SessionQuarantined) as error:
             failed.append({"path": str(file), "error": str(error)})
             out.note(one_line(str(error)))
@@ -64,10 +69,10 @@ def import_files(
         raise typer.Exit(1)
 
 
-def _import(ledger: Ledger, file: Path, user: str | None) -> list[Imported]:
+def _import(ledger: Ledger, file: Path, user: str | None, key: bytes | None) -> list[Imported]:
     if file.is_dir():
         raise InvalidArgument(f"{file}: The folder holds no {', '.join(_SUFFIXES)} file.")
-    found = ledger.import_file(file, user=user)
+    found = ledger.import_file(file, user=user, public_key=key)
     if not found:
         out.note(one_line(f"Warning: {file} holds no messages, and was skipped."))
     for session in found:

@@ -167,8 +167,14 @@ def _everything_of(scope: Scope, user: str) -> tuple[Targets, Targets]:
     return targets, acts
 
 
-def restore(scope: Scope, path: Path, user: str | None) -> list[Imported]:
-    staged, excerpts = exports.read(path)
+def restore(
+    scope: Scope, path: Path, user: str | None, public_key: Given | None = None
+) -> list[Imported]:
+    checker = None if public_key is None else Checker(public_key)
+    file = exports.load(path)
+    if checker and (unproven := checker.problem("export", file.opening, file.lines.values())):
+        raise InvalidTranscript(f"{path}: {unproven} Nothing was imported.")
+    staged, excerpts = exports.read(file)
     if problems := verify_log(staged, lambda _: True).problems:
         raise InvalidTranscript(f"{path}: {problems[0]} Export it again.")
     streams = [
@@ -195,6 +201,8 @@ def restore(scope: Scope, path: Path, user: str | None) -> list[Imported]:
     if not copied.ok:
         raise InvalidTranscript(f"{path}: {[*copied.conflicts, *copied.damaged][0]}")
     notes = [f"{excerpts} excerpts of other sessions were passed over."] if excerpts else []
+    if "signature" in file.opening and not checker:
+        notes.append("The export's signature was not checked. Give the public key.")
     return [_imported(scope, staged, s, before[s], notes) for s in streams if s.kind == SESSION]
 
 

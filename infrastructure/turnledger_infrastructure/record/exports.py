@@ -143,9 +143,9 @@ def load(given: Path | bytes) -> File:
         ) from None
 
 
-def read(path: Path) -> tuple[Store, int]:
+def read(given: Path | File) -> tuple[Store, int]:
     """The file as a store, not yet verified, and how many excerpts were passed over."""
-    staged = _stage(load(path))
+    staged = _stage(given if isinstance(given, File) else load(given))
     return staged.store, len(staged.excerpts)
 
 

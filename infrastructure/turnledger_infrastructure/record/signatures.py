@@ -57,6 +57,12 @@ class Checker:
         return Problem(None, None, f"the {what} was altered, or signed by another key", "unproven")
 
 
+def public_pem(given: Given) -> bytes:
+    """For a key that checks several files, since a pipe can be read only once."""
+    _load(pem := _pem(given, "public"), "public")
+    return pem
+
+
 def _message(opening: dict[str, Any], lines: Iterable[bytes]) -> bytes:
     """The opening is signed as a value, so that an anchor survives a JSON column or a formatter."""
     fields = {name: value for name, value in opening.items() if name != "signature"}

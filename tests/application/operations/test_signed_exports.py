@@ -48,6 +48,24 @@ def test_a_signed_export_verifies_and_shows_nothing_of_other_sessions(lines, key
         assert len(elsewhere.import_file("chat.jsonl")) == 2
 
 
+def test_an_import_with_a_public_key_takes_only_what_that_key_signed(ledger, lines, key, cli):
+    Path("signed.jsonl").write_bytes(b"".join(lines))
+    Path("unsigned.jsonl").write_bytes(b"".join(ledger.export(session_id="parent")))
+    Path("chat.json").write_text('[{"role": "user", "content": "Pay 99"}]')
+    blanked = re.sub(rb'"body":.*', b'"body":null,"erased":true}', lines[2])
+    Path("blanked.jsonl").write_bytes(b"".join([*lines[:2], blanked, *lines[3:]]))
+    assert verify_export("blanked.jsonl").ok  # Only the signature gives it away.
+    with Ledger("memory://") as elsewhere:
+        for file in ("unsigned.jsonl", "chat.json", "blanked.jsonl"):
+            with pytest.raises(InvalidArgument, match=r"not signed|altered|not the line"):
+                elsewhere.import_file(file, public_key=key.public)
+        assert not elsewhere.sessions()
+        assert elsewhere.import_file("signed.jsonl", public_key=key.public)[0].warnings == []
+    new = "sqlite:///new.db"
+    assert cli("import", "blanked.jsonl", "--public-key", key.public, store=new).status == 1
+    assert "signature was not checked" in cli("import", "signed.jsonl", store=new).err
+
+
 def test_a_checker_that_has_only_the_manual_agrees(lines, key):
     Path("chat.jsonl").write_bytes(b"".join(lines))
     # With no site-packages, it could not import Turnledger if it tried.

@@ -25,10 +25,16 @@ from turnledger_infrastructure.importers.conversation import BadLine
 from turnledger_infrastructure.importers.reader import read_conversations
 from turnledger_infrastructure.importers.sqlite_session import is_database
 from turnledger_infrastructure.record.exports import is_export
+from turnledger_infrastructure.record.signatures import Given
 
 
-def import_file(scope: Scope, path: Path, user: str | None) -> list[Imported]:
-    imported = _import(scope, path, user)
+def import_file(
+    scope: Scope, path: Path, user: str | None, public_key: Given | None = None
+) -> list[Imported]:
+    if public_key is None:
+        imported = _import(scope, path, user)
+    else:
+        imported = export.restore(scope, path, user, public_key)
     scope.log.store.confirm()  # What seemed to be there already was not written again.
     return imported
 
