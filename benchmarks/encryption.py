@@ -6,7 +6,8 @@ It starts its own server:  PYTHONPATH=tests python -m benchmarks.encryption [MES
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from random import Random
@@ -24,6 +25,19 @@ LENGTHS = (20, 1000)
 Operation = Callable[[Ledger, int], object]
 
 
+class Hashed:
+    """Vectors of MiniLM's size at almost no cost. A real model would add the same to both sides."""
+
+    name = "hashed"
+
+    def embed(self, texts: Sequence[str]) -> list[list[float]]:
+        vectors = [[0.0] * 384 for _ in texts]
+        for text, vector in zip(texts, vectors, strict=True):
+            for word in text.split():
+                vector[zlib.crc32(word.encode()) % len(vector)] += 1
+        return vectors
+
+
 def exchange(texts: list[str]) -> list[Message]:
     return [(Message.user, Message.assistant)[n % 2](text) for n, text in enumerate(texts)]
 
@@ -39,8 +53,11 @@ def fill(ledger: Ledger, messages: int) -> list[str]:
     return texts
 
 
-def operations(ledgers: list[Ledger], texts: list[str]) -> Iterator[tuple[str, Operation, bool]]:
+def operations(
+    ledgers: list[Ledger], hybrids: list[Ledger], texts: list[str]
+) -> Iterator[tuple[str, Operation, bool]]:
     """Each with its name, and whether it has a target."""
+    hybrid = dict(zip(map(id, ledgers), hybrids, strict=True))
     handles = {id(ledger): ledger.create("appended") for ledger in ledgers}
 
     def said(number: int) -> Message:
@@ -59,14 +76,25 @@ def operations(ledgers: list[Ledger], texts: list[str]) -> Iterator[tuple[str, O
 
         return cold
 
+    def append_and_search(ledger: Ledger, number: int) -> object:
+        handles[id(ledger)].append(said(number))
+        return ledger.search(words(number), user=ONE_USER)
+
+    def by_meaning(user: str | None) -> Operation:
+        return lambda ledger, n: hybrid[id(ledger)].search(words(n), user=user)
+
     yield "Search a tenant", lambda ledger, n: ledger.search(words(n)), True
     yield "Search one user", lambda ledger, n: ledger.search(words(n), user=ONE_USER), True
+    yield "Search a tenant, with vectors", by_meaning(None), True
+    yield "Search one user, with vectors", by_meaning(ONE_USER), True
+    yield "Append, index it and search", append_and_search, True
     yield "List 50 sessions", lambda ledger, _: ledger.sessions(), False
     for length in LENGTHS:
         yield f"Resume {length} messages, from the log", resume(length, key_too=False), True
         yield f"Resume {length} messages, and fetch the key", resume(length, key_too=True), True
     yield "Resume again", lambda ledger, _: ledger.resume(f"of-{LENGTHS[-1]}").context(), True
     yield "Append", lambda ledger, n: handles[id(ledger)].append(said(n)), True
+    yield "Append on a new handle", lambda ledger, n: ledger.session("of-20").append(said(n)), True
     yield "Create a session", lambda ledger, n: ledger.create(f"new-{n}"), False
 
 
@@ -95,11 +123,18 @@ def compare(
             with Ledger(url, keyring=keyring) as ledger:
                 texts = fill(ledger, messages)
         report(store, "The log, in MB", [size(index) / 1e6 for index in (0, 1)], SIZE_TARGET)
-        opened = (Ledger(url, keyring=each) for url, each in zip(urls, keyrings, strict=True))
-        ledgers = [stack.enter_context(ledger) for ledger in opened]
-        for ledger in ledgers:
-            ledger.search("build the index")
-        for name, operation, has_target in operations(ledgers, texts):
+        ledgers, hybrids = (
+            [
+                stack.enter_context(Ledger(url, keyring=keyring, embedder=embedder))
+                for url, keyring in zip(urls, keyrings, strict=True)
+            ]
+            for embedder in (None, Hashed())
+        )
+        building = timed(ledgers, lambda ledger, _: ledger.search("anything"), 1)
+        report(store, "Build the search index, once, in ms", building, None)
+        for ledger in hybrids:
+            ledger.search("build the vectors")
+        for name, operation, has_target in operations(ledgers, hybrids, texts):
             figures = timed(ledgers, operation, min(ROUNDS, messages // 20))
             report(store, f"{name}, in ms", figures, TIME_TARGET if has_target else None)
 

@@ -117,12 +117,20 @@ class SecretBytes(TypeDecorator[bytes]):
             return value
         return cipher.encrypt_alike(value) if self.comparable else cipher.encrypt(value)
 
-    def process_result_value(self, value: bytes | None, dialect: Dialect) -> bytes | None:
-        if value is None or (cipher := cipher_of(dialect)) is None:
-            return value
-        if not isinstance(value, bytes):
-            raise _unreadable()
-        return _sound(cipher.decrypt_alike(value) if self.comparable else cipher.decrypt(value))
+    def result_processor(self, dialect: Dialect, coltype: object) -> Callable[[Any], Any] | None:
+        """A search by meaning reads every vector of a tenant, so each call here counts."""
+        if (cipher := cipher_of(dialect)) is None:
+            return None
+        decrypt = cipher.decrypt_alike if self.comparable else cipher.decrypt
+
+        def opened(value: Any) -> bytes | None:
+            if value is None:
+                return None
+            if type(value) is not bytes or (plain := decrypt(value)) is None:
+                raise _unreadable()
+            return plain
+
+        return opened
 
 
 class SecretDocument(TypeDecorator[str]):
