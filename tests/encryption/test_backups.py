@@ -127,6 +127,78 @@ def test_a_backup_that_cannot_catch_up_is_not_served(locked, path, keyring, monk
         assert "wombat" not in all_that_opens(restored)
 
 
+def put_back(backup, path):
+    with closing(sqlite3.connect(backup)) as old, closing(sqlite3.connect(path)) as live:
+        old.backup(live)
+
+
+@pytest.mark.parametrize("with_views", [True, False])
+@pytest.mark.parametrize(
+    "first",
+    [Ledger.sessions, Ledger.knowledge, lambda ledger: ledger.resume("his").context()],
+    ids=["list", "knowledge", "resume"],
+)
+def test_a_log_that_is_restored_under_a_running_process_catches_up_before_it_answers(
+    locked, path, with_views, first
+):
+    tell(locked)
+    assert "wombat" in all_that_opens(locked)
+    files = {file: f"old-{file.name}" for file in (path, Path(f"{path}.views"))[: 1 + with_views]}
+    for file, name in files.items():
+        back_up(file, name)
+    locked.erase(user="alice")
+    for file, name in files.items():
+        put_back(path.parent / name, file)
+    assert "wombat" not in repr(list(first(locked))) + all_that_opens(locked)
+    assert not locked.exists("hers") and locked.verify().ok and locked.health().ok
+
+
+def test_a_running_process_serves_nothing_until_its_restored_log_can_catch_up(
+    locked, path, monkeypatch
+):
+    tell(locked)
+    back_up(path)
+    locked.erase(user="alice")
+    put_back(path.parent / "backup.db", path)
+
+    def refuse(*_, **__):
+        raise StoreError("It is read-only.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(restoring, "REPLICA_SECONDS", 0)
+        patch.setattr(SqliteStore, "insert_events", refuse)
+        for ask in (locked.sessions, locked.health, lambda: locked.resume("his")):
+            with pytest.raises(StoreError, match="set back") as raised:
+                ask()
+            assert raised.value.retryable
+    assert len(locked.sessions()) == 1 and "wombat" not in all_that_opens(locked)
+
+
+@pytest.mark.parametrize("by", ["opening", "write-off"])
+def test_a_restored_keyring_loses_again_the_keys_that_were_destroyed_since(
+    locked, url, path, keyring, keys_path, by
+):
+    tell(locked)
+    locked.create("other")
+    backup = back_up(path)
+    back_up(keys_path, "old.db")
+    locked.erase(user="alice")
+    put_back(keys_path.parent / "old.db", keys_path)
+    assert "default/session/hers" in keys_in(keys_path)
+    if by == "opening":
+        Ledger(url, keyring=keyring).close()
+    else:  # A process that was not restarted has moved the keyring's mark past the gap.
+        locked.erase(session_id="other")
+        restoring.write_off(locked._scope, dry_run=False)
+    assert not any("/her" in stream or "/care" in stream for stream in keys_in(keys_path))
+    revision = "SELECT revision FROM turnledger_keyring_logs"
+    before = sql(keys_path, revision)
+    Ledger(url, keyring=keyring).close()
+    assert sql(keys_path, revision) == before
+    with Ledger(backup, keyring=keyring) as restored:
+        assert "wombat" not in all_that_opens(restored) and restored.verify().ok
+
+
 def test_a_single_message_is_erased_again_but_not_one_that_has_taken_its_version(
     locked, path, keyring
 ):

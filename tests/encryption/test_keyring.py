@@ -8,6 +8,7 @@ from base64 import b64encode
 from itertools import count
 from pathlib import Path
 
+import psycopg
 import pytest
 from eventsourcing.popo import POPOApplicationRecorder
 
@@ -18,6 +19,7 @@ from turnledger import (
     Keyring,
     KeyringError,
     Ledger,
+    Preserved,
     SessionExists,
     SessionQuarantined,
 )
@@ -134,6 +136,26 @@ def test_a_keyring_is_refused_among_the_logs_own_files(url, jsonl_url, postgres_
             Ledger(store, keyring=Keyring(keys, master=MASTER))
 
 
+def test_a_keyring_joins_a_logs_database_only_if_its_schema_is_named(postgres_server):
+    name = f"d{os.urandom(6).hex()}"
+    with psycopg.connect(postgres_server.url, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    url = postgres_server.url.removesuffix("postgres") + name
+    keyring = Keyring(url, master=MASTER)
+    assert keyring.create()  # Nothing says yet that the log will go there.
+    with pytest.raises(InvalidArgument, match="share a database"):
+        Ledger(url, keyring=keyring)
+    Ledger(url, keyring=Keyring(f"{url}?schema=turnledger_keys", master=MASTER)).close()
+
+
+def test_health_fails_when_no_key_could_be_fetched(locked, keys_url):
+    locked.create("s")
+    assert locked.health().ok
+    Keyring(keys_url, master=MASTER).rotate(NEW)
+    with pytest.raises(KeyringError, match="master key is not"):
+        locked.health()
+
+
 def test_a_lost_key_is_neither_damage_nor_an_erasure_and_is_never_replaced(
     locked, url, keyring, keys_path
 ):
@@ -173,6 +195,22 @@ def test_keys_that_an_old_keyring_lacks_can_be_written_off(
     assert cli("keys", "write-off", "--yes").status == 0
     assert [hit.session_id for hit in locked.search("hello")] == ["kept"] and locked.verify().ok
     assert cli("keys", "write-off").out == ""
+
+
+def test_a_preservation_whose_key_is_written_off_stays_in_force(
+    locked, url, keyring, keys_url, keys_path, cli, monkeypatch
+):
+    locked.create("s", user="alice")
+    order = locked.preserve(user="alice", reason="case 17")
+    sql(keys_path, "DELETE FROM turnledger_keyring_keys WHERE stream LIKE '%preservation%'")
+    monkeypatch.setenv("TURNLEDGER_KEYRING", keys_url)
+    monkeypatch.setenv("TURNLEDGER_MASTER_KEY", b64encode(MASTER).decode())
+    assert cli("keys", "write-off", "--yes").status == 0
+    with Ledger(url, keyring=keyring) as ledger:
+        with pytest.raises(Preserved):
+            ledger.erase(user="alice")
+        ledger.release(order.id, reason="closed")
+        assert ledger.erase(user="alice").parts and ledger.verify().ok
 
 
 def test_a_session_that_is_started_while_its_key_is_looked_for_keeps_its_key(locked, url, keyring):

@@ -114,7 +114,7 @@ class Ledger:
         if not is_only_looking():
             eraser.finish_on_open(self._scope)
             try:
-                restored.catch_up(self._scope)
+                restored.on_open(self._scope)
             except BaseException:
                 self.close()
                 raise

@@ -7,6 +7,7 @@ import msgspec
 from turnledger.core import eraser, telemetry
 from turnledger.core.scope import Scope
 from turnledger_domain.errors import ProjectionFailed
+from turnledger_infrastructure.encryption.store import EncryptedStore
 from turnledger_projections.runner.runner import ViewStatus
 
 
@@ -25,6 +26,8 @@ class Health(msgspec.Struct, frozen=True):
 
 
 def health(scope: Scope) -> Health:
+    if isinstance(store := scope.log.store, EncryptedStore):
+        store.keys.probe()  # Cached keys would hide a keyring that no new session can use.
     unfinished = eraser.latest(scope)[1] is not None
     head, warnings = scope.log.feed.last_position(), scope.runner.notices()
     every = views(scope) + scope.runner.of_others()

@@ -2,12 +2,8 @@
 
 import hmac
 import os
-from typing import TYPE_CHECKING
 
 from turnledger_domain.errors import MissingExtra
-
-if TYPE_CHECKING:
-    pass
 
 KEY_BYTES, NONCE_BYTES = 32, 12
 _TAG_BYTES = 16

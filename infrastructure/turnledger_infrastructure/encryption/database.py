@@ -53,6 +53,10 @@ class KeyDatabase(ABC):
     @abstractmethod
     def has(self, table: str) -> bool: ...
 
+    def is_dumped_with_a_log(self) -> bool:
+        """Whether a log's usual backup would take these tables too, unknown to their owner."""
+        return False
+
     @abstractmethod
     def create(self, fill: Callable[[Execute], object]) -> bool:
         """Make the tables and fill them, in one transaction. False if they were there."""

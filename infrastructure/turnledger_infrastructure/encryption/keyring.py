@@ -48,6 +48,8 @@ class Keyring:
     def create(self) -> bool:
         """Make it, as a ledger does for a new store. Return False if it was there already."""
         with closing(self._database()) as database:
+            if not database.has("turnledger_keyring"):
+                require_own_database(database)
             return self._create(database)
 
     def rotate(self, master: Master) -> int:
@@ -101,6 +103,15 @@ def _sample(master: MasterKey) -> Wrapped:
     if master.unwrap(sample, "", "") is None:
         raise KeyringError("The key service's unwrap() does not undo its wrap(). Correct it.")
     return sample
+
+
+def require_own_database(database: KeyDatabase) -> None:
+    if database.is_dumped_with_a_log():
+        raise InvalidArgument(
+            f"The keyring at {database} would share a database with a log. A dump of that holds "
+            "the keys too, and restoring it undoes erasures. Give the keyring its own database. "
+            "If your backups leave its schema out, name that in its URL, as in ?schema=keys."
+        )
 
 
 def damaged_key(database: KeyDatabase, stream: str) -> KeyringError:

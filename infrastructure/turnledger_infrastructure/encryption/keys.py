@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from turnledger_domain.errors import KeyringError
+from turnledger_domain.streams import ERASURES
 from turnledger_infrastructure.encryption.ciphers import KEY_BYTES, Key
 from turnledger_infrastructure.encryption.database import Execute, KeyDatabase
 from turnledger_infrastructure.encryption.keyring import damaged_key
@@ -166,6 +167,11 @@ class Keys:
         if not (rows := self.database.fetch(_STANDING, self._log)):
             raise not_its_keyring(self.database)
         return Standing(rows[0][0], Head(*rows[0][1:]))
+
+    def probe(self) -> None:
+        """Raise unless this process could fetch a key now."""
+        if not self.secrets([ERASURES.name])[1]:
+            raise not_its_keyring(self.database)
 
     def record(
         self, seen: Standing, mark: Head, erased: Sequence[Erased], destroyed: Collection[str]

@@ -8,7 +8,7 @@ from turnledger_domain.errors import InvalidArgument, KeyringError, Unsupported
 from turnledger_domain.streams import ERASURES
 from turnledger_domain.values import checked_time
 from turnledger_infrastructure.encryption.ciphers import proof_of
-from turnledger_infrastructure.encryption.keyring import Keyring
+from turnledger_infrastructure.encryption.keyring import Keyring, require_own_database
 from turnledger_infrastructure.encryption.keys import Keys, not_its_keyring
 from turnledger_infrastructure.encryption.store import EncryptedStore
 from turnledger_infrastructure.record.encrypted import is_encrypted, sign_of_encryption
@@ -53,6 +53,7 @@ def _start(
     """Each step can be repeated. Of processes that start at once, one writes the event."""
     if is_only_looking():
         raise Unsupported("The store is not yet encrypted. Run `turnledger migrate`.")
+    require_own_database(keys.database)
     keyring._create(keys.database)
     keyring._require(keys.database)
     keys.secrets([ERASURES.name])  # It raises at a wrong master, before anything is written.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import parse_qs
 
 from turnledger_domain.errors import KeyringError, StoreError
 from turnledger_infrastructure.encryption.database import TABLES, Execute, KeyDatabase
@@ -23,6 +24,7 @@ _HAS_TABLE = """
     SELECT true FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
     WHERE nspname = ? AND relname = ?
 """
+_HAS_LOG = "SELECT true FROM pg_class WHERE relname = 'turnledger_log'"
 # The planner's samples would keep keys after they were destroyed.
 _UNSAMPLED = """
     ALTER TABLE {}.turnledger_keyring_keys
@@ -35,12 +37,16 @@ class PostgresKeys(KeyDatabase):
         base, _, options = url.partition("?")  # An option that the URL gives comes later, and wins.
         self._database = Database.at(f"{base}?schema=turnledger_keys&{options}", {})
         self._schema = self._database.settings.schema
+        self._names_its_schema = "schema" in parse_qs(options)
 
     def __str__(self) -> str:
         return str(self._database)
 
     def has(self, table: str) -> bool:
         return bool(self.fetch(_HAS_TABLE, self._schema, table))
+
+    def is_dumped_with_a_log(self) -> bool:
+        return not self._names_its_schema and bool(self.fetch(_HAS_LOG))
 
     def create(self, fill: Callable[[Execute], object]) -> bool:
         def create(execute: Execute) -> bool:

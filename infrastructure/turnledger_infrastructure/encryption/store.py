@@ -5,7 +5,7 @@ Headers pass as they are, so the hashes are those of a plain store. docs/record.
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from turnledger_domain.streams import ERASURES, StreamId
 from turnledger_infrastructure.encryption.ciphers import NONCE_BYTES, Key, ViewKeys
 from turnledger_infrastructure.encryption.keys import NO_ERASURES, NO_LOG, Erased, Keys, Standing
 from turnledger_infrastructure.record.encrypted import FORMS
-from turnledger_infrastructure.record.erasures import ending_in, ending_of, mark_of
+from turnledger_infrastructure.record.erasures import ending_in, ending_of, finished_after, mark_of
 from turnledger_infrastructure.record.layout import hash_of, header_or_none, join, split
 from turnledger_infrastructure.stores.base import (
     FIRST,
@@ -55,6 +55,8 @@ class EncryptedStore(Store):
         self.schema_version, self.erases = inner.schema_version, inner.erases
         self._journal_head: Head | None = None
         self._destroyed: dict[str, Erased] = {}
+        self.when_set_back: Callable[[], bool] = lambda: True
+        """Has a log that was restored while open catch up. False if the caller is doing that."""
 
     def insert_events(
         self, stored_events: Sequence[StoredEvent], *, advance: Advance | None = None, **kwargs: Any
@@ -191,6 +193,11 @@ class EncryptedStore(Store):
         if stream == _JOURNAL and head != self._journal_head:
             self._destroyed = {}
             self.keys.drop_destroyed()
+            if (seen := self._journal_head) and not self._journal_has(seen):
+                if not self.when_set_back():
+                    return head
+                head = self.inner.head(stream)
+                self.keys.drop_destroyed()
             self._journal_head = head
         return head
 
@@ -220,7 +227,21 @@ class EncryptedStore(Store):
         return found
 
     def _destroy_keys(self, targets: Iterable[Target], *, quiet: bool = False) -> None:
-        erased = [each for target in targets for each in self._as_erased(target, quiet)]
+        self._record([each for target in targets for each in self._as_erased(target, quiet)])
+
+    def remind_keyring(self, *, of_all: bool = False) -> None:
+        """A keyring that was restored has keys again that the log's later erasures destroyed."""
+        after = 0 if of_all else self.keys.standing().mark.version
+        self._record(
+            [
+                erased
+                for begun in finished_after(self.inner, max(after, 0))
+                for target in (() if begun.withheld else begun.targets)
+                for erased in self._as_erased(target, begun.quiet)
+            ]
+        )
+
+    def _record(self, erased: Sequence[Erased]) -> None:
         ended = [each.stream for each in erased if each.whole]
         if not erased:
             return
@@ -278,9 +299,11 @@ class EncryptedStore(Store):
 
     def has_caught_up(self, standing: Standing) -> bool:
         """False for a backup from before an erasure that the keyring has recorded."""
-        version, hash = standing.mark
-        rows = self.inner.read(_JOURNAL, version, version) if version > 0 else ()
-        return standing.mark == NO_ERASURES or any(hash_of(row[3]) == hash for row in rows)
+        return standing.mark == NO_ERASURES or self._journal_has(standing.mark)
+
+    def _journal_has(self, event: Head) -> bool:
+        rows = self.inner.read(_JOURNAL, event.version, event.version) if event.version > 0 else ()
+        return any(hash_of(row[3]) == event.hash for row in rows)
 
     def select_notifications(
         self,

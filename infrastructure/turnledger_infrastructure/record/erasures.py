@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TypeVar
 
 import msgspec
 
-from turnledger_domain.erasure import ErasureBegun
+from turnledger_domain.erasure import ErasureBegun, ErasureFinished
 from turnledger_domain.events import Event
 from turnledger_domain.ports import Problem
 from turnledger_domain.runs import Runs, includes, merged
@@ -95,6 +95,14 @@ def withheld_in(store: Store) -> dict[str, Runs]:
 def journal(store: Store) -> Iterator[ErasureBegun]:
     rows = rows_of(store, ERASURES.name)
     return filter(None, (_permanent_part(row[3], ErasureBegun) for row in rows))
+
+
+def finished_after(store: Store, version: int) -> Iterator[ErasureBegun]:
+    """The last entry of each erasure that began after this version of the journal, and is over."""
+    for row, following in pairwise(rows_of(store, ERASURES.name, version + 1)):
+        begun = _permanent_part(row[3], ErasureBegun)
+        if begun and following[2] == ErasureFinished.event_type:
+            yield begun
 
 
 class _Found(msgspec.Struct):
