@@ -113,6 +113,8 @@ class EncryptedStore(Store):
         self, stream: str, first: int, last: int, limit: int | None = None, *, desc: bool = False
     ) -> Sequence[Row]:
         rows = self.inner.read(stream, first, last, limit, desc=desc)
+        if len(rows) > 1 and stream not in self.keys.cached:
+            self._decrypt(stream, rows[0][1], rows[0][3], rows[0][4])  # It fetches the key.
         if rows and (key := self.keys.cached.get(stream)):
             # A load reads many thousands, so the usual form is decrypted here with no further call.
             decrypt, context = key.gcm.decrypt, b"\1%%d %b" % stream.encode().replace(b"%", b"%%")
