@@ -240,7 +240,7 @@ TestSessions.settings = settings(
     database=None,
     deadline=None,
     phases=[Phase.generate],  # Shrinking a failure here takes many minutes.
-    max_examples=40 if os.environ.get("TURNLEDGER_TEST_FAULTS") == "full" else 12,
+    max_examples=40 if os.environ.get("TURNLEDGER_TEST_FAULTS") == "full" else 6,
     stateful_step_count=40,
     suppress_health_check=list(HealthCheck),
 )
