@@ -291,6 +291,7 @@ def test_what_only_resembles_a_credential_is_kept(params):
 @pytest.mark.parametrize(
     ("given", "kept"),
     [
+        (r'echo \" --token a "b"', r'echo \" --token [redacted] "b"'),
         ("npx  x --api-key a -v; ls", "npx  x --api-key [redacted] -v; ls"),
         ("env TOKEN=a curl 'ws://u:a@h/?x=1&y'", "env TOKEN=[redacted] curl 'ws://h/?x=1&y'"),
         ("A=b curl -H 'X-Key: a' h", "A=b curl -H 'X-Key: [redacted]' h"),

@@ -71,7 +71,7 @@ _PAIR = re.compile(
     (?P<value>(?(json)(?:[^"\\]|\\.)+|(?:(?<=")[^"]+|(?<=')[^']+|[^\s;"']+)))""",
     re.VERBOSE,
 )
-_QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+_QUOTED = re.compile(r"""'[^']*'|(?<!\\)"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 _SHELL_WORD = re.compile(rf"((?:{_QUOTED.pattern}|[^\s;&|]|(?<=\S)&(?=\w))+)", re.DOTALL)
 _PLAIN_WORD = re.compile(r"(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,4})\d{0,2}|v\d+[a-z]*\d?|\d{0,4}")
 
