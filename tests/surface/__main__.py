@@ -34,7 +34,7 @@ RUNS |= {"preserve": "held --reason Case"}
 VARIANTS = {"show": ["--all"], "migrate": ["--check"]}
 # The keys within these are a user's data, or the stored format's.
 DATA = ("labels", "data", "changed", "content", "verdicts", "dependencies", "acceptance", "extra")
-DATA += ("request", "shape", "plan.tasks", "plans.tasks")
+DATA += ("request", "shape", "plan.tasks", "plans.tasks", "preservations")
 (SCRIPT,) = metadata.entry_points(group="console_scripts", name="turnledger")
 
 
