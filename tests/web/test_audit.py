@@ -282,6 +282,8 @@ def test_damage_that_only_an_anchor_shows_stays_marked_until_a_rebuild(on_disk, 
         assert "s" in [info.id for info in other.sessions(status="damaged")]
         page = words(client.get("/sessions/s"))
         assert "an anchor that was checked earlier" in page and "Verified" not in page
+        assert "any version may have been rewritten" in page and "are sound" not in page
+        assert "none of its events is in the log" in words(client.get("/sessions/gone"))
         assert "/sessions/s" in links(client.get("/?status=damaged"))
         assert [hit.session_id for hit in other.search("pay")] == ["sound"]
         assert [problem.session_id for problem in other.verify().problems] == ["gone", "s"]

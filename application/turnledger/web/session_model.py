@@ -143,6 +143,11 @@ class Subject:
         return self.report.problems[0] if self.report and self.report.problems else None
 
     @property
+    def has_unbroken_chain(self) -> bool:
+        """If so, any damage shows only against an anchor, and there is nothing to salvage."""
+        return self.ledger.recover(self.id).problem is None
+
+    @property
     def status(self) -> str:
         return "damaged" if self.problem else self.info.status
 

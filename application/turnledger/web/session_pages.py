@@ -13,6 +13,7 @@ from turnledger import (
     NewerFormat,
     ReplayMismatch,
     SessionErased,
+    SessionNotFound,
     SessionQuarantined,
     TranscriptEntry,
 )
@@ -31,6 +32,9 @@ def _of_session(page: Callable[[Visit, Subject], Response]) -> Callable[[Visit],
             subject = Subject(visit.ledger, visit.id)
         except SessionErased:
             return _erased(visit)
+        except SessionNotFound:
+            _require_not_lost(visit)
+            raise
         try:
             return page(visit, subject)
         except SessionQuarantined:
@@ -40,6 +44,16 @@ def _of_session(page: Callable[[Visit, Subject], Response]) -> Callable[[Visit],
         return page(visit, Subject(visit.ledger, visit.id, verify=True))
 
     return answer
+
+
+def _require_not_lost(visit: Visit) -> None:
+    """The list has a session that an anchor holds and the log lacks."""
+    if any(
+        info.id == visit.id for info in visit.ledger.sessions(status="damaged", prefix=visit.id)
+    ):
+        reason = "none of its events is in the log"
+        text = f"Session {visit.id} is damaged: {reason}. Restore it from a backup."
+        raise SessionQuarantined(text, session_id=visit.id, version=1, reason=reason)
 
 
 def _erased(visit: Visit) -> Response:

@@ -198,6 +198,12 @@ class Builder:
                 self._log.warning("view_disagrees_with_log", view=projection.name, detail=doubt)
             positions.empty(connection, projection)
             positions.restart(connection, projection, self._feed.log_id, erasures)
+            breaches = positions.breaches(connection, self._feed.log_id)
+            problems = [
+                Problem(StreamId.parse(name), breach.damaged_at, "it differs from an anchor")
+                for name, breach in breaches.items()
+            ]
+            self.mark(connection, projection, problems)
         cause = "log_changed" if doubt else "erasure" if at and at.erasures != erasures else "new"
         self._log.info(
             "view_rebuilding", view=projection.name, cause="requested" if even_if_moved else cause

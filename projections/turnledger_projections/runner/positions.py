@@ -317,8 +317,6 @@ def restart(connection: Connection, projection: Projection, log_id: str, erasure
         "build": uuid4().hex,
     }
     connection.execute(_positions.insert(), row)
-    for stream, breach in breaches(connection, log_id).items():
-        save_damage(connection, projection, stream, breach.damaged_at)
 
 
 def save(connection: Connection, projection: Projection, cursor: Cursor, built: bool) -> None:
