@@ -44,6 +44,8 @@ class Matcher:
 
     def requests(self, recorded: Mapping[str, Any], sent: Mapping[str, Any]) -> Difference | None:
         """Both lose their credentials by today's rules, whichever release recorded the call."""
+        if recorded == sent:
+            return None
         old, new = (recordable(request, Credentials()) for request in (recorded, sent))
         return self._first(old, new)
 

@@ -18,9 +18,9 @@ from turnledger.queries.page import versions_between
 from turnledger.testing.conversation import Read, messages_of
 from turnledger.testing.matching import Mask, Matcher, is_summary
 from turnledger.testing.player import Player, in_words
-from turnledger.testing.script import ModelStep, first_version, read_script
+from turnledger.testing.script import ErasureWatch, ModelStep, first_version, read_script
 from turnledger.text.escape import counted, one_line
-from turnledger_domain.errors import Diverged, InvalidArgument, LedgerError
+from turnledger_domain.errors import Diverged, Erased, InvalidArgument, LedgerError
 from turnledger_domain.exchange import Slot
 from turnledger_domain.messages import Message, RecordedResult
 from turnledger_domain.model_calls.events import Failure, ModelCalled
@@ -75,6 +75,7 @@ class Recording:
         self.id, self._format = id, format
         start = first_version(source._scope, id) if start is None else start
         span = versions_between(start, before, source.replay(id).version)
+        self._watch = ErasureWatch(source._scope, id, span.start)
         self._start, self._script = span.start, read_script(source._scope, id, span)
         if not self._script.models:
             raise InvalidArgument(
@@ -115,6 +116,7 @@ class Recording:
     @property
     def prompts(self) -> list[Message]:
         """What the user said, in order. An import's last message is left out if it has no reply."""
+        self._require_no_new_erasure()
         return self._player.unerased(self._script.prompts)
 
     @property
@@ -228,10 +230,18 @@ class Recording:
             if self._failure:
                 raise self._failure
             try:
+                self._require_no_new_erasure()
                 yield self._player
             except LedgerError as error:
                 self._failure = None if on_trial and isinstance(error, Diverged) else error
                 raise
+
+    def _require_no_new_erasure(self) -> None:
+        if self._watch.has_seen_more():
+            raise Erased(
+                f"Session {one_line(self.id)} was erased, in whole or in part, after this "
+                "recording had read it. Make a new Recording to replay what is left."
+            )
 
     def _send(self, request: dict[str, Any]) -> Any:
         with self._playing(on_trial=self._precedent.lead_the_caller()) as player:

@@ -111,6 +111,28 @@ class Script:
     clipped: list[Message] = field(default_factory=list)
 
 
+class ErasureWatch:
+    """A script is a copy in memory, which no erasure reaches. Make this before the script."""
+
+    def __init__(self, scope: Scope, session_id: str, start: int) -> None:
+        self._log, self._start = scope.log, start
+        self._erasures = scope.log.feed.erasures()
+        self._stream, self._head = scope.find(session_id)
+        self._erased = self._count()
+
+    def has_seen_more(self) -> bool:
+        """Whether more of the session has been erased since this was made."""
+        if (erasures := self._log.feed.erasures()) != self._erasures:
+            if self._count() != self._erased:
+                return True
+            self._erasures = erasures
+        return False
+
+    def _count(self) -> int:
+        events = self._log.reader.forward(self._stream, self._start, self._head)
+        return sum(event.erased for event in events)
+
+
 def first_version(scope: Scope, session_id: str) -> int | None:
     """A handoff writes its session's opening. The agent takes over at the request in hand."""
     stream, head = scope.find(session_id)

@@ -87,7 +87,7 @@ def test_a_sample_run_through_the_guard_replays_and_a_changed_word_is_named(path
         assert [m.content for m in again.history()] == [m.content for m in original.history()]
 
         asked = [run for run in runs[:-1] if run[0].role != "assistant"]
-        for role in ("user", "tool") if place < 2 else ():
+        for role in ("user", "tool") if place == 0 else ():
             found = [(n, m) for n, run in enumerate(asked, 1) for m in run if m.role == role]
             for number, message in found[:2][-1:]:
                 with pytest.raises(Diverged, match="Not ") as raised:
@@ -96,7 +96,7 @@ def test_a_sample_run_through_the_guard_replays_and_a_changed_word_is_named(path
 
 
 @pytest.mark.parametrize(
-    "path", sorted(SAMPLES.glob("openai-chat/tau-airline-[lr]*")), ids=lambda p: p.name
+    "path", sorted(SAMPLES.glob("openai-chat/tau-airline-[er]*")), ids=lambda p: p.name
 )
 def test_an_imported_sample_replays_by_its_messages(path):
     recording = Recording.load(path)

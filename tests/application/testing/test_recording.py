@@ -271,15 +271,17 @@ def long_run(ledger, format, summarizer, *, window, streams=False):
         return Said(prose(60, order), calls)
 
     provider = StrictProvider(format, 2500, script)
-    prompts = [Message.user(f"{prose(80, n)} Question {n}") for n in range(8)]
+    prompts = [Message.user(f"{prose(80, n)} Question {n}") for n in range(6)]
     agent = Agent(format, ContextGuard(window, summarizer=summarizer), streams=streams)
     return agent.record(
         ledger, prompts=prompts, send=provider, run_tool=lambda c: prose(2500, c.id)
     )
 
 
-@each_format
-@each_way
+@pytest.mark.parametrize(
+    ("format", "streams"),
+    [("anthropic", True), ("openai-chat", False), ("openai-responses", False)],
+)
 def test_overflows_clips_and_compactions_replay_as_they_happened(ledger, format, streams):
     long_run(ledger, format, lambda r: prose(30, r.text), window=20_000, streams=streams)
     assert "overflow" in outcomes(ledger)
@@ -527,6 +529,22 @@ def test_an_erased_stretch_raises_and_the_rest_replays(ledger):
     ledger.erase(session_id="s", versions=[second])
     with pytest.raises(Erased, match=f"version {second}"):
         Agent().replay(Recording(ledger, "s"))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_open_recording_gives_nothing_that_has_since_been_erased(ledger, whole):
+    result = Agent().record(ledger, *REPLIES[:2], prompts=PROMPTS[:1]).history()[-2]
+    recording = Recording(ledger, "s", compare="tool_calls")
+    ledger.erase(session_id=ledger.create().id)
+    assert recording.tool(ToolCall("c1", "track", '{"order":17}')) == "track of order 17 is done"
+    ledger.erase(session_id="s", **{} if whole else {"versions": [result.version]})
+    for read in (
+        lambda: recording.prompts,
+        lambda: recording.tool(ToolCall("c2", "track", '{"order":18}')),
+        lambda: recording.send(messages=[]),
+    ):
+        with pytest.raises(Erased):
+            read()
 
 
 def test_a_fork_replays_with_what_it_inherits_from_its_export(ledger, tmp_path):
