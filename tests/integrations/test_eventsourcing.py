@@ -7,7 +7,7 @@ from eventsourcing.domain import Aggregate
 from eventsourcing.system import Follower, ProcessApplication
 
 from support.adapters import database_url, die  # noqa: F401
-from support.conversation import sql, turns, user
+from support.conversation import mend, spoil, turns, user
 from support.manual import ROOT
 from turnledger import InvalidArgument, Ledger, LogRewound, Message, SessionQuarantined, Usage
 from turnledger.extend import message_of
@@ -136,19 +136,18 @@ def test_an_erasure_is_announced_and_is_no_rewind(ledger):
     assert "secret" not in repr(late.seen)
 
 
-def test_damage_stops_it_with_nothing_missed_unless_it_asks_to_skip(on_disk, path):
+def test_damage_stops_it_with_nothing_missed_unless_it_asks_to_skip(on_disk, path, first_position):
+    first, second, third = range(first_position, first_position + 3)
     on_disk.create("bad").append(user("Hi"))
     on_disk.create("good")
-    [(body,)] = sql(path, "SELECT body FROM turnledger_events WHERE position = 2")
-    change = "UPDATE turnledger_events SET body = ? WHERE position = 2"
-    sql(path, change, body.replace(b"Hi", b"Ho"))
+    spoil(path, "version = 2")
     strict, told = Collector(on_disk), []
     with pytest.raises(SessionQuarantined, match="bad"):
         strict.pull()
-    assert [e.position for e in Collector(on_disk, on_damage=told.append).pull()] == [1, 3]
+    assert [e.position for e in Collector(on_disk, on_damage=told.append).pull()] == [first, third]
     assert [(problem.stream.id, problem.version) for problem in told] == [("bad", 2)]
-    sql(path, change, body)
-    assert [e.position for e in strict.pull()] == [1, 2, 3]
+    mend(path, "version = 2")
+    assert [e.position for e in strict.pull()] == [first, second, third]
 
 
 def test_topics_are_event_types_and_what_they_pass_over_is_read_once(ledger, monkeypatch):

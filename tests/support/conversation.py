@@ -46,3 +46,13 @@ def sql(path, statement, *parameters):
     """Go behind the ledger's back."""
     with closing(sqlite3.connect(path)) as connection, connection:
         return connection.execute(statement, parameters).fetchall()
+
+
+def spoil(path, where):
+    """Add a byte to these bodies, be they plain or encrypted. `mend` takes it off again."""
+    sql(path, f"UPDATE turnledger_events SET body = CAST(body || ' ' AS BLOB) WHERE {where}")
+
+
+def mend(path, where):
+    shorter = "substr(body, 1, length(body) - 1)"
+    sql(path, f"UPDATE turnledger_events SET body = {shorter} WHERE {where}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.conversation import assistant, calls, result, sql, turns, user
+from support.conversation import assistant, calls, mend, result, spoil, turns, user
 from support.guarding import Scripted, ask, prose, too_long
 from support.viewer import links, visitor, words
 from turnledger import ContextGuard, Ledger, Message, ToolCall, Usage
@@ -77,15 +77,15 @@ def test_a_hosts_own_request_is_marked_only_if_it_holds_the_clip(on_disk, clippe
 def test_the_list_and_search_show_damage_and_a_repair_clears_it(on_disk, path):
     on_disk.create("s").append(*turns(2))
     on_disk.project()
-    client, edit = visitor(on_disk), "UPDATE turnledger_events SET body = replace(body, ?, ?)"
+    client = visitor(on_disk)
     assert "No verification is on record" in words(client.get("/"))
-    sql(path, edit, "q1", "q9")
+    spoil(path, "version = 4")
     found = client.get("/search?q=q1")
     assert "1 damaged session left out" in words(found) and links(found, "s") == ["/sessions/s"]
     assert "/sessions/s" in links(client.get("/?status=damaged"))
     on_disk.verify()
     assert re.search("Last verified at .* UTC: 1 problem", words(client.get("/")))
-    sql(path, edit, "q9", "q1")
+    mend(path, "version = 4")
     assert "badge damaged" not in client.get("/sessions/s").text + client.get("/").text
 
 

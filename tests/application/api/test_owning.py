@@ -143,7 +143,7 @@ def test_the_async_ledger_claims_and_refuses():
 def test_damage_shows_only_to_the_owner_and_what_is_salvaged_is_theirs(on_disk, path):
     on_disk.create("s", history=[Message.user("one"), Message.assistant("two")])
     on_disk.session("s", user="alice")
-    sql(path, "UPDATE turnledger_events SET body = x'00' WHERE position = 3")
+    sql(path, "UPDATE turnledger_events SET body = x'00' WHERE version = 3")
     assert not on_disk.verify().ok
     with pytest.raises(SessionNotFound):
         on_disk.session("s", user="bob")

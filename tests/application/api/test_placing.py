@@ -105,7 +105,10 @@ def test_a_changed_message_is_not_placed_from_behind_a_resume_point(tmp_path, pa
         session.retract([2, 3])
         session.commit(lambda batch: batch.place([2, 3]))
     with closing(sqlite3.connect(tmp_path / "log.db")) as db, db:
-        changed = f"CAST(replace(CAST({part} AS TEXT), 'user', 'tool') AS BLOB)"
+        changed = {
+            "header": "CAST(replace(CAST(header AS TEXT), 'user', 'tool') AS BLOB)",
+            "body": "CAST(body || ' ' AS BLOB)",
+        }[part]
         db.execute(f"UPDATE turnledger_events SET {part} = {changed} WHERE version = 2")
     with Ledger(url) as ledger, pytest.raises(SessionQuarantined, match="version 2"):
         ledger.session("s")

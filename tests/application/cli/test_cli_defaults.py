@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from mcp.server import MCPServer
 
-from support.conversation import assistant, sql, user
+from support.conversation import assistant, spoil, sql, user
 from support.viewer import visitor
 from turnledger import Ledger, ToolCall
 from turnledger_infrastructure.stores.sqlite.store import SqliteStore
@@ -142,7 +142,7 @@ def test_verify_checks_every_tenant_in_one_walk_unless_one_is_named(
     cli, tenants, path, monkeypatch
 ):
     assert cli("verify").out == "Checked 4 events in 2 streams of 2 tenants: no damage.\n"
-    sql(path, "UPDATE turnledger_events SET body = x'7b7d' WHERE position = 4")
+    spoil(path, "stream LIKE 'b%' AND version = 2")
     ran, as_json = cli("verify"), cli("verify", "--json")
     assert (ran.status, as_json.status, as_json.json["tenants"]) == (4, 4, tenants.tenants())
     assert ran.out.startswith("Tenant b\\x1b[2J c: Session chat is damaged at version 2")

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 
+from support.conversation import spoil
 from turnledger import (
     AggregateNotFound,
     AsyncLedger,
@@ -208,7 +209,7 @@ def test_a_damaged_aggregate_is_said_to_be_missing_and_stops_no_compaction(tmp_p
     path = tmp_path / "log.db"
     with carrying(the_case, f"sqlite:///{path}") as ledger:
         ledger.aggregate(Case, "c").execute(lambda _: [Noted("the parcel is lost")])
-    path.write_bytes(path.read_bytes().replace(b"parcel is lost", b"parcel is late"))
+    spoil(path, "stream LIKE '%/c'")
     with carrying(the_case, f"sqlite:///{path}") as ledger:
         session = ledger.create(history=TURNS)
         session.compact(keep_turns=1)

@@ -9,7 +9,7 @@ from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 from mcp.server import MCPServer
 
-from support.conversation import assistant, sql, turns, user
+from support.conversation import assistant, spoil, turns, user
 from turnledger import Ledger, Message, ToolCall
 from turnledger.mcp_server.server import build_server
 
@@ -323,7 +323,7 @@ def test_advice_names_tools_and_not_python_calls_or_commands(client, ledger):
 def test_search_names_the_damaged_sessions_that_its_reader_may_see(on_disk, path, reader, named):
     for id, owner in (("hers", "alice"), ("his", "bob"), ("open", None)):
         on_disk.create(id, user=owner).append(user("The parcel is late"))
-    sql(path, "UPDATE turnledger_events SET body = replace(body, 'late', 'lost')")
+    spoil(path, "version = 2")
     on_disk.verify()
     with connected(build_server(on_disk, user=reader, project=None, read_only=True)) as client:
         found = client.call("search_memory", query="parcel")

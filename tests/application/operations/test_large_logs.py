@@ -94,7 +94,10 @@ def test_a_chain_of_forks_is_not_climbed_again_for_each(ledger, store):
 def test_verifying_one_session_reads_no_other_that_is_damaged(ledger, store, path):
     for id in ("sound", "damaged"):
         ledger.create(id).append(user("q"))
-    sql(path, "UPDATE turnledger_events SET body = NULL WHERE position = 4")
+    sql(
+        path,
+        "UPDATE turnledger_events SET body = NULL WHERE stream LIKE '%/damaged' AND version = 2",
+    )
     assert ledger.info("damaged").status == "damaged"
     store.counts.clear()
     assert ledger.verify(session_id="sound").ok

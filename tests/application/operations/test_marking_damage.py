@@ -7,11 +7,10 @@ from contextlib import closing, suppress
 import psycopg
 import pytest
 
-from support.conversation import sql, turns, user
+from support.conversation import mend, spoil, turns, user
 from turnledger import Ledger, SessionQuarantined
 
-BREAK = "UPDATE turnledger_events SET body = replace(body, 'q1', 'q9') WHERE stream LIKE '%/s'"
-MEND = "UPDATE turnledger_events SET body = replace(body, 'q9', 'q1') WHERE stream LIKE '%/s'"
+Q1 = "stream LIKE '%/s' AND version = 4"
 
 
 def fill(ledger):
@@ -53,7 +52,7 @@ READS = {
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_any_read_that_meets_damage_marks_it_for_every_ledger(ledger, url, path, read):
-    sql(path, BREAK)
+    spoil(path, Q1)
     assert damaged(ledger) == []
     with Ledger(url) as reader, suppress(SessionQuarantined):
         read(reader)
@@ -62,7 +61,7 @@ def test_any_read_that_meets_damage_marks_it_for_every_ledger(ledger, url, path,
 
 
 def test_a_search_names_only_the_damage_that_its_asker_may_see(ledger, path):
-    sql(path, BREAK)
+    spoil(path, Q1)
     hits = ledger.for_user("alice").search("q1")
     assert (hits, sorted(hits.damaged)) == ([], ["fork", "s"])
     for hits in (
@@ -76,7 +75,7 @@ def test_a_search_names_only_the_damage_that_its_asker_may_see(ledger, path):
 
 def test_damage_found_before_a_view_reads_the_session_is_marked_in_it_too(ledger, path):
     ledger.create("late").append(user("needle"), user("q1"))
-    sql(path, BREAK.replace("/s'", "/late'"))
+    spoil(path, "stream LIKE '%/late' AND version = 3")
     assert not ledger.verify().ok
     hits = ledger.search("needle")
     assert (hits, hits.damaged) == ([], ["late"])
@@ -86,7 +85,7 @@ def test_the_last_verification_outlasts_a_rebuild_and_follows_a_repair(ledger, u
     ledger.verify(session_id="s")
     ledger.for_user("bob").verify()
     assert ledger.last_verification() is None
-    sql(path, BREAK)
+    spoil(path, Q1)
     ledger.verify()
     ledger.rebuild()
     with Ledger(url) as other:
@@ -94,7 +93,7 @@ def test_the_last_verification_outlasts_a_rebuild_and_follows_a_repair(ledger, u
         assert (last.time, last.problems, damaged(other)) == (clock(), 2, ["fork", "s"])
         assert other.for_user("bob").last_verification().problems is None
         assert other.for_tenant("elsewhere").last_verification() is None
-    sql(path, MEND)
+    mend(path, Q1)
     clock.advance(60)
     ledger.for_tenant("elsewhere").verify(all_tenants=True)
     last = ledger.last_verification()
@@ -112,33 +111,32 @@ def test_a_verification_says_nothing_of_a_log_that_was_since_set_back(ledger, pa
 
 
 def test_a_reader_that_cannot_write_the_views_still_lists_what_it_found(postgres_url):
-    def edit(old, new):
+    def edit(changed):
         database, schema = re.split("[?&]schema=", postgres_url)
-        changed = "convert_to(replace(convert_from(body, 'utf8'), %s, %s), 'utf8')"
         with psycopg.connect(database) as connection:
             connection.execute(
-                f"UPDATE {schema}.turnledger_events SET body = {changed} WHERE stream = %s",
-                (old, new, "default/session/other"),
+                f"UPDATE {schema}.turnledger_events SET body = {changed}"
+                " WHERE stream = 'default/session/other' AND version = 4"
             )
 
     read_only = f"{postgres_url}&options=-cdefault_transaction_read_only%3Don"
     with Ledger(postgres_url) as writer, Ledger(read_only, create=False) as reader:
         fill(writer)
-        edit("q1", "q9")
+        edit("body || ' '::bytea")
         hits = reader.search("q1")
         assert ({hit.session_id for hit in hits}, hits.damaged) == ({"s"}, ["other"])
         assert not reader.verify().ok and reader.last_verification() is None
         assert (damaged(reader), damaged(writer)) == (["other"], [])
         assert reader.info("other").status == "damaged"
         assert "other" not in [info.id for info in reader.sessions(status="active")]
-        edit("q9", "q1")
+        edit("substr(body, 1, length(body) - 1)")
         assert damaged(reader) == []
         writer.verify()
         assert reader.last_verification().problems == 0
 
 
 def test_the_commands_say_what_was_left_out_and_when_the_store_was_verified(ledger, path, cli):
-    sql(path, BREAK)
+    spoil(path, Q1)
     assert "2 damaged sessions left out" in cli("search", "q1", "--json").err
     cli("verify")
     listed = cli("list")

@@ -292,7 +292,7 @@ def test_a_follower_is_told_once_of_a_damaged_stream_that_is_its_to_see(on_disk,
     session = on_disk.create("bad", user="alice", history=[user("a"), user("b")])
     on_disk.create("good", user="bob")
     with closing(sqlite3.connect(path)) as db, db:
-        db.execute("UPDATE turnledger_events SET body = x'00' WHERE position = 2")
+        db.execute("UPDATE turnledger_events SET body = x'00' WHERE version = 2")
     told = []
     events = on_disk.follow(timeout=0, on_damage=told.append)
     assert [(e.session_id, e.version) for e in events] == [("bad", 1), ("good", 1)]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.conversation import calls, sql, turns, user
+from support.conversation import calls, spoil, turns, user
 from turnledger import InvalidArgument, Ledger, Message, SessionArchived
 
 
@@ -138,10 +138,7 @@ def test_knowledge_from_a_damaged_session_is_not_served(url, path):
     with Ledger(url) as ledger:
         ledger.create("s").remember("Trust this")
         assert len(ledger.knowledge()) == 1
-        sql(
-            path,
-            "UPDATE turnledger_events SET body = replace(body, 'this', 'that') WHERE version = 2",
-        )
+        spoil(path, "version = 2")
         assert not ledger.verify().ok
         assert ledger.knowledge() == []
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from markdown_it import MarkdownIt
 
-from support.conversation import assistant, result, sql, user
+from support.conversation import assistant, result, spoil, user
 from turnledger import InvalidArgument, Ledger, ToolCall
 from turnledger.extend import page_name
 
@@ -144,7 +144,7 @@ def test_stored_text_stays_text_in_pages_and_in_paths(on_disk, folder):
 def test_a_damaged_session_is_named_and_left_out(on_disk, folder, path, cli):
     busy(on_disk)
     on_disk.create("sound").checkpoint(state="Fine")
-    sql(path, "UPDATE turnledger_events SET body = replace(body, 'Halfway', 'Forged!')")
+    spoil(path, "stream LIKE '%/chat-42' AND topic = 'turnledger.checkpointed'")
     ran = cli("notes", folder)
     assert ran.status == 4 and "chat-42 is damaged" in ran.err
     assert sorted(tree(folder)) == ["index.md", "sessions/2026-03-01-untitled-sound.md"]
