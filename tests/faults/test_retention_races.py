@@ -14,7 +14,7 @@ from turnledger.testing.workers import Worker, team
 
 
 def race(report, meet, url, role, rounds):
-    chance, outcomes = random.Random(role), []
+    chance, began = random.Random(role), time.monotonic()
     with Ledger(url) as ledger:
         record = eraser._record
 
@@ -27,15 +27,17 @@ def race(report, meet, url, role, rounds):
             name = f"u{round}"
             meet()
             if role == "counsel":
-                time.sleep(chance.random() / 20)
+                # As long as a round takes here, or on a slow machine it would always be first.
+                last_round, began = time.monotonic() - began, time.monotonic()
+                time.sleep(chance.random() * max(last_round, 0.05))
                 ledger.preserve(user=name, reason="case 17")
-                outcomes.append(ledger.exists(name))
+                report(ledger.exists(name))
             else:
                 eraser._record = dawdle
                 with suppress(Preserved):
                     ledger.erase(user=name, **({"before": "2100-01-01"} if round % 2 else {}))
                 eraser._record = record
-    report(outcomes)
+                report(None)
 
 
 def test_what_is_there_when_a_preservation_is_acknowledged_stays(kind, store_url, times, figures):
@@ -44,7 +46,7 @@ def test_what_is_there_when_a_preservation_is_acknowledged_stays(kind, store_url
         for round in range(rounds):
             ledger.create(f"u{round}", user=f"u{round}").append(user("evidence"))
     with team(race, [(store_url, role, rounds) for role in ("counsel", "eraser")]) as racers:
-        was_there, _ = (racer.next_report() for racer in racers)
+        was_there, _ = (list(racer.reports()) for racer in racers)
     with Ledger(store_url) as ledger:
         assert [ledger.exists(f"u{round}") for round in range(rounds)] == was_there
         kept = [ledger.session(info.id).context()[0].text for info in ledger.sessions(limit=None)]
