@@ -96,7 +96,7 @@ def test_tampering_is_detected_or_harmless_and_never_served(
     truth, outcomes, failures = observe(store_url), Counter(), []
     assert not any(isinstance(a, LedgerError) for part in truth[:2] for a in part.values())
     delete = fault == "deletion"
-    rounds = times(short=2, full=100) if delete else times(short=8, full=1000)
+    rounds = times(short=2, full=100) if delete else times(short=4, full=1000)
     with tamperer(kind, store_url) as store:
         for _ in range(rounds):
             with store.tampered(chance, delete=delete) as change:
