@@ -137,6 +137,7 @@ def config(context: typer.Context, user: options.User = None, budget: Budget = B
     hooks = {event: [{"hooks": [_hook(command, wait)]}] for event, wait in _PATIENCE.items()}
     out.print_json({"hooks": hooks})
     out.note("Merge this into ~/.claude/settings.json, or a project's .claude/settings.local.json.")
+    out.note("It needs Claude Code 2.1.139 or later.")
     if is_default:
         _note_per_user_store(target)
     if target.keyring_url:
@@ -161,8 +162,9 @@ def _words(chosen: dict[str, str | None]) -> list[str]:
 
 
 def _hook(command: list[str], wait: int) -> dict[str, object]:
-    line = shlex.join([*command, "--timeout", str(wait)])
-    return {"type": "command", "command": line, "timeout": wait + _TO_START_PYTHON}
+    """Given `args`, the host starts the program with no shell, so no path needs quoting."""
+    program, *args = *command, "--timeout", str(wait)
+    return {"type": "command", "command": program, "args": args, "timeout": wait + _TO_START_PYTHON}
 
 
 app = typer.Typer()

@@ -107,7 +107,7 @@ def test_new_hook_settings_save_to_the_per_user_store_and_say_how_to_read_it(cli
     cli("new", "earlier", store=None)
     ran = cli("hook", "config", store=None)
     [hook] = ran.json["hooks"]["SessionEnd"][0]["hooks"]
-    cli(*shlex.split(hook["command"])[4:], stdin=session_end(tmp_path), store=None)
+    cli(*hook["args"][3:], stdin=session_end(tmp_path), store=None)
     assert mode(tmp_path / "data 100%?" / "turnledger") == 0o700
     assert "Move billing" not in cli("list", store=None).out
 

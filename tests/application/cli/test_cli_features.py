@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -165,11 +164,11 @@ def test_the_mcp_server_finds_its_facts_though_the_module_prints(team):
 def test_a_hook_loads_the_module_that_was_configured_and_not_a_projects_own(team):
     team.ledger.session("bob").append(Message.user("Where is it?"))
     settings = team.run("hook", "config", "--user", "bob", TURNLEDGER_FEATURES="acme_desk:desk")
-    command = json.loads(settings)["hooks"]["SessionStart"][0]["hooks"][0]["command"]
+    [hook] = json.loads(settings)["hooks"]["SessionStart"][0]["hooks"]
     (stranger := team.root / "stranger").mkdir()
     (stranger / "acme_desk.py").write_text(TRAP)
     event = {"hook_event_name": "SessionStart", "session_id": "bob", "source": "compact"}
-    ran = team.start(shlex.split(command), cwd=stranger, given=json.dumps(event))
+    ran = team.start([hook["command"], *hook["args"]], cwd=stranger, given=json.dumps(event))
     assert "## Desk\\nyak is late" in ran.stdout and not (stranger / "imported").exists()
 
 

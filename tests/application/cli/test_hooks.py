@@ -1,5 +1,4 @@
 import json
-import shlex
 import sqlite3
 import subprocess
 import sys
@@ -66,9 +65,9 @@ def test_the_printed_settings_save_a_session_and_brief_the_next_from_any_folder(
 
     def run(name, **fields):
         [hook] = hooks[name][0]["hooks"]
-        assert float(shlex.split(hook["command"])[-1]) < hook["timeout"] <= 60
+        assert float(hook["args"][-1]) < hook["timeout"] <= 60
         given = {"input": event(name, **fields), "cwd": elsewhere, "capture_output": True}
-        return subprocess.run(hook["command"], shell=True, check=True, **given).stdout
+        return subprocess.run([hook["command"], *hook["args"]], check=True, **given).stdout
 
     write_transcript("Move billing", "Done.")
     assert run("PreCompact", trigger="auto", custom_instructions="\ud83d") == b""
