@@ -1,7 +1,6 @@
 """What must hold behind every framework, as cases for any adapter."""
 
 import os
-import signal
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -22,7 +21,7 @@ from turnledger import (
     TurnAnswered,
     Usage,
 )
-from turnledger.testing.workers import Worker
+from turnledger.testing.workers import Report, Worker
 
 SECRET = "ZQSECRET"
 
@@ -353,21 +352,21 @@ class AdapterConformance:
             self.run(scene, f"My card is {SECRET}")
 
     def _killed_in_the_tool(self, stage: "_Stage", key: str | None = None) -> None:
-        def work(report: object) -> None:
-            scene = stage.scene(_refund(), lease=0.3, key=key)
-            scene.in_tool = lambda: os.kill(os.getpid(), signal.SIGKILL)
-            self.run(scene, "Refund order 17")
-
-        with Worker(work) as worker:
+        with Worker(self._die_in_the_tool, stage.folder, key) as worker:
             assert list(worker.reports()) == []
         assert stage.refunds() == 1
+
+    def _die_in_the_tool(self, report: Report, folder: Path, key: str | None) -> None:
+        scene = _Stage(folder).scene(_refund(), lease=0.3, key=key)
+        scene.in_tool = lambda: os._exit(1)  # As sudden as SIGKILL, which Windows lacks.
+        self.run(scene, "Refund order 17")
 
 
 class _Stage:
     """Each scene has a ledger of its own on one SQLite file, as each worker would."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._ledgers = folder, list[Ledger]()
+        self.folder, self._ledgers = folder, list[Ledger]()
 
     @property
     def ledger(self) -> Ledger:
@@ -380,21 +379,18 @@ class _Stage:
         key: str | None = None,
         **options: Any,
     ) -> Scene:
-        return Scene(self._open(), self._folder, list(replies), needs_approval, options, key=key)
+        return Scene(self._open(), self.folder, list(replies), needs_approval, options, key=key)
 
     def said(self) -> list[str]:
         return [m.text for m in self.ledger.session(Scene.id).context() if m.text]
 
     def refunds(self) -> int:
-        bank = self._folder / "bank"
+        bank = self.folder / "bank"
         return len(bank.read_text().split()) if bank.exists() else 0
 
     def has_on_disk(self, text: str) -> bool:
         # Closing a file drops all of a process's locks on it, so another process reads them.
-        def read(report: Callable[[bool], None]) -> None:
-            report(any(text.encode() in f.read_bytes() for f in self._folder.glob("ledger*")))
-
-        with Worker(read) as worker:
+        with Worker(_look_for, text, self.folder) as worker:
             return bool(worker.next_report())
 
     def close(self) -> None:
@@ -402,8 +398,12 @@ class _Stage:
             ledger.close()
 
     def _open(self) -> Ledger:
-        self._ledgers.append(Ledger(f"sqlite:///{self._folder / 'ledger.db'}"))
+        self._ledgers.append(Ledger(f"sqlite:///{self.folder / 'ledger.db'}"))
         return self._ledgers[-1]
+
+
+def _look_for(report: Report, text: str, folder: Path) -> None:
+    report(any(text.encode() in file.read_bytes() for file in folder.glob("ledger*")))
 
 
 def _refund(id: str = "c1") -> ToolCall:

@@ -1,13 +1,11 @@
 """Processes race, tail the log and are killed."""
 
-import os
 import random
 import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-import pytest
 from eventsourcing.persistence import IntegrityError
 
 from turnledger.testing.support import Cases, bodies_of, commit, head_at, version_of
@@ -20,8 +18,6 @@ _EVENTS = _WRITERS * _COMMITS * _SIZE
 class ProcessCases(Cases):
     def _needs_processes(self) -> None:
         self._needs("persistence", "processes")
-        if not hasattr(os, "fork"):
-            pytest.skip("These cases fork, and this platform cannot.")
 
     def _write(self, report: Report, meet: Meet, location: Path, stream: str, writer: int) -> None:
         """Writers meet before each step. Otherwise one may finish before the next has started."""

@@ -28,7 +28,8 @@ class Cases:
         """Open the log at this location, starting one if there is none.
 
         `location` is a folder, empty at first. Its name is a unique SQL identifier, so a store on
-        a server can name a schema after it. This is also called in forked processes.
+        a server can name a schema after it. This is also called in other processes: where there
+        is no `fork`, on a pickled copy of `self`.
         """
         raise NotImplementedError("Define open_store(self, location) to return your store.")
 

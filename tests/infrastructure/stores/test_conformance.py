@@ -1,5 +1,7 @@
 """The kit, run on every store that ships."""
 
+import os
+
 import pytest
 from eventsourcing.sqlite import SQLiteApplicationRecorder, SQLiteDatastore
 
@@ -19,6 +21,11 @@ class TestMemory(StoreConformance):
 class TestSqlite(StoreConformance):
     def open_store(self, location):
         return open_store(f"sqlite:///{location}/ledger.db", create=True)
+
+
+def test_the_kit_races_processes_where_there_is_no_fork(monkeypatch, tmp_path):
+    monkeypatch.delattr(os, "fork")
+    TestSqlite().test_processes_racing_from_first_start_never_share_a_version(tmp_path)
 
 
 class TestJsonl(StoreConformance):

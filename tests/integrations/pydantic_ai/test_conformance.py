@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 
 from pydantic_ai import Agent, Conversation, DeferredToolRequests, RequestUsage, Tool
 from pydantic_ai import messages as m
@@ -61,3 +62,11 @@ class TestStoreRun(AdapterConformance, TracedRuns):
         store = self.store(scene)
         asyncio.run(store.save(Conversation(conversation_id=scene.id, messages=messages)))
         return asyncio.run(store.load(scene.id)).messages[0].metadata["kept"]
+
+
+class TestWhereThereIsNoFork:
+    stage = AdapterConformance.stage
+
+    def test_the_kit_still_kills_a_run(self, stage, monkeypatch):
+        monkeypatch.delattr(os, "fork")
+        TestStoreRun().test_a_tool_is_on_disk_as_started_before_it_runs(stage)
