@@ -79,6 +79,10 @@ class _SecretValue(_Escaped):
             return super().process_bind_param(value, dialect)
         return b64encode(cipher.encrypt_alike(value.encode())).decode()
 
+    def result_processor(self, dialect: Dialect, coltype: object) -> Callable[[Any], Any] | None:
+        as_stored = dialect.name != "postgresql" and cipher_of(dialect) is None
+        return None if as_stored else super().result_processor(dialect, coltype)
+
     def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
         if not value:
             return value

@@ -6,7 +6,7 @@ from functools import partial
 from heapq import nlargest
 from itertools import chain
 from math import fsum, log, sqrt
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from turnledger_projections.search.query import QUOTE, Pointer, Wording
 
@@ -83,21 +83,29 @@ class _Held(NamedTuple):
 class Tally:
     """How often some passages hold each of a query's phrases and pairs, by their numbers."""
 
-    def __init__(self, wording: Wording, passages: Iterable[tuple[Pointer, str, int]]) -> None:
+    def __init__(self, wording: Wording, passages: Iterable[Sequence[Any]]) -> None:
+        """Each passage is a row of its stems, its length and the fields of its pointer."""
         # A phrase said twice running shares a space with itself, and so counts once.
         self._phrases = [f" {phrase} " for phrase in wording.phrases]
-        phrases = list(enumerate(self._phrases))
+        self._words = [(n, each) for n, each in enumerate(self._phrases) if each.count(" ") == 2]
+        # Text is scanned faster for a bare word than for one that ends with a space.
+        phrases = [(n, each, max(each.split(), key=len)) for n, each in enumerate(self._phrases)]
         pairs = [
             (number, f" {pair} ", first, last)
             for number, (pair, first, last) in enumerate(wording.pairs, len(phrases))
         ]
         quote, needed = f" {wording.quote} ", {n for _, *both in wording.pairs for n in both}
         self._held, self._quoting, lengths = list[_Held](), set[Pointer](), []
-        for pointer, stems, length in passages:
+        for row in passages:
+            stems, length = row[0], row[1]
             lengths.append(length)
-            count = f" {stems} ".replace("\n", " ").count
-            if not (times := {number: n for number, phrase in phrases if (n := count(phrase))}):
+            count, times = f" {stems} ".replace("\n", " ").count, {}
+            for number, phrase, word in phrases:
+                if word in stems and (n := count(phrase)):
+                    times[number] = n
+            if not times:
                 continue
+            pointer = Pointer._make(row[2:])
             for number, pair, first, last in pairs if len(times) > 1 else ():
                 if first in times and last in times and (n := count(pair)):
                     times[number] = n
@@ -116,8 +124,8 @@ class Tally:
             self._scored = self._scores(among, holders) if self._held else {}
         if len(scored := self._scored) <= most:
             return scored
-        ranked = sorted((QUOTE in s, fsum(s.values()), at) for at, s in scored.items())
-        return {pointer: scored[pointer] for _, _, pointer in ranked[-most:]}
+        ranked = sorted((QUOTE in s, fsum(s.values()), at, s) for at, s in scored.items())
+        return {pointer: scores for _, _, pointer, scores in ranked[-most:]}
 
     def score_at(self, place: int, among: Totals, holders: Mapping[int, int]) -> float:
         """The score that takes that place, counting from 1. It is 0 if too few passages match."""
@@ -159,18 +167,22 @@ class Tally:
         half: Callable[[int], float],
     ) -> dict[int, float]:
         """Words count in full in the best excerpt. Phrases count anywhere, as one may span two."""
-        words = [(n, p) for n, p in enumerate(self._phrases) if n in times and p.count(" ") == 2]
-        lines, excerpts = stems.split("\n"), []
+        words = [(number, word) for number, word in self._words if number in times]
+        lines, elsewhere = stems.split("\n"), dict.fromkeys(times, 0.0)
+        most, best, at_best = -1.0, dict[int, float](), 0.0
         for own, extra in zip(lines, lines[len(lines) // 2 :], strict=False):
             count = (f" {own} {extra} " if extra else f" {own} ").count
-            there = {number: n for number, word in words if (n := count(word))}
-            at = half(count(" ") - 1)
-            excerpts.append((_saturated(there, weights, at), at))
-        best, at = max(excerpts, key=lambda each: fsum(each[0].values()))
-        scores = _saturated(times, weights, at)
+            at, there = half(count(" ") - 1), {}
+            for number, word in words:
+                if n := count(word):
+                    there[number] = score = weights[number] * n / (n + at)
+                    if _ELSEWHERE * score > elsewhere[number]:
+                        elsewhere[number] = _ELSEWHERE * score
+            if (total := fsum(there.values())) > most:
+                most, best, at_best = total, there, at
+        scores = _saturated(times, weights, at_best)
         for number, _ in words:
-            elsewhere = max(found.get(number, 0) for found, _ in excerpts)
-            scores[number] = max(best.get(number, 0), _ELSEWHERE * elsewhere)
+            scores[number] = max(best.get(number, 0), elsewhere[number])
         return scores
 
 

@@ -36,7 +36,7 @@ from turnledger_projections.search.bm25 import (
 from turnledger_projections.search.inverted_index import InvertedIndex, length
 from turnledger_projections.search.passage_index import PassageIndex, VectorTables
 from turnledger_projections.search.passages import Coverage
-from turnledger_projections.search.query import Pointer, SearchQuery, Wording
+from turnledger_projections.search.query import SearchQuery, Wording
 from turnledger_projections.search.stemming import RELEASE
 
 FEW_PASSAGES = 5_000
@@ -207,14 +207,14 @@ class MemoryIndex(PassageIndex):
         connection: Connection,
         query: SearchQuery,
         groups: Iterable[SelectBase | Sequence[int]],
-    ) -> Iterator[tuple[Pointer, str, int]]:
-        """The passages at those positions that the query may see, with their stems and length."""
+    ) -> Iterator[Sequence[Any]]:
+        """The stems, length and pointer of each passage there that the query may see."""
         p, s = self._passages.c, self._stems.c
         seen = self._select(query, s.stems, s.length, *self._pointer)
         seen = seen.join(self._stems, s.position == p.position)
         for positions in groups:
             for rows in connection.execute(seen.where(p.position.in_(positions))).partitions(100):
-                yield from ((Pointer._make(row[2:]), row[0], row[1]) for row in rows)
+                yield from rows
 
 
 def _groups(positions: Sequence[int]) -> list[Sequence[int]]:

@@ -4,6 +4,7 @@ Nothing that they hold is returned. A hit's text is read from the log and checke
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
@@ -19,6 +20,7 @@ from sqlalchemy import (
     LargeBinary,
     Select,
     Table,
+    Text,
     and_,
     bindparam,
     exists,
@@ -159,7 +161,7 @@ class PassageIndex(Projection):
             Column("words", BigInteger, nullable=False),
             Column("speaker", SecretText, nullable=False),
             Column("fact", SecretBytes(comparable=True)),
-            Column("role", AnyText, nullable=False),
+            Column("role", Text, nullable=False),
             Column("outlasts_clearing", Boolean, nullable=False),
             Column("shared_in", AnyText),  # The tenant, for a fact that all its users find.
             Index(None, "stream", "version"),
@@ -295,9 +297,8 @@ class PassageIndex(Projection):
         where = [
             # As a bare column, it would tempt SQLite to start from all of the tenant's sessions.
             s.tenant + "" == query.tenant,
-            s.damaged == false(),
-            or_(p.fact.is_(None), ~self._is_replaced()),
-            or_(p.outlasts_clearing == true(), ~self._is_cleared(query)),
+            self._is_current,
+            self._is_kept_in(query.lineage) if query.lineage else self._is_kept,
             *self._sessions.labels.match(p.stream, query.labels),
             self._in_lineage(query),
         ]
@@ -318,15 +319,24 @@ class PassageIndex(Projection):
             return true()
         return in_history(self._passages, "version", query.lineage)
 
-    def _is_cleared(self, query: SearchQuery) -> ColumnElement[bool]:
+    @cached_property
+    def _is_current(self) -> ColumnElement[bool]:
+        """Made once, as making a clause takes a good part of a small search's time."""
+        is_sound = self._sessions.table.c.damaged == false()
+        return is_sound & or_(self._passages.c.fact.is_(None), ~self._is_replaced())
+
+    @cached_property
+    def _is_kept(self) -> ColumnElement[bool]:
+        p, c = self._passages.c, self._cleared.c
+        is_cleared = exists().where(c.stream == p.stream, c.version > p.version)
+        return or_(p.outlasts_clearing == true(), ~is_cleared)
+
+    def _is_kept_in(self, lineage: Sequence[tuple[str, int]]) -> ColumnElement[bool]:
         """Within one session's history, only a clearing that is part of that history counts."""
         p, c = self._passages.c, self._cleared.c
-        if not query.lineage:
-            return exists().where(c.stream == p.stream, c.version > p.version)
-        last = select(func.max(c.version)).where(
-            in_history(self._cleared, "version", query.lineage)
-        )
-        return p.version < func.coalesce(last.correlate(None).scalar_subquery(), 0)
+        last = select(func.max(c.version)).where(in_history(self._cleared, "version", lineage))
+        cleared = func.coalesce(last.correlate(None).scalar_subquery(), 0)
+        return or_(p.outlasts_clearing == true(), p.version >= cleared)
 
     def _is_replaced(self) -> ColumnElement[bool]:
         # Asked at each search: after an erasure, a session's user may come later than its facts.
