@@ -39,7 +39,7 @@ class Form(NamedTuple):
 class Recording:
     """A new message that is `copied_from` another thread is erased with its original.
 
-    What comes outside any run `is_input`, as from `update_state`: no model has just made it.
+    What comes from `update_state` `is_input`: no model has just made it.
     """
 
     def __init__(

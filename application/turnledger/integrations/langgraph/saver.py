@@ -178,6 +178,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             config,
             lambda into: into.checkpoint(namespace, parent, checkpoint, merged, new_versions),
             root=checkpoint["id"] if namespace == ROOT else None,
+            is_update=metadata.get("source") == "update",
         )
         if loop := self._loop(config):
             loop.run.note_saved(loop, metadata["step"])
@@ -193,7 +194,9 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         place = _namespace(config), config["configurable"]["checkpoint_id"]
         if (run := self._run(config)) and any(name == INTERRUPT and v for name, v in writes):
             run.is_interrupted = True
-        self._record(config, lambda into: into.writes(*place, task_id, task_path, writes))
+        self._record(
+            config, lambda into: into.writes(*place, task_id, task_path, writes), is_update=True
+        )
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -430,12 +433,20 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             )
 
     def _record(
-        self, config: RunnableConfig, record: Callable[[Recording], None], root: str | None = None
+        self,
+        config: RunnableConfig,
+        record: Callable[[Recording], None],
+        root: str | None = None,
+        *,
+        is_update: bool,
     ) -> None:
-        """The calls follow in a commit of their own, before LangGraph hears that this is saved."""
+        """The calls follow in a commit of their own, before LangGraph hears that this is saved.
+
+        It `is_update` if, outside a run, it would have come from `update_state`.
+        """
 
         def build(session: SessionHandle, batch: Batch) -> None:
-            record(Recording(session, batch, self._form, is_input=not run))
+            record(Recording(session, batch, self._form, is_input=is_update and not run))
 
         if run := self._run(config):
             return run.save(build, root)
