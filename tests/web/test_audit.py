@@ -286,7 +286,21 @@ def test_damage_that_only_an_anchor_shows_stays_marked_until_a_rebuild(on_disk, 
         assert "none of its events is in the log" in words(client.get("/sessions/gone"))
         assert "/sessions/s" in links(client.get("/?status=damaged"))
         assert [hit.session_id for hit in other.search("pay")] == ["sound"]
-        assert [problem.session_id for problem in other.verify().problems] == ["gone", "s"]
+        report = other.verify()
+        assert report.ok and [doubt.session_id for doubt in report.doubts] == ["gone", "s"]
+        assert len(report.warnings) == 2
         assert other.verify(session_id="sound").ok and other.for_tenant("acme").verify().ok
         other.rebuild()
-        assert other.verify().ok and not other.sessions(status="damaged")
+        assert not other.verify().warnings and not other.sessions(status="damaged")
+
+
+def test_the_right_anchor_undoes_what_a_wrong_one_marked(on_disk):
+    with Ledger("memory://") as staging:
+        staging.create("s").append(user("Pay 10"))
+        wrong = staging.verify(save_anchor=True).anchor
+    on_disk.create("s").append(user("Pay 20"))
+    right = on_disk.verify(save_anchor=True).anchor
+    assert not on_disk.verify(anchor=wrong).ok and not on_disk.search("pay")
+
+    assert on_disk.verify(anchor=right).ok
+    assert on_disk.search("pay") and not on_disk.verify().warnings

@@ -205,8 +205,10 @@ def verify(
 
 
 def _report_json(report: Report | ExportReport) -> dict[str, object]:
-    problems = list(map(out.problem_json, report.problems))
-    return {"ok": report.ok, **msgspec.structs.asdict(report), "problems": problems}
+    fields = msgspec.structs.asdict(report)
+    for name in fields.keys() & {"problems", "doubts"}:
+        fields[name] = list(map(out.problem_json, fields[name]))
+    return {"ok": report.ok, **fields}
 
 
 def _print_report(report: Report, tenants: list[str], own: str, *, aside: bool) -> None:

@@ -62,10 +62,11 @@ class Anchoring:
             # The heads are read first, so that the new anchor vouches for nothing unverified.
             self._new = anchors.take(scope.log.store, None if self._all_tenants else scope.tenant)
 
-    def problems(self, wanted: Callable[[StreamId], bool]) -> list[Problem]:
-        """The views remember what an anchor has shown, until it is put right or they are rebuilt.
+    def problems(self, wanted: Callable[[StreamId], bool]) -> tuple[list[Problem], list[Problem]]:
+        """What this anchor shows, and what an earlier one showed of streams that this one lacks.
 
-        The log alone looks sound, so the next `verify` would otherwise vouch for a forgery.
+        The log alone looks sound, so the views remember the second kind. It is only a doubt,
+        because that anchor may have been the wrong one, and an anchor that agrees removes it.
         """
         store, runner = self._scope.log.store, self._scope.runner
         found = list(anchors.check(store, self._old.anchor, wanted)) if self._old else []
@@ -75,16 +76,17 @@ class Anchoring:
         }
         known = dict[str, Head]()
         with suppress(StoreError):
-            known = {name: Head(b.version, b.hash) for name, b in runner.breaches().items()}
-        streams = filter(None, map(StreamId.parse, known.keys() - new.keys()))
-        due = {
-            stream.name: known[stream.name] for stream in sorted(streams, key=str) if wanted(stream)
-        }
-        still = list(anchors.check_again(store, due, wanted))
-        mended = due.keys() - {problem.stream.name for problem in still if problem.stream}
+            known = {
+                name: Head(breach.version, breach.hash)
+                for name, breach in sorted(runner.breaches().items())
+                if (stream := StreamId.parse(name)) and wanted(stream)
+            }
+        due = {name: head for name, head in known.items() if name not in heads}
+        doubts = list(anchors.check_again(store, due, wanted))
+        mended = known.keys() - {problem.stream.name for problem in doubts if problem.stream}
         with suppress(StoreError):
-            runner.note_breaches(new | dict.fromkeys(mended))
-        return found + still
+            runner.note_breaches(dict.fromkeys(mended) | new)
+        return found, doubts
 
     def warnings(self) -> list[str]:
         """What the old anchor did not prove, though someone might think so."""

@@ -38,7 +38,8 @@ class Report(msgspec.Struct, frozen=True):
 
     `warnings` do not change `ok`. They are damage to streams that have since been erased whole,
     what an anchor left unchecked and, until `rebuild`, signs from the views that the log was
-    replaced or set back. `anchor` is the one that was saved, if any.
+    replaced or set back. `anchor` is the one that was saved, if any. `doubts` are what an earlier
+    anchor showed, which may have been the wrong anchor. Each is also a warning.
     """
 
     problems: list[Problem]
@@ -46,6 +47,7 @@ class Report(msgspec.Struct, frozen=True):
     events: int
     warnings: list[str] = []
     anchor: bytes | None = None
+    doubts: list[Problem] = []
 
     @property
     def ok(self) -> bool:
@@ -82,13 +84,16 @@ def verify(
         return sees(each) if session_id is None else each == stream
 
     named = {problem.stream for problem in problems}
-    breaches = anchoring.problems(lambda s: s not in named and is_checked(s))
+    breaches, doubts = anchoring.problems(lambda s: s not in named and is_checked(s))
     warnings = _tell_views(
-        scope, origins + breaches, lambda s: is_checked(s) or (s == ERASURES and session_id is None)
+        scope,
+        origins + breaches + doubts,
+        lambda s: is_checked(s) or (s == ERASURES and session_id is None),
     )
     written_off = [problem for problem in problems if is_written_off(store, problem)]
     problems = [problem for problem in problems if not is_written_off(store, problem)]
     warnings += [f"{problem} It has since been erased whole." for problem in written_off]
+    warnings += [f"{doubt} If that anchor was wrong, rebuild the views." for doubt in doubts]
     problems += breaches
     named.update(problem.stream for problem in breaches)
     if session_id is None:
@@ -99,7 +104,8 @@ def verify(
         _note(scope, *began, problems, all_tenants)
     problems[:0] = filter(None, [anchoring.unproven])
     warnings += anchoring.warnings()
-    return Report(problems, streams, events, warnings, None if problems else anchoring.issue())
+    anchor = None if problems else anchoring.issue()
+    return Report(problems, streams, events, warnings, anchor, doubts)
 
 
 def _removed(scope: Scope, all_tenants: bool, named: set[StreamId | None]) -> Iterator[Problem]:

@@ -140,7 +140,7 @@ class Subject:
 
     @property
     def problem(self) -> Problem | None:
-        return self.report.problems[0] if self.report and self.report.problems else None
+        return next(iter(self.report.problems + self.report.doubts), None) if self.report else None
 
     @property
     def has_unbroken_chain(self) -> bool:
