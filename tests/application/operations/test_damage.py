@@ -39,8 +39,9 @@ def delete(condition):
     return f"DELETE FROM turnledger_events WHERE {OF_S} AND {condition}"
 
 
+SPOIL = move(4, "CAST(body || 'q9' AS BLOB)", "body")  # It changes an encrypted body too.
 DAMAGE = {
-    "changed text": ([edit("body", "q1", "q9")], 4),
+    "changed text": ([SPOIL], 4),
     "changed time": ([edit("header", "2026", "2027")], 4),
     "changed last header": ([edit("header", "2026", "2027", 7)], 7),
     "changed first header": ([edit("header", "2026", "2027", 1)], 1),
@@ -96,7 +97,7 @@ def test_damage_is_named_left_untouched_and_kept_from_other_sessions(
 
 def test_a_hit_that_was_changed_after_it_was_indexed_is_not_served(ledger, path):
     assert len(ledger.search("q1")) == 2
-    sql(path, edit("body", "q1", "q1 forged"))
+    sql(path, SPOIL)
     assert [hit.session_id for hit in ledger.search("q1")] == ["other"]
 
 
@@ -117,7 +118,7 @@ def test_damage_to_what_a_compaction_keeps_stops_a_resume(ledger, path, url):
 def test_a_fork_shares_the_damage_that_it_inherits_and_no_other(ledger, path):
     ledger.resume("s").fork("early", version=3)
     ledger.resume("s").fork("late", version=5)
-    sql(path, edit("body", "q1", "q9"))
+    sql(path, SPOIL)
     assert [(p.session_id, p.version) for p in ledger.verify().problems] == [("late", 4), ("s", 4)]
     assert {s.id for s in ledger.sessions(status="damaged")} == {"s", "late"}
     assert texts(ledger.resume("early").context()) == ["q0", "a0"]
@@ -156,9 +157,9 @@ def test_an_open_handle_does_not_write_over_a_log_that_was_set_back(ledger, path
 
 
 def test_a_repaired_session_is_listed_as_sound_again_after_verify(ledger, path):
-    sql(path, edit("body", "q1", "q9"))
+    sql(path, SPOIL)
     assert ledger.info("s").status == "damaged"
-    sql(path, edit("body", "q9", "q1"))
+    sql(path, move(4, "substr(body, 1, length(body) - 2)", "body"))
     assert ledger.verify().ok
     assert (ledger.info("s").status, ledger.info("s").messages) == ("active", 6)
 
@@ -236,7 +237,7 @@ def test_a_time_before_the_damage_still_replays(on_disk, path, clock):
     for message in turns(4):
         clock.advance(10)
         session.append(message)
-    sql(path, edit("body", "a1", "a9", 5))
+    sql(path, move(5, "CAST(body || 'a9' AS BLOB)", "body"))
     assert on_disk.replay("s", at=start + timedelta(seconds=15)).version == 2
     with pytest.raises(SessionQuarantined):
         on_disk.replay("s", at=start + timedelta(seconds=45))
@@ -271,7 +272,7 @@ def test_damage_is_never_hidden_from_its_user_nor_described_to_another(on_disk, 
 
 
 def test_searching_one_damaged_session_says_that_it_is_damaged(ledger, path):
-    sql(path, edit("body", "q1", "q9"))
+    sql(path, SPOIL)
     with pytest.raises(SessionQuarantined):
         ledger.search("q0", session_id="s")
 
@@ -303,7 +304,7 @@ def test_an_event_moved_out_of_the_global_order_marks_its_session(ledger, path, 
 @pytest.mark.parametrize(
     ("statement", "cause"),
     [
-        (edit("body", "q1", "q9"), "changed"),
+        (SPOIL, "changed"),
         (move(4, "NULL", "body"), "changed"),
         (delete("version = 4"), "missing"),
         (move(4, 99, "position"), "moved"),
@@ -329,7 +330,7 @@ def test_damage_to_one_session_does_not_hide_that_another_was_removed(ledger, pa
 
 
 def test_a_gap_is_no_concern_of_other_tenants_even_behind_earlier_damage(ledger, path):
-    sql(path, edit("body", "q1", "q9"))
+    sql(path, SPOIL)
     sql(path, delete("version = 6"))
     assert ledger.for_tenant("bystander").verify().ok
 
