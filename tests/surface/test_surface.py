@@ -14,6 +14,7 @@ import turnledger
 
 HERE = Path(__file__).parent
 RECORDED = (HERE / "surface.txt").read_text("utf-8").splitlines()
+MODULE = re.compile(r"^turnledger\.(?:extend\.|testing\.|integrations\.\w+\.)?")
 
 
 def test_the_snapshot_is_up_to_date(tmp_path):
@@ -29,9 +30,16 @@ def test_every_public_name_is_in_the_reference():
     pages = "".join(
         (HERE.parents[1] / "docs" / p).read_text("utf-8") for p in ("api.md", "errors.md")
     )
-    name = re.compile(r"turnledger\.(?:extend\.|testing\.|integrations\.\w+\.)?(\w+)")
+    name = re.compile(MODULE.pattern + r"(\w+)")
     names = {found[1] for found in map(name.match, RECORDED) if found}
     assert names and sorted(names - set(re.findall(r"`(\w+)", pages))) == []
+
+
+def test_the_signatures_in_the_reference_are_the_real_ones():
+    page = (HERE.parents[1] / "docs" / "api.md").read_text("utf-8")
+    shown = set(re.findall(r"`([\w.]+\([^`]*\))`", page)) - {"help(name)"}
+    real = {MODULE.sub("", line) for line in RECORDED}
+    assert len(shown) > 100 and sorted(shown - real) == []
 
 
 def test_every_error_code_belongs_to_an_error_that_can_be_imported():
