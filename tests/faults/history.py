@@ -95,6 +95,8 @@ class History:
     def errors(self):
         for op in self._operations:
             expected = {None, "store_error", *_EXPECTED_ERRORS.get(op["kind"], ())}
+            if op["texts"] and self._may_be_erased(op):
+                expected.add("key_reused")  # A retry must not bring back what was erased meanwhile.
             if op.get("error") not in expected:
                 yield "unexpected error", op
 
