@@ -1,9 +1,9 @@
-PYTHON ?= python3
 LOCOMO ?= ../shared/locomo
 BEAM ?= ../shared/BEAM
 REALTALK ?= ../shared/REALTALK
 SAMPLES ?= ../shared/samples
-VENV := .venv
+# A Python that is named has an environment of its own, or an existing .venv would overrule it.
+VENV := .venv$(if $(PYTHON),-$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())'))
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-live faults compare lint bench recall survival clean
@@ -17,6 +17,20 @@ service: $(VENV)/.service
 
 test: $(VENV)/.dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal
+
+# The agent frameworks ask for newer releases of these than we do. So the suite runs with every
+# other lower bound, and the tests of these run again where no framework is installed.
+RAISED := openai|pydantic|starlette|uvicorn
+RAISED_TESTS := tests/application/guard tests/infrastructure/formats tests/infrastructure/llm tests/web
+
+.PHONY: test-lowest
+test-lowest: $(VENV)-lowest/.suite $(VENV)-bare/.suite
+	PYTHONDONTWRITEBYTECODE= $(VENV)-lowest/bin/pytest -q -n auto --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(VENV)-bare/bin/pytest -q -n auto --dist worksteal $(RAISED_TESTS)
+
+.PHONY: test-install
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -q -s tests/installing
 
 test-live: $(VENV)/.dev
 	$(BIN)/pytest -q -s tests/live
@@ -55,18 +69,20 @@ survival: $(VENV)/.dev
 	$(BIN)/python benchmarks/survival.py $(SAMPLES)
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf .venv .venv-* dist
 
+# A target's folder is the environment that it makes.
 ifeq ($(shell command -v uv),)
-CREATE := $(PYTHON) -m venv $(VENV)
-INSTALL := $(BIN)/python -m ensurepip >/dev/null && $(BIN)/python -m pip install -q -c constraints.txt
+CREATE = "$(or $(PYTHON),python3)" -m venv
+PIP = $(@D)/bin/python -m ensurepip >/dev/null && $(@D)/bin/python -m pip install -q
 else
-CREATE := uv venv -q $(VENV)
-INSTALL := uv pip install -q --python $(BIN)/python -c constraints.txt
+CREATE = uv venv -q $(if $(PYTHON),--python "$(PYTHON)")
+PIP = uv pip install -q --python $(@D)/bin/python
 endif
+INSTALL = $(PIP) -c constraints.txt
 
 $(BIN)/python:
-	$(CREATE)
+	$(CREATE) $(VENV)
 
 $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e .
@@ -83,3 +99,19 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[bench]'
 	@touch $@ $(VENV)/.dev $(VENV)/.core
+
+# Each lower bound as an exact pin, so that a bound which cannot be installed fails.
+BOUNDS := grep -oE '"[][a-z0-9-]+>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/'
+
+$(VENV)-lowest/.suite: pyproject.toml Makefile
+	rm -rf $(@D) && $(CREATE) $(@D)
+	$(BOUNDS) | grep -vE '^($(RAISED))==' >$(@D)/pins.txt
+	$(PIP) -c $(@D)/pins.txt -e '.[suite]'
+	@touch $@
+
+$(VENV)-bare/.suite: pyproject.toml Makefile
+	rm -rf $(@D) && $(CREATE) $(@D)
+	$(BOUNDS) >$(@D)/pins.txt
+	$(PIP) -c $(@D)/pins.txt -e '.[anthropic,encryption,openai,otel,postgres,testing,web]' \
+		hypothesis opentelemetry-sdk playwright pytest-xdist
+	@touch $@

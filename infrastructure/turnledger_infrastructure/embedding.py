@@ -11,7 +11,7 @@ from turnledger_domain.values import checked_count
 from turnledger_infrastructure import forks
 
 if TYPE_CHECKING:
-    from tokenizers import CompiledTokenizer
+    from tokenizers import Tokenizer
 
 _REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 _MODEL, _TOKENIZER = "onnx/model.onnx", "tokenizer.json"
@@ -44,7 +44,7 @@ class MiniLM(forks.Resource):
         self._files = None if folder is None else _files_in(Path(folder))
         self._threads = 0 if threads is None else checked_count(threads, "threads", least=1)
         self._lock = forks.ForkSafeLock()
-        self._loaded: tuple[Any, CompiledTokenizer] | None = None
+        self._loaded: tuple[Any, Tokenizer] | None = None
         forks.watch(self)
 
     def embed(self, texts: Sequence[str]) -> list[list[float]]:
@@ -71,18 +71,19 @@ class MiniLM(forks.Resource):
             forks.abandon(self._loaded)
         self._loaded = None
 
-    def _load(self) -> tuple[Any, "CompiledTokenizer"]:
+    def _load(self) -> tuple[Any, "Tokenizer"]:
         import onnxruntime  # type: ignore[import-untyped]
-        from tokenizers import Tokenizer, Truncation
+        from tokenizers import Tokenizer
 
         model_file, tokenizer_file = self._files or (_fetched(_MODEL), _fetched(_TOKENIZER))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._threads
         try:
-            tokenizer = Tokenizer.from_file(tokenizer_file)
-            tokenizer.padding, tokenizer.truncation = None, Truncation(_MOST_TOKENS)
+            tokenizer = Tokenizer.from_file(str(tokenizer_file))
+            tokenizer.no_padding()
+            tokenizer.enable_truncation(_MOST_TOKENS)
             model = onnxruntime.InferenceSession(model_file, options, ["CPUExecutionProvider"])
-            return model, tokenizer.compile()
+            return model, tokenizer
         except Exception as error:  # Neither library has a base class of its own.
             raise StoreError(
                 f"The model in {tokenizer_file.parent} could not be loaded: {error}"
