@@ -13,6 +13,7 @@ from sqlalchemy import Connection
 
 from turnledger import wiring
 from turnledger.api import diff, notes
+from turnledger.api.diff import Diff
 from turnledger.api.replay import Replay
 from turnledger.api.session import SessionHandle
 from turnledger.api.work import WorkHandle, WorkInfo, works
@@ -32,7 +33,7 @@ from turnledger.operations.anchoring import Anchoring
 from turnledger.operations.copy import Copied
 from turnledger.operations.erase import UNSET, Erasure, Unset
 from turnledger.operations.export import Imported
-from turnledger.operations.verify import Recovery
+from turnledger.operations.verify import Recovery, Report
 from turnledger.operations.views import Health
 from turnledger.queries import catalog, damage, search, transcript, usage
 from turnledger.queries import events as audit
@@ -260,7 +261,7 @@ class Ledger:
         """The JSON arguments that `send` received in that attempt, checked against its digest."""
         return replay.request(self._scope, id, number)
 
-    def diff(self, before: Replay | str, after: Replay | str) -> diff.Diff:
+    def diff(self, before: Replay | str, after: Replay | str) -> Diff:
         """Compare two replays or handles. An id stands for that session's latest version."""
         old, new = (s if isinstance(s, Replay) else self.replay(s) for s in (before, after))
         return diff.diff(old, new)
@@ -524,7 +525,7 @@ class Ledger:
         sign: str | PathLike[str] | bytes | None = None,
         public_key: str | PathLike[str] | bytes | None = None,
         all_tenants: bool = False,
-    ) -> verify.Report:
+    ) -> Report:
         """Check every event of this tenant, of `all_tenants`, or of one session's history.
 
         If all is well, `save_anchor` writes each stream's head to a file, or with True only to the

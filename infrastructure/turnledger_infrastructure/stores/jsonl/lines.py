@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 from zlib import crc32
 
@@ -117,6 +118,11 @@ def _embeds(part: bytes) -> bool:
 def key_in(line: bytes, key: re.Pattern[bytes]) -> int | None:
     found = key.match(line)
     return int(found[1]) if found else None
+
+
+def open_to_seek(path: Path) -> BinaryIO:
+    """Python 3.14's default buffer would read 128 KB at each step of a search."""
+    return path.open("rb", buffering=_WORTH_HALVING)
 
 
 def lines_near(file: BinaryIO, end: int, key: re.Pattern[bytes], wanted: int) -> Iterator[bytes]:

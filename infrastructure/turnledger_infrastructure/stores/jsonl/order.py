@@ -10,7 +10,7 @@ import msgspec
 
 from turnledger_infrastructure.stores.jsonl import checked, files
 from turnledger_infrastructure.stores.jsonl.folder import Folder
-from turnledger_infrastructure.stores.jsonl.lines import lines_backward, lines_near
+from turnledger_infrastructure.stores.jsonl.lines import lines_backward, lines_near, open_to_seek
 
 POSITION = re.compile(rb'\{"position":(\d{1,19}),')
 _TIP_WIDTH = 96
@@ -84,7 +84,7 @@ def ending(folder: Folder) -> Ending:
 
 def places(folder: Folder, first: int, last: int) -> Iterator[Place]:
     """The position, stream and version of each event in a range that was acknowledged."""
-    with folder.order.open("rb") as file:
+    with open_to_seek(folder.order) as file:
         for line in lines_near(file, file.seek(0, os.SEEK_END), POSITION, first):
             entry = checked.decode(line, Entry)
             if entry is None or entry.last < first:

@@ -16,7 +16,13 @@ from typing import BinaryIO, NamedTuple, TypeVar
 from turnledger_infrastructure.stores.base import Head, Row
 from turnledger_infrastructure.stores.jsonl import files, lines, marks
 from turnledger_infrastructure.stores.jsonl.folder import Folder
-from turnledger_infrastructure.stores.jsonl.lines import KEY_SIZE, key_in, lines_between, lines_near
+from turnledger_infrastructure.stores.jsonl.lines import (
+    KEY_SIZE,
+    key_in,
+    lines_between,
+    lines_near,
+    open_to_seek,
+)
 from turnledger_infrastructure.stores.jsonl.marks import Mark
 
 Versions = TypeVar("Versions", range, list[int])
@@ -119,7 +125,7 @@ class StreamFiles:
         mark = extent.mark
         if mark is None or not (versions := span.of(range(mark.first, mark.last + 1))):
             return []
-        with suppress(FileNotFoundError), self._folder.events_of(stream).open("rb") as file:
+        with suppress(FileNotFoundError), open_to_seek(self._folder.events_of(stream)) as file:
             return _exactly(file, mark, versions)
         return None
 

@@ -19,7 +19,7 @@ from turnledger_infrastructure import private_files
 from turnledger_infrastructure.stores.base import prefix_in
 from turnledger_infrastructure.stores.jsonl import checked, files, order
 from turnledger_infrastructure.stores.jsonl.folder import Folder, file_name
-from turnledger_infrastructure.stores.jsonl.lines import lines_near
+from turnledger_infrastructure.stores.jsonl.lines import lines_near, open_to_seek
 from turnledger_infrastructure.stores.jsonl.order import POSITION, Place
 
 STRETCH = 256
@@ -146,7 +146,7 @@ class TenantIndex:
         part = reach.parts.get(prefix, _Part())
         if after >= part.last:
             return
-        with suppress(OSError), (self._home / file_name(prefix)).open("rb") as file:
+        with suppress(OSError), open_to_seek(self._home / file_name(prefix)) as file:
             size = min(part.size, file.seek(0, os.SEEK_END))
             for line in lines_near(file, size, POSITION, after + 1):
                 run = checked.decode(line, _Run)
