@@ -70,7 +70,7 @@ def build_server(
         "turnledger",
         version=version("turnledger"),
         instructions=_READING if read_only else _READING + _WRITING,
-        log_level=None,
+        log_level="WARNING",  # The default would log every request.
     )
 
     def offer(*tools: Callable[..., object], reads: bool = False, final: bool = False) -> None:
