@@ -192,7 +192,24 @@ class KeyReused(LedgerError):
 
 
 class WorkRuleBroken(LedgerError):
-    """A work refused a command. `rule` is the stable name of the rule that it would break."""
+    """A work refused a command. `rule` is the stable name of the rule that it would break.
+
+    - `questions_answered`: no question is open when the plan is made or revised.
+    - `one_plan`, `plan_first`: there is one plan, and it comes before tasks, delegation and review.
+    - `in_the_plan`, `in_the_draft`: the task, reviewer or question exists.
+    - `no_cycles`, `distinct_ids`: dependencies form no cycle, and no task has a reviewer's id.
+    - `dependencies_first`, `unblock_first`: a task starts only when it is ready.
+    - `one_claim`: a task in progress is not started again, and only a handle that has seen its
+      claim ends it.
+    - `task_is_current`, `plan_is_current`: the handle has seen the task's block and revisions, and
+      before finishing, the plan's.
+    - `start_first`, `evidence_given`: completing needs a start and evidence.
+    - `done_once`: only a rejection or a revision reopens a done task.
+    - `tasks_done`: every task is completed or cancelled before a review, and before finishing.
+    - `review_is_current`: nothing has changed since the handle saw the work, or since `as_of`.
+    - `all_approved`: every reviewer's approval stands.
+    - `finished_for_good`: a finished work takes no more commands.
+    """
 
     code = "work_rule_broken"
     http_status = 409

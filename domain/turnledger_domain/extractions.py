@@ -10,7 +10,13 @@ from turnledger_domain.summaries.request import transcript
 
 
 class ExtractionRequest(msgspec.Struct, frozen=True):
-    """`messages` have not been read by an extractor before. Each item must cite one's `version`."""
+    """`messages` have not been read by an extractor before. Each item must cite one's `version`.
+
+    An extractor returns a list of items, as dicts or objects, or JSON text that holds one. An item
+    has a `text` of up to 4,000 characters, a `version`, a `kind` (one of knowledge, "completed" or
+    "in_progress"), and perhaps `area`, `why` and `path`. Any other item is dropped, and so is
+    feedback that does not cite the user.
+    """
 
     session_id: str
     messages: tuple[Message, ...]

@@ -18,6 +18,12 @@ class Fold(ABC):
 
     If one type of event restates all that the fold knows, name it as `starts_at`. A fold over a
     session then begins at the latest of those, and need not read the history before it.
+
+    A command runs again if another writer commits first, so it must have no other effect. `apply`
+    must not raise, as its event is already committed, and must depend only on its events, as later
+    handles go on from a pickled copy. A fold's first use in a process reads the session's history.
+
+    Using a fold registers its `events`. An event from a newer schema makes it raise `NewerFormat`.
     """
 
     events: ClassVar[Sequence[type[Event]]] = ()

@@ -52,6 +52,18 @@ class Projection(ABC):
 
     With `per_tenant`, a query catches up only its own tenant. Each tenant's events still come in
     order, but two tenants' may come in any order or at once, so no row may depend on both.
+
+    Pass an instance in `Ledger(projections=[…])`, and read it with `ledger.query`, whose function
+    may run more than once. An old version's tables stay until the views are deleted or something is
+    erased. Adding `per_tenant` needs a new `version`.
+
+    `apply` must accept an erased event, whose `data` may be None. If it raises, queries raise
+    `ProjectionFailed`, and the view goes on from the same batch once it is fixed. An erasure
+    rebuilds the view for all tenants, unless `erase` returns True.
+
+    In an encrypted store, `apply` gets plain events, and only `SecretText` and `SecretBytes`
+    columns are encrypted. Raw SQL goes round them. On PostgreSQL, only the views' schema is on the
+    search path, and a table's whole name must fit in 63 bytes.
     """
 
     name: ClassVar[str]

@@ -60,7 +60,12 @@ class _OpenedOnce:
 
 
 class AsyncLedger:
-    """A `Ledger`, with `await`. The store is opened on first use, or by `async with`."""
+    """A `Ledger`, with `await`. The store is opened on first use, or by `async with`.
+
+    `for_tenant`, `for_user` and `acting_as` are not awaited, and `follow` and `export` take `async
+    for`. A cancelled call runs to its end before the cancellation reaches you, so its commit is by
+    then whole or absent.
+    """
 
     def __init__(
         self,

@@ -141,7 +141,11 @@ class Batch:
         self._draft.events += self._session.request_approval(call, reason)
 
     def end_wait(self, call: str) -> None:
-        """Say that a call waits no longer, when only the host knows what was decided."""
+        """Say that a call waits no longer, when only the host knows what was decided.
+
+        Take this step before the host's result or rejection: `append` refuses a result for a
+        waiting call, and `adopt` marks it as a `misfit`.
+        """
         self._draft.events += self._session.end_wait(call)
 
     def decide(self, call: str, *, approved: bool, reason: str = "") -> None:

@@ -102,6 +102,13 @@ class SessionHandle(Replay):
         process dies, others may go on after `lease` seconds. With no messages it continues the
         last turn, unless it is `opening` a new one whose messages the block will add. Open calls
         whose ids it is `answering` do not hold it. A function for those ids is asked after a wait.
+
+        Leaving the block, even by an error, ends the turn. Meanwhile, other handles' changes to the
+        conversation raise `SessionBusy`. An open call that may have run raises `SessionHeld`,
+        unless `unanswered` is "unknown", which records that outcome and goes on.
+
+        A turn is answered once the conversation ends in an assistant message with no open call. If
+        a request failed and the user went on without retrying it, its key gives the next reply.
         """
         return Turn(self, messages, key, wait, lease, unanswered, opening, answering)
 
@@ -215,7 +222,11 @@ class SessionHandle(Replay):
         title: str | None = None,
         labels: Labels | None = None,
     ) -> "SessionHandle":
-        """Start a session that shares this one's history up to `version`. Nothing is copied."""
+        """Start a session that shares this one's history up to `version`. Nothing is copied.
+
+        It takes the user, title and labels as they stood then. It cannot start inside a tool
+        exchange or a rewrite, or between a context message and its user message.
+        """
         return SessionHandle(
             sessions.fork(self._stream, id, version, title, labels), self._features
         )
@@ -279,7 +290,11 @@ class SessionHandle(Replay):
         trigger: Literal["request", "task", "topic"] = "request",
         extractor: Extractor | None = None,
     ) -> Receipt:
-        """Take a snapshot of what is new, now or as soon as the open calls are answered."""
+        """Take a snapshot of what is new, now or as soon as the open calls are answered.
+
+        `trigger` is "request", "task" or "topic". An error from the `extractor` is raised, and the
+        next extraction covers what was missed.
+        """
         return drive(bridge.bridge(self._stream, self._features, trigger, extractor))
 
     def end(
@@ -296,6 +311,10 @@ class SessionHandle(Replay):
 
         Pinned messages are quoted whole, beyond `budget`, unless `pins` is false. Handing off
         again gives the same session.
+
+        The briefing has the user's first 3 and latest 200 requests, the decisions, the note with at
+        least the last 40 lines of its log, the last summary, unknown calls, key files and the work,
+        as far as `budget` allows.
         """
         terms = Terms(checked_count(budget, "budget", least=20), bool(pins))
         with self._holding():

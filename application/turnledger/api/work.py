@@ -142,7 +142,10 @@ class WorkHandle:
     def start(
         self, task: str | WorkTask, *, agent: str | None = None, key: str | None = None
     ) -> Receipt:
-        """Claim a task for `agent`, or for this ledger's actor. Of two that try, one wins."""
+        """Claim a task for `agent`, or for this ledger's actor. Of two that try, one wins.
+
+        A claim has no lease, and is not a lock: any handle that has seen it can complete the task.
+        """
         return self._move(task_rules.start, task, agent, key=key)
 
     def complete(
@@ -177,6 +180,10 @@ class WorkHandle:
         """The child session in which `agent` does a task, or a review. It claims nothing.
 
         Asking again gives the same session, even if it is held, or the one that took over from it.
+
+        The child has the labels `turnledger.work`, `turnledger.task` and `turnledger.agent`. If it
+        has been archived, you get its successor, or else a fork made since, or else the archived
+        child.
         """
         return self._children.delegate(self._handle, id_of(task), agent)
 

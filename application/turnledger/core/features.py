@@ -42,6 +42,11 @@ class Feature:
     """Subclass it, override what you need, and pass an instance in `Ledger(features=[...])`.
 
     One instance serves every tenant and thread, so it keeps no state of its own.
+
+    Its `events` and `projections` are registered when the ledger opens. Every process that opens
+    the store needs it: one without it carries none of its text, runs none of its hooks and finds
+    none of its facts. A handoff's successor starts with none of its events, so keep lasting state
+    in an aggregate, named by one of the `kept_labels`.
     """
 
     events: Sequence[type[Event]] = ()
@@ -57,19 +62,32 @@ class Feature:
 
         It is erased with anything that was read through `session`, and with the sources of a
         `Briefing`. It may be asked for several times, so it writes nothing.
+
+        `session.occasion` is "compaction", "handoff" or "briefing". Features share the budget, so
+        one whose text is over its share is asked again with less, and then cut.
+
+        An uncaught error from `session.aggregate` is logged, and stops nothing. Any other error
+        goes to the caller, and nothing is compacted or handed off.
         """
         return None
 
     def before_compaction(
         self, session: "FeatureSession", extractor: Extractor | None
     ) -> Steps[None] | None:
-        """Record what should outlast the messages. To call a model, yield an `Outside`."""
+        """Record what should outlast the messages. To call a model, yield an `Outside`.
+
+        Write with `session.execute`, and call out as in `answer = yield Outside("The grader",
+        function)`. The function may be async if the ledger is. If this raises, nothing is
+        compacted.
+        """
         return None
 
     def part_of(self, labels: Mapping[str, str]) -> tuple[str, str] | None:
         """The kind and id of what a session that began with these labels is a part of.
 
         Erasing that whole erases the session too. A session's own kind is `session`.
+
+        A session whose first event has been erased is no longer known to be a part.
         """
         return None
 
@@ -144,7 +162,10 @@ class FeatureSession:
         return state
 
     def query(self, projection: Projection, read: Callable[[Connection], T]) -> T:
-        """Read one of its views. Rows name no source, so carry their text as a `Briefing`."""
+        """Read one of its views. Rows name no source, so carry their text as a `Briefing`.
+
+        The view holds every tenant's rows, so filter by this session's `tenant` and `user`.
+        """
         runner, self._queried = self._stream.scope.runner, True
         return runner.query(runner.named(projection.name), read)
 

@@ -53,7 +53,7 @@ Hook: TypeAlias = Callable[[Compaction], object]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GuardSettings:
-    """The arguments of `ContextGuard`. docs/guard.md explains each."""
+    """The arguments of `ContextGuard`, whose docstring explains each."""
 
     window: int
     _: KW_ONLY

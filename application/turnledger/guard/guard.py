@@ -26,7 +26,28 @@ AnyHandle = SessionHandle | AsyncSessionHandle
 class ContextGuard(GuardSettings):
     """Calls a model for a session, keeps the request within `window` tokens, and records it.
 
-    One guard serves any number of sessions, threads and tasks. docs/guard.md explains each setting.
+    One guard serves any number of sessions, threads and tasks.
+
+    - `summarizer` writes summaries of up to `summary_tokens`: a tenth of the window, 4,000 at most.
+    - `extractor` extracts knowledge before each compaction.
+    - `compaction` is "summarize", "handoff" to go on in a new session, or "off" to clip only. A
+      guard hands off only with a real summary, and compacts in place while its summarizer fails.
+    - `threshold` is the share of the window, output included, past which to compact. A lower one
+      gives cheaper calls and more summaries.
+    - `keep_turns` recent turns stay whole, or that many exchanges of a single giant turn.
+    - `min_gap` is the fewest calls from one compaction, or failed summary, to the next, unless the
+      request would not fit.
+    - `max_result_tokens` clips each result before it is first sent, which spares the prompt cache.
+    - `max_bytes`, `max_image_bytes` (as base64) and `max_images` limit a request. The oldest media
+      goes first, and pinned messages are never clipped.
+    - `max_attempts` limits the requests for one call. Retrying a rate limit is the SDK's job.
+    - `count_tokens` is a function from text to tokens, such as a real tokenizer's.
+    - `overflow_patterns` are more regular expressions for an overflow. None overrides a rate limit.
+    - `fetch_tool` names your tool that takes `session_id` and `version`, for clips to mention.
+    - `needs_approval` is given each `ToolCall`. If it returns true or a reason, the call opens as
+      waiting in the reply's own commit, so no crash can leave it free to run.
+    - `before_compaction` and `after_compaction` are given a `Compaction`. The first may pin
+      messages or call the model. An error in either ends the call.
     """
 
     def __post_init__(self) -> None:
@@ -41,6 +62,9 @@ class ContextGuard(GuardSettings):
         """Call `send(**rendered, **params)`, append the reply, and return the provider's response.
 
         Run the tools in `session.open_calls`: a call that was cut off is in the response alone.
+
+        If another writer moves the session on during the call, `Conflict` is raised with the
+        `reply`.
         """
         begin = self._prepared(session, _sync(session), send, format, params, streams=False)
         with calling(session):
@@ -69,6 +93,9 @@ class ContextGuard(GuardSettings):
         """Yield the provider's events. `send` is an SDK's `create` or its `.stream`.
 
         The reply is appended just before its last event is yielded, and never if you stop earlier.
+
+        A stream is retried only before its first event. One that ends early raises
+        `ReplyIncomplete`.
         """
         begin = self._prepared(session, _sync(session), send, format, params, streams=True)
         return stream.stream(begin, send)

@@ -127,7 +127,12 @@ class Recording:
 
     @property
     def send(self) -> Callable[..., Any]:
-        """Stands for an SDK's `create`. It checks the request, and gives the recorded reply."""
+        """Stands for an SDK's `create`. It checks the request, and gives the recorded reply.
+
+        A wrapper must let `Diverged` through, and call this in the guard's own thread or task.
+        Otherwise the guard cannot tell that it is in a replay, and its clips and summaries may
+        differ.
+        """
 
         def send(**request: Any) -> Any:
             return self._send(request)
@@ -155,6 +160,9 @@ class Recording:
         """Stands for running a call's tool. It checks the call, and gives the result's text.
 
         It takes one of `session.open_calls`, a `ToolCall`, or a call from an SDK's reply.
+
+        Pass that text unchanged to `resolve` or `Message.tool_result`, and an error, media, a
+        denial or an unknown outcome is stored as it was.
         """
         return self._standing_for("tools", self._tool)
 

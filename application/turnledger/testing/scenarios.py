@@ -31,6 +31,10 @@ def given(
     """A fold or an aggregate after these events, which take the versions from 1.
 
     `events` are types that the fold does not list, as in `Ledger(events=[…])`.
+
+    Events are encoded and read back, so one that a ledger could not store fails here too. Follow
+    each `when` with another step, because that is what reports a refusal. Races, keys and ownership
+    belong to the ledger, so test those on `Ledger("memory://")`.
     """
     if not (isinstance(fold, type) and issubclass(fold, Fold)):
         raise InvalidArgument(

@@ -56,7 +56,12 @@ class _Excerpts(msgspec.Struct):
 
 
 def plain_summary(request: SummaryRequest) -> str:
-    """Quote the user's own words, then as room allows an earlier summary, tools and last reply."""
+    """Quote the user's own words, then as room allows an earlier summary, tools and last reply.
+
+    It is the default summarizer, and needs no model. When room is short it keeps the first task,
+    the latest request and rules such as "never …", and first drops nudges such as "continue". It
+    knows rules and nudges only by their English words.
+    """
     excerpts = _read(request.previous_summary or "")
     excerpts.add(request.messages)
     excerpts.said = _distinct(excerpts.said)

@@ -11,11 +11,19 @@ REVISION = 2
 old behaviour for the old number: recorded calls are replayed by rendering them again."""
 
 Rule: TypeAlias = Literal["one_system", "alternate", "short_ids", "no_tool_role", "no_system"]
-"""A demand beyond the format's own. docs/guard.md says what each does to a request."""
+"""A demand beyond the format's own. Under each, a request has:
+
+- `one_system`: one system message, at the start. A later one goes as marked user text.
+- `alternate`: the user first, and neighbours with one role joined. A short assistant message
+  separates tool results from user text.
+- `short_ids`: call ids of nine letters and digits, as Mistral demands.
+- `no_tool_role`: earlier calls and results as text.
+- `no_system`: all system text as marked user text.
+"""
 
 
 class Dialect(NamedTuple):
-    """`model` is None when it is not known, and is then taken to be the one that replied."""
+    """`model` is None when it is not known, and each reply is then taken for its own."""
 
     revision: int = REVISION
     model: str | None = None

@@ -1,4 +1,15 @@
-"""Turns plain event lines into messages, supplying the call ids that the lines leave out."""
+"""Turns plain event lines into messages, supplying the call ids that the lines leave out.
+
+Each field has several spellings, and two that differ on one line are an error:
+- Words: `content` or `text`. A result may also be `output`, `result` or `tool_output`.
+- The tool: `name`, `tool`, `tool_name` or `toolName`.
+- Its input: `input`, `arguments`, `args`, `parameters` or `tool_input`.
+- The call: `call_id`, `tool_call_id`, `tool_use_id` or their camelCase forms, and failing those
+  `id`.
+- Failure: `is_error` or `isError`. An `error` implies it, and stands in for missing output.
+
+An `assistant` line and the `tool_use` lines after it become one message.
+"""
 
 import json
 import re

@@ -89,6 +89,11 @@ class Store(ApplicationRecorder):
     `tenants`, `streams_of`, `last_position_of` and `events_of` have defaults that read every
     tenant's data. Override them from an index, and a tenant pays only for its own. A stream is a
     tenant's if its name starts with `prefix_of(tenant)`.
+
+    Implement the abstract methods, with the recorder's `select_notifications` and
+    `max_notification_id`. `split_record` and `join_record` convert between a record's `state` and
+    its header and body. Guard shared state with a `ForkSafeLock`, and test the store with
+    `turnledger.testing.StoreConformance`.
     """
 
     schema_version = 1

@@ -31,7 +31,15 @@ class RecorderStore(Store, forks.Resource):
     A recorder keeps no heads, so a stream's last event stands as its head, and a cut tail cannot be
     seen. It cannot erase, and rows read by stream have position 0. It has no log id either: give
     each log its own `log_id` if views outlive the process. `close` is called when the store closes.
-    docs/stores.md lists every limit.
+
+    - A change to a stream's last header cannot be seen either. If two processes start the same id
+      at once, and one of them as a fork, that session is quarantined.
+    - The first listing reads the whole log, and a tenant's reads pass over other tenants' events.
+    - If the recorder skips a position, as a PostgreSQL sequence does after a conflict, `verify`
+      reports a gap.
+    - Views are in memory unless the ledger has `views=`.
+    - Only eventsourcing's SQLite and in-memory recorders survive `os.fork()`. Make any other after
+      it.
     """
 
     erases = False

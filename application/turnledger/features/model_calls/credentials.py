@@ -1,6 +1,21 @@
 """Finds the credentials in a call's parameters, so that they are left out of its record.
 
 Replay never uses these rules, so changing them cannot break a call that is already stored.
+
+Left out, at any depth:
+- A field that is named like a credential, in any spelling, and a mapping under `env`. Counts such
+  as `max_tokens` stay.
+- Another field whose name ends in `key`, unless its value is ordinary words or it is a key for
+  looking things up, such as a cache or idempotency key.
+- A URL's user, password and credential parameters. An MCP server's URL loses its whole query.
+
+These read `[redacted]`:
+- The value of `--api-key`, `API_KEY=`, `Authorization:` and the like, in a command or a header.
+- A value such as `Bearer …` or `sk-…`, and a segment of an MCP server's path that looks like a key.
+- Any of a call's credentials that the provider repeats in an error.
+
+Messages, the system prompt, `prompt.variables`, JSON schemas and a tool's examples stay whole.
+Digests are made from what is left, so none can confirm a guess at a credential.
 """
 
 import re

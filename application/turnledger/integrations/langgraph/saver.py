@@ -96,6 +96,15 @@ class LedgerSaver(BaseCheckpointSaver[int]):
     `channel` is the key of the state that holds the conversation, and `user_key` the key of a
     config's `configurable` that names the thread's user. Alone, it claims no turn: of two runs
     that overlap, the one that falls behind is stopped. `with_ledger` refuses the second at once.
+
+    The default `serde` loads only the data classes that the program has imported. One that you pass
+    loads whatever it allows, and a bare `JsonPlusSerializer()` allows everything.
+    `accept_unrecorded_calls` lets a tool run although no checkpoint holds its call.
+
+    The live context follows the latest checkpoint, and a subgraph that carries the conversation on.
+    Any other subgraph's messages are in the history and in search. When one call interrupts a
+    `ToolNode`, finished calls keep their tools' own results, without what `wrap_tool_call` made of
+    them, and a tool that returned a `Command` holds the session.
     """
 
     def __init__(

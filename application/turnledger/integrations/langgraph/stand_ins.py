@@ -130,7 +130,12 @@ def _outcome(recording: Recording, tool: Any, version: int, result: BaseMessage)
 
 
 def recorded_tools(recording: Recording, tools: Iterable[Any]) -> list[BaseTool]:
-    """Tools with the same names and schemas, which give the recorded results and never run."""
+    """Tools with the same names and schemas, which give the recorded results and never run.
+
+    A stand-in repeats a recorded `Command`'s update, and its `goto` if the tool is annotated as
+    returning `Command`. The log does not show a command for a parent graph, so leave such a tool
+    live.
+    """
 
     def recorded(tool: Any) -> BaseTool:
         function = convert_to_openai_tool(tool)["function"]

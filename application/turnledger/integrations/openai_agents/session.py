@@ -116,7 +116,11 @@ class LedgerSession(SessionABC):
 
     @property
     def hooks(self) -> RunHooks[Any]:
-        """For code that must call the SDK's `Runner` itself. `LedgerRunner` does not need them."""
+        """For code that must call the SDK's `Runner` itself. `LedgerRunner` does not need them.
+
+        With these alone a run is not a turn, so `wait` does nothing, and `lease` is the seconds
+        that a tool may take. A failed model call has the outcome `unknown`.
+        """
         return self._hooks
 
     # The runner passes `wrapper` only if all four methods take it. Other callers pass none.

@@ -107,7 +107,11 @@ class LedgerConversationStore(ConversationStore):
     async def load(
         self, conversation_id: str, *, limit: int | None = None, scope: str | None = None
     ) -> Conversation | None:
-        """The stored messages, and then those of an unsaved run in which a call got its result."""
+        """The stored messages, and then those of an unsaved run in which a call got its result.
+
+        Go on from these messages. A lone surrogate comes back as U+FFFD, and Pydantic AI would take
+        that difference from your own copy for an edit, and save a branch.
+        """
         return await self._load(conversation_id, limit, scope, None)
 
     async def save(

@@ -1,4 +1,4 @@
-"""A store of plain text: one event a line, one file a stream. docs/stores.md has the layout."""
+"""A store of plain text: one event a line, one file a stream. docs/record.md has the layout."""
 
 from turnledger_infrastructure.stores.jsonl.order_repair import rebuild_order
 from turnledger_infrastructure.stores.jsonl.store import JsonlStore

@@ -60,7 +60,7 @@ class Options(TypedDict, total=False):
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """docs/postgresql.md says what each one means."""
+    """The options of a URL, with times in seconds. docs/postgresql.md says what each one means."""
 
     schema: str = "turnledger"
     migrate: bool = True

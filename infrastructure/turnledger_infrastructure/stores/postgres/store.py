@@ -109,6 +109,10 @@ class PostgresStore(Store):
     """`target` is a URL, or your own psycopg engine, which is never changed or disposed of.
 
     `options` are those that a URL can hold, and outrank it.
+
+    The log borrows an engine's connections, and never joins your transactions. Views get a second
+    pool, made like the first, so allow for twice its connections. If you keep several logs' views
+    on one server, give each its own schema.
     """
 
     schema_version = schema.VERSION
