@@ -194,7 +194,10 @@ class Ledger:
     def replay(
         self, id: str, *, version: int | None = None, at: datetime | str | None = None
     ) -> Replay:
-        """The session as it stood at a version or a time. A time with no zone is UTC."""
+        """The session as it stood at a version or a time. A time with no zone is UTC.
+
+        `at` goes by when events were recorded, and not by a message's `sent_at`. It never writes.
+        """
         return Replay(load_at(self._scope, id, version, at))
 
     def calls(
@@ -203,6 +206,10 @@ class Ledger:
         """Each attempt at a model call that was recorded, and each other call that `usage` counts.
 
         Only the stretch from version `start` to just `before` another is read.
+
+        A call's ending is looked for up to 1,000 events past that stretch. With neither limit, it
+        reads the whole history. A fork has its parent's attempts too, and numbers its own after
+        them.
         """
         return replay.calls(self._scope, id, start, before)
 
@@ -280,6 +287,8 @@ class Ledger:
         """Verified events, oldest first. A fork's are its own, without those that it inherits.
 
         One damaged session raises. Across sessions, damage is logged and left out.
+
+        With no `session_id`, it scans the tenant's events.
         """
         return audit.events(
             self._scope,
@@ -453,7 +462,12 @@ class Ledger:
     def notes(
         self, folder: str | PathLike[str], *, user: str | None = None, force: bool = False
     ) -> NotesReport:
-        """Write the Markdown tree. Only with `force` does a page that a person edited give way."""
+        """Write the Markdown tree. Only with `force` does a page that a person edited give way.
+
+        `index.md` links to `sessions/`, `daily/` (by UTC day), `memory/` (by area), `decisions/`,
+        `artifacts.md`, and works' `drafts/`, `plans/` and `notepads/`. The same log gives the same
+        bytes. Pages that no longer apply are removed, and other files are never touched.
+        """
         return notes.write(self._scope, folder, user, force)
 
     def import_file(
@@ -467,6 +481,10 @@ class Ledger:
 
         A coding agent's file gives its main session first, and only what is new is added.
         With `public_key`, the file must be an export that was signed by that key.
+
+        It reads Claude Code and Codex sessions, OpenAI Chat and Anthropic messages, event lines,
+        SWE-agent and tau-bench runs, and databases of the OpenAI Agents SDK. A bad file raises
+        `InvalidTranscript`, and writes nothing.
         """
         from turnledger.features.importer import files  # Most programs never load the many readers.
 
@@ -487,6 +505,9 @@ class Ledger:
         It holds a session with what it inherits from, one work or aggregate, or all that erasing
         a user would remove. A user's can instead be `readable`: the pieces of one JSON document.
         `sign` is an Ed25519 private key, whose public half `verify_export` takes.
+
+        A user's export also has excerpts of other streams, made from their text or naming them as
+        the actor, which `import_file` passes over. No export carries preservations.
         """
         from turnledger.operations import export
 
@@ -531,6 +552,9 @@ class Ledger:
         If all is well, `save_anchor` writes each stream's head to a file, or with True only to the
         report. Checking against that `anchor` later catches a log that was rewritten with fresh
         hashes. `sign` signs the new anchor, and `public_key` demands that of the old one.
+
+        Damage to what tenants share, such as the journal of erasures or a JSONL store's order file,
+        may show only with `all_tenants`.
         """
         anchoring = Anchoring(self._scope, all_tenants, anchor, public_key, save_anchor, sign)
         return verify.verify(self._scope, session_id, anchoring, all_tenants=all_tenants)
@@ -610,7 +634,11 @@ class Ledger:
         everything: bool = False,
         reason: str,
     ) -> Preservation:
-        """Keep one scope, and all that is later added to it, from every erasure until `release`."""
+        """Keep one scope, and all that is later added to it, from every erasure until `release`.
+
+        An erasure that has already begun is finished first. If that took the very session or work
+        that is named, this raises `SessionErased`.
+        """
         kind, id = aggregates.chosen(None, session_id, (Work, work))
         return preserve.preserve(
             self._scope, user=user, kind=kind, id=id, everything=everything, reason=reason

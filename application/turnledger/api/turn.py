@@ -28,6 +28,10 @@ class Turn:
 
     In the block, its span is the current one, and structlog's context names its session. A host
     that will leave it in another task or thread sets `is_current` to false before entering.
+
+    An adapter whose framework adds the user's message takes `session.turn(key=…, opening=True)`. If
+    that is `repeated` but not `answered`, its input is stored already. If the framework keeps the
+    history in memory, the adapter must stop once `erased` is true.
     """
 
     answered = False
