@@ -184,9 +184,10 @@ def chat(
 ) -> None:
     """Talk to a model, in a session that survives overflow and crashes.
 
-    The key comes from OPENAI_API_KEY, ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN. A local server
-    needs none, but one that is set is sent to it. With openai-responses, summaries still use Chat
-    Completions. Type /help in the chat for its commands.
+    The key comes from OPENAI_API_KEY, ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN.
+    A local server needs none, but one that is set is sent to it.
+    With openai-responses, summaries still use Chat Completions.
+    Type /help in the chat for its commands.
     """
     endpoint = connect(format.value, base_url)
     context.call_on_close(endpoint.client.close)
