@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import unquote
 
 from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
@@ -23,7 +24,8 @@ def path_in(url: str) -> Path:
         raise InvalidArgument(f"That is not a store URL. Use {EXAMPLES}.") from None
     if parsed.host or parsed.username or parsed.query:
         raise InvalidArgument(f"This store takes no host or options. Use {EXAMPLES}.")
-    name = parsed.database
+    # SQLAlchemy 2.1 decodes `parsed.database` and 2.0 does not, yet both must open the same file.
+    name = unquote(url.partition(":///")[2].partition("?")[0])
     if not name or name == ":memory:" or "\0" in name:
         raise InvalidArgument(f"The URL must have a path. Use {EXAMPLES}.")
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path raises on ~stranger)
