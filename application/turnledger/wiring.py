@@ -123,6 +123,8 @@ def wire(
 
 def _checked(features: Iterable[Feature]) -> list[Feature]:
     for feature in (listed := checked_list(features)):
+        if isinstance(feature, type) and issubclass(feature, Feature):
+            raise InvalidArgument(f"Pass an instance, as in features=[{feature.__name__}()].")
         if not isinstance(feature, Feature):
             raise InvalidArgument(f"{feature!r} is not an instance of turnledger.extend.Feature.")
         for member in ("events", "projections", "kept_labels"):

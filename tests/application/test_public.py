@@ -127,7 +127,7 @@ def test_a_user_sees_the_conversation_and_nothing_of_the_hosts(ledger):
 
 
 def test_what_has_no_public_form_is_refused():
-    with pytest.raises(InvalidArgument, match="not ValueError"):
+    with pytest.raises(InvalidArgument, match=r"not ValueError.*msgspec\.to_builtins"):
         to_public(ValueError("SECRET"))
 
 

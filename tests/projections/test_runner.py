@@ -188,6 +188,8 @@ def test_a_projection_needs_a_name_of_its_own(ledger):
     with pytest.raises(InvalidArgument, match="Two projections"):
         Ledger("memory://", projections=[Positions(), Positions()])
     with pytest.raises(InvalidArgument, match="an instance of Projection"):
+        Ledger("memory://", projections=[object()])
+    with pytest.raises(InvalidArgument, match=r"an instance .* as in \[Positions\(\)\]"):
         Ledger("memory://", projections=[Positions])
     with pytest.raises(InvalidArgument, match="no view 'positions'"):
         ledger.query(Positions(), print)

@@ -102,6 +102,15 @@ class LazyGroup(TyperGroup):
         options["commands"] = _Commands()
         super().__init__(**options)
 
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # Typer does not export its parser's NoSuchOption.
+            name = getattr(error, "option_name", None)
+            if any(name in option.opts for option in self.params):
+                ctx.fail(f"Put {name} before the command, {ctx.invoked_subcommand}.")
+            raise
+
 
 app = typer.Typer(
     cls=LazyGroup,

@@ -40,7 +40,8 @@ def to_public(thing: LedgerError | OpenCall | Message | TranscriptEntry | Record
             return _dated(_event(thing), thing)
     raise InvalidArgument(
         "to_public takes an error, a message, a transcript entry, an event or an open call, "
-        f"not {type(thing).__name__}."
+        f"not {type(thing).__name__}. For JSON of another result, such as usage or a session's "
+        "info, use msgspec.to_builtins, which leaves nothing out."
     )
 
 

@@ -93,6 +93,10 @@ class Runner:
         """Damage that this process found and could not write, to busy or read-only views."""
         self.projections: dict[str, Projection] = {}
         for projection in projections:
+            if isinstance(projection, type) and issubclass(projection, Projection):
+                raise InvalidArgument(
+                    f"Pass an instance of the projection, as in [{projection.__name__}()]."
+                )
             name = getattr(projection, "name", "")
             if not isinstance(projection, Projection) or not _NAME.fullmatch(name):
                 raise InvalidArgument(

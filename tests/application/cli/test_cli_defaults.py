@@ -257,3 +257,12 @@ def test_resolving_a_waiting_call_advises_a_command_that_works(cli, on_disk, wor
     assert cli("decide", "s", "c", verdict).status == 0
     states = [call.state for call in on_disk.session("s").open_calls]
     assert len(states) == left and "waiting" not in states
+
+
+@pytest.mark.parametrize("option", ["--store", "--tenant", "--feature"])
+@pytest.mark.parametrize("command", ["list", "work list"])
+def test_a_shared_option_after_the_command_is_told_where_it_goes(cli, command, option):
+    ran = cli(*command.split(), option, "x", store="memory://")
+    assert ran.status == 2 and f"before the command, {command.split()[0]}." in ran.err
+    unknown = cli(*command.split(), "--nothing", store="memory://")
+    assert unknown.status == 2 and "No such option" in unknown.err

@@ -171,6 +171,8 @@ def test_a_misused_feature_is_refused_with_the_cause():
             return "text"
 
     with pytest.raises(InvalidArgument, match=r"not an instance of turnledger.extend.Feature"):
+        Ledger("memory://", features=[object()])
+    with pytest.raises(InvalidArgument, match=r"an instance, as in features=\[Cases\(\)\]"):
         Ledger("memory://", features=[Cases])
     session = Ledger("memory://", features=[Awaiting()]).create(history=TURNS)
     with pytest.raises(InvalidArgument, match=r"Awaiting.carry returned coroutine"):
