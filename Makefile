@@ -38,7 +38,9 @@ test-live: $(VENV)/.dev
 faults: $(VENV)/.dev
 	TURNLEDGER_TEST_FAULTS=full $(BIN)/pytest -q -n auto --dist worksteal --show-capture=no \
 		tests/faults tests/infrastructure/postgres tests/application/guard/test_soak.py \
-		tests/application/api/test_properties.py
+		tests/application/api/test_properties.py tests/application/api/test_owning.py \
+		tests/application/features/memory/test_privacy.py tests/projections/test_under_load.py \
+		tests/application/operations/test_erasure_property.py tests/integrations
 
 compare: $(VENV)/.dev
 	@$(BIN)/python -m benchmarks.faults

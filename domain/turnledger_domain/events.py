@@ -51,8 +51,8 @@ class Searchable(msgspec.Struct, frozen=True):
     Facts with one `id` come back once. `replaces` has the ids of earlier facts, of the same user
     or shared, that search is no longer to return.
 
-    Erasing a fact brings back those that it `replaces`, since their ids may be personal data and
-    are not kept. Erase them too.
+    What a fact `replaces` stays replaced when the fact is erased, if the ledger that erases it
+    knows both event types.
     """
 
     text: str
