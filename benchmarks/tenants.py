@@ -131,12 +131,12 @@ def measure_on_postgres(server: str, sessions: int, length: int) -> dict[str, Co
 
     with Ledger(url) as ledger:
         seed(ledger, sessions, length)
-        database = ledger._scope.log.store._database  # type: ignore[attr-defined]
+        database = ledger._scope.log.store._headers()._database  # type: ignore[attr-defined]
         database.run(lambda driver: driver.execute(database.sql(_ANALYZE)), "read")
         database.run(visited, "read")
     for name, operation in OPERATIONS.items():
         with Ledger(url, tenant="small") as small:
-            database = small._scope.log.store._database  # type: ignore[attr-defined]
+            database = small._scope.log.store._headers()._database  # type: ignore[attr-defined]
             before = database.run(visited, "read")
             operation(small)
             found[name] = database.run(visited, "read") - before

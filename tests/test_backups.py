@@ -58,7 +58,9 @@ def shell(kind, urls, cli):
     return run
 
 
-def test_a_restore_has_what_was_acknowledged_and_nothing_that_was_erased_since(kind, urls, shell):
+def test_a_restore_has_what_was_acknowledged_and_nothing_that_was_erased_since(
+    kind, urls, shell, is_encrypted
+):
     [list_erasures], [prepare] = commands("Backup and restore"), commands("Before serving again")
     back_up, restore = commands(kind)
     with Ledger(urls[0], tenant="acme") as live, ThreadPoolExecutor(1) as pool:
@@ -93,7 +95,7 @@ def test_a_restore_has_what_was_acknowledged_and_nothing_that_was_erased_since(k
 
     shell(restore)
     with Ledger(urls[1], tenant="acme") as restored:
-        assert restored.search("zebra")
+        assert bool(restored.search("zebra")) != is_encrypted  # A keyring repeats the erasures.
     shell(prepare)
     shell(prepare.splitlines()[0])
     with Ledger(urls[1], tenant="acme") as restored:

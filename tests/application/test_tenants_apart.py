@@ -164,7 +164,7 @@ def test_a_session_with_all_the_labels_allowed_is_listed_searched_and_handed_off
 
 
 @pytest.mark.parametrize("past", [{"another": ""}, {"name0": "x" * (MAX_LABEL_LENGTH + 1)}])
-def test_labels_past_a_limit_are_refused_before_anything_is_written(on_disk, past):
+def test_labels_past_a_limit_are_refused_before_anything_is_written(on_disk, past, first_position):
     session = on_disk.create("chat", labels=labels(MAX_LABELS))
     for command in (
         lambda: on_disk.create(labels=labels(MAX_LABELS) | past),
@@ -173,7 +173,7 @@ def test_labels_past_a_limit_are_refused_before_anything_is_written(on_disk, pas
     ):
         with pytest.raises(InvalidArgument, match=r"256 labels|limit of 16,384"):
             command()
-    assert on_disk.health().head == 1
+    assert on_disk.health().head == first_position
 
 
 def test_a_stored_session_past_the_limits_opens_and_goes_on(on_disk, monkeypatch):

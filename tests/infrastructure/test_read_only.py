@@ -10,6 +10,7 @@ import pytest
 from support.conversation import user
 from turnledger import Ledger, StoreError
 from turnledger.testing.workers import Worker
+from turnledger_infrastructure.stores.urls import path_in
 
 NOBODY = 65534
 
@@ -22,9 +23,14 @@ def folder():
 
 @contextmanager
 def shut(folder):
+    """An encrypted store's keyring is shut with it."""
+    keys = os.environ.get("TURNLEDGER_KEYRING")
+    roots = [folder, path_in(keys).parent] if keys else [folder]
+
     def allow(files, folders):
-        for path in (folder, *folder.rglob("*")):
-            path.chmod(folders if path.is_dir() else files)
+        for root in roots:
+            for path in (root, *root.rglob("*")):
+                path.chmod(folders if path.is_dir() else files)
 
     is_root = os.getuid() == 0
     allow(0o444, 0o555)
@@ -54,7 +60,7 @@ def test_it_is_read_and_searched_and_shows_what_its_owner_does_later(folder, kin
         with shut(folder):
             reader = Ledger(url)
             report(answers(reader))
-            with pytest.raises(StoreError, match="could not be written"):
+            with pytest.raises(StoreError, match=r"could not be written|keyring.* readonly"):
                 reader.create("t")
         with Ledger(url) as owner:
             owner.session("s").append(user("zebra two"))

@@ -26,7 +26,7 @@ def test_text_that_is_not_utf8_is_reported_as_damage(on_disk, path):
 
 
 def test_a_read_does_not_wait_for_a_writer_that_is_waiting_its_turn(on_disk, path):
-    session, store = on_disk.create("s"), on_disk._scope.log.store
+    session, store = on_disk.create("s"), on_disk._scope.log.store._headers()
     with ThreadPoolExecutor() as pool, closing(sqlite3.connect(path)) as rival:
         rival.execute("BEGIN IMMEDIATE")
         writing = pool.submit(session.append, user("waits"))
@@ -83,7 +83,7 @@ def test_closing_amid_a_read_leaves_no_file_open(path):
 
 def test_a_failed_write_reaches_the_caller_and_the_next_one_works(on_disk):
     session = on_disk.create("s")
-    writer = on_disk._scope.log.store._database._idle[0].driver_connection
+    writer = on_disk._scope.log.store._headers()._database._idle[0].driver_connection
     writer.execute("PRAGMA max_page_count = 1")
     with pytest.raises(StoreError, match="full") as error:
         session.append(user("private " * 50_000))

@@ -130,7 +130,7 @@ def test_a_missing_or_damaged_view_is_rebuilt(postgres_url, harm):
         assert answers(ledger) == expected
 
 
-def test_racing_rebuilds_and_purges_never_show_part_of_a_view(postgres_url):
+def test_racing_rebuilds_and_purges_never_show_part_of_a_view(postgres_url, first_position):
     with Ledger(postgres_url) as ledger:
         ledger.create("s").append(*turns(300))
 
@@ -143,31 +143,37 @@ def test_racing_rebuilds_and_purges_never_show_part_of_a_view(postgres_url):
                 elif number < 3:
                     ledger.rebuild("linked")
                     ledger.rebuild("catalog")
-                assert ledger.query(linked, linked.counts, catch_up=False) == [601] * 3
+                assert (
+                    ledger.query(linked, linked.counts, catch_up=False)
+                    == [first_position + 600] * 3
+                )
                 assert ledger.sessions(catch_up=False)[0].messages == 600
 
     with ThreadPoolExecutor(5) as pool:
         list(pool.map(work, range(5)))
 
 
-def test_a_batch_that_is_slower_than_the_idle_timeout_still_gets_through(postgres_url):
+def test_a_batch_that_is_slower_than_the_idle_timeout_still_gets_through(
+    postgres_url, first_position
+):
     linked = Linked()
     linked.pause = 0.3
     with Ledger(impatient(postgres_url, idle_timeout=0.2), projections=[linked]) as ledger:
         ledger.create("s")
-        assert ledger.query(linked, linked.counts) == [1, 1, 1]
+        assert ledger.query(linked, linked.counts) == [first_position] * 3
 
 
-def test_a_refused_row_fails_its_own_view_whole_and_is_not_quoted(postgres_url):
+def test_a_refused_row_fails_its_own_view_whole_and_is_not_quoted(postgres_url, first_position):
     linked = Linked()
     with Ledger(postgres_url, projections=[linked]) as ledger:
         ledger.create("s")
         ledger.rebuild()
-        behind_the_back(postgres_url, "ALTER TABLE turnledger_view_linked_v1_c ADD CHECK (id < 2)")
+        check = f"ALTER TABLE turnledger_view_linked_v1_c ADD CHECK (id <= {first_position})"
+        behind_the_back(postgres_url, check)
         ledger.create("t")
         with pytest.raises(ProjectionFailed, match="check constraint") as error:
             ledger.query(linked, linked.counts)
         assert "Failing row" not in str(error.value)
         assert (error.value.__cause__, error.value.__context__) == (None, None)
-        assert ledger.query(linked, linked.counts, catch_up=False) == [1, 1, 1]
+        assert ledger.query(linked, linked.counts, catch_up=False) == [first_position] * 3
         assert len(ledger.sessions()) == 2

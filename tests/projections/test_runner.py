@@ -110,7 +110,9 @@ def test_a_missing_or_damaged_view_is_rebuilt(url, views, expected, harm):
         assert answers(ledger) == expected
 
 
-def test_views_that_are_ahead_of_the_log_are_reported_and_then_rebuilt(url, path, expected, caplog):
+def test_views_that_are_ahead_of_the_log_are_reported_and_then_rebuilt(
+    url, path, expected, caplog, first_position
+):
     shutil.copy(path, "backup")
     with Ledger(url) as ledger:
         ledger.create("lost")
@@ -122,7 +124,7 @@ def test_views_that_are_ahead_of_the_log_are_reported_and_then_rebuilt(url, path
         assert "view_disagrees_with_log" in caplog.text
         assert answers(ledger)[1:] == expected[1:]
         [warning] = ledger.verify().warnings
-        assert "position 8" in warning
+        assert f"position {first_position + 7}" in warning
         ledger.rebuild()
         assert ledger.verify().warnings == []
 
@@ -154,7 +156,7 @@ def test_views_that_cannot_be_opened_stop_no_commit_and_no_verify(url, views):
             ledger.sessions()
 
 
-def test_a_failing_projection_holds_up_nothing_and_goes_on_once_fixed(url):
+def test_a_failing_projection_holds_up_nothing_and_goes_on_once_fixed(url, first_position):
     projection = Positions()
     projection.fail_at = 600
     with Ledger(url, projections=[projection]) as ledger:
@@ -166,22 +168,22 @@ def test_a_failing_projection_holds_up_nothing_and_goes_on_once_fixed(url):
         assert [view.lag for view in built_in] == [0] * 6
         assert (failed.position, failed.error) == (500, "ValueError after position 500")
         projection.fail_at = None
-        assert ledger.query(projection, projection.count, catch_up=False) == 801
+        assert ledger.query(projection, projection.count, catch_up=False) == first_position + 800
         assert ledger.views()[-1].error is None
 
 
-def test_two_versions_of_a_projection_run_side_by_side(url):
+def test_two_versions_of_a_projection_run_side_by_side(url, first_position):
     class Newer(Positions):
         version = 2
 
     old, new = Positions(), Newer()
     with Ledger(url, projections=[old]) as first, Ledger(url, projections=[new]) as second:
         first.create("s")
-        assert first.query(old, old.count) == 1
+        assert first.query(old, old.count) == first_position
         first.create("t")
         second.rebuild("positions")
-        assert second.query(new, new.count) == 2
-        assert first.query(old, old.count, catch_up=False) == 1
+        assert second.query(new, new.count) == first_position + 1
+        assert first.query(old, old.count, catch_up=False) == first_position
 
 
 def test_a_projection_needs_a_name_of_its_own(ledger):

@@ -99,7 +99,9 @@ def test_any_mix_of_queries_workers_and_erasures_equals_a_rebuild(any_url, monke
 
 
 @pytest.mark.usefixtures("as_if_many")
-def test_workers_and_queries_at_once_apply_each_event_once(durable_url, monkeypatch):
+def test_workers_and_queries_at_once_apply_each_event_once(
+    durable_url, monkeypatch, first_position
+):
     monkeypatch.setattr(builder, "_BATCH", 4)
     names = ["a", "b", "c", "d"]
 
@@ -119,7 +121,9 @@ def test_workers_and_queries_at_once_apply_each_event_once(durable_url, monkeypa
     with Ledger(durable_url, projections=[apart]) as ledger:
         with ThreadPoolExecutor(5) as pool:
             list(pool.map(work, [*names, None]))
-        assert sorted(at for _, at in ledger.query(apart, apart.read)) == list(range(1, 81))
+        assert sorted(at - first_position for _, at in ledger.query(apart, apart.read)) == [
+            *range(80)
+        ]
 
 
 def test_a_view_that_does_not_opt_in_gets_every_tenant_in_order(any_url):
@@ -132,7 +136,7 @@ def test_a_view_that_does_not_opt_in_gets_every_tenant_in_order(any_url):
 
 
 @pytest.mark.parametrize("worker", [Ledger.project, Ledger.rebuild])
-def test_a_view_that_fails_for_one_tenant_goes_on_for_the_others(any_url, worker):
+def test_a_view_that_fails_for_one_tenant_goes_on_for_the_others(any_url, worker, first_position):
     apart = Apart()
     apart.poison = "bad"
     with Ledger(any_url, projections=[apart]) as ledger:
@@ -144,9 +148,10 @@ def test_a_view_that_fails_for_one_tenant_goes_on_for_the_others(any_url, worker
                 ledger.rebuild()
         else:
             ledger.project()
-        assert apart.order == [3]
+        third = first_position + 2
+        assert apart.order == [third]
         good.create()
-        assert good.query(apart, apart.read) == [("good", 3), ("good", 4)]
+        assert good.query(apart, apart.read) == [("good", third), ("good", third + 1)]
         with pytest.raises(ProjectionFailed):
             bad.query(apart, apart.read)
         assert (ledger.health().ok, ledger.views()[-1].lag) == (False, 2)
@@ -155,7 +160,7 @@ def test_a_view_that_fails_for_one_tenant_goes_on_for_the_others(any_url, worker
         assert (ledger.health().ok, ledger.views()[-1].lag) == (True, 0)
 
 
-def test_a_restored_log_is_noticed_by_a_tenant_that_lost_nothing(url, path):
+def test_a_restored_log_is_noticed_by_a_tenant_that_lost_nothing(url, path, first_position):
     with Ledger(url) as ledger:
         ledger.create("s")
         ledger.search("zebra")
@@ -168,4 +173,4 @@ def test_a_restored_log_is_noticed_by_a_tenant_that_lost_nothing(url, path):
         ledger.resume("s").append(user("pony"), assistant("pony"))
         assert len(ledger.search("pony")) == 2
         assert ledger.for_tenant("other").search("zebra") == []
-        assert "position 3" in ledger.health().warnings[0]
+        assert f"position {first_position + 2}" in ledger.health().warnings[0]

@@ -28,6 +28,12 @@ _LISTED = Path(__file__).with_name("plain_only.txt").read_text().splitlines()
 PLAIN_ONLY = tuple(f"tests/{line}" for line in _LISTED if line and not line.startswith("#"))
 
 
+def keyring_variables():
+    """For a command that is given an environment of its own. Empty in a test of a plain store."""
+    names = "TURNLEDGER_KEYRING", "TURNLEDGER_MASTER_KEY"
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
 def pytest_generate_tests(metafunc):
     name = metafunc.definition.nodeid
     if not EVERYWHERE and name.startswith(TELLING) and not name.startswith(PLAIN_ONLY):

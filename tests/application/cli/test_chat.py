@@ -14,6 +14,7 @@ import pytest
 
 from support import warm
 from support.conversation import assistant, user
+from support.encryption import keyring_variables
 from support.guarding import chat, prose
 from support.provider_server import Call, Events, Failure, ProviderServer, Said, reply_events
 from support.strict_provider import StrictProvider
@@ -25,7 +26,7 @@ SEARCH, FETCH = "search_memory", "fetch_message"
 
 @pytest.fixture(autouse=True)
 def no_outside_settings(monkeypatch):
-    for name in list(os.environ):
+    for name in os.environ.keys() - keyring_variables():
         if re.match(r"(?i)OPENAI_|ANTHROPIC_|TURNLEDGER_|FORCE_COLOR|.*_proxy$", name):
             monkeypatch.delenv(name)
 

@@ -39,8 +39,9 @@ def mode(path):
 @pytest.mark.parametrize("command", WRITING)
 def test_what_writes_or_exports_takes_a_whole_id_and_suggests_it(cli, on_disk, command):
     on_disk.create("chat-42")
+    head = on_disk.health().head
     ran = cli(*command.replace("ID", "chat").split())
-    assert (ran.status, ran.out, on_disk.health().head) == (1, "", 1)
+    assert (ran.status, ran.out, on_disk.health().head) == (1, "", head)
     assert "Did you mean chat-42?" in ran.err
 
 

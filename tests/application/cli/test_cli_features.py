@@ -14,6 +14,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from support import desk, warm
+from support.encryption import keyring_variables
 from turnledger import Ledger, Message
 
 NAMED = ("--feature", "acme_desk:Desk")
@@ -30,7 +31,7 @@ class Team:
         self.feature = desk.Desk()
         self.ledger, [self.view] = Ledger(url, features=[self.feature]), self.feature.projections
         self.environment = {"HOME": str(root), "PYTHONPATH": str(self.site), "COLUMNS": "200"}
-        self.environment["PATH"] = os.environ["PATH"]
+        self.environment |= {"PATH": os.environ["PATH"], **keyring_variables()}
         for user, text in (("alice", "zebra escaped"), ("bob", "yak is late")):
             self.file(self.ledger.create(user, user=user, labels={"cwd": "/shop"}), text)
 

@@ -10,6 +10,7 @@ from mcp import Client, StdioServerParameters
 from mcp.server import MCPServer
 
 from support.conversation import assistant, spoil, turns, user
+from support.encryption import keyring_variables
 from turnledger import Ledger, Message, ToolCall
 from turnledger.mcp_server.server import build_server
 
@@ -82,6 +83,7 @@ def test_a_client_on_stdio_reaches_one_user_of_one_tenant_and_briefs_the_project
         policy = ledger.session("bobs").remember("Parcels go by road", shared=True)
         command = ["-m", "turnledger", "--store", url, "--tenant", "acme", "mcp", "--user", "alice"]
         environment = {"HOME": str(tmp_path), "CLAUDE_PROJECT_DIR": str(tmp_path / "shop")}
+        environment |= keyring_variables()
         server = StdioServerParameters(command=sys.executable, args=command, env=environment)
 
         with connected(server) as client:

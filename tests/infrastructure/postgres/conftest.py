@@ -10,9 +10,16 @@ import psycopg
 import pytest
 
 from support import warm
+from support.encryption import MASTER
 from support.postgres import with_options
 
 MANUAL = Path(__file__).parents[3] / "docs" / "postgresql.md"
+OPENING = "import sys\nfrom turnledger import Ledger, Message\n"
+WITH_KEYRING = f"""
+import functools, os, turnledger
+keyring = turnledger.Keyring(os.environ["TURNLEDGER_KEYRING"], master={MASTER!r})
+Ledger = functools.partial(Ledger, keyring=keyring)
+"""
 
 
 @pytest.fixture
@@ -48,12 +55,12 @@ def restrict(url, schema, admin):
 
 
 @pytest.fixture
-def python():
+def python(is_encrypted):
     """Starts a program, with `Ledger`, `Message` and `sys` imported, and kills it afterwards."""
-    started = []
+    started, opening = [], OPENING + WITH_KEYRING * is_encrypted
 
     def start(program, *arguments):
-        source = f"import sys\nfrom turnledger import Ledger, Message\n{textwrap.dedent(program)}"
+        source = opening + textwrap.dedent(program)
         command = [sys.executable, "-u", "-c", source, *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         started.append(warm.Popen(command, text=True, **pipes))

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -41,7 +42,7 @@ def restricted_url(url, restrict):
 def run_migrate(url, *arguments, views=None):
     app = typer.Typer()
     app.command()(migrate)
-    target = Target(url, "default", views, None)
+    target = Target(url, "default", views, None, keyring_url=os.environ.get("TURNLEDGER_KEYRING"))
     ran = CliRunner().invoke(app, ["--json", *arguments], obj=target, catch_exceptions=False)
     return ran.exit_code, json.loads(ran.stdout)
 
@@ -70,7 +71,9 @@ def test_a_projection_that_cannot_be_loaded_is_named(name):
         run_migrate("memory://", "--projection", name)
 
 
-def test_a_role_without_ddl_rights_runs_everything_once_migrated(url, restricted_url):
+def test_a_role_without_ddl_rights_runs_everything_once_migrated(
+    url, restricted_url, first_position
+):
     seen = Seen()
     with Ledger(restricted_url, projections=[seen]) as ledger:
         ledger.create("kept").append(user("zebra"))
@@ -78,9 +81,9 @@ def test_a_role_without_ddl_rights_runs_everything_once_migrated(url, restricted
         with pytest.raises(StoreError, match="turnledger migrate"):
             ledger.query(seen, seen.count)
         assert run_migrate(url, "--projection", f"{__name__}:Seen") == (0, {"created": ["seen"]})
-        assert ledger.query(seen, seen.count) == 4
+        assert ledger.query(seen, seen.count) == first_position + 3
         ledger.rebuild()
-        assert ledger.query(seen, seen.count) == 4
+        assert ledger.query(seen, seen.count) == first_position + 3
         ledger.erase(user="alice")
         assert [info.id for info in ledger.sessions()] == ["kept"]
         assert [hit.session_id for hit in ledger.search("zebra")] == ["kept"]
@@ -166,13 +169,16 @@ def delete_by_hand(admin, stream, heads):
         assert admin.execute(f"DELETE FROM {table} WHERE stream = %s", [stream]).rowcount
 
 
-def test_a_tenant_finds_a_session_that_was_deleted_with_its_head(url, restricted_url, admin):
+def test_a_tenant_finds_a_session_that_was_deleted_with_its_head(
+    url, restricted_url, admin, first_position
+):
     with Ledger(restricted_url) as ledger:
         others = ledger.for_tenant("other"), ledger.for_tenant("third")
         ledger.create("kept"), ledger.create("gone"), others[0].create(), others[1].create()
         delete_by_hand(admin, "default/session/gone", "turnledger_stream_heads")
         gap, named = ledger.verify().problems
-        assert "nothing stands at position 2" in gap.reason and named.session_id == "gone"
+        assert f"nothing stands at position {first_position + 1}" in gap.reason
+        assert named.session_id == "gone"
         assert others[1].verify().ok
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 from contextlib import closing, contextmanager
+from random import Random
 
 import psycopg
 import pytest
@@ -118,7 +119,7 @@ def test_one_tenants_queue_holds_up_no_other(url, ledger, queueing):
 
 
 def test_a_huge_message_never_holds_the_lock(ledger, admin):
-    ledger.create("s").append(user("x" * 2**21))
+    ledger.create("s").append(user(Random(0).randbytes(2**21).hex()))
     assert unnumbered(admin) == 1
 
 

@@ -65,7 +65,7 @@ def write_when_told(report, meet, url, go):
         session.append(user(f"q{number}"), assistant("a"), user("b"))
 
 
-def test_a_tailing_reader_misses_nothing_and_sees_whole_commits(url):
+def test_a_tailing_reader_misses_nothing_and_sees_whole_commits(url, first_position):
     go = multiprocessing.get_context("fork").Semaphore(0)
     with team(write_when_told, [(url, go)] * 8) as writers, closing(PostgresStore(url)) as store:
         assert [writer.next_report() for writer in writers] == ["ready"] * 8
@@ -74,9 +74,9 @@ def test_a_tailing_reader_misses_nothing_and_sees_whole_commits(url):
         seen, running = [], True
         while running:
             running = not all(writer.has_ended for writer in writers)
-            seen += store.select_notifications(seen[-1].id + 1 if seen else 1, 10_000)
+            seen += store.select_notifications(seen[-1].id + 1 if seen else first_position, 10_000)
             assert (len(seen) - 8) % 3 == 0
-    assert [event.id for event in seen] == list(range(1, 8 + 8 * 40 * 3 + 1))
+    assert [event.id - first_position for event in seen] == list(range(8 + 8 * 40 * 3))
     commits = [seen[start : start + 3] for start in range(8, len(seen), 3)]
     assert all(len({event.originator_id for event in commit}) == 1 for commit in commits)
 

@@ -102,7 +102,7 @@ def test_a_repaired_file_is_sound_again(jsonl, files):
 @pytest.mark.parametrize("tip_is_lost", [False, True])
 @pytest.mark.parametrize("change", ORDER_DAMAGE.values(), ids=ORDER_DAMAGE)
 def test_a_damaged_order_is_an_error_that_loses_no_event_and_can_be_rebuilt(
-    jsonl, files, change, tip_is_lost
+    jsonl, files, change, tip_is_lost, first_position
 ):
     before = list(jsonl.events())
     files.edit(files.order, change)
@@ -112,7 +112,7 @@ def test_a_damaged_order_is_an_error_that_loses_no_event_and_can_be_rebuilt(
     with pytest.raises(StoreError, match=r"(?s)damaged at position.*rebuild --order"):
         jsonl.verify()
     assert files.set_aside() == []
-    assert rebuild_order(files.root) == 15
+    assert rebuild_order(files.root) == first_position + 14
     assert list(jsonl.events())[:14] == before
     assert (texts(jsonl.resume("s").context())[-2:], jsonl.verify().ok) == (["a2", "next"], True)
 
@@ -132,11 +132,11 @@ def test_with_no_order_file_the_store_refuses_to_open_and_names_a_command_that_m
         assert (list(ledger.events()), ledger.verify().problems) == (before, [])
 
 
-def test_a_rebuilt_order_does_not_hide_a_lost_event(jsonl, files):
+def test_a_rebuilt_order_does_not_hide_a_lost_event(jsonl, files, first_position):
     files.edit(files.events("s"), at(7, CHANGES["deleted"]))
     files.order.unlink()
     files.tip.unlink()
-    assert rebuild_order(files.root) == 14
+    assert rebuild_order(files.root) == first_position + 13
     assert_only_s_is_damaged(jsonl, files, 7)
 
 
