@@ -5,6 +5,7 @@ SAMPLES ?= ../shared/samples
 # A Python that is named has an environment of its own, or an existing .venv would overrule it.
 VENV := .venv$(if $(PYTHON),-$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())'))
 BIN := $(VENV)/bin
+SUITE := -q -n auto --dist worksteal $(if $(ALL),,--quick)
 
 .PHONY: demo test test-live faults compare lint bench recall survival clean
 
@@ -16,7 +17,7 @@ service: $(VENV)/.service
 	@$(BIN)/python -m examples.service
 
 test: $(VENV)/.dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(SUITE)
 
 # The agent frameworks ask for newer releases of these than we do. So the suite runs with every
 # other lower bound, and the tests of these run again where no framework is installed.
@@ -25,8 +26,8 @@ RAISED_TESTS := tests/application/guard tests/infrastructure/formats tests/infra
 
 .PHONY: test-lowest
 test-lowest: $(VENV)-lowest/.suite $(VENV)-bare/.suite
-	PYTHONDONTWRITEBYTECODE= $(VENV)-lowest/bin/pytest -q -n auto --dist worksteal
-	PYTHONDONTWRITEBYTECODE= $(VENV)-bare/bin/pytest -q -n auto --dist worksteal $(RAISED_TESTS)
+	PYTHONDONTWRITEBYTECODE= $(VENV)-lowest/bin/pytest $(SUITE)
+	PYTHONDONTWRITEBYTECODE= $(VENV)-bare/bin/pytest $(SUITE) $(RAISED_TESTS)
 
 .PHONY: test-install
 test-install: $(VENV)/.dev

@@ -2,7 +2,6 @@ import io
 import json
 import os
 import sys
-from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -12,7 +11,12 @@ from hypothesis import HealthCheck, settings
 from turnledger import Ledger
 from turnledger.cli.app import run as run_command
 
-pytest_plugins = ["support.encryption", "support.postgres", "support.quickening"]
+pytest_plugins = [
+    "support.encryption",
+    "support.postgres",
+    "support.quickening",
+    "support.sampling",
+]
 
 STORES = os.environ.get("TURNLEDGER_TEST_STORES", "memory,sqlite,jsonl,postgres").split(",")
 
@@ -27,7 +31,6 @@ def pytest_configure(config):
     # Each xdist worker has a thread of its own, so from Python 3.12 every fork would warn.
     config.addinivalue_line("filterwarnings", "ignore:This process .* is multi-threaded")
     config.addinivalue_line("markers", "every_store: its `ledger` is each kind of store in turn")
-    config.addinivalue_line("markers", "one_store_each: its cases are shared out among the stores")
 
 
 def pytest_generate_tests(metafunc):
@@ -39,30 +42,6 @@ def pytest_generate_tests(metafunc):
     is_wanted = test.get_closest_marker("every_store") or "TURNLEDGER_TEST_STORES" in os.environ
     if is_wanted and "ledger" in fixtures and "any_url" not in fixtures:
         metafunc.parametrize("ledger", STORES, indirect=True)
-
-
-def pytest_collection_modifyitems(items):
-    """Under `one_store_each`, a case runs on one store, and the next case on the next store.
-
-    Naming the stores, or the full length, runs every case on each of them.
-    """
-    if "TURNLEDGER_TEST_STORES" in os.environ or os.environ.get("TURNLEDGER_TEST_FAULTS") == "full":
-        return
-    values = defaultdict(list)
-    marked = [item for item in items if item.get_closest_marker("one_store_each")]
-    for item in marked:
-        for name, value in item.callspec.params.items():
-            if value not in values[item.function, name]:
-                values[item.function, name].append(value)
-
-    def is_spared(item):
-        chosen = item.callspec.params
-        [store] = chosen.keys() & {"ledger", "any_url", "durable_url"}
-        places = sum(values[item.function, name].index(value) for name, value in chosen.items())
-        return places % len(values[item.function, store]) != 0
-
-    spared = set(filter(is_spared, marked))
-    items[:] = [item for item in items if item not in spared]
 
 
 class Clock:

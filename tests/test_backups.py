@@ -58,6 +58,7 @@ def shell(kind, urls, cli):
     return run
 
 
+@pytest.mark.long
 def test_a_restore_has_what_was_acknowledged_and_nothing_that_was_erased_since(
     kind, urls, shell, is_encrypted
 ):

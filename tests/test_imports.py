@@ -6,6 +6,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import grimp
+import pytest
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -39,6 +40,7 @@ def shadowed_in(kind):
     return bound & {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
+@pytest.mark.long
 def test_no_member_of_a_class_hides_an_import_from_its_annotations():
     """From Python 3.14 they are evaluated late, when even a member that follows is in scope."""
     packages = SETTINGS["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]

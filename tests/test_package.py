@@ -53,6 +53,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(unpacked):
         assert files_of(unpacked / package.name) == files_of(package) | {"py.typed"}
 
 
+@pytest.mark.long
 def test_the_wheel_runs_the_demo_without_what_only_posix_has(unpacked, tmp_path):
     (tmp_path / "start").mkdir()
     (tmp_path / "start" / "sitecustomize.py").write_text(WITHOUT_POSIX)

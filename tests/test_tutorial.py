@@ -4,6 +4,8 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 from support.manual import TUTORIAL, blocks
 
 MEANT_TO_FAIL = ['CRASH=1 python agent.py "Refund order 18"', 'python agent.py "Hello?"']
@@ -23,6 +25,7 @@ def matches(shown, printed):
     return re.fullmatch(pattern, printed) is not None
 
 
+@pytest.mark.long
 def test_the_tutorial_does_what_it_shows(monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("COLUMNS", "120")

@@ -136,6 +136,7 @@ def test_listing_open_calls_goes_through_their_message_once(monkeypatch):
         assert (len(session.open_calls), len(listed)) == (50, 1)
 
 
+@pytest.mark.long
 def test_the_deepest_fork_can_be_searched_and_is_not_forked_again():
     with Ledger("memory://") as ledger:
         session = ledger.create()

@@ -132,6 +132,7 @@ def put_back(backup, path):
         old.backup(live)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("with_views", [True, False])
 @pytest.mark.parametrize(
     "first",
@@ -305,6 +306,7 @@ def killed_at(step, work, monkeypatch):
         return bool(list(worker.reports()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("job", ["erase", "restore", "copy"])
 def test_a_kill_between_any_two_steps_loses_no_key_and_spares_none(
     url, path, keyring, keys_path, tmp_path, monkeypatch, job

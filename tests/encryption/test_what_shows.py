@@ -125,6 +125,7 @@ def test_no_word_can_be_read_in_any_file_or_dump(
     assert MASTER not in found
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("store", "embedder", "few"),
     [("memory", Topics(), 5000), ("sqlite", None, 0), ("postgres", Topics(), 0)],

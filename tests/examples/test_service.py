@@ -246,6 +246,7 @@ def service(running):
         assert service.ledger().verify().ok
 
 
+@pytest.mark.long
 def test_a_retry_in_flight_gets_the_first_answer_and_pays_nothing(service):
     first, second = service.on_both_workers()
     chat, model = first.new_chat(), service.stop_at("model")
@@ -456,6 +457,7 @@ def test_a_user_erased_in_the_middle_of_a_turn_stays_erased(service, during):
     assert len(second.get(f"{theirs}/messages", by=namesake)["messages"]) == 2
 
 
+@pytest.mark.long
 def test_it_starts_on_sqlite_with_a_scripted_model_and_tokens_of_its_own(tmp_path):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("SERVICE_")}
     with subprocess.Popen(

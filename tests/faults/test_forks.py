@@ -87,6 +87,7 @@ def meanwhile(*jobs):
         job.result()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["memory", "sqlite", "jsonl", "postgres"])
 def test_children_forked_while_threads_are_busy_get_only_their_own(kind, request, times, figures):
     url = "memory://" if kind == "memory" else request.getfixturevalue(f"{kind}_url")
@@ -226,6 +227,7 @@ def app(request, start):
 """
 
 
+@pytest.mark.long
 def test_a_module_level_ledger_works_under_gunicorn_with_preload(
     kind, store_url, tmp_path, times, figures
 ):

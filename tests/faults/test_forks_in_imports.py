@@ -38,6 +38,7 @@ def survives(prepare, use, folder, seconds=0.2):
     return subprocess.run([sys.executable, "-c", program], cwd=folder, check=False).returncode == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("prepare", "use"),
     [

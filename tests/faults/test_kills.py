@@ -68,6 +68,7 @@ def warm_parent(kind, tmp_path):
         ledger.create("s").append(user("hello"))
 
 
+@pytest.mark.long
 def test_kills_lose_no_acknowledged_event_and_leave_no_partial_commit(
     kind, store_url, times, chance, figures, first_position
 ):

@@ -40,10 +40,12 @@ def suffer(tmp_path, chance, times, figures):
     return run
 
 
+@pytest.mark.long
 def test_on_sqlite(suffer, url):
     suffer("sqlite", url)
 
 
+@pytest.mark.long
 def test_on_postgres(suffer):
     with skip_unless_installed():
         primary = PostgresServer()
@@ -128,6 +130,7 @@ BREAKAGES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("breakage", BREAKAGES)
 def test_the_checker_fails_on_a_store_that_is_broken(breakage, request, tmp_path):
     kind = "postgres" if breakage is numbers_its_queue_backwards else "sqlite"

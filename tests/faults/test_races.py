@@ -29,6 +29,7 @@ def race(report, meet, url, racer, sessions, turns):
     report((written, conflicts))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sessions", [1, 20])
 def test_racing_processes_never_lose_double_or_interleave_a_turn(
     kind, store_url, sessions, times, figures, first_position

@@ -6,6 +6,8 @@ import signal
 import time
 from contextlib import suppress
 
+import pytest
+
 from support.conversation import user
 from turnledger import Ledger, Preserved
 from turnledger.core import eraser
@@ -40,6 +42,7 @@ def race(report, meet, url, role, rounds):
                 report(None)
 
 
+@pytest.mark.long
 def test_what_is_there_when_a_preservation_is_acknowledged_stays(kind, store_url, times, figures):
     rounds = times(short=12, full=200)
     with Ledger(store_url) as ledger:
@@ -69,6 +72,7 @@ def sweep_until_killed(report, url, tenant, writes):
     report("finished")
 
 
+@pytest.mark.long
 def test_a_sweep_that_is_killed_after_any_write_of_a_batch_can_be_run_again(store_url, clock):
     for writes in range(1, 6):
         tenant = f"t{writes}"

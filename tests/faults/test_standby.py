@@ -62,6 +62,7 @@ def promoted(primary, standby):
     return Ledger(standby.url)
 
 
+@pytest.mark.long
 def test_a_retry_that_finds_its_own_rows_waits_for_the_standby(primary, standby, pool, figures):
     with Ledger(primary.url) as ledger:
         session = ledger.create("s")
@@ -77,6 +78,7 @@ def test_a_retry_that_finds_its_own_rows_waits_for_the_standby(primary, standby,
     figures("postgres: a commit retried over a restart was on the promoted standby")
 
 
+@pytest.mark.long
 def test_nothing_that_the_standby_lacks_is_acknowledged(primary, standby, pool, tmp_path, figures):
     # Neither a quiet client nor an asynchronous default may hide the wait.
     options = "-cclient_min_messages=error -csynchronous_commit=off"
@@ -111,6 +113,7 @@ def test_nothing_that_the_standby_lacks_is_acknowledged(primary, standby, pool, 
     figures(f"postgres: none of {len(retries)} retries was acknowledged with the standby away")
 
 
+@pytest.mark.long
 def test_a_duplicate_that_a_failover_has_lost_is_not_acknowledged(primary, standby, pool):
     hosts = {"host": "127.0.0.1,127.0.0.1", "port": f"{primary.port},{standby.port}"}
     with Ledger(with_options(primary.url, **hosts, target_session_attrs="read-write")) as ledger:
@@ -165,6 +168,7 @@ def test_commits_wait_for_the_standby_side_by_side(primary, standby, pool, first
         assert [event.position - first_position for event in ledger.events()] == list(range(8))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_read_only", ["off", "on"])
 def test_no_follower_is_given_an_event_that_the_standby_lacks(primary, standby, pool, is_read_only):
     options = f"-csynchronous_commit=off -cdefault_transaction_read_only={is_read_only}"

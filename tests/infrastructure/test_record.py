@@ -183,6 +183,7 @@ def test_logs_have_ids_and_timings_and_never_content(on_disk, caplog):
     assert PRIVATE not in caplog.text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("set_up", "speaks"), [("", False), ("import structlog; structlog.configure()", True)]
 )

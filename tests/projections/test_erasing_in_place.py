@@ -25,6 +25,7 @@ def answers(ledger):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("as_if_many")
 def test_erasing_in_place_equals_a_rebuild_and_embeds_nothing_again(any_url):
     chance, embedder = random.Random(3), Topics()
@@ -66,6 +67,7 @@ class Signs:
         return [[(byte % 2 - 0.5) / 4 for byte in sha256(t.encode()).digest() * 2] for t in texts]
 
 
+@pytest.mark.long
 def test_no_term_or_vector_of_an_erased_message_stays_in_the_files(durable_url, tmp_path):
     texts = [f"{SECRET}{n:03}qwqwqwq " * (n % 7 + 1) for n in range(240)]
 
@@ -179,6 +181,7 @@ def listed(ledger):
     return [ledger.sessions(labels=chosen) for chosen in labels], ledger.sessions(user="ann")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(3))
 def test_the_catalog_is_not_rebuilt_by_an_erasure_and_equals_a_rebuild(ledger, reads, seed):
     chance, ids = random.Random(seed), ["a", "b"]

@@ -65,6 +65,7 @@ def test_the_best_hit_comes_first(library, query, best):
     assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
 
 
+@pytest.mark.long
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.text(st.characters() | st.sampled_from('"*:^()-+/ \0_')))
 @example('refund" OR NEAR(a b) AND terms:* NOT')

@@ -60,6 +60,7 @@ def answers(ledger):
     return ledger.sessions(), ledger.transcript("s"), ledger.search("q1")
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("either_way")
 def test_postgres_and_sqlite_give_the_same_hits_and_scores(url, postgres_url):
     chance = random.Random(7)
@@ -111,6 +112,7 @@ def test_prefixes_do_not_depend_on_the_databases_collation(postgres_server):
         assert [info.id for info in ledger.sessions(prefix="a-")] == ["a-c", "a-b"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "harm",
     [
@@ -130,6 +132,7 @@ def test_a_missing_or_damaged_view_is_rebuilt(postgres_url, harm):
         assert answers(ledger) == expected
 
 
+@pytest.mark.long
 def test_racing_rebuilds_and_purges_never_show_part_of_a_view(postgres_url, first_position):
     with Ledger(postgres_url) as ledger:
         ledger.create("s").append(*turns(300))

@@ -44,7 +44,7 @@ def once(monkeypatch, owner, name, intrude):
     monkeypatch.setattr(owner, name, intruded)
 
 
-@pytest.mark.one_store_each
+@pytest.mark.long
 @pytest.mark.parametrize("moment", ["blank", "purge", "refold"])
 @pytest.mark.parametrize("intruder", ["reader", "eraser", "opener without the options"])
 def test_no_view_starts_over_whoever_overlaps_an_erasure(

@@ -38,10 +38,12 @@ def test_it_verifies_against_its_anchor_and_is_followed_from_its_cursor(
     assert [event.hash.hex() for event in followed] == recorded["follow"]["then"]
 
 
+@pytest.mark.long
 def test_its_sessions_read_as_they_did_and_its_model_calls_replay(old, recorded):
     assert_as_recorded(recorded, answers.from_the_log, old)
 
 
+@pytest.mark.long
 def test_its_views_answer_as_they_did_when_found_and_when_rebuilt(old, recorded):
     assert_as_recorded(recorded, answers.from_the_views, old)
     assert not any(view.error for view in old.rebuild())

@@ -19,6 +19,7 @@ def head(ledger):
     return ledger.health().head
 
 
+@pytest.mark.long
 def test_every_session_goes_on_and_is_found_by_what_is_new(old, release, kind):
     for tenant in map(old.for_tenant, answers.TENANTS):
         went_on = {go_on(tenant, info.id) for info in tenant.sessions(limit=None)}

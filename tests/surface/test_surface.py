@@ -17,6 +17,7 @@ RECORDED = (HERE / "surface.txt").read_text("utf-8").splitlines()
 MODULE = re.compile(r"^turnledger\.(?:extend\.|testing\.|integrations\.\w+\.)?")
 
 
+@pytest.mark.long
 def test_the_snapshot_is_up_to_date(tmp_path):
     subprocess.run([sys.executable, HERE, tmp_path / "now.txt"], check=True)
     now = (tmp_path / "now.txt").read_text("utf-8").splitlines()

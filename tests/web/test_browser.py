@@ -64,6 +64,7 @@ def page(browser, site):
         yield context.new_page()
 
 
+@pytest.mark.long
 def test_a_reader_goes_from_the_list_through_search_and_time_to_a_request(page, site):
     complaints = []
     page.on("pageerror", lambda error: complaints.append(error))
@@ -125,6 +126,7 @@ def hostile_session(ledger, id, bait):
     session.compact(lambda request: text, keep_turns=0)
 
 
+@pytest.mark.long
 def test_hostile_text_does_nothing_even_without_the_content_policy(browser, site, tmp_path):
     bait = f"{site.url}bait"
     hostile_session(site.ledger, "hostile", bait)
@@ -170,6 +172,7 @@ def test_a_long_session_fetches_its_panels_after_it_opens(page, site):
     expect(page.locator(".plot")).to_be_visible()
 
 
+@pytest.mark.long
 def test_signing_in_and_time_travel_work_without_scripts_on_any_id(browser, site):
     site.ledger.create(ODD_ID, user="odd").append(*turns(2))
     with browser.new_context(java_script_enabled=False) as context:
@@ -188,6 +191,7 @@ def test_signing_in_and_time_travel_work_without_scripts_on_any_id(browser, site
         assert TOKEN not in page.url + str(context.cookies())
 
 
+@pytest.mark.long
 def test_the_printed_address_signs_in_and_another_port_learns_nothing(browser, on_disk, url):
     heard = []
     neighbour = Starlette(
@@ -260,6 +264,7 @@ def test_a_browser_shows_what_users_and_tools_said_as_it_is_stored(page, site, t
         assert [re.sub(r"{U\+(\w+)}", lambda m: chr(int(m[1], 16)), t) for t in shown] == texts
 
 
+@pytest.mark.long
 def test_no_page_is_wider_than_a_small_phone(browser, site):
     paths = [
         "",

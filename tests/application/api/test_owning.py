@@ -22,7 +22,6 @@ def give(session, *users):
     return session.commit(lambda batch: batch.record(*map(Owned, users))).version
 
 
-@pytest.mark.one_store_each
 @pytest.mark.parametrize("erased", [[], [1], [3], [1, 3], [3, 1]])
 @pytest.mark.every_store
 def test_a_session_given_a_user_is_theirs_whatever_is_erased_from_it(ledger, erased):

@@ -36,6 +36,7 @@ def test_the_modules_that_must_stay_unloaded_exist():
     assert [name for name in UNUSED if not importlib.util.find_spec(name)] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", ["list", "hook"])
 def test_a_command_loads_only_what_it_uses(on_disk, url, command):
     on_disk.create("s", labels={"cwd": "/shop"}).remember("Refunds take a week.")

@@ -97,6 +97,7 @@ def at_a_terminal(command):
             os.close(stdin)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", ["openai-chat", "anthropic"])
 def test_ctrl_c_returns_to_the_prompt_and_a_killed_chat_resumes(server, url, ledger, format):
     command = [sys.executable, "-m", "turnledger", "--store", url, "chat", "s", "--model", "m"]
@@ -123,6 +124,7 @@ def test_ctrl_c_returns_to_the_prompt_and_a_killed_chat_resumes(server, url, led
     assert outcomes == ["abandoned", "unknown", "replied", "replied"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_chat_with_tools_outlives_its_window_and_replays(talk, server, ledger, format):
     def script(request):

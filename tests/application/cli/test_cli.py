@@ -184,6 +184,7 @@ def test_a_reader_that_stops_early_causes_no_traceback(ledger, url):
         assert shown.stderr.read() == b""
 
 
+@pytest.mark.long
 def test_the_demo_repeats_and_every_command_that_it_suggests_works(cli):
     assert cli("demo", store=None).status == 0
     ran = cli("demo", store=None)

@@ -102,6 +102,7 @@ def test_a_process_that_lacks_the_feature_purges_its_view_and_breaks_nothing(tea
     assert other.search("gnu") and team.ledger.health().ok
 
 
+@pytest.mark.long
 def test_the_commands_that_look_after_views_include_its_view(team):
     assert "tickets" in json.loads(team.run(*NAMED, "migrate", "--json"))["created"]
     assert "tickets" in team.run(*NAMED, "project")
@@ -147,6 +148,7 @@ def test_the_viewer_shows_captions_and_outlasts_one_that_raises(team):
             server.terminate()
 
 
+@pytest.mark.long
 def test_the_mcp_server_finds_its_facts_though_the_module_prints(team):
     (team.folder / "noisy.py").write_text("print('Loading')\nfrom acme_desk import desk\n")
     program, *words = team.command("--feature", "noisy:desk", "mcp", "--user", "bob")

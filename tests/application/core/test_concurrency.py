@@ -114,6 +114,7 @@ def test_a_key_holds_for_1000_commits_whatever_was_compacted():
         assert ledger.resume("s").append(user("first"), key="first") == Receipt(2, duplicate=True)
 
 
+@pytest.mark.long
 def test_threads_share_a_ledger(ledger, first_position):
     ledger.create("shared")
 
@@ -152,6 +153,7 @@ def race(report, meet, url, name):
     report("done")
 
 
+@pytest.mark.long
 def test_processes_racing_from_first_start_never_interleave_a_turn(durable_url):
     with team(race, [(durable_url, name) for name in "abcd"]) as racers:
         assert [list(racer.reports()) for racer in racers] == [["done"]] * 4

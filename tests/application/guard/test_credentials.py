@@ -99,6 +99,7 @@ async def drain(events):
     return [event async for event in events]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["call", "stream", "acall", "astream"])
 def test_the_sdk_sends_every_credential_and_the_log_holds_none(memory, session, server, way):
     server.handler = lambda *_: "Done."

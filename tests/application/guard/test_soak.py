@@ -62,6 +62,7 @@ class Conversation:
         return log, len(msgspec.json.encode([message.content for message in said]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_long_session_never_dies_and_every_call_replays(memory, format):
     turns = 2000 if FULL else 300

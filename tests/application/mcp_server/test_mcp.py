@@ -74,6 +74,7 @@ def client(ledger):
         yield c
 
 
+@pytest.mark.long
 def test_a_client_on_stdio_reaches_one_user_of_one_tenant_and_briefs_the_project(url, tmp_path):
     with Ledger(url, tenant="acme") as ledger:
         ledger.create("mine", user="alice").append(user(f"Refund order 17 {AWKWARD}\ud800"))

@@ -164,6 +164,7 @@ def test_a_repaired_session_is_listed_as_sound_again_after_verify(ledger, path):
     assert (ledger.info("s").status, ledger.info("s").messages) == ("active", 6)
 
 
+@pytest.mark.long
 def test_any_changed_byte_of_a_record_is_found_at_its_version(ledger, path):
     session = ledger.resume("s")
     session.append(user("go"), calls("a"), result("a"))

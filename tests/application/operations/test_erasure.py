@@ -337,6 +337,7 @@ def erase_until_killed(report, ready, url, steps):
     ledger.erase(user=SECRET)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("steps", [1, 2, 3, 8])
 def test_an_erasure_killed_after_any_step_finishes_on_the_next_open(durable_url, tmp_path, steps):
     ready = multiprocessing.get_context("fork").Event()

@@ -345,6 +345,7 @@ WRITES = (
 ERASURES = (*[World.erase_message] * 5, *[World.erase_session] * 2, World.erase_user)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("store", STORES)
 def test_erasure_takes_every_marker_that_it_should_and_no_other(request, tmp_path, store, seed):

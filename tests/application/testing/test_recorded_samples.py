@@ -75,6 +75,7 @@ def host(session, format, runs, send, run_tool=None, change=None):
     return session
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
 def test_a_sample_run_through_the_guard_replays_and_a_changed_word_is_named(path, tmp_path):
     format = FORMATS.get(path.parent.name, path.parent.name)

@@ -191,6 +191,7 @@ KEYS = st.sampled_from(["error", "message", "code", "status", "type", "param", "
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
 
 
+@pytest.mark.long
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner)))
 def test_anything_at_all_gives_a_fault_that_can_be_stored(value):

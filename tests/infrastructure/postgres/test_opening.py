@@ -18,6 +18,7 @@ def schemas(admin):
     return {name for (name,) in admin.execute("SELECT nspname FROM pg_namespace")}
 
 
+@pytest.mark.long
 def test_first_starts_at_once_make_one_store(url):
     together = Barrier(12)
 

@@ -65,6 +65,7 @@ def write_when_told(report, meet, url, go):
         session.append(user(f"q{number}"), assistant("a"), user("b"))
 
 
+@pytest.mark.long
 def test_a_tailing_reader_misses_nothing_and_sees_whole_commits(url, first_position):
     go = multiprocessing.get_context("fork").Semaphore(0)
     with team(write_when_told, [(url, go)] * 8) as writers, closing(PostgresStore(url)) as store:
@@ -87,6 +88,7 @@ def test_appends_race_safely_whatever_the_default_isolation(url, wait_until):
         wait_until(lambda: written() > 20)
 
 
+@pytest.mark.long
 def test_restarts_under_load_lose_and_repeat_nothing_even_without_synchronous_commit(wait_until):
     with skip_unless_installed():
         server = PostgresServer(synchronous_commit="off", wal_writer_delay="10s")
@@ -104,6 +106,7 @@ def test_restarts_under_load_lose_and_repeat_nothing_even_without_synchronous_co
         assert body and store.read("default/session/s0", 2, 2)[0][4] is None
 
 
+@pytest.mark.long
 def test_everything_works_behind_pgbouncer_and_leaves_nothing_in_its_sessions(
     postgres_server, schema, wait_until
 ):
@@ -154,6 +157,7 @@ def test_a_frozen_writer_holds_up_no_append(url, python, wait_until):
         assert session.version == 26
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "last_act",
     ["pass", "driver.pgconn.send_query(b'SELECT repeat(chr(120), 50000000)')"],

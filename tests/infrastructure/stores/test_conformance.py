@@ -23,6 +23,7 @@ class TestSqlite(StoreConformance):
         return open_store(f"sqlite:///{location}/ledger.db", create=True)
 
 
+@pytest.mark.long
 def test_the_kit_races_processes_where_there_is_no_fork(monkeypatch, tmp_path):
     monkeypatch.delattr(os, "fork")
     TestSqlite().test_processes_racing_from_first_start_never_share_a_version(tmp_path)

@@ -75,6 +75,7 @@ def originals(ledger, session):
     return sorted(brief(event.data.message for event in events if not event.sources))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("generate", [claude_code, codex])
 def test_a_file_imported_as_it_grows_ends_as_one_imported_whole(generate):
     for seed in range(SEEDS // 2):
@@ -152,6 +153,7 @@ def _get(holder, key):
     return holder.get(key) if isinstance(holder, dict) else holder[key]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("generate", [claude_code, codex])
 def test_mutated_input_imports_once_and_renders_or_gets_a_clear_error(generate):
     for seed in range(SEEDS):

@@ -69,6 +69,7 @@ def test_a_pin_and_a_decision_survive_20_compactions_and_3_handoffs_word_for_wor
     assert "prod" not in everything and "PostgreSQL" not in everything and ledger.verify().ok
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("mode", ["summarize", "handoff"])
 def test_they_survive_the_guard_too_which_can_hand_off_in_the_middle_of_a_turn(mode, format):
@@ -141,6 +142,7 @@ def test_no_summarizer_is_shown_what_code_carries(on_disk):
     assert seen[1].previous_summary == "Earlier."
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("budget", [20, 150, 1000])
 def test_a_briefing_keeps_to_its_budget_and_favours_the_first_and_latest_requests(on_disk, budget):
     session = on_disk.create("s", user="alice")

@@ -19,7 +19,6 @@ def run(ledger, owner):
     return session
 
 
-@pytest.mark.one_store_each
 @pytest.mark.every_store
 @pytest.mark.parametrize("reader", [None, "bob"])
 @pytest.mark.parametrize(
