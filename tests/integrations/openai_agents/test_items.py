@@ -235,7 +235,12 @@ async def test_items_are_stored_once_if_the_call_that_failed_is_repeated(monkeyp
         if fault == "not stored":
             return commit(handle, lambda batch: (build(batch), fail()))
         commit(handle, build)
-        return loop.call_soon_threadsafe(adding.cancel) if fault == "cancelled" else fail()
+        if fault == "reply lost":
+            fail()
+        return asyncio.run_coroutine_threadsafe(cancel(), loop).result()
+
+    async def cancel():
+        adding.cancel()
 
     def fail():
         raise StoreError("The server went away.")
