@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from math import isnan
 from pathlib import Path
 from threading import Thread
 from typing import Annotated
@@ -183,6 +184,8 @@ def hook(
     """Save and brief Claude Code sessions. It reads a hook's JSON from standard input."""
     if context.invoked_subcommand:
         return
+    if isnan(timeout):
+        raise typer.BadParameter("it must be a number of seconds.", param_hint="--timeout")
 
     def answer() -> Reply:
         if sys.stdin.isatty():
