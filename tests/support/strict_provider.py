@@ -184,7 +184,7 @@ class StrictProvider:
         self.outcomes.append(outcome)
         if self.format == "anthropic":
             body = given = anthropic_error(message, *([code] if status == 413 else []))
-            kind = anthropic.ContentTooLargeError if status == 413 else anthropic.BadRequestError
+            kind = anthropic.APIStatusError if status == 413 else anthropic.BadRequestError
         else:
             body = openai_error(message, code, self._field)
             given = body["error"]
