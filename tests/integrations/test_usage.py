@@ -1,6 +1,7 @@
 """A framework may store a reply many times and in many places. It was paid for once."""
 
 import asyncio
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from pydantic_ai.models.function import FunctionModel
 
 import turnledger
 from support.graphs import chain
+from turnledger.extend import Batch
 from turnledger.integrations._run import Run, Terms
 from turnledger.integrations._shared import Link
 from turnledger.integrations.langgraph import LedgerSaver, with_ledger
@@ -110,6 +112,26 @@ def test_openai_agents_pops_and_adds_back_a_history(ledger):
     asyncio.run(scenario())
     assert spent(ledger) == (2, 20)
     assert [call.state for call in ledger.tool_calls()] == ["succeeded"] * 2
+
+
+def test_openai_agents_adds_back_a_call_beside_new_ones(ledger, monkeypatch):
+    def calls(*ids):
+        return [{"type": "function_call", "call_id": i, "name": "f", "arguments": ""} for i in ids]
+
+    context, reads = Batch.context, []
+    monkeypatch.setattr(Batch, "context", lambda batch: reads.append(1) or context(batch))
+
+    def reads_to_add(session, items):
+        asyncio.run(session.add_items(calls("old")))
+        asyncio.run(session.pop_item())
+        reads.clear()
+        asyncio.run(session.add_items(items))
+        return len(reads)
+
+    new = [f"c{number}" for number in range(20)]
+    few = reads_to_add(LedgerSession("few", ledger), calls("old", "new"))
+    assert reads_to_add(LedgerSession("many", ledger), calls("old", *new)) == few
+    assert Counter(call.session_id for call in ledger.tool_calls()) == {"few": 2, "many": 21}
 
 
 @pytest.mark.parametrize("hooks", [False, True])

@@ -298,7 +298,7 @@ class LedgerSession(SessionABC):
             if may_be_held and not messages[0].result and not is_checked:
                 return False
             attempt.after = batch.version
-            live_context.add(session, batch, [_unless_put_back(batch, m) for m in messages])
+            live_context.add(session, batch, _unless_put_back(batch, messages))
             return True
 
         if not self._link.write(add, user=self._user):
@@ -380,11 +380,13 @@ def _calls_in(messages: Iterable[Message]) -> set[int]:
     return {hash((c.id, c.name, c.arguments)) for message in messages for c in message.tool_calls}
 
 
-def _unless_put_back(batch: Batch, message: Message) -> Message:
+def _unless_put_back(batch: Batch, messages: list[Message]) -> list[Message]:
     """A call that was popped or cleared, in any process, is not made again by adding it."""
-    calls = _calls_in([message])
-    is_known = calls and calls <= batch.state(_CallsMade).made - _calls_in(batch.context())
-    return as_copy(message) if is_known else message
+    calls = _calls_in(messages)
+    if not calls or not (known := calls & batch.state(_CallsMade).made):
+        return messages
+    gone = known - _calls_in(batch.context())
+    return [as_copy(m) if m.tool_calls and _calls_in([m]) <= gone else m for m in messages]
 
 
 def _forget(session: "weakref.ref[LedgerSession]", key: int) -> None:
