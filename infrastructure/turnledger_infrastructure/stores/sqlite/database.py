@@ -261,10 +261,20 @@ class SqliteDatabase(forks.Resource):
                 raise DBAPIError(None, None, error) from None
 
     def _wal_size(self) -> int:
+        """After a `stat`, Linux gives the file a new time at its next write, which slows the sync.
+
+        SQLite holds no lock on this file, so closing it drops none.
+        """
+        if not self._wal:
+            return 0
         try:
-            return os.stat(self._wal).st_size if self._wal else 0  # noqa: PTH116 (Path is slower)
+            descriptor = os.open(self._wal, os.O_RDONLY)
         except OSError:
             return 0
+        try:
+            return os.lseek(descriptor, 0, os.SEEK_END)
+        finally:
+            os.close(descriptor)
 
 
 def inherited(place: object) -> StoreError:
