@@ -28,6 +28,10 @@ settings.load_profile("steady")
 
 
 def pytest_configure(config):
+    # No framework sends a trace anywhere, from this process or from one that it starts.
+    os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+    os.environ["LANGSMITH_TRACING_V2"] = "false"
+    os.environ["LANGSMITH_ENDPOINT"] = "http://127.0.0.1:9"
     # Each xdist worker has a thread of its own, so from Python 3.12 every fork would warn.
     config.addinivalue_line("filterwarnings", "ignore:This process .* is multi-threaded")
     config.addinivalue_line("markers", "every_store: its `ledger` is each kind of store in turn")
