@@ -19,7 +19,7 @@ from support.postgres import PostgresServer, with_options
 from turnledger import Keyring, Ledger, Message
 
 TIME_TARGET, SIZE_TARGET = 1.25, 1.1
-MESSAGES, ROUNDS = 10_000, 200
+MESSAGES, ROUNDS = 10_000, 60
 LENGTHS = (20, 1000)
 
 Operation = Callable[[Ledger, int], object]

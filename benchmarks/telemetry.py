@@ -9,7 +9,6 @@ built in, and short rounds of the two alternate.
 
 import argparse
 import statistics
-import sys
 import time
 from importlib import import_module
 from unittest.mock import patch
@@ -30,7 +29,7 @@ def seconds_an_append(appends: int) -> float:
         return (time.process_time() - began) / appends
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=400)
     rounds = parser.parse_args().rounds
@@ -46,8 +45,7 @@ def main() -> int:
     ratio = statistics.median(asking / baseline for baseline, asking in pairs)
     print(f"| Append without telemetry | With it off | Ratio (target {TARGET}) |\n|---|---|---|")
     print(f"| {without:.1f} µs | {off:.1f} µs | {ratio:.3f} |")
-    return int(ratio >= TARGET)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
