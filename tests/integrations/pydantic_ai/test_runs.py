@@ -1,8 +1,11 @@
 import asyncio
+from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import pytest
+from pydantic import TypeAdapter
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
@@ -520,15 +523,117 @@ async def test_a_conversation_that_changed_after_its_load_is_refused_before_the_
     assert (len(support.sent), times_stored(ledger, "4111-1111")) == (1, meanwhile == "a turn")
 
 
+@pytest.mark.parametrize("loaded_again", [False, True])
 @awaiting
-async def test_a_save_does_not_store_again_what_was_erased_after_its_run():
+async def test_a_save_does_not_store_again_what_was_erased_after_its_run(loaded_again):
     support = Support(ledger := Ledger("memory://"), "Noted.")
     await support.store.load("s", scope="alice")
     result = await support.agent.run("4111-1111", conversation=Conversation(conversation_id="s"))
     ledger.erase(session_id="s", versions=[ledger.session("s").context()[0].version])
+    if loaded_again:
+        await support.store.load("s", scope="alice")
     with pytest.raises(Erased):
         await support.store.save(result)
     assert not times_stored(ledger, "4111-1111")
+
+
+def erase(ledger, *texts):
+    versions = [m.version for m in ledger.session("s").history() if m.text in texts]
+    ledger.erase(session_id="s", versions=versions)
+
+
+@pytest.mark.parametrize("erased", [("Q1", "Q2"), ("Q1", "A1", "Q2"), ("A1",), ("Q1", "A1")])
+@awaiting
+async def test_a_conversation_goes_on_whichever_messages_were_erased(erased):
+    support = Support(ledger := Ledger("memory://"), "A1", RuntimeError(), "A3")
+    await in_turn(support, "Q1")
+    with pytest.raises(RuntimeError):
+        await in_turn(support, "Q2")
+    erase(ledger, *erased)
+    await in_turn(support, "Q3")
+    texts = ["[erased]" if text in erased else text for text in ("Q1", "A1", "Q3", "A3")]
+    assert [message.text for message in ledger.resume("s").context()] == texts
+    assert [part.content for part in support.sent[-1]] == texts[:-1]
+    assert len(list(ledger.session("s").history())) == 5
+
+
+@awaiting
+async def test_a_bare_store_goes_on_after_an_unsaved_message_is_erased():
+    support = Support(ledger := Ledger("memory://"), "A1")
+    await support.turn("Q1")
+    ledger.session("s").append(Message.user("note"))
+    erase(ledger, "note")
+    support.agent = Agent(MadeUpModel(custom_output_text="A2"))
+    await support.turn("Q2")
+    assert [message.text for message in ledger.resume("s").context()] == ["Q1", "A1", "Q2", "A2"]
+
+
+async def three_turns():
+    support = Support(ledger := Ledger("memory://"), "A1", "secret-A", "A3", "A4", "A5")
+    for prompt in ("Q1", "secret-Q", "Q3"):
+        await support.turn(prompt)
+    return ledger, support
+
+
+def through_json(conversation):
+    adapter = TypeAdapter(Conversation)
+    return adapter.validate_json(adapter.dump_json(conversation))
+
+
+@pytest.mark.parametrize("use", ["run", "run elsewhere", "save"])
+@pytest.mark.parametrize("compacted", [False, True])
+@pytest.mark.parametrize("earlier", ["Q1", "A1", "A3"])
+@pytest.mark.parametrize("secret", ["secret-Q", "secret-A"])
+@awaiting
+async def test_a_copy_from_before_an_erasure_is_refused(secret, earlier, compacted, use):
+    ledger, support = await three_turns()
+    erase(ledger, earlier)
+    if compacted:
+        ledger.session("s").compact(lambda _: "A greeting.", keep_turns=1)
+    held = through_json(await support.store.load("s", scope="alice"))
+    erase(ledger, secret)
+    act = support.store.save if use == "save" else lambda c: support.agent.run("Q", conversation=c)
+    with pytest.raises(Erased):
+        await asyncio.create_task(act(held), context=Context() if use == "run elsewhere" else None)
+    assert (len(support.sent), times_stored(ledger, secret)) == (3, 0)
+    await support.turn("Q5")
+    assert secret not in [part.content for part in support.sent[-1]]
+
+
+@awaiting
+async def test_a_copy_of_an_erased_message_that_the_ledger_was_given_is_refused():
+    ledger, support = await three_turns()
+    ledger.session("s").append(Message.user("secret-note"))
+    await support.turn("Q4")
+    held = through_json(await support.store.load("s", scope="alice"))
+    erase(ledger, "secret-note")
+    with pytest.raises(Erased):
+        await support.store.save(held)
+    assert not times_stored(ledger, "secret-note")
+
+
+@pytest.mark.parametrize("erased", ["secret-Q", "secret-A"])
+@pytest.mark.parametrize("kept", [1, 3, 5])
+@awaiting
+async def test_a_conversation_loaded_after_an_erasure_can_be_edited(kept, erased):
+    ledger, support = await three_turns()
+    erase(ledger, erased)
+    held = await support.store.load("s", scope="alice")
+    *before, last = held.messages[:kept]
+    last = replace(last, parts=[replace(last.parts[0], content="Edited.")])
+    await support.store.save(through_json(replace(held, messages=[*before, last])))
+    await support.turn(None)
+    assert [part.content for part in support.sent[-1]][kept - 1 :] == ["Edited."]
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3, 4])
+@awaiting
+async def test_a_window_that_leaves_out_an_erased_message_is_no_old_copy(limit):
+    ledger, support = await three_turns()
+    erase(ledger, "secret-Q", "A1")
+    held = await support.store.load("s", scope="alice", limit=limit)
+    await support.store.save(await support.agent.run("Q4", conversation=held))
+    assert [message.text for message in ledger.resume("s").context()][-3:] == ["A3", "Q4", "A4"]
 
 
 @pytest.mark.parametrize("one_step", [True, False])

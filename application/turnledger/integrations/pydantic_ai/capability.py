@@ -27,7 +27,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_core import to_jsonable_python
 
-from turnledger import Erased, Failure, Message, SessionHandle
+from turnledger import Failure, Message, SessionHandle
 from turnledger.extend import Batch, in_thread
 from turnledger.integrations._run import Run, Terms, stand_in, withdraw, withheld
 from turnledger.integrations._shared import first_of_each_id, settle
@@ -39,6 +39,7 @@ from turnledger.integrations.pydantic_ai.conversations import (
     Loaded,
     Underway,
 )
+from turnledger.integrations.pydantic_ai.erased import changed_since_load, require_no_old_copy
 from turnledger.integrations.pydantic_ai.load import View
 from turnledger.integrations.pydantic_ai.messages import (
     FORMAT,
@@ -84,7 +85,7 @@ def require_current(view: View, history: Sequence[ModelMessage], loaded: Loaded)
         return
     given = _keys(history)
     if any(view.key_of(message) not in given for message in erased):
-        raise Erased(f"Part of conversation {id} was erased after it was loaded. Load it again.")
+        raise changed_since_load(view)
     if any(view.key_of(message) not in given for message in ran):
         text = f"A tool has run in conversation {id!r} since it was loaded. Load it again."
         raise ConversationConflict(id, message=text)
@@ -301,6 +302,7 @@ class LedgerCapability(AbstractCapability[Any]):
     def _begin(self, underway: Underway, history: Sequence[ModelMessage]) -> None:
         def begin(session: SessionHandle, batch: Batch) -> None:
             save.require_ours(view := View(session))
+            require_no_old_copy(view, history)
             require_current(view, history, self._loaded)
             if save.LABEL not in session.labels:
                 batch.label([save.LABEL])

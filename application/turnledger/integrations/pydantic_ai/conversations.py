@@ -20,7 +20,7 @@ from turnledger import InvalidArgument, Ledger, SessionErased, SessionNotFound
 from turnledger.extend import Batch, in_thread
 from turnledger.integrations._run import Run, Terms
 from turnledger.integrations._shared import Link, Links
-from turnledger.integrations.pydantic_ai import save
+from turnledger.integrations.pydantic_ai import erased, save
 from turnledger.integrations.pydantic_ai.delete import Loan, borrow, delete, fork, lend
 from turnledger.integrations.pydantic_ai.load import View
 
@@ -136,12 +136,13 @@ class Conversations:
         self, record: ConversationRecord, new: Sequence[ConversationEntry], expected: str | None
     ) -> None:
         id, loan = record.conversation_id, self._prepare(record, new, expected)
+        loaded = LAST_LOADED.get()
 
         def build(view: View, batch: Batch) -> None:
             save.require_revision(view, id, expected)
             if expected is None:
                 save.require_ours(view)
-            save.require_unerased(view, new)
+            erased.require_none_saved(view, new, loaded.erased if loaded.id == id else ())
             if (unseen := SAVING.get().unseen) is not None:
                 unseen[:] = save.unseen_tools(view, batch, new, WATCHED)
             placed = borrow(view, batch, loan) if loan else None

@@ -1,6 +1,7 @@
 """What a conversation keeps beside its messages. Its shape outlives erasure, and no text does."""
 
 from collections import defaultdict
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from turnledger.extend import (
@@ -105,6 +106,7 @@ class Tree(Fold):
         self.encoded: dict[str, bytes] = {}
         self.keys: dict[int, bytes] = {}
         self.roots: set[str] = set()
+        self.last_erasure: datetime | None = None
         self.stored_at = defaultdict[str, set[int]](set)
         self._begin()
 
@@ -117,6 +119,8 @@ class Tree(Fold):
         self.dropped: set[int] = set()
 
     def apply(self, event: Recorded) -> None:
+        if isinstance(event.data, ContentErased):
+            self.last_erasure = event.time
         match data := event.data:
             case EntryStored():
                 self.entries[data.id] = Entry(data, event)

@@ -50,7 +50,8 @@ class View:
 
     def key_of(self, message: Message) -> bytes:
         if message.version not in self.tree.keys:
-            self.tree.keys[message.version] = messages.key_of(self._piece(message))
+            whole = self.message(message.version) if message.clipped else message
+            self.tree.keys[message.version] = messages.key_of(self._piece(whole))
         return self.tree.keys[message.version]
 
     def record(self) -> ConversationRecord | None:
@@ -103,9 +104,11 @@ class View:
 
     def _encoded(self, entry: EntryStored) -> bytes:
         if entry.id not in self.tree.encoded:
-            time = self.tree.entries[entry.id].event.time
-            envelope = entry.envelope or {"kind": entry.kind, "timestamp": time}
             own = [self._piece(self.message(version)) for version in entry.versions]
+            time = self.tree.entries[entry.id].event.time
+            if entry.kind == "response" and own:  # Its time is part of its key.
+                time = own[0].get("timestamp", time)
+            envelope = entry.envelope or {"kind": entry.kind, "timestamp": time}
             self.tree.encoded[entry.id] = msgspec.json.encode(messages.join(envelope, own))
         return self.tree.encoded[entry.id]
 

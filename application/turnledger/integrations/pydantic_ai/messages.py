@@ -6,6 +6,7 @@ as its instructions and metadata, is its envelope.
 
 import json
 from collections.abc import Iterator, Reversible, Sequence
+from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import Any, Literal, TypeAlias
 
@@ -36,7 +37,6 @@ FORMAT = "pydantic-ai"
 
 _MEDIA: dict[str, Literal["image", "audio", "document"]] = {"image": "image", "audio": "audio"}
 _OUTCOMES: dict[str, Literal["unknown", "denied"]] = {"interrupted": "unknown", "denied": "denied"}
-_NO_TIME = "1970-01-01T00:00:00Z"
 
 
 def as_json(adapter: TypeAdapter[Any], value: object) -> Any:
@@ -132,7 +132,13 @@ def to_piece(message: Message, context: Reversible[Message]) -> Json:
     else:
         kind = "system-prompt" if message.role == "system" else "user-prompt"
         piece = {"part_kind": kind, "content": told(message)}
-    return split(grouped([piece | {"timestamp": _NO_TIME}])[0])[1][0]
+    time = made_up_time(message.version, erased=message.erased)
+    return split(grouped([piece | {"timestamp": time.isoformat()}])[0])[1][0]
+
+
+def made_up_time(version: int, *, erased: bool) -> datetime:
+    """Pieces are matched by their content, so without this all erased ones would be the same."""
+    return datetime(1970, 1, 2 if erased else 1, tzinfo=UTC) + timedelta(microseconds=version)
 
 
 def usage_of(counts: Json) -> Usage:

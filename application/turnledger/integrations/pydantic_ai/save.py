@@ -11,7 +11,7 @@ from pydantic_ai.conversation_store import (
     ConversationRecord,
 )
 
-from turnledger import Erased, Message
+from turnledger import Message
 from turnledger.extend import Batch, as_copy
 from turnledger.integrations._run import unrecorded
 from turnledger.integrations._shared import first_of_each_id, settle
@@ -76,19 +76,6 @@ def add_entries(
         envelope, own = messages.split(entry.message)
         staged = [batch.stage(_message(envelope, piece, is_repeat)) for piece in own]
         batch.record(_stored(entry, envelope, staged))
-
-
-def require_unerased(view: View, new: Sequence[ConversationEntry]) -> None:
-    """A run's messages may be erased after it ends, while the host still holds them unsaved."""
-    if erased := {view.key_of(message) for message in view.unsaved if message.erased}:
-        keys = {
-            messages.key_of(piece) for entry in new for piece in messages.split(entry.message)[1]
-        }
-        if erased - keys and new and new[0].message.run_id:
-            raise Erased(
-                f"Part of this run was erased from conversation {view.session.id} before it was "
-                "saved, so nothing was written. Load the conversation, and run again."
-            )
 
 
 def unseen_tools(
