@@ -21,7 +21,7 @@ from turnledger_domain.errors import MissingExtra
 from turnledger_domain.events import ERASED, Event, Recorded, Searchable, Source, UnknownEvent
 from turnledger_domain.folds import Aggregate, Fold, Owned
 from turnledger_domain.memory.events import HANDOFF_FROM, HANDOFF_TO
-from turnledger_domain.messages import STAND_IN, as_copy
+from turnledger_domain.messages import STAND_IN, as_copy, as_summary
 from turnledger_domain.originals import original_of, with_original
 from turnledger_domain.session.billing import charge_of
 from turnledger_domain.session.events import (
@@ -125,6 +125,7 @@ __all__ = [
     "WaitEnded",
     "absolute_url",
     "as_copy",
+    "as_summary",
     "charge_of",
     "checked_id",
     "checked_text",

@@ -159,6 +159,14 @@ def as_copy(message: Message) -> Message:
     return Quoting(*msgspec.structs.astuple(unquoted(message)), quotes, True)  # type: ignore[call-arg]
 
 
+def as_summary(message: Message, of: Iterable[Message]) -> Message:
+    """Mark a host's own summary of a session's messages, so that it is erased with any of them."""
+    if not (versions := [each.version for each in of if not each.erased]):
+        return message
+    fields = msgspec.structs.astuple(unquoted(message))
+    return Quoting(*fields, (Source.of(*versions),))  # type: ignore[call-arg]
+
+
 def unquoted(message: Message) -> Message:
     if not isinstance(message, Quoting):
         return message

@@ -4,6 +4,7 @@ import asyncio
 import json
 import pickle
 from contextlib import nullcontext, suppress
+from itertools import chain, count
 from types import SimpleNamespace
 
 import pytest
@@ -32,6 +33,7 @@ from support.adapters import awaiting, times_stored
 from turnledger import (
     CallConflict,
     CallUnrecorded,
+    Erased,
     InvalidArgument,
     Ledger,
     Message,
@@ -80,9 +82,12 @@ def encrypted(session):
     return EncryptedSession("s", session, "a key")
 
 
-def compacting(session, **options):
+def compacting(session, keeps_prompts=False, **options):
     async def compact(**request):
-        return SimpleNamespace(output=[{"role": "assistant", "content": "They talked."}])
+        kept = [i for i in request["input"] if i.get("role") == "user"] if keeps_prompts else []
+        return SimpleNamespace(output=[*kept, {"role": "assistant", "content": next(summaries)}])
+
+    summaries = chain(["They talked."], (f"They talked {n} times." for n in count(2)))
 
     client = SimpleNamespace(responses=SimpleNamespace(compact=compact))
     return OpenAIResponsesCompactionSession("s", session, client=client, **options)
@@ -192,8 +197,25 @@ async def test_a_paused_state_does_not_bring_erased_text_back(ledger, whole, app
     ledger.session("s").decide("c1", approved=approved)
     card = {"versions": [ledger.session("s").context()[0].version]}
     ledger.erase(session_id="s", **({} if whole else card))
-    await asyncio.gather(LedgerRunner.run(support, state, session=session), return_exceptions=True)
-    assert (len(ran), times_stored(ledger, "card-1234")) == (approved and not whole, 0)
+    with pytest.raises(CallConflict if whole else Erased):
+        await LedgerRunner.run(support, state, session=session)
+    assert (ran, times_stored(ledger, "card-1234"), len(support.model.calls)) == ([], 0, 1)
+    if approved and not whole:
+        ledger.session("s").resolve("c1", result="It was not run.")
+    assert (await LedgerRunner.run(support, "Well?", session=session)).final_output == "Done."
+    assert "card-1234" not in repr(support.model.calls[-1].input)
+
+
+@awaiting
+async def test_a_state_that_paused_after_an_erasure_goes_on(ledger):
+    session, ran = LedgerSession("s", ledger), []
+    tools = [tool("refund", ran, needs_approval=True)]
+    support = agent(say("Ok."), [call("refund")], say("Done."), tools=tools)
+    await LedgerRunner.run(support, "card-1234", session=session)
+    ledger.erase(session_id="s", versions=[ledger.session("s").context()[0].version])
+    state = await approving(support, await LedgerRunner.run(support, "Go", session=session))
+    await LedgerRunner.run(support, state, session=session)
+    assert ran == ["refund"]
 
 
 @pytest.mark.parametrize("approved", [True, False])
@@ -361,6 +383,42 @@ async def test_the_sdks_compaction_is_one_commit_and_clears_nothing(ledger, in_a
         await session.run_compaction({"force": True})
     assert [m.text for m in ledger.resume("s").context()] == ["They talked."]
     assert ledger.search("pool") and not ledger.events(type="retracted")[0].ends_commit
+
+
+@pytest.mark.parametrize("runner", [LedgerRunner, Runner])
+@pytest.mark.parametrize("keeps_prompts", [True, False])
+@pytest.mark.parametrize("secret", ["Q1", "A1", "A2"])
+@awaiting
+async def test_an_erasure_takes_the_sdks_summaries_and_leaves_the_rest(
+    ledger, secret, keeps_prompts, runner
+):
+    due = {"should_trigger_compaction": lambda _: True, "compaction_mode": "input"}
+    session = compacting(LedgerSession("s", ledger), keeps_prompts, **due)
+    support = agent(*(ModelStep(say(f"A{n}"), response_id=f"r{n}") for n in (1, 2, 3)))
+    for prompt in ("Q1", "Q2"):
+        await runner.run(support, prompt, session=session)
+    (version,) = (m.version for m in ledger.session("s").history() if m.text == secret)
+    ledger.erase(session_id="s", versions=[version])
+    await runner.run(support, "Q3", session=LedgerSession("s", ledger))
+    first = ["Q1", "A1"] if secret != "A2" else [*["Q1"][:keeps_prompts], "They talked."]
+    texts = ["[erased]" if text == secret else text for text in (*first, "Q2", "A2", "Q3", "A3")]
+    assert [message.text for message in ledger.resume("s").context()] == texts
+    assert len(support.model.calls[-1].input) == len(texts) - 1
+
+
+@pytest.mark.parametrize("runner", [LedgerRunner, Runner])
+@awaiting
+async def test_what_the_sdks_erased_summaries_stood_for_is_not_sent_whole(ledger, runner):
+    due = {"should_trigger_compaction": lambda _: True, "compaction_mode": "input"}
+    session = compacting(LedgerSession("s", ledger, keep_turns=1), **due)
+    support = agent(*(ModelStep(say(f"A{n}"), response_id=f"r{n}") for n in range(7)))
+    for number in range(6):
+        await runner.run(support, f"question-{number}", session=session)
+    ledger.erase(session_id="s", versions=[next(ledger.session("s").history()).version])
+    await runner.run(support, "Well?", session=session)
+    summary, *rest = support.model.calls[-1].input
+    assert "question-1" in summary["content"] and "question-0" not in summary["content"]
+    assert len(rest) == 3
 
 
 def test_a_synchronous_run_tells_the_hosts_hooks_and_compacts_within_its_turn(ledger):

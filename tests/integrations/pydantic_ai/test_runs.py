@@ -1,16 +1,12 @@
 import asyncio
-from contextvars import Context
-from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import pytest
-from pydantic import TypeAdapter
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
     CallDeferred,
-    DeferredToolRequests,
     ModelHTTPError,
     ModelRetry,
     RunContext,
@@ -19,10 +15,10 @@ from pydantic_ai import messages as m
 from pydantic_ai.capabilities import ProcessHistory
 from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import ConversationConflict
-from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as MadeUpModel
 
 from support.adapters import awaiting, bytes_on_disk, die, in_another_process, times_stored
+from support.pydantic_agents import Support, call, in_turn, lookup
 from turnledger import (
     CallUnrecorded,
     Erased,
@@ -35,44 +31,6 @@ from turnledger import (
     TurnAnswered,
 )
 from turnledger.integrations.pydantic_ai import LedgerCapability, LedgerConversationStore
-
-
-def lookup(order: int):
-    return {"status": f"order-{order}-is-late"}
-
-
-def call(name, order=17, id="c1"):
-    return m.ToolCallPart(name, {"order": order}, id)
-
-
-class Support:
-    """An agent whose model gives these replies, and notes what it was sent."""
-
-    def __init__(
-        self, ledger, *replies, tools=(lookup,), capabilities=(), wait=0, lease=60, **options
-    ):
-        self.store = LedgerConversationStore(ledger, wait=wait, lease=lease)
-        self.sent, replies = [], iter(replies)
-
-        def model(messages, info):
-            self.sent.append([part for message in messages for part in message.parts])
-            if isinstance(reply := next(replies), Exception):
-                raise reply
-            return m.ModelResponse([m.TextPart(reply)] if isinstance(reply, str) else reply)
-
-        self.agent = Agent(
-            FunctionModel(model),
-            instructions="Be kind.",
-            tools=tools,
-            capabilities=[LedgerCapability(self.store), *capabilities],
-            **{"output_type": [str, DeferredToolRequests], **options},
-        )
-
-    async def turn(self, prompt, scope="alice", **options):
-        loaded = await self.store.load("s", scope=scope) or Conversation(conversation_id="s")
-        result = await self.agent.run(prompt, conversation=loaded, **options)
-        await self.store.save(result, scope=scope)
-        return result
 
 
 def parts_of(request):
@@ -391,10 +349,6 @@ async def test_a_run_stops_when_its_id_has_gone_to_another_user():
     assert ledger.session("s").version == 1
 
 
-def in_turn(support, prompt, **options):
-    return support.store.run(support.agent, prompt, conversation_id="s", scope="alice", **options)
-
-
 @awaiting
 async def test_a_conversation_that_was_loaded_before_a_failed_runs_tool_is_refused():
     support = Support(Ledger("memory://"), "Hello.", [call("lookup")], OSError(), "Late.")
@@ -535,105 +489,6 @@ async def test_a_save_does_not_store_again_what_was_erased_after_its_run(loaded_
     with pytest.raises(Erased):
         await support.store.save(result)
     assert not times_stored(ledger, "4111-1111")
-
-
-def erase(ledger, *texts):
-    versions = [m.version for m in ledger.session("s").history() if m.text in texts]
-    ledger.erase(session_id="s", versions=versions)
-
-
-@pytest.mark.parametrize("erased", [("Q1", "Q2"), ("Q1", "A1", "Q2"), ("A1",), ("Q1", "A1")])
-@awaiting
-async def test_a_conversation_goes_on_whichever_messages_were_erased(erased):
-    support = Support(ledger := Ledger("memory://"), "A1", RuntimeError(), "A3")
-    await in_turn(support, "Q1")
-    with pytest.raises(RuntimeError):
-        await in_turn(support, "Q2")
-    erase(ledger, *erased)
-    await in_turn(support, "Q3")
-    texts = ["[erased]" if text in erased else text for text in ("Q1", "A1", "Q3", "A3")]
-    assert [message.text for message in ledger.resume("s").context()] == texts
-    assert [part.content for part in support.sent[-1]] == texts[:-1]
-    assert len(list(ledger.session("s").history())) == 5
-
-
-@awaiting
-async def test_a_bare_store_goes_on_after_an_unsaved_message_is_erased():
-    support = Support(ledger := Ledger("memory://"), "A1")
-    await support.turn("Q1")
-    ledger.session("s").append(Message.user("note"))
-    erase(ledger, "note")
-    support.agent = Agent(MadeUpModel(custom_output_text="A2"))
-    await support.turn("Q2")
-    assert [message.text for message in ledger.resume("s").context()] == ["Q1", "A1", "Q2", "A2"]
-
-
-async def three_turns():
-    support = Support(ledger := Ledger("memory://"), "A1", "secret-A", "A3", "A4", "A5")
-    for prompt in ("Q1", "secret-Q", "Q3"):
-        await support.turn(prompt)
-    return ledger, support
-
-
-def through_json(conversation):
-    adapter = TypeAdapter(Conversation)
-    return adapter.validate_json(adapter.dump_json(conversation))
-
-
-@pytest.mark.parametrize("use", ["run", "run elsewhere", "save"])
-@pytest.mark.parametrize("compacted", [False, True])
-@pytest.mark.parametrize("earlier", ["Q1", "A1", "A3"])
-@pytest.mark.parametrize("secret", ["secret-Q", "secret-A"])
-@awaiting
-async def test_a_copy_from_before_an_erasure_is_refused(secret, earlier, compacted, use):
-    ledger, support = await three_turns()
-    erase(ledger, earlier)
-    if compacted:
-        ledger.session("s").compact(lambda _: "A greeting.", keep_turns=1)
-    held = through_json(await support.store.load("s", scope="alice"))
-    erase(ledger, secret)
-    act = support.store.save if use == "save" else lambda c: support.agent.run("Q", conversation=c)
-    with pytest.raises(Erased):
-        await asyncio.create_task(act(held), context=Context() if use == "run elsewhere" else None)
-    assert (len(support.sent), times_stored(ledger, secret)) == (3, 0)
-    await support.turn("Q5")
-    assert secret not in [part.content for part in support.sent[-1]]
-
-
-@awaiting
-async def test_a_copy_of_an_erased_message_that_the_ledger_was_given_is_refused():
-    ledger, support = await three_turns()
-    ledger.session("s").append(Message.user("secret-note"))
-    await support.turn("Q4")
-    held = through_json(await support.store.load("s", scope="alice"))
-    erase(ledger, "secret-note")
-    with pytest.raises(Erased):
-        await support.store.save(held)
-    assert not times_stored(ledger, "secret-note")
-
-
-@pytest.mark.parametrize("erased", ["secret-Q", "secret-A"])
-@pytest.mark.parametrize("kept", [1, 3, 5])
-@awaiting
-async def test_a_conversation_loaded_after_an_erasure_can_be_edited(kept, erased):
-    ledger, support = await three_turns()
-    erase(ledger, erased)
-    held = await support.store.load("s", scope="alice")
-    *before, last = held.messages[:kept]
-    last = replace(last, parts=[replace(last.parts[0], content="Edited.")])
-    await support.store.save(through_json(replace(held, messages=[*before, last])))
-    await support.turn(None)
-    assert [part.content for part in support.sent[-1]][kept - 1 :] == ["Edited."]
-
-
-@pytest.mark.parametrize("limit", [1, 2, 3, 4])
-@awaiting
-async def test_a_window_that_leaves_out_an_erased_message_is_no_old_copy(limit):
-    ledger, support = await three_turns()
-    erase(ledger, "secret-Q", "A1")
-    held = await support.store.load("s", scope="alice", limit=limit)
-    await support.store.save(await support.agent.run("Q4", conversation=held))
-    assert [message.text for message in ledger.resume("s").context()][-3:] == ["A3", "Q4", "A4"]
 
 
 @pytest.mark.parametrize("one_step", [True, False])

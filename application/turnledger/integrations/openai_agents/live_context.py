@@ -58,7 +58,7 @@ def add(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> No
     tail = takewhile(lambda m: m.version in ahead or m.role == "tool", reversed(live))
     latest = ahead.intersection(message.version for message in tail)
     pending = [(m.version, original_of(m)) for m in live if m.version in latest]
-    wanted = [_claim(pending, message) for message in messages]
+    wanted = [claim(pending, message) for message in messages]
     claimed = [item for item in wanted if isinstance(item, int)]
     if not claimed:
         adopt(batch, messages)
@@ -125,7 +125,7 @@ def _is_unknown(message: Message) -> bool:
     return message.result is not None and message.result.outcome == "unknown"
 
 
-def _claim(pending: list[tuple[int, Item]], message: Message) -> int | Message:
+def claim(pending: list[tuple[int, Item]], message: Message) -> int | Message:
     item = original_of(message) if pending else None
     for index, (version, recorded) in enumerate(pending):
         if recorded == item:

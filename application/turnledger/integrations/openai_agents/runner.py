@@ -18,8 +18,8 @@ from agents import (
     TResponseInputItem,
 )
 
-from turnledger import CallConflict, InvalidArgument, Message, SessionHandle
-from turnledger.extend import STAND_IN, Batch, checked_text, in_thread
+from turnledger import CallConflict, Erased, InvalidArgument, Message, Recorded, SessionHandle
+from turnledger.extend import STAND_IN, Batch, ContentErased, Fold, checked_text, in_thread
 from turnledger.integrations._run import Run, answer_to
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
 from turnledger.integrations.openai_agents.messages import Item, to_items
@@ -153,6 +153,7 @@ class _Turn:
         if self.run.has_its_reply and not self.recorder.sealed:
             self.run.end_as_answered()
         if self._state and (asked := self._state.get_interruptions()):
+            _require_unerased(self.run)
             _apply_decisions(self.run, self._state, asked)
 
     @contextmanager
@@ -186,6 +187,34 @@ class _Turn:
             self.recorder.paused_on([_call_of(item) for item in asked])
         else:
             self.recorder.tools_are_over()
+
+
+class _Erasures(Fold):
+    events = (ContentErased,)
+
+    def __init__(self) -> None:
+        self.runs: dict[int, tuple[tuple[int, int], ...]] = {}
+
+    def apply(self, event: Recorded) -> None:
+        if isinstance(event.data, ContentErased):
+            self.runs[event.version] = event.data.versions
+
+
+def _require_unerased(run: Run) -> None:
+    """A `RunState` has its own copy of the history and of its calls, as they were at the pause."""
+    with run.current() as session:
+        live, erasures = session.context(), session.state(_Erasures).runs
+    pause = max((m.version for m in live if m.role not in ("tool", "summary")), default=0)
+    since = [each for version, runs in erasures.items() if version > pause for each in runs]
+    if since and any(
+        (m.erased and any(first <= m.version <= last for first, last in since))
+        or (m.role == "summary" and m.version > pause)
+        for m in live
+    ):
+        raise Erased(
+            f"Part of session {run.id} was erased while this RunState, which still has it, was "
+            "paused. Nothing was run. Deny or resolve its calls, and start a new run."
+        )
 
 
 def _apply_decisions(run: Run, state: RunState[Any], asked: list[ToolApprovalItem]) -> None:

@@ -38,8 +38,8 @@ from turnledger.extend import (
     original_of,
 )
 from turnledger.integrations._run import Run, Terms
-from turnledger.integrations._shared import Link, adopt
-from turnledger.integrations.openai_agents import callers, live_context
+from turnledger.integrations._shared import Link
+from turnledger.integrations.openai_agents import callers, compaction, live_context
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
 from turnledger.integrations.openai_agents.messages import Item, is_sealed, to_items, to_message
 from turnledger.integrations.openai_agents.recorder import Recorder, pending_calls
@@ -141,6 +141,8 @@ class LedgerSession(SessionABC):
                 recorder.history_was_read()
             source = recorder.run if recorder else self._link
             with source.current(user=self._user) as session, self._items_lock:
+                if recorder:
+                    compaction.restore(recorder, self._keep_turns)
                 return self._items.of(live_context.visible(session) if session else [], limit)
 
         return await in_thread(read)
@@ -219,7 +221,9 @@ class LedgerSession(SessionABC):
             return False
 
         def replace(_: SessionHandle, batch: Batch) -> bool:
-            return _replace(batch, [message.version for message in batch.context()], items)
+            return compaction.replace(
+                batch, [message.version for message in batch.context()], items
+            )
 
         return bool(await self._edit(replace, None))
 
@@ -243,7 +247,9 @@ class LedgerSession(SessionABC):
                     return False
                 earlier = now[: -len(old)] if prune_prefix else []
                 expired = takewhile(lambda row: prune_prefix and prune_prefix(row[1]), earlier)
-                return _replace(batch, [version for version, _ in (*expired, *old)], output)
+                return compaction.replace(
+                    batch, [version for version, _ in (*expired, *old)], output
+                )
 
             return bool(await self._edit(replace, context))
 
@@ -352,12 +358,6 @@ class LedgerSession(SessionABC):
 
         if session := await in_thread(handle):
             await AsyncSessionHandle(session).compact(self._summarizer, keep_turns=self._keep_turns)
-
-
-def _replace(batch: Batch, versions: list[int], items: list[Item]) -> bool:
-    batch.retract(versions, reason="The host compacted.")
-    adopt(batch, [as_copy(to_message(item)) for item in items])
-    return True
 
 
 def _follow(version: int, items: list[Item], live: Iterable[Message]) -> bool:

@@ -39,7 +39,7 @@ from turnledger.integrations.pydantic_ai.conversations import (
     Loaded,
     Underway,
 )
-from turnledger.integrations.pydantic_ai.erased import changed_since_load, require_no_old_copy
+from turnledger.integrations.pydantic_ai.erased import changed_since_load, require_none_run
 from turnledger.integrations.pydantic_ai.load import View
 from turnledger.integrations.pydantic_ai.messages import (
     FORMAT,
@@ -302,7 +302,7 @@ class LedgerCapability(AbstractCapability[Any]):
     def _begin(self, underway: Underway, history: Sequence[ModelMessage]) -> None:
         def begin(session: SessionHandle, batch: Batch) -> None:
             save.require_ours(view := View(session))
-            require_no_old_copy(view, history)
+            require_none_run(view, history)
             require_current(view, history, self._loaded)
             if save.LABEL not in session.labels:
                 batch.label([save.LABEL])

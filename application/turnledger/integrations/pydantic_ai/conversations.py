@@ -136,13 +136,12 @@ class Conversations:
         self, record: ConversationRecord, new: Sequence[ConversationEntry], expected: str | None
     ) -> None:
         id, loan = record.conversation_id, self._prepare(record, new, expected)
-        loaded = LAST_LOADED.get()
 
         def build(view: View, batch: Batch) -> None:
             save.require_revision(view, id, expected)
             if expected is None:
                 save.require_ours(view)
-            erased.require_none_saved(view, new, loaded.erased if loaded.id == id else ())
+            erased.require_none_saved(view, new)
             if (unseen := SAVING.get().unseen) is not None:
                 unseen[:] = save.unseen_tools(view, batch, new, WATCHED)
             placed = borrow(view, batch, loan) if loan else None

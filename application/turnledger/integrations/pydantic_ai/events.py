@@ -1,7 +1,8 @@
 """What a conversation keeps beside its messages. Its shape outlives erasure, and no text does."""
 
+from bisect import bisect
 from collections import defaultdict
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from turnledger.extend import (
@@ -106,7 +107,8 @@ class Tree(Fold):
         self.encoded: dict[str, bytes] = {}
         self.keys: dict[int, bytes] = {}
         self.roots: set[str] = set()
-        self.last_erasure: datetime | None = None
+        self.holders: dict[int, str] = {}
+        self._times: list[tuple[int, datetime]] = []
         self.stored_at = defaultdict[str, set[int]](set)
         self._begin()
 
@@ -119,12 +121,12 @@ class Tree(Fold):
         self.dropped: set[int] = set()
 
     def apply(self, event: Recorded) -> None:
-        if isinstance(event.data, ContentErased):
-            self.last_erasure = event.time
+        self._times.append((event.version, event.time))
         match data := event.data:
             case EntryStored():
                 self.entries[data.id] = Entry(data, event)
                 self.owned.update(data.versions)
+                self.holders |= dict.fromkeys(data.versions, data.id)
                 self.dropped.difference_update(data.versions)
                 self.stored_at[data.id].update(data.versions, [event.version])
                 self.roots.update([] if data.parent_id else [data.id])
@@ -146,6 +148,11 @@ class Tree(Fold):
                 self.described = data if isinstance(data, Described) else Described()
             case _ if event.type == DeletionBegun.event_type:
                 self.saved, self.is_deleted = None, True
+
+    def stored_by(self, version: int) -> datetime:
+        """A time by which the message at that version had been stored."""
+        later = bisect(self._times, version, key=lambda each: each[0])
+        return self._times[later][1] if later < len(self._times) else datetime.now(UTC)
 
     def line(self, head_id: str | None, limit: int | None = None) -> list[EntryStored]:
         """The entries that lead to one, oldest first."""

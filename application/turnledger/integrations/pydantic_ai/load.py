@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 
 import msgspec
 from pydantic import TypeAdapter
@@ -48,10 +49,17 @@ class View:
         live = self.live.get(version)
         return live if live and not live.clipped else self.session.message(version)
 
+    def piece(self, message: Message) -> messages.Json:
+        needs_call = message.result and (message.origin != FORMAT or message.erased)
+        return to_piece(message, self._before(message) if needs_call else ())
+
+    def key_at(self, version: int) -> bytes:
+        return self.tree.keys.get(version) or self.key_of(self.message(version))
+
     def key_of(self, message: Message) -> bytes:
         if message.version not in self.tree.keys:
             whole = self.message(message.version) if message.clipped else message
-            self.tree.keys[message.version] = messages.key_of(self._piece(whole))
+            self.tree.keys[message.version] = messages.key_of(self.piece(whole))
         return self.tree.keys[message.version]
 
     def record(self) -> ConversationRecord | None:
@@ -95,7 +103,7 @@ class View:
         is_left = any(m.result for m in unsaved) and (alone or self.session.status != "running")
         if not (is_added_to or is_left or again):
             return []
-        return messages.grouped([self._piece(message) for message in unsaved])
+        return messages.grouped([self.piece(message) for message in unsaved])
 
     def deferred_calls(self) -> list[str]:
         """The ids of the calls that the last save left to be run outside."""
@@ -104,7 +112,7 @@ class View:
 
     def _encoded(self, entry: EntryStored) -> bytes:
         if entry.id not in self.tree.encoded:
-            own = [self._piece(self.message(version)) for version in entry.versions]
+            own = [self.piece(self.message(version)) for version in entry.versions]
             time = self.tree.entries[entry.id].event.time
             if entry.kind == "response" and own:  # Its time is part of its key.
                 time = own[0].get("timestamp", time)
@@ -112,5 +120,12 @@ class View:
             self.tree.encoded[entry.id] = msgspec.json.encode(messages.join(envelope, own))
         return self.tree.encoded[entry.id]
 
-    def _piece(self, message: Message) -> messages.Json:
-        return to_piece(message, self.live.values())
+    def _before(self, result: Message) -> list[Message]:
+        """Where a result's call is. Its id may come round again, and a compaction may take both."""
+        entry_id = self.tree.holders.get(result.version)
+        if entry_id not in self.tree.entries:
+            return list(takewhile(lambda m: m.version != result.version, self.live.values()))
+        entry = self.tree.entries[entry_id].stored
+        while entry.kind != "response" and entry.parent_id:
+            entry = self.tree.entries[entry.parent_id].stored
+        return list(map(self.message, entry.versions))

@@ -12,7 +12,7 @@ from pydantic_ai.conversation_store import (
 )
 
 from turnledger import Message
-from turnledger.extend import Batch, as_copy
+from turnledger.extend import Batch, as_copy, as_summary
 from turnledger.integrations._run import unrecorded
 from turnledger.integrations._shared import first_of_each_id, settle
 from turnledger.integrations.pydantic_ai import messages
@@ -66,15 +66,17 @@ def add_entries(
         batch.clear(reason="The host emptied the conversation.")
     before = _leading_to(view, parent_id) if placed is None else placed
     cut = [(entry, *messages.split(entry.message)) for entry in reversed(on_line)]
-    wanted = stored_once(
-        view, [(envelope, piece) for _, envelope, own in cut for piece in own], is_repeat
-    )
+    pieces = [(envelope, piece) for _, envelope, own in cut for piece in own]
+    # What follows an edit comes again. A second copy would outlast the erasure of the first.
+    is_branch = pieces and view.tree.saved and parent_id != view.tree.saved.head_id
+    again = view.tree.owned.difference(before) if is_branch and placed is None else ()
+    wanted = stored_once(view, pieces, is_repeat, again)
     versions = iter(settle(batch, [*before, *wanted], "The host saved.")[len(before) :])
     for entry, envelope, own in cut:
         batch.record(_stored(entry, envelope, islice(versions, len(own))))
     for entry in by_id.values():
         envelope, own = messages.split(entry.message)
-        staged = [batch.stage(_message(envelope, piece, is_repeat)) for piece in own]
+        staged = [batch.stage(_message(view, envelope, piece, is_repeat)) for piece in own]
         batch.record(_stored(entry, envelope, staged))
 
 
@@ -101,16 +103,22 @@ def stored_once(
     view: View,
     new: Sequence[tuple[messages.Json, messages.Json]],
     is_repeat: Callable[[messages.Json], bool] = lambda _: False,
+    saved: Iterable[int] = (),
 ) -> list[int | Message]:
-    """Each envelope and piece as a message, or as its version if the capability has recorded it."""
-    recorded = view.recorded() if new else {}
-    return [recorded.pop(messages.key_of(p), 0) or _message(e, p, is_repeat) for e, p in new]
+    """Each envelope and piece as a message, or as its version if it is recorded or in `saved`."""
+    recorded = {view.key_at(v): v for v in sorted(saved)} | (view.recorded() if new else {})
+    return [recorded.pop(messages.key_of(p), 0) or _message(view, e, p, is_repeat) for e, p in new]
 
 
 def _message(
-    envelope: messages.Json, piece: messages.Json, is_repeat: Callable[[messages.Json], bool]
+    view: View,
+    envelope: messages.Json,
+    piece: messages.Json,
+    is_repeat: Callable[[messages.Json], bool],
 ) -> Message:
     message = to_message(envelope, piece)
+    if any(part["part_kind"] == "compaction" for part in piece.get("parts", [piece])):
+        message = as_summary(message, of=view.session.history())
     return as_copy(message) if message.role == "assistant" and is_repeat(envelope) else message
 
 
