@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from turnledger.core.eraser import Targets
 from turnledger.core.scope import Scope
 from turnledger.operations.graph_state import GraphState
+from turnledger_domain.blocks import Block, ToolResult
 from turnledger_domain.erasure import (
     ADAPTERS,
     GRAPH_STATE,
@@ -125,9 +126,20 @@ def originals(
             for _, version, _, _, held in store.read(holder.name, first, last):
                 original = _appended(held)
                 if original and (
-                    not copy.staged or original.message.content == copy.message.content
+                    not copy.staged
+                    or _plain(original.message.content) == _plain(copy.message.content)
                 ):
                     yield holder, version
+
+
+def _plain(blocks: Iterable[Block]) -> list[object]:
+    """What they say, however a provider spelled it."""
+    return [
+        (block.call_id, _plain(block.content))
+        if isinstance(block, ToolResult)
+        else msgspec.structs.replace(block, extra=None, shape=None)
+        for block in blocks
+    ]
 
 
 def drafts(store: Store, stream: StreamId, version: int, body: bytes | None) -> Iterator[int]:

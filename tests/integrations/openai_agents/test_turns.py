@@ -82,10 +82,12 @@ def encrypted(session):
     return EncryptedSession("s", session, "a key")
 
 
-def compacting(session, keeps_prompts=False, **options):
+def compacting(session, keeps_prompts=False, keeps_last=0, **options):
     async def compact(**request):
         kept = [i for i in request["input"] if i.get("role") == "user"] if keeps_prompts else []
-        return SimpleNamespace(output=[*kept, {"role": "assistant", "content": next(summaries)}])
+        last = [i | {"status": None} for i in request["input"][-keeps_last:] if keeps_last]
+        summary = {"role": "assistant", "content": next(summaries)}
+        return SimpleNamespace(output=[*kept, summary, *last])
 
     summaries = chain(["They talked."], (f"They talked {n} times." for n in count(2)))
 
@@ -400,8 +402,7 @@ async def test_an_erasure_takes_the_sdks_summaries_and_leaves_the_rest(
     (version,) = (m.version for m in ledger.session("s").history() if m.text == secret)
     ledger.erase(session_id="s", versions=[version])
     await runner.run(support, "Q3", session=LedgerSession("s", ledger))
-    first = ["Q1", "A1"] if secret != "A2" else [*["Q1"][:keeps_prompts], "They talked."]
-    texts = ["[erased]" if text == secret else text for text in (*first, "Q2", "A2", "Q3", "A3")]
+    texts = ["[erased]" if t == secret else t for t in ("Q1", "A1", "Q2", "A2", "Q3", "A3")]
     assert [message.text for message in ledger.resume("s").context()] == texts
     assert len(support.model.calls[-1].input) == len(texts) - 1
 
@@ -414,11 +415,52 @@ async def test_what_the_sdks_erased_summaries_stood_for_is_not_sent_whole(ledger
     support = agent(*(ModelStep(say(f"A{n}"), response_id=f"r{n}") for n in range(7)))
     for number in range(6):
         await runner.run(support, f"question-{number}", session=session)
-    ledger.erase(session_id="s", versions=[next(ledger.session("s").history()).version])
+    ledger.erase(session_id="s", versions=[ledger.session("s").history()[0].version])
     await runner.run(support, "Well?", session=session)
     summary, *rest = support.model.calls[-1].input
     assert "question-1" in summary["content"] and "question-0" not in summary["content"]
     assert len(rest) == 3
+
+
+async def compacted_twice(ledger, **options):
+    due = {"should_trigger_compaction": lambda _: True, "compaction_mode": "input"}
+    session = compacting(LedgerSession("s", ledger), **due, **options)
+    replies = say("A1"), [call("lookup")], say("A2")
+    steps = (ModelStep(items, response_id=f"r{n}") for n, items in enumerate(replies))
+    support = agent(*steps, tools=[tool("lookup", [])])
+    for prompt in ("Q1", "Q2"):
+        await LedgerRunner.run(support, prompt, session=session)
+    return session
+
+
+def erase(ledger, text):
+    last = [m.version for m in ledger.session("s").history() if m.text == text][-1:]
+    ledger.erase(session_id="s", versions=last)
+
+
+@pytest.mark.parametrize("secret", ["Q1", "A1", "A2"])
+@awaiting
+async def test_items_that_a_compaction_respells_keep_their_order_and_their_erasure(ledger, secret):
+    await compacted_twice(ledger, keeps_last=3)
+    erase(ledger, secret)
+    items = await LedgerSession("s", ledger).get_items()
+    assert [item.get("role") or item["type"] for item in items] == [
+        *("user", "assistant", "user", "function_call", "function_call_output", "assistant")
+    ]
+    assert repr(secret) not in repr(items) and not times_stored(ledger, repr(secret))
+    assert len(list(ledger.tool_calls())) == 1
+
+
+@awaiting
+async def test_a_compaction_of_the_wrappers_cache_stores_no_erased_text(ledger):
+    session = await compacted_twice(ledger, keeps_prompts=True)
+    await session.run_compaction({"force": True})
+    erase(ledger, "Q1")
+    with pytest.raises(Erased):
+        await session.run_compaction({"force": True})
+    await session.run_compaction({"force": True})
+    assert not times_stored(ledger, "'Q1'")
+    assert [m.text for m in ledger.resume("s").context()][:2] == ["[erased]", "Q2"]
 
 
 def test_a_synchronous_run_tells_the_hosts_hooks_and_compacts_within_its_turn(ledger):

@@ -172,7 +172,20 @@ async def test_an_old_copy_is_refused_wherever_its_message_was(holding, use):
 
 
 @awaiting
-async def test_an_erasure_takes_pydantic_ais_own_summary():
+async def test_an_erasure_reaches_an_edited_fork_whose_parent_was_deleted():
+    ledger, support = await three_turns()
+    await support.store.fork("s", new_conversation_id="f")
+    held = await support.store.load("f")
+    await support.store.save(replace(held, messages=held.messages[2:]))
+    await support.store.delete("s")
+    ledger.erase(session_id="f", versions=[ledger.session("f").context()[0].version])
+    assert "secret-Q" not in repr((await support.store.load("f")).messages)
+    assert not times_stored(ledger, "secret-Q")
+
+
+@pytest.mark.parametrize("scope", [None, "alice", "bob"])
+@awaiting
+async def test_an_erasure_takes_pydantic_ais_own_summary(scope):
     class Summarize(AbstractCapability):
         async def before_run(self, ctx):
             ctx.request_compaction()
@@ -185,8 +198,12 @@ async def test_an_erasure_takes_pydantic_ais_own_summary():
     ledger, support = await three_turns()
     await in_turn(support, "Q4", capabilities=[Summarize()])
     assert times_stored(ledger, "Of secret-Q.")
-    erase(ledger, "secret-Q")
-    await in_turn(support, "Q5")
+    if id := scope and "f":
+        await support.store.fork("s", new_conversation_id=id, scope=scope, source_scope="alice")
+        await support.store.delete("s")
+    live = ledger.session(id or "s").context()
+    ledger.erase(session_id=id or "s", versions=[live[2].version])
+    await support.store.run(support.agent, "Q5", conversation_id=id or "s", scope=scope or "alice")
     assert not times_stored(ledger, "secret-Q")
     assert [part.content for part in support.sent[-1]][:4] == ["Q1", "A1", "[erased]", "secret-A"]
 

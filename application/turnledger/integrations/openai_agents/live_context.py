@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnledger import Message, SessionHandle, estimate_tokens
-from turnledger.extend import Batch, Event, Fold, Recorded, original_of
+from turnledger.extend import Batch, ContentErased, Event, Fold, Recorded, original_of
 from turnledger.integrations._run import answer_to, withdraw
 from turnledger.integrations._shared import adopt, settle
 from turnledger.integrations.openai_agents.messages import Item, to_items
@@ -39,6 +39,19 @@ class Ahead(Fold):
             self.versions = frozenset(event.data.versions)
 
 
+class Erasures(Fold):
+    """The runs of versions that each erasure took, by its own version."""
+
+    events = (ContentErased,)
+
+    def __init__(self) -> None:
+        self.runs: dict[int, tuple[tuple[int, int], ...]] = {}
+
+    def apply(self, event: Recorded) -> None:
+        if isinstance(event.data, ContentErased):
+            self.runs[event.version] = event.data.versions
+
+
 def record_ahead(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> list[int]:
     earlier = _ahead(session, batch.context())
     versions = batch.adopt(replace(m, shape={**(m.shape or {}), _MARK: True}) for m in messages)
@@ -58,7 +71,7 @@ def add(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> No
     tail = takewhile(lambda m: m.version in ahead or m.role == "tool", reversed(live))
     latest = ahead.intersection(message.version for message in tail)
     pending = [(m.version, original_of(m)) for m in live if m.version in latest]
-    wanted = [claim(pending, message) for message in messages]
+    wanted = [_claim(pending, message) for message in messages]
     claimed = [item for item in wanted if isinstance(item, int)]
     if not claimed:
         adopt(batch, messages)
@@ -125,7 +138,7 @@ def _is_unknown(message: Message) -> bool:
     return message.result is not None and message.result.outcome == "unknown"
 
 
-def claim(pending: list[tuple[int, Item]], message: Message) -> int | Message:
+def _claim(pending: list[tuple[int, Item]], message: Message) -> int | Message:
     item = original_of(message) if pending else None
     for index, (version, recorded) in enumerate(pending):
         if recorded == item:

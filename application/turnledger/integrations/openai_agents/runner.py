@@ -18,10 +18,11 @@ from agents import (
     TResponseInputItem,
 )
 
-from turnledger import CallConflict, Erased, InvalidArgument, Message, Recorded, SessionHandle
-from turnledger.extend import STAND_IN, Batch, ContentErased, Fold, checked_text, in_thread
+from turnledger import CallConflict, Erased, InvalidArgument, Message, SessionHandle
+from turnledger.extend import STAND_IN, Batch, checked_text, in_thread
 from turnledger.integrations._run import Run, answer_to
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
+from turnledger.integrations.openai_agents.live_context import Erasures
 from turnledger.integrations.openai_agents.messages import Item, to_items
 from turnledger.integrations.openai_agents.recorder import Recorder, pending_calls
 from turnledger.integrations.openai_agents.session import RUNNING, LedgerSession
@@ -189,21 +190,10 @@ class _Turn:
             self.recorder.tools_are_over()
 
 
-class _Erasures(Fold):
-    events = (ContentErased,)
-
-    def __init__(self) -> None:
-        self.runs: dict[int, tuple[tuple[int, int], ...]] = {}
-
-    def apply(self, event: Recorded) -> None:
-        if isinstance(event.data, ContentErased):
-            self.runs[event.version] = event.data.versions
-
-
 def _require_unerased(run: Run) -> None:
     """A `RunState` has its own copy of the history and of its calls, as they were at the pause."""
     with run.current() as session:
-        live, erasures = session.context(), session.state(_Erasures).runs
+        live, erasures = session.context(), session.state(Erasures).runs
     pause = max((m.version for m in live if m.role not in ("tool", "summary")), default=0)
     since = [each for version, runs in erasures.items() if version > pause for each in runs]
     if since and any(
@@ -213,7 +203,8 @@ def _require_unerased(run: Run) -> None:
     ):
         raise Erased(
             f"Part of session {run.id} was erased while this RunState, which still has it, was "
-            "paused. Nothing was run. Deny or resolve its calls, and start a new run."
+            "paused. Nothing was run. Deny its waiting calls, resolve any that were approved, and "
+            "start a new run."
         )
 
 

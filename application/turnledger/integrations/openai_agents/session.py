@@ -2,7 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass
@@ -20,8 +21,10 @@ from agents.memory import (
 
 from turnledger import (
     AsyncSessionHandle,
+    Erased,
     InvalidArgument,
     Ledger,
+    LedgerError,
     Message,
     Recorded,
     SessionHandle,
@@ -113,6 +116,7 @@ class LedgerSession(SessionABC):
         self._above, self._keep_turns, self._summarizer = compact_above, keep_turns, summarizer
         self._considered: Message | None = None
         self._failed: _Attempt | None = None
+        self._cached_from = 0
 
     @property
     def hooks(self) -> RunHooks[Any]:
@@ -139,10 +143,8 @@ class LedgerSession(SessionABC):
         def read() -> list[Item]:
             if recorder := self._recorder(wrapper):
                 recorder.history_was_read()
-            source = recorder.run if recorder else self._link
-            with source.current(user=self._user) as session, self._items_lock:
-                if recorder:
-                    compaction.restore(recorder, self._keep_turns)
+            with self._current(recorder) as session, self._items_lock:
+                self._cached_from = self._cached_from or (session.version if session else 0)
                 return self._items.of(live_context.visible(session) if session else [], limit)
 
         return await in_thread(read)
@@ -220,7 +222,14 @@ class LedgerSession(SessionABC):
         if type(self) is not LedgerSession:
             return False
 
-        def replace(_: SessionHandle, batch: Batch) -> bool:
+        def replace(session: SessionHandle, batch: Batch) -> bool:
+            # The wrapper may have compacted its own cache, which it drops when this raises.
+            if 0 < self._cached_from < max(session.state(live_context.Erasures).runs, default=0):
+                self._cached_from = session.version
+                raise Erased(
+                    f"Part of session {session.id} was erased after the compaction read it, so "
+                    "nothing was written. Compact it again."
+                )
             return compaction.replace(
                 batch, [message.version for message in batch.context()], items
             )
@@ -317,10 +326,20 @@ class LedgerSession(SessionABC):
     ) -> Any:
         def edit() -> Any:
             target = recorder.run if (recorder := self._recorder(context)) else self._link
-            with target.current(user=self._user) as session:
+            with self._current(recorder) as session:
                 return target.write(build, user=self._user) if session else None
 
         return await in_thread(edit)
+
+    @contextmanager
+    def _current(self, recorder: Recorder | None) -> Iterator[SessionHandle | None]:
+        source = recorder.run if recorder else self._link
+        with source.current(user=self._user) as session:
+            if session:
+                # Outside a run, a session that cannot be written now can still be read.
+                with nullcontext() if recorder else suppress(LedgerError):
+                    compaction.restore(session, source, self._keep_turns)
+            yield session
 
     async def _compact_if_large(self) -> None:
         if self._above is None or not await in_thread(self._is_due):

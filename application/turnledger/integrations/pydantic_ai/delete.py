@@ -21,11 +21,12 @@ from turnledger import (
     SessionHandle,
     SessionQuarantined,
 )
-from turnledger.extend import Appended, Batch, Recorded, StreamId
+from turnledger.extend import Appended, Batch, Recorded, StreamId, as_summary, original_of
 from turnledger.integrations._shared import Links, first_of_each_id, forks_of, own_versions, start
 from turnledger.integrations.pydantic_ai import save
 from turnledger.integrations.pydantic_ai.events import DeletionBegun, EntryStored, Tree, deletion_of
 from turnledger.integrations.pydantic_ai.load import View
+from turnledger.integrations.pydantic_ai.messages import is_summary
 
 _NO_LONGER_SHARED = "The last fork that shared it was deleted."
 
@@ -75,7 +76,8 @@ def borrow(view: View, batch: Batch, loan: Loan) -> list[int]:
             at[version] = version
         else:
             is_edit = is_tied and not message.erased
-            at[version] = batch.stage(message, edit_of=message if is_edit else None)
+            copy = _tied(message, (replace(loan.messages[v], version=at[v]) for v in at))
+            at[version] = batch.stage(copy, edit_of=message if is_edit else None)
     for entry in loan.line:
         own = replace(entry, versions=tuple(at[version] for version in entry.versions))
         if entry.id not in view.tree.entries or view.tree.entries[entry.id].stored != own:
@@ -95,15 +97,23 @@ def sharers_of(ledger: Ledger, id: str, roots: Iterable[str]) -> set[str]:
 def take_over(view: View, batch: Batch, reach: Reach) -> None:
     """Give a conversation its own copy of what an erasure would take from it."""
     moved: dict[int, int] = {}
+    earlier: list[Message] = []
+
+    def move(message: Message) -> None:
+        """Branches share messages, and each must be given the same copy."""
+        if message.version not in moved and reach.takes(message):
+            moved[message.version] = batch.stage(_tied(message, earlier))
+        earlier.append(replace(message, version=moved.get(message.version, message.version)))
+
     for entry, event in view.reached():
-        for message in filter(reach.takes, map(view.message, entry.versions)):
-            moved[message.version] = batch.stage(message)
+        for message in map(view.message, entry.versions):
+            move(message)
         versions = tuple(moved.get(version, version) for version in entry.versions)
         if versions != entry.versions or reach.takes(event):
             batch.record(replace(entry, versions=versions))
-    for version, message in view.live.items():  # A fork made by the ledger itself has no record.
-        if version not in moved and message.role != "summary" and reach.takes(message):
-            moved[version] = batch.stage(message)
+    for message in view.live.values():  # A fork made by the ledger itself has no record.
+        if message.role != "summary":
+            move(message)
     leases = {c.id: c.lease_until for c in batch.open_calls if c.lease_until and c.version in moved}
     batch.place([moved.get(v, v) for v in view.live], reason="Its parent was deleted.")
     for call in first_of_each_id(batch.open_calls):
@@ -112,6 +122,11 @@ def take_over(view: View, batch: Batch, reach: Reach) -> None:
     record = view.record()
     if moved and record and record.deferred_tool_requests:
         save.write_record(view, batch, record)
+
+
+def _tied(message: Message, earlier: Iterable[Message]) -> Message:
+    """The copy of a summary is erased with the copies of what it covers."""
+    return as_summary(message, of=earlier) if is_summary(original_of(message)) else message
 
 
 def _descendants(ledger: Ledger, id: str) -> set[str]:

@@ -88,6 +88,11 @@ def key_of(piece: Json) -> bytes:
     return sha256(json.dumps(piece, sort_keys=True).encode()).digest()
 
 
+def is_summary(piece: Json | None) -> bool:
+    parts = piece.get("parts", [piece]) if isinstance(piece, dict) else []
+    return any(part.get("part_kind") == "compaction" for part in parts)
+
+
 def call_id(call: ToolCallPart) -> str:
     """As the ledger stores it."""
     return checked_text(call.tool_call_id, "call id")

@@ -117,7 +117,7 @@ def _message(
     is_repeat: Callable[[messages.Json], bool],
 ) -> Message:
     message = to_message(envelope, piece)
-    if any(part["part_kind"] == "compaction" for part in piece.get("parts", [piece])):
+    if messages.is_summary(piece):
         message = as_summary(message, of=view.session.history())
     return as_copy(message) if message.role == "assistant" and is_repeat(envelope) else message
 
