@@ -137,7 +137,7 @@ def _plain(blocks: Iterable[Block]) -> list[object]:
     return [
         (block.call_id, _plain(block.content))
         if isinstance(block, ToolResult)
-        else msgspec.structs.replace(block, extra=None, shape=None)
+        else replace(block, extra=None, shape=None)
         for block in blocks
     ]
 

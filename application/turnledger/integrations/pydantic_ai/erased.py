@@ -65,7 +65,7 @@ def _require_no_copy(view: View, held: Sequence[ModelMessage], saved: Iterable[i
         if (stored := latest.get(to_message(envelope, piece).role)) and made <= stored
     }
     if old:
-        known = {view.key_at(version): version for version in unsaved | view.tree.owned}
+        known = {view.key_at(version): version for version in unsaved.union(view.tree.owned)}
         if strange := {made for key, made in old.items() if key not in known}:
             # An edit may keep the time of the message that it replaces.
             replaced = (view.message(v) for key, v in known.items() if key not in given)

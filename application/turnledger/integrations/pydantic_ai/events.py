@@ -84,6 +84,7 @@ class Entry(NamedTuple):
 class Tree(Fold):
     """A conversation's entries and record. An erasure starts a new one, so it can hold caches.
 
+    `owned` has the id of the latest entry that holds each saved version.
     `dropped` has the messages that left the live context before any save took them. A session that
     outlives a deletion starts afresh at `deleted_at`, and has only erasures up to `unused_until`.
     `roots` and `stored_at`, which has every version that ever held an entry, span deletions.
@@ -103,11 +104,10 @@ class Tree(Fold):
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        self.owned: set[int] = set()
+        self.owned: dict[int, str] = {}
         self.encoded: dict[str, bytes] = {}
         self.keys: dict[int, bytes] = {}
         self.roots: set[str] = set()
-        self.holders: dict[int, str] = {}
         self._times: list[tuple[int, datetime]] = []
         self.stored_at = defaultdict[str, set[int]](set)
         self._begin()
@@ -125,14 +125,13 @@ class Tree(Fold):
         match data := event.data:
             case EntryStored():
                 self.entries[data.id] = Entry(data, event)
-                self.owned.update(data.versions)
-                self.holders |= dict.fromkeys(data.versions, data.id)
+                self.owned |= dict.fromkeys(data.versions, data.id)
                 self.dropped.difference_update(data.versions)
                 self.stored_at[data.id].update(data.versions, [event.version])
                 self.roots.update([] if data.parent_id else [data.id])
             case Retracted() | Placed():
                 for first, last in data.replaced:
-                    self.dropped |= set(range(first, last + 1)) - self.owned
+                    self.dropped |= set(range(first, last + 1)).difference(self.owned)
             case Saved():
                 self.saved, self.deferred, self.is_deleted = data, None, False
             case CallsDeferred():

@@ -122,7 +122,7 @@ class View:
 
     def _before(self, result: Message) -> list[Message]:
         """Where a result's call is. Its id may come round again, and a compaction may take both."""
-        entry_id = self.tree.holders.get(result.version)
+        entry_id = self.tree.owned.get(result.version)
         if entry_id not in self.tree.entries:
             return list(takewhile(lambda m: m.version != result.version, self.live.values()))
         entry = self.tree.entries[entry_id].stored

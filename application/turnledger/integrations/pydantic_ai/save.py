@@ -69,7 +69,7 @@ def add_entries(
     pieces = [(envelope, piece) for _, envelope, own in cut for piece in own]
     # What follows an edit comes again. A second copy would outlast the erasure of the first.
     is_branch = pieces and view.tree.saved and parent_id != view.tree.saved.head_id
-    again = view.tree.owned.difference(before) if is_branch and placed is None else ()
+    again = view.tree.owned.keys() - before if is_branch and placed is None else ()
     wanted = stored_once(view, pieces, is_repeat, again)
     versions = iter(settle(batch, [*before, *wanted], "The host saved.")[len(before) :])
     for entry, envelope, own in cut:
