@@ -224,3 +224,21 @@ async def test_an_erased_result_keeps_its_own_calls_name(compacted):
     loaded = await LedgerConversationStore(ledger).load("s")
     results = [p for each in loaded.messages for p in each.parts if p.part_kind == "tool-return"]
     assert [part.tool_name for part in results] == ["lookup", "refund"]
+
+
+@awaiting
+async def test_a_clipped_result_of_a_failed_run_keeps_its_calls_name():
+    def fetch(order: int):
+        return "page " * 5000
+
+    support = Support(
+        ledger := Ledger("memory://"), [call("fetch")], OSError("down"), tools=[fetch]
+    )
+    with pytest.raises(OSError, match="down"):
+        await support.turn("Q1")
+    session = ledger.session("s")
+    result = session.context()[-1]
+    short = Message.tool_result("c1", "page").content
+    session._stream.commit(lambda state: state.clip({result.version: short}))
+    loaded = await LedgerConversationStore(ledger).load("s")
+    assert loaded.messages[-1].parts[0].tool_name == "fetch"

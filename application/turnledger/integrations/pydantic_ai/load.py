@@ -50,8 +50,7 @@ class View:
         return live if live and not live.clipped else self.session.message(version)
 
     def piece(self, message: Message) -> messages.Json:
-        needs_call = message.result and (message.origin != FORMAT or message.erased)
-        return to_piece(message, self._before(message) if needs_call else ())
+        return to_piece(message, self._before)
 
     def key_at(self, version: int) -> bytes:
         return self.tree.keys.get(version) or self.key_of(self.message(version))

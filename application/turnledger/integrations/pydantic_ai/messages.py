@@ -5,7 +5,7 @@ as its instructions and metadata, is its envelope.
 """
 
 import json
-from collections.abc import Iterator, Reversible, Sequence
+from collections.abc import Callable, Iterator, Reversible, Sequence
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import Any, Literal, TypeAlias
@@ -118,7 +118,9 @@ def to_message(envelope: Json, piece: Json) -> Message:
     return with_original(_part(piece) if "part_kind" in piece else _reply(envelope, piece), piece)
 
 
-def to_piece(message: Message, context: Reversible[Message]) -> Json:
+def to_piece(
+    message: Message, before: Callable[[Message], Reversible[Message]] = lambda _: ()
+) -> Json:
     """What the host stored, or else the nearest thing, which is the same each time."""
     piece: Json | None = original_of(message)
     if piece is not None and message.origin == FORMAT:
@@ -126,7 +128,7 @@ def to_piece(message: Message, context: Reversible[Message]) -> Json:
     if message.role == "assistant":
         piece = {"kind": "response", "parts": list(_reply_parts(message))}
     elif (result := message.result) and result.outcome != "late":
-        calls = (call for earlier in reversed(context) for call in earlier.tool_calls)
+        calls = (call for earlier in reversed(before(message)) for call in earlier.tool_calls)
         piece = {
             "part_kind": "tool-return",
             "tool_name": next((call.name for call in calls if call.id == result.call_id), "erased"),

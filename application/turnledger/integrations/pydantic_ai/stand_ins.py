@@ -64,7 +64,7 @@ class RecordedModel(Model):
         )
         del request["model"]
         call = self._answer(FORMAT, request, partial(to_message, {}))
-        responses = grouped([to_piece(message, ()) for message in call.reply])
+        responses = grouped([to_piece(message) for message in call.reply])
         used = call.usage or Usage()
         response = ModelResponse(
             [part for each in responses if isinstance(each, ModelResponse) for part in each.parts],
@@ -122,7 +122,7 @@ class _Toolset(WrapperToolset[Any]):
             c for m in responses for c in m.tool_calls if c.tool_call_id == ctx.tool_call_id
         )
         text = self.result_of(ToolCall(made.tool_call_id, made.tool_name, made.args_as_json_str()))
-        part: Any = grouped([to_piece(text.message, ())])[0].parts[0]
+        part: Any = grouped([to_piece(text.message)])[0].parts[0]
         match getattr(part, "outcome", "retried"):
             case "retried":
                 raise ModelRetry(str(text))
