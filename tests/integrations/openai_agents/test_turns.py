@@ -208,6 +208,31 @@ async def test_a_paused_state_does_not_bring_erased_text_back(ledger, whole, app
     assert "card-1234" not in repr(support.model.calls[-1].input)
 
 
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("during_the_pause", [True, False])
+@awaiting
+async def test_a_forks_paused_state_heeds_an_erasure_in_its_parent(
+    database_url, during_the_pause, whole
+):
+    def erase_the_card():
+        ledger.erase(session_id="s", **({} if whole else {"versions": [card.version]}))
+
+    with Ledger(database_url) as ledger:
+        ran, fork = [], LedgerSession("f", ledger)
+        tools = [tool("refund", ran, needs_approval=True)]
+        support = agent(say("Ok."), [call("refund")], say("Done."), tools=tools)
+        await LedgerRunner.run(support, "card-1234", session=LedgerSession("s", ledger))
+        card = ledger.session("s").fork("f").context()[0]
+        if not during_the_pause:
+            erase_the_card()
+        state = await approving(support, await LedgerRunner.run(support, "Go", session=fork))
+        if during_the_pause:
+            erase_the_card()
+        with pytest.raises(Erased) if during_the_pause else nullcontext():
+            await LedgerRunner.run(support, state, session=fork)
+        assert ran == ([] if during_the_pause else ["refund"])
+
+
 @awaiting
 async def test_a_state_that_paused_after_an_erasure_goes_on(ledger):
     session, ran = LedgerSession("s", ledger), []

@@ -7,6 +7,7 @@ from turnledger import Message, Recorded, SessionHandle
 from turnledger.extend import (
     Appended,
     Batch,
+    ContentErased,
     Fold,
     Placed,
     Retracted,
@@ -55,6 +56,14 @@ def restore(session: SessionHandle, writer: Run | Link, keep_turns: int) -> None
 def _gist(message: Message) -> tuple[object, ...]:
     calls = [(call.id, call.name, call.arguments) for call in message.tool_calls]
     return message.role, message.text, calls, message.result and message.result.call_id
+
+
+class LastErasure(Fold):
+    events = (ContentErased,)
+    version = 0
+
+    def apply(self, event: Recorded) -> None:
+        self.version = event.version
 
 
 class _Summaries(Fold):

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnledger import Message, SessionHandle, estimate_tokens
-from turnledger.extend import Batch, ContentErased, Event, Fold, Recorded, original_of
+from turnledger.extend import Batch, Event, Fold, Recorded, original_of
 from turnledger.integrations._run import answer_to, withdraw
 from turnledger.integrations._shared import adopt, settle
 from turnledger.integrations.openai_agents.messages import Item, to_items
@@ -37,19 +37,6 @@ class Ahead(Fold):
     def apply(self, event: Recorded) -> None:
         if isinstance(event.data, AheadOfHost):
             self.versions = frozenset(event.data.versions)
-
-
-class Erasures(Fold):
-    """The runs of versions that each erasure took, by its own version."""
-
-    events = (ContentErased,)
-
-    def __init__(self) -> None:
-        self.runs: dict[int, tuple[tuple[int, int], ...]] = {}
-
-    def apply(self, event: Recorded) -> None:
-        if isinstance(event.data, ContentErased):
-            self.runs[event.version] = event.data.versions
 
 
 def record_ahead(session: SessionHandle, batch: Batch, messages: Sequence[Message]) -> list[int]:

@@ -19,10 +19,9 @@ from agents import (
 )
 
 from turnledger import CallConflict, Erased, InvalidArgument, Message, SessionHandle
-from turnledger.extend import STAND_IN, Batch, checked_text, in_thread
+from turnledger.extend import STAND_IN, Batch, ContentErased, checked_text, in_thread
 from turnledger.integrations._run import Run, answer_to
 from turnledger.integrations.openai_agents.hooks import LedgerHooks
-from turnledger.integrations.openai_agents.live_context import Erasures
 from turnledger.integrations.openai_agents.messages import Item, to_items
 from turnledger.integrations.openai_agents.recorder import Recorder, pending_calls
 from turnledger.integrations.openai_agents.session import RUNNING, LedgerSession
@@ -193,13 +192,26 @@ class _Turn:
 def _require_unerased(run: Run) -> None:
     """A `RunState` has its own copy of the history and of its calls, as they were at the pause."""
     with run.current() as session:
-        live, erasures = session.context(), session.state(Erasures).runs
+        live = session.context()
     pause = max((m.version for m in live if m.role not in ("tool", "summary")), default=0)
-    since = [each for version, runs in erasures.items() if version > pause for each in runs]
-    if since and any(
-        (m.erased and any(first <= m.version <= last for first, last in since))
-        or (m.role == "summary" and m.version > pause)
-        for m in live
+    erased = [message for message in live if message.erased]
+    is_restored = any(m.role == "summary" and m.version > pause for m in live)
+    if not pause or not (erased or is_restored):
+        return
+    # What a fork inherits is erased in its parent, and leaves no event in the fork.
+    ledger = run.link.ledger
+    erasures = ledger.events(type=ContentErased.event_type)
+    paused_at = ledger.event(run.id, pause).position or 0
+    runs = [
+        (event.session_id, *each)
+        for event in erasures
+        if isinstance(event.data, ContentErased) and (event.position or 0) > paused_at
+        for each in event.data.versions
+    ]
+    if (runs and is_restored) or any(
+        id == m.session_id and first <= m.version <= last
+        for m in erased
+        for id, first, last in runs
     ):
         raise Erased(
             f"Part of session {run.id} was erased while this RunState, which still has it, was "

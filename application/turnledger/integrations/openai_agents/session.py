@@ -223,9 +223,7 @@ class LedgerSession(SessionABC):
             return False
 
         def replace(session: SessionHandle, batch: Batch) -> bool:
-            # The wrapper may have compacted its own cache, which it drops when this raises.
-            if 0 < self._cached_from < max(session.state(live_context.Erasures).runs, default=0):
-                self._cached_from = session.version
+            if 0 < self._cached_from < session.state(compaction.LastErasure).version:
                 raise Erased(
                     f"Part of session {session.id} was erased after the compaction read it, so "
                     "nothing was written. Compact it again."
@@ -234,7 +232,11 @@ class LedgerSession(SessionABC):
                 batch, [message.version for message in batch.context()], items
             )
 
-        return bool(await self._edit(replace, None))
+        try:
+            return bool(await self._edit(replace, None))
+        except Erased:  # The wrapper may have compacted its own cache, which it now drops.
+            self._cached_from = 0
+            raise
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[Item], bool] | None = None
